@@ -1,0 +1,130 @@
+"""Elementwise programs: what a fused node computes before or after its anchor."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .formulas import FORMULAS, Expr, constant
+
+MAX_STEPS = 64
+"""Compile time grows with a program's length, so longer chains become several nodes."""
+
+ANCHOR = "anchor"
+"""Names the anchor's result. `input3` names a node input and `step0` an earlier step's result."""
+
+Argument = str | float
+Instruction = tuple[Any, ...]
+"""A primitive's name, then the numbers of the values it reads (or, for a constant, its text)."""
+
+
+def input_name(index: int) -> str:
+    return f"input{index}"
+
+
+def step_name(index: int) -> str:
+    return f"step{index}"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One op of `FORMULAS`, applied to named values and scalar constants."""
+
+    op: str
+    args: tuple[Argument, ...]
+    attributes: Mapping[str, float | str] = field(default_factory=dict)
+
+    def trace(self, values: Mapping[str, Expr]) -> Expr:
+        """Expand the step into primitives. Raises ValueError if no formula can express it."""
+        if self.op not in FORMULAS:
+            raise ValueError(f"{self.op!r} is not an elementwise op that can be fused")
+        try:
+            args = [values[a] if isinstance(a, str) else constant(float(a)) for a in self.args]
+            return FORMULAS[self.op](*args, **self.attributes)
+        except KeyError as error:
+            raise ValueError(f"{self.op} reads {error}, which is not defined before it") from None
+        except TypeError as error:
+            raise ValueError(f"{self.op} has the wrong inputs or attributes: {error}") from None
+
+
+@dataclass(frozen=True)
+class Program:
+    """Steps that run in fp32, with NumPy broadcasting. The last one gives the result."""
+
+    steps: tuple[Step, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.steps) > MAX_STEPS:
+            raise ValueError(f"a program has at most {MAX_STEPS} steps, not {len(self.steps)}")
+
+    def __bool__(self) -> bool:
+        return bool(self.steps)
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        """The node inputs that the program reads, in order."""
+        names = {arg for step in self.steps for arg in step.args if isinstance(arg, str)}
+        matches = (re.fullmatch(r"input(\d+)", name) for name in names)
+        return tuple(sorted(int(match[1]) for match in matches if match))
+
+    def lower(self, anchored: bool) -> tuple[Instruction, ...]:
+        """Flatten to primitives, of which the last gives the result.
+
+        Values are numbered from 0: the anchor's result if `anchored`, then `inputs`, then one
+        for each instruction.
+        """
+        names = [ANCHOR] * anchored + [input_name(index) for index in self.inputs]
+        values = {name: Expr("given") for name in names}
+        numbers: dict[Expr, int] = {expr: number for number, expr in enumerate(values.values())}
+        instructions: dict[Instruction, int] = {}
+
+        def number_of(expr: Expr | float) -> int:
+            if not isinstance(expr, Expr):
+                expr = constant(float(expr))
+            if expr not in numbers:
+                # Constants are text so that NaN equals itself and -0.0 differs from 0.0.
+                describe = repr if expr.primitive == "constant" else number_of
+                instruction = (expr.primitive, *map(describe, expr.args))
+                numbers[expr] = instructions.setdefault(instruction, len(names) + len(instructions))
+            return numbers[expr]
+
+        if not self.steps and not anchored:
+            raise ValueError("the program has no steps")
+        result = 0
+        for index, step in enumerate(self.steps):
+            values[step_name(index)] = step.trace(values)
+            result = number_of(values[step_name(index)])
+        is_last = result == len(names) + len(instructions) - 1
+        return (*instructions, *([] if is_last else [("copy", result)]))
+
+    def to_json(self) -> list[dict[str, Any]]:
+        return [
+            {"op": step.op, "args": [_to_json(arg) for arg in step.args]}
+            | {name: _to_json(value) for name, value in step.attributes.items()}
+            for step in self.steps
+        ]
+
+    @classmethod
+    def from_json(cls, steps: Sequence[Mapping[str, Any]]) -> Program:
+        def parse(op: str, args: Sequence[Any], **attributes: Any) -> Step:
+            values = {name: _from_json(value) for name, value in attributes.items()}
+            return Step(str(op), tuple(_from_json(arg) for arg in args), values)
+
+        try:
+            return cls(tuple(parse(**step) for step in steps))
+        except TypeError:
+            raise ValueError('a program is a list of {"op": ..., "args": [...]}') from None
+
+
+def _to_json(value: Argument) -> Argument:
+    """JSON has no infinity or NaN, so they travel as text."""
+    return value if isinstance(value, str) or math.isfinite(value) else str(value)
+
+
+def _from_json(value: Any) -> Argument:
+    if not isinstance(value, str | int | float):
+        raise TypeError
+    return float(value) if value in ("inf", "-inf", "nan") else value
