@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
+_NAMES_SHOWN = 3
+
 
 @dataclass(frozen=True)
 class LeftAlone:
@@ -24,3 +26,37 @@ class Report:
     left_alone: list[LeftAlone] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Advice and warnings about the model as a whole."""
+
+    def __str__(self) -> str:
+        nodes_by_reason: dict[tuple[str, str], list[str]] = {}
+        for entry in self.left_alone:
+            nodes_by_reason.setdefault((entry.op_type, entry.reason), []).append(entry.node)
+        sections = {
+            "Fused": [_counted(count, what) for what, count in self.fused.most_common()],
+            "Simplified": [_counted(count, what) for what, count in self.simplified.most_common()],
+            "Left alone": [
+                _counted(len(nodes), f"{op_type}: {reason}{_examples(nodes)}")
+                for (op_type, reason), nodes in nodes_by_reason.items()
+            ],
+            "Notes": [f"  {note}" for note in self.notes],
+        }
+        lines = [f"Nodes: {self.nodes_before} before, {self.nodes_after} after"]
+        for title, entries in sections.items():
+            if entries:
+                lines += ["", f"{title}:", *map(printable, entries)]
+        return "\n".join(lines)
+
+
+def printable(text: str) -> str:
+    """Escape what would let a name from a model start a new line or drive the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _counted(count: int, what: str) -> str:
+    return f"{count:6}  {what}"
+
+
+def _examples(nodes: list[str]) -> str:
+    shown = [node for node in nodes if node][:_NAMES_SHOWN]
+    more = f" and {len(nodes) - len(shown)} more" if len(nodes) > len(shown) else ""
+    return f" ({', '.join(shown)}{more})" if shown else ""

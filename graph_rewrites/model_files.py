@@ -1,0 +1,175 @@
+"""Read a model from a file, bytes or a ModelProto, and say plainly why when that fails."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from .report import printable
+from .values import values_in
+
+ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+DATA_FILES = "data_files"
+"""The key in `model.meta` of the external data files that a loaded model was read from."""
+
+
+class ModelError(ValueError):
+    """A model cannot be used. The message is one line that names the file and the cause."""
+
+
+class _Unusable(Exception):
+    """The cause of a ModelError, before the file's name is added."""
+
+
+def load_model(source: ModelSource) -> ir.Model:
+    """A topologically sorted model that shares nothing with `source`.
+
+    External data is memory-mapped, and must lie in or below the model's folder.
+    """
+    if isinstance(source, str | os.PathLike):
+        path, label = Path(source), os.fspath(source)
+    elif isinstance(source, bytes | onnx.ModelProto):
+        path, label = None, f"the given {type(source).__name__}"
+    else:
+        raise TypeError(f"expected a path, bytes or a ModelProto, not {type(source).__name__}")
+    try:
+        model = _deserialize(source if isinstance(source, onnx.ModelProto) else _parse(source))
+        _load_tensors(model, _DataFolder(path))
+        _sort(model)
+    except _Unusable as cause:
+        raise ModelError(printable(f"{label}: {cause}")) from None
+    return model
+
+
+def _parse(source: str | os.PathLike[str] | bytes) -> onnx.ModelProto:
+    try:
+        content = source if isinstance(source, bytes) else Path(source).read_bytes()
+    except OSError as error:
+        raise _Unusable(f"cannot be read: {error.strerror}") from None
+    _check_not_placeholder(content, "it")
+    try:
+        return onnx.ModelProto.FromString(content)
+    except DecodeError:
+        raise _Unusable("it is truncated or not an ONNX model") from None
+
+
+def _check_not_placeholder(content: bytes, subject: str) -> None:
+    if not content:
+        raise _Unusable(f"{subject} is empty")
+    if content.startswith(b"version https://git-lfs"):
+        raise _Unusable(f"{subject} is a Git LFS pointer; fetch the real file with `git lfs pull`")
+
+
+def _deserialize(proto: onnx.ModelProto) -> ir.Model:
+    if not (proto.HasField("graph") and proto.opset_import):
+        raise _Unusable("it is truncated or not an ONNX model: it has no graph or no opset")
+    if proto.graph.sparse_initializer:
+        raise _Unusable("it has sparse initializers; save it with dense ones")
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise _Unusable(f"it is not valid ONNX: {cause}") from None
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    return model
+
+
+def _sort(model: ir.Model) -> None:
+    for graph in model.graphs():
+        for value in (*graph.outputs, *(value for node in graph for value in node.inputs)):
+            if value and not (value.producer() or value.is_graph_input() or value.is_initializer()):
+                raise _Unusable(f"it is not valid ONNX: nothing defines the value '{value.name}'")
+    try:
+        model.graph.sort()
+    except ValueError:
+        raise _Unusable("it is not valid ONNX: its graph has a cycle") from None
+
+
+class _DataFolder:
+    """The external data files beside a model."""
+
+    def __init__(self, model_path: Path | None) -> None:
+        self._model_path = model_path
+        self.files: dict[Path, mmap.mmap] = {}
+
+    def read(self, tensor: ir.ExternalTensor) -> memoryview:
+        subject = f"its external data file '{tensor.location}'"
+        try:
+            content = self._map(os.fspath(tensor.location), subject)
+        except OSError as error:
+            raise _Unusable(f"{subject} cannot be read: {error.strerror}") from None
+        start = tensor.offset or 0
+        if not 0 <= start <= len(content) - tensor.nbytes:
+            raise _Unusable(f"{subject} is too short to hold the tensor '{tensor.name}'")
+        if tensor.length and tensor.length != tensor.nbytes:
+            raise ValueError(f"its shape needs {tensor.nbytes} bytes, not {tensor.length}")
+        return memoryview(content)[start : start + tensor.nbytes]
+
+    def _map(self, location: str, subject: str) -> mmap.mmap:
+        if self._model_path is None:
+            raise _Unusable(f"{subject} was not loaded; pass the model's path instead")
+        path = Path(os.path.realpath(self._model_path.parent / location))
+        if path not in self.files:
+            # Download caches link both the model and its data into one folder of blobs.
+            folders = (self._model_path.parent.resolve(), self._model_path.resolve().parent)
+            if not any(path.is_relative_to(folder) for folder in folders):
+                raise _Unusable(f"{subject} lies outside the model's folder")
+            if not path.is_file():
+                raise _Unusable(f"{subject} is missing")
+            with path.open("rb") as file:
+                _check_not_placeholder(file.read(64), subject)
+                self.files[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return self.files[path]
+
+
+def _load_tensors(model: ir.Model, folder: _DataFolder) -> None:
+    """Back every tensor by an array, which frees the proto and finds damaged data early."""
+    bodies = [function.graph for function in model.functions.values()]
+    for graph in (g for top in (model.graph, *bodies) for g in (top, *top.subgraphs())):
+        for value in values_in(graph):
+            if value.const_value is not None:
+                value.const_value = _load_tensor(value.const_value, folder)
+        for node in graph:
+            for name, attribute in list(node.attributes.items()):
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    tensor = _load_tensor(attribute.as_tensor(), folder)
+                    node.attributes[name] = ir.AttrTensor(name, tensor)
+    model.meta[DATA_FILES] = set(folder.files)
+
+
+def _load_tensor(tensor: ir.TensorProtocol, folder: _DataFolder) -> ir.TensorProtocol:
+    try:
+        if isinstance(tensor, ir.ExternalTensor):
+            array = _decode(folder.read(tensor) if tensor.size else memoryview(b""), tensor)
+        elif isinstance(tensor, ir.serde.TensorProtoTensor):
+            if tensor.size and not _has_data(tensor.raw):
+                raise ValueError("it has no data")
+            array = tensor.numpy()
+        else:
+            return tensor
+        return ir.Tensor(array, tensor.dtype, name=tensor.name, doc_string=tensor.doc_string)
+    except (ValueError, TypeError, AssertionError) as error:
+        raise _Unusable(f"the tensor '{tensor.name}' is damaged: {error}") from None
+
+
+def _has_data(tensor: onnx.TensorProto) -> bool:
+    typed = ("float_data", "int32_data", "int64_data", "uint64_data", "double_data")
+    return tensor.HasField("raw_data") or any(getattr(tensor, field) for field in typed)
+
+
+def _decode(content: memoryview, tensor: ir.ExternalTensor) -> np.ndarray:
+    dims = tensor.shape.numpy()
+    if tensor.dtype.bitwidth >= 8:
+        return np.frombuffer(content, tensor.dtype.numpy()).reshape(dims)
+    packed = onnx.TensorProto(dims=dims, data_type=tensor.dtype.value, raw_data=bytes(content))
+    return ir.serde.TensorProtoTensor(packed).numpy()

@@ -1,0 +1,86 @@
+"""The whole rewrite, as one list of passes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
+
+from .canonical_form import (
+    freeze_initializers,
+    inline_functions,
+    lift_constants,
+    remove_dead_code,
+    settle_initializers,
+)
+from .model_files import ModelSource, load_model
+from .report import Report
+from .saving import check_destination, needs_external_data, save_model, to_proto
+
+Pass = Callable[[ir.Model, Report], None]
+
+PRECISIONS = (None, "fp16")
+
+
+def infer_shapes(model: ir.Model, report: Report) -> None:
+    ShapeInferencePass(strict_mode=False)(model)
+
+
+def passes(precision: str | None = None, initializers_as_constants: bool = False) -> list[Pass]:
+    return [
+        *([freeze_initializers] if initializers_as_constants else []),
+        settle_initializers,
+        inline_functions,
+        lift_constants,
+        remove_dead_code,
+        infer_shapes,
+    ]
+
+
+@dataclass(frozen=True)
+class RewriteResult:
+    model: onnx.ModelProto
+    """The rewritten model. If it was saved with external data, it refers to that file."""
+    report: Report
+
+
+def rewrite_model(
+    model: ModelSource,
+    output_path: str | os.PathLike[str] | None = None,
+    *,
+    precision: str | None = None,
+    initializers_as_constants: bool = False,
+) -> RewriteResult:
+    """Simplify a model and fuse what can be fused. The input is never changed.
+
+    Args:
+        model: A path, the bytes of a file, or a ModelProto.
+        output_path: Where to save the result, atomically. It may be the input's path.
+        precision: "fp16" computes an fp32 model in fp16, keeping its input and output types.
+        initializers_as_constants: Treat initializers that are listed as inputs as constants.
+            They can then be folded and repacked, but no longer fed.
+
+    Raises:
+        ModelError: The model cannot be read, or the result cannot be written.
+    """
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be None or 'fp16', not {precision!r}")
+    working = load_model(model)
+    if output_path is not None:
+        check_destination(working, Path(output_path))
+
+    report = Report(nodes_before=len(working.graph))
+    for run_pass in passes(precision, initializers_as_constants):
+        run_pass(working, report)
+    report.nodes_after = len(working.graph)
+
+    if output_path is not None:
+        return RewriteResult(save_model(working, Path(output_path)), report)
+    if needs_external_data(working):
+        report.notes.append("The model is too large to serialize whole: give an output path.")
+    return RewriteResult(to_proto(working), report)

@@ -1,0 +1,124 @@
+"""Write a model so that no failure can damage a file that was there before."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from .model_files import DATA_FILES, ModelError
+from .report import printable
+
+MAX_INLINE_BYTES = 2**31 - 2**26
+"""Protobuf stops at 2 GiB; the margin is for the graph itself."""
+
+_MIN_EXTERNAL_BYTES = 1024  # Shape inference cannot read external data, so small tensors stay.
+_ALIGNMENT = 4096  # Lets a runtime map each tensor.
+
+
+def needs_external_data(model: ir.Model) -> bool:
+    return sum(tensor.nbytes for _, tensor in _initializers(model)) > MAX_INLINE_BYTES
+
+
+def check_destination(model: ir.Model, path: Path) -> None:
+    """Raise ModelError now if saving to `path` is bound to fail or to destroy the source."""
+    with _blamed_on(path):
+        if not path.parent.is_dir():
+            raise _cannot_write(path, "its folder does not exist")
+        if path.exists() and not path.is_file():
+            raise _cannot_write(path, "it is not a regular file")
+        if path.resolve() in model.meta.get(DATA_FILES, ()):
+            raise _cannot_write(path, "it holds the weights of the input model")
+
+
+def save_model(model: ir.Model, path: Path) -> onnx.ModelProto:
+    """Write the model atomically and return what the file holds. This uses `model` up.
+
+    Weights too large for one file go to `<name>.<digest>.data` beside it. The digest of the
+    contents in that name means that the data of an older model is never overwritten.
+    """
+    with _blamed_on(path):
+        if needs_external_data(model):
+            _move_weights_out(model, path)
+        proto = to_proto(model)
+        _write_atomically(path, [proto.SerializeToString()])
+    return proto
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """Serialize a model, using it up: each weight is released as soon as it has been copied."""
+    weights = {}
+    for value in model.graph.initializers.values():
+        if isinstance(tensor := value.const_value, ir.Tensor):
+            weights[value.name] = tensor
+            value.const_value = ir.serde.TensorProtoTensor(onnx.TensorProto())
+    proto = ir.serde.serialize_model(model)
+    for slot in proto.graph.initializer:
+        if slot.name in weights:
+            tensor = weights.pop(slot.name)
+            tensor.name = slot.name
+            ir.serde.serialize_tensor_into(slot, tensor)
+    return proto
+
+
+def _initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:
+                yield value, value.const_value
+
+
+def _move_weights_out(model: ir.Model, path: Path) -> None:
+    large = [pair for pair in _initializers(model) if pair[1].nbytes >= _MIN_EXTERNAL_BYTES]
+
+    def chunks() -> Iterator[bytes]:
+        for _, tensor in large:
+            yield tensor.tobytes()
+            yield bytes(-tensor.nbytes % _ALIGNMENT)
+
+    digest = hashlib.sha256()
+    for chunk in chunks():
+        digest.update(chunk)
+    location = f"{path.name}.{digest.hexdigest()[:16]}.data"
+    _write_atomically(path.with_name(location), chunks())
+
+    offset = 0
+    for value, tensor in large:
+        shape = ir.Shape(tensor.shape.numpy())
+        value.const_value = ir.ExternalTensor(
+            location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=value.name or ""
+        )
+        offset += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+
+
+def _write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
+    draft = path.with_name(f".ort-triton-{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _blamed_on(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _cannot_write(path, error.strerror or str(error)) from None
+
+
+def _cannot_write(path: Path, cause: str) -> ModelError:
+    return ModelError(printable(f"{path}: cannot be written: {cause}"))
