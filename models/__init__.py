@@ -1,0 +1,1 @@
+"""The model zoo, and the commands that validate and benchmark rewritten models."""

@@ -1,0 +1,195 @@
+"""Seeded random inputs for any model, and the command-line options that size them."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+Feeds = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Input:
+    name: str
+    dtype: np.dtype
+    shape: Sequence[int | str | None] | None
+    """Each axis is a size, a name or unknown. The whole is None when the rank is unknown."""
+
+
+def random_feeds(
+    session_or_model: InferenceSession | onnx.ModelProto,
+    dims: Mapping[str, int] | None = None,
+    batch: int = 1,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Feeds:
+    """One array for each required input, the same on every call.
+
+    `shapes` gives whole inputs their shape and `dims` sizes axes by name. A leading axis that
+    is still open is the batch. Floats are standard normal; integers are 0 or 1, which is valid
+    for both masks and indices.
+    """
+    inputs = _required_inputs(session_or_model)
+    dims, shapes = dict(dims or {}), shapes or {}
+    axis_names = {axis for each in inputs for axis in each.shape or () if isinstance(axis, str)}
+    _check_names("dimension", dims, axis_names)
+    _check_names("input", shapes, {each.name for each in inputs})
+
+    for each in inputs:
+        if each.name in shapes:
+            dims = _named_sizes(each, shapes[each.name]) | dims
+    for each in inputs:
+        if each.shape and isinstance(each.shape[0], str):
+            dims.setdefault(each.shape[0], batch)
+
+    random = np.random.default_rng(0)
+    return {
+        each.name: _draw(random, each.dtype, shapes.get(each.name) or _resolve(each, dims, batch))
+        for each in inputs
+    }
+
+
+def element_type(ort_type: str) -> np.dtype:
+    """The NumPy type of what ONNX Runtime calls, for example, "tensor(float16)"."""
+    name = ort_type.removeprefix("tensor(").removesuffix(")").upper()
+    if name not in onnx.TensorProto.DataType.keys():  # noqa: SIM118 (not a dict)
+        raise ValueError(f"a value of type {ort_type} is not a tensor")
+    return onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(name))
+
+
+def describe_shapes(feeds: Feeds) -> str:
+    return ", ".join("x".join(map(str, array.shape)) or "scalar" for array in feeds.values())
+
+
+def _required_inputs(source: InferenceSession | onnx.ModelProto) -> list[_Input]:
+    if not isinstance(source, onnx.ModelProto):
+        # A session reports a scalar and an unknown rank alike, as [].
+        return [_Input(i.name, element_type(i.type), i.shape or None) for i in source.get_inputs()]
+    defaults = {tensor.name for tensor in source.graph.initializer}
+    return [_declared(value) for value in source.graph.input if value.name not in defaults]
+
+
+def _declared(value: onnx.ValueInfoProto) -> _Input:
+    tensor = value.type.tensor_type
+    if not tensor.elem_type:
+        raise ValueError(f"cannot make up a value for input {value.name!r}: it is not a tensor")
+    shape = [
+        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param
+        for axis in tensor.shape.dim
+    ]
+    return _Input(
+        value.name,
+        onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type),
+        [None if axis in ("", "?") else axis for axis in shape]
+        if tensor.HasField("shape")
+        else None,
+    )
+
+
+def _check_names(kind: str, given: Mapping[str, Any], known: set[str]) -> None:
+    if unknown := sorted(given.keys() - known):
+        raise ValueError(f"the model has no {kind} named {unknown[0]!r}; it has {sorted(known)}")
+
+
+def _named_sizes(declared: _Input, shape: Sequence[int]) -> dict[str, int]:
+    if declared.shape is None:
+        return {}
+    pairs = list(zip(declared.shape, shape, strict=False))
+    if len(shape) != len(declared.shape) or any(
+        isinstance(axis, int) and axis != size for axis, size in pairs
+    ):
+        raise ValueError(
+            f"input {declared.name!r} has shape {list(declared.shape)}, "
+            f"which {list(shape)} does not fit"
+        )
+    return {axis: size for axis, size in pairs if isinstance(axis, str)}
+
+
+def _resolve(declared: _Input, dims: Mapping[str, int], batch: int) -> list[int]:
+    sizes = []
+    for index, axis in enumerate(declared.shape or ()):
+        if isinstance(axis, int):
+            sizes.append(axis)
+        elif axis is not None and axis in dims:
+            sizes.append(dims[axis])
+        elif index == 0:
+            sizes.append(batch)
+        else:
+            option = f"--dim {axis}=SIZE" if axis else f"--shape {declared.name}=AxBx..."
+            raise ValueError(f"axis {index} of input {declared.name!r} has no size: give {option}")
+    return sizes
+
+
+def _draw(random: np.random.Generator, dtype: np.dtype, shape: Sequence[int]) -> np.ndarray:
+    if dtype.kind == "O":
+        return np.asarray(random.integers(0, 2, shape)).astype(str).astype(object)
+    if dtype.kind in "biu":
+        return np.asarray(random.integers(0, 2, shape), dtype)
+    return np.asarray(random.standard_normal(shape, np.float32), dtype)
+
+
+def add_shape_arguments(parser: argparse.ArgumentParser, batches: Sequence[int] = (1,)) -> None:
+    """Add the options whose values `random_feeds` takes.
+
+    `args.batch` becomes a list of sizes; `args.dim` and `args.shape` become dictionaries.
+    """
+    parser.add_argument(
+        "--batch",
+        nargs="+",
+        type=positive_integer,
+        default=list(batches),
+        metavar="SIZE",
+        help="sizes for an open leading axis (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--dim",
+        action=_Collect,
+        type=_named_size,
+        default={},
+        metavar="NAME=SIZE",
+        help="the size of a named axis; may be repeated",
+    )
+    parser.add_argument(
+        "--shape",
+        action=_Collect,
+        type=_named_shape,
+        default={},
+        metavar="INPUT=1x3x224x224",
+        help="the whole shape of an input; may be repeated",
+    )
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"{text!r} has no name before an '='")
+    return name, tuple(positive_integer(size) for size in sizes.split("x"))
+
+
+def _named_size(text: str) -> tuple[str, int]:
+    name, sizes = _named_shape(text)
+    if len(sizes) != 1:
+        raise argparse.ArgumentTypeError(f"{text!r} gives more than one size")
+    return name, sizes[0]
+
+
+class _Collect(argparse.Action):
+    """Gathers the (name, value) pairs of a repeated option into a dictionary."""
+
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None
+    ) -> None:
+        setattr(namespace, self.dest, getattr(namespace, self.dest) | dict([values]))
