@@ -9,26 +9,28 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import ShapeInferencePass
 
 from .canonical_form import (
     freeze_initializers,
     inline_functions,
-    lift_constants,
     remove_dead_code,
+    separate_names,
     settle_initializers,
 )
+from .channel_affines import fold_channel_affines
+from .declared_shapes import restore_declared_shapes, set_declared_shapes_aside
 from .model_files import ModelSource, load_model
+from .pad_folding import fold_pads
+from .precision import convert_to_fp16
 from .report import Report
+from .reshapes import merge_reshapes, unflatten_gemms
 from .saving import check_destination, needs_external_data, save_model, to_proto
+from .shape_readers import move_shape_readers
+from .simplify import simplify
 
 Pass = Callable[[ir.Model, Report], None]
 
 PRECISIONS = (None, "fp16")
-
-
-def infer_shapes(model: ir.Model, report: Report) -> None:
-    ShapeInferencePass(strict_mode=False)(model)
 
 
 def passes(precision: str | None = None, initializers_as_constants: bool = False) -> list[Pass]:
@@ -36,9 +38,20 @@ def passes(precision: str | None = None, initializers_as_constants: bool = False
         *([freeze_initializers] if initializers_as_constants else []),
         settle_initializers,
         inline_functions,
-        lift_constants,
+        separate_names,
         remove_dead_code,
-        infer_shapes,
+        set_declared_shapes_aside,
+        simplify,
+        move_shape_readers,
+        remove_dead_code,  # The passes below count readers.
+        unflatten_gemms,  # Before its Reshapes are merged with their neighbours.
+        merge_reshapes,
+        fold_pads,
+        fold_channel_affines,
+        simplify,  # Gives the new values their types and shapes.
+        *([convert_to_fp16, remove_dead_code, simplify] if precision else []),
+        remove_dead_code,
+        restore_declared_shapes,
     ]
 
 

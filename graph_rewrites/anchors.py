@@ -1,0 +1,268 @@
+"""The standard nodes that a custom node can be built around, and why some cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ..ops.node_format import View
+from ..ops.program import ANCHOR, Step, input_name, step_name
+from .description import FLOATS, Operand, Operation, Source, stored_name
+from .values import input_of, integers_of, is_read
+from .views import rank_of
+
+_BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
+_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+class Refusal(Exception):
+    """The reason that a node is left alone."""
+
+
+@dataclass
+class Anchor:
+    op_type: str
+    operands: list[Operand]
+    attributes: dict[str, Any]
+    args: list[Source]
+    """What the standard node reads in the body."""
+    overrides: dict[str, int] = field(default_factory=dict)
+    """Attributes of the standard node whose work a view has taken over."""
+    steps: list[Step] = field(default_factory=list)
+    """The start of the tail, which the standard node computes itself: a bias, say."""
+    output_view: View | None = None
+
+    @property
+    def result(self) -> str:
+        return step_name(len(self.steps) - 1) if self.steps else ANCHOR
+
+    def add_operand(self, value: ir.Value, view: View | None = None) -> int:
+        self.operands.append(Operand(value, view))
+        return len(self.operands) - 1
+
+    def operation(self, node: ir.Node) -> Operation:
+        attributes = [
+            ir.AttrInt64(name, self.overrides[name]) if name in self.overrides else attribute
+            for name, attribute in node.attributes.items()
+        ]
+        return Operation(self.result, node.op_type, tuple(self.args), tuple(attributes))
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Refusal(reason)
+
+
+def _start(op_type: str, node: ir.Node, count: int, dtypes: tuple[ir.DataType, ...]) -> Anchor:
+    """An anchor on the node's first `count` inputs, whose types it checks."""
+    anchor = Anchor(op_type, [], {}, [])
+    for index in range(count):
+        value = input_of(node, index)
+        if value is None:
+            raise Refusal(f"input {index} is missing")
+        if value.dtype is None or node.outputs[0].dtype is None:
+            raise Refusal("its element type is unknown")
+        _require(value.dtype in dtypes, f"there is no kernel for {value.dtype.numpy()}")
+        anchor.args.append(input_name(anchor.add_operand(value)))
+    return anchor
+
+
+def _window(node: ir.Node, spatial: int) -> dict[str, Any]:
+    """The checked attributes that convolutions and pools share, without their defaults."""
+    _require(spatial in (1, 2), f"there is no kernel for {spatial} spatial dimensions")
+    attributes: dict[str, Any] = {}
+    for name, count, least in (
+        ("strides", spatial, 1),
+        ("dilations", spatial, 1),
+        ("pads", 2 * spatial, 0),
+        ("output_padding", spatial, 0),
+    ):
+        values = list(node.attributes.get_ints(name, [least] * count))
+        _require(len(values) == count and min(values) >= least, f"{name}={values} is invalid")
+        if max(values) > least:
+            attributes[name] = values
+    auto_pad = node.attributes.get_string("auto_pad") or "NOTSET"
+    _require(auto_pad in _AUTO_PADS, f"auto_pad={auto_pad!r} is invalid")
+    if auto_pad != "NOTSET":
+        _require("pads" not in attributes, "it has both auto_pad and pads")
+        attributes["auto_pad"] = auto_pad
+    return attributes
+
+
+def _convolution(
+    op_type: str, node: ir.Node, dtypes: tuple[ir.DataType, ...]
+) -> tuple[Anchor, View]:
+    """The anchor, and the view that lays a vector along its output channels."""
+    anchor = _start(op_type, node, 2, dtypes)
+    x, weight = (operand.value for operand in anchor.operands)
+    kernel = list(node.attributes.get_ints("kernel_shape", []))
+    rank = rank_of(weight) or rank_of(x) or (len(kernel) + 2 if kernel else None)
+    if rank is None:
+        raise Refusal("its rank is unknown")
+    _require(rank_of(x) in (None, rank), "its input and weight differ in rank")
+    anchor.attributes = _window(node, rank - 2)
+    if kernel and weight.shape is not None:
+        sizes = zip(kernel, weight.shape[2:], strict=False)
+        agrees = len(kernel) == rank - 2 and all(k == d for k, d in sizes if isinstance(d, int))
+        _require(agrees, f"kernel_shape={kernel} disagrees with its weight")
+    group = node.attributes.get_int("group", 1)
+    _require(group >= 1, f"group={group} is invalid")
+    if group > 1:
+        anchor.attributes["group"] = group
+    return anchor, (0, *[None] * (rank - 2))
+
+
+def _with_bias(anchor: Anchor, node: ir.Node, along_channels: View) -> Anchor:
+    if bias := input_of(node, 2):
+        _require(rank_of(bias) in (None, 1), "its bias is not a vector")
+        index = anchor.add_operand(bias, along_channels)
+        anchor.args.append(stored_name(index))
+        anchor.steps.append(Step("Add", (ANCHOR, input_name(index))))
+    return anchor
+
+
+def _with_zero_points(anchor: Anchor, node: ir.Node, *vector_views: View | None) -> Anchor:
+    indices: list[int | None] = []
+    for position, vector_view in enumerate(vector_views, start=2):
+        point = input_of(node, position)
+        if point is None:
+            indices.append(None)
+            anchor.args.append(None)
+            continue
+        _require(point.shape is not None, "the rank of a zero point is unknown")
+        is_vector = rank_of(point) == 1
+        index = anchor.add_operand(point, vector_view if is_vector else None)
+        indices.append(index)
+        anchor.args.append(stored_name(index) if is_vector else input_name(index))
+    if indices != [None, None]:
+        anchor.attributes["zero_points"] = indices
+    return anchor
+
+
+def _conv(node: ir.Node) -> Anchor:
+    anchor, along_channels = _convolution("FusedConv", node, FLOATS)
+    return _with_bias(anchor, node, along_channels)
+
+
+def _conv_integer(node: ir.Node) -> Anchor:
+    anchor, along_channels = _convolution("FusedConv", node, _BYTES)
+    return _with_zero_points(anchor, node, None, along_channels)
+
+
+def _conv_transpose(node: ir.Node) -> Anchor:
+    anchor, along_channels = _convolution("FusedConvTranspose", node, FLOATS)
+    if shape := list(node.attributes.get_ints("output_shape", [])):
+        spatial = len(along_channels) - 1
+        is_valid = len(shape) in (spatial, spatial + 2) and min(shape[-spatial:]) > 0
+        _require(is_valid, f"output_shape={shape} is invalid")
+        anchor.attributes["output_shape"] = shape[-spatial:]
+    return _with_bias(anchor, node, along_channels)
+
+
+def _matmul(node: ir.Node) -> Anchor:
+    return _start("FusedMatMul", node, 2, FLOATS)
+
+
+def _matmul_integer(node: ir.Node) -> Anchor:
+    anchor = _with_zero_points(_start("FusedMatMul", node, 2, _BYTES), node, (0, None), None)
+    ranks = [rank_of(operand.value) or 0 for operand in anchor.operands]
+    _require(min(ranks[:2]) >= 2 or not any(ranks[2:]), "its zero points need matrix operands")
+    return anchor
+
+
+def _gemm(node: ir.Node) -> Anchor:
+    anchor = _start("FusedMatMul", node, 2, FLOATS)
+    for index, name in enumerate(("transA", "transB")):
+        value = anchor.operands[index].value
+        _require(rank_of(value) in (None, 2), "its operands are not matrices")
+        if node.attributes.get_int(name):
+            anchor.operands[index] = Operand(value, (1, 0))
+            anchor.overrides[name] = 0
+    alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
+    if alpha != 1:
+        anchor.steps.append(Step("Mul", (ANCHOR, alpha)))
+    addend = input_of(node, 2)
+    if addend and beta != 0:
+        product, term = anchor.result, input_name(anchor.add_operand(addend))
+        anchor.args.append(term)
+        if beta != 1:
+            anchor.steps.append(Step("Mul", (term, beta)))
+            term = anchor.result
+        anchor.steps.append(Step("Add", (product, term)))
+    elif addend and addend.dtype:
+        # C is ignored, but before opset 11 it cannot be omitted.
+        anchor.args.append(np.zeros((), addend.dtype.numpy()))
+    return anchor
+
+
+def _pool(kind: str) -> Callable[[ir.Node], Anchor]:
+    def describe(node: ir.Node) -> Anchor:
+        anchor = _start("FusedPool", node, 1, FLOATS)
+        _require(not any(map(is_read, node.outputs[1:])), "its indices are used")
+        kernel = list(node.attributes.get_ints("kernel_shape", []))
+        fits = rank_of(anchor.operands[0].value) in (None, len(kernel) + 2)
+        _require(fits and min(kernel, default=0) > 0, f"kernel_shape={kernel} is invalid")
+        anchor.attributes = {"kind": kind, "kernel_shape": kernel, **_window(node, len(kernel))}
+        pads = anchor.attributes.get("pads", [])
+        is_padded_within = all(p < k for p, k in zip(pads, kernel * 2, strict=False))
+        _require(is_padded_within, f"pads={pads} is not smaller than its kernel")
+        for flag in ("ceil_mode", "count_include_pad"):
+            if node.attributes.get_int(flag):
+                anchor.attributes[flag] = True
+        return anchor
+
+    return describe
+
+
+def reduced_axes(node: ir.Node) -> list[int]:
+    """The axes that a reduction or a global pool reduces, counted from the front."""
+    rank = rank_of(node.inputs[0]) if node.inputs[0] else None
+    if rank is None:
+        raise Refusal("its rank is unknown")
+    axes = integers_of(node, "axes", 1)
+    if axes is None:
+        raise Refusal("its axes are not constant")
+    if not axes and not node.attributes.get_int("noop_with_empty_axes"):
+        axes = list(range(2 if node.op_type.startswith("Global") else 0, rank))
+    _require(axes, "it reduces no axis")
+    _require(all(-rank <= axis < rank for axis in axes), f"axes={axes} is invalid")
+    return sorted({axis % rank for axis in axes})
+
+
+def _reduce(kind: str) -> Callable[[ir.Node], Anchor]:
+    def describe(node: ir.Node) -> Anchor:
+        anchor = _start("FusedReduce", node, 1, FLOATS)
+        axes = reduced_axes(node)
+        anchor.attributes = {"kind": kind, "axes": axes}
+        if input_of(node, 1):
+            anchor.args.append(np.array(axes, np.int64))
+        if not node.attributes.get_int("keepdims", 1):
+            seen = range(rank_of(anchor.operands[0].value) or 0)
+            kept = iter(seen)
+            anchor.output_view = tuple(None if axis in axes else next(kept) for axis in seen)
+            anchor.overrides["keepdims"] = 1
+        return anchor
+
+    return describe
+
+
+ANCHORS: dict[str, Callable[[ir.Node], Anchor]] = {
+    "AveragePool": _pool("average"),
+    "Conv": _conv,
+    "ConvInteger": _conv_integer,
+    "ConvTranspose": _conv_transpose,
+    "Gemm": _gemm,
+    "GlobalAveragePool": _reduce("mean"),
+    "GlobalMaxPool": _reduce("max"),
+    "MatMul": _matmul,
+    "MatMulInteger": _matmul_integer,
+    "MaxPool": _pool("max"),
+    "ReduceMax": _reduce("max"),
+    "ReduceMean": _reduce("mean"),
+    "ReduceSum": _reduce("sum"),
+}
+"""Each row describes a standard node of that type, or raises Refusal."""

@@ -1,0 +1,150 @@
+"""Replace anchors and elementwise nodes with custom nodes, in a channels-last layout."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ..ops.formulas import FORMULAS
+from ..ops.node_format import DOMAIN, View
+from ..ops.program import Program, Step, input_name, step_name
+from .anchors import ANCHORS, Anchor, Refusal
+from .canonical_form import remove_dead_code
+from .description import Fusion, Fusions, Operand, Operation, given_inputs, standard_op
+from .elementwise import translate
+from .emit import emit
+from .groups import Frame, Group, find_groups, operand_view
+from .labels import label
+from .layout import assign_layouts
+from .report import LeftAlone, Report
+from .reserved import reserved_nodes
+from .views import rank_of
+from .weights import repack_constants
+
+OLDEST_OPSET = 9
+
+
+def fuse(model: ir.Model, report: Report) -> None:
+    """Rewrite the main graph in place. It must be sorted, with types and shapes inferred.
+
+    Its inputs, its outputs and the values that subgraphs capture keep their names and layouts.
+    """
+    graph = model.graph
+    _infer_ranks(graph)
+    reserved = reserved_nodes(graph)
+    if graph.opset_imports.get("", 0) < OLDEST_OPSET:
+        reserved = dict.fromkeys(graph, f"the model's opset is older than {OLDEST_OPSET}")
+    groups = find_groups(graph, _find_anchors(graph, reserved, report), reserved.keys())
+    if not groups:
+        return
+    # Last first, so that the values which a group reads have not been replaced yet.
+    fusions = dict(_replace(graph, group, report) for group in reversed(groups))
+    graph.remove({n for group in groups for n in (*group.head, group.root, *group.tail)}, safe=True)
+    assign_layouts(graph, fusions)
+    remove_dead_code(model, report)
+    live: Fusions = {node: fusions[node] for node in graph if node in fusions}
+    repack_constants(live)
+    emit(model, live)
+    if changes := sum(node.op_type == "LayoutChange" for node in live):
+        report.fused["layout change"] += changes
+
+
+def _infer_ranks(graph: ir.Graph) -> None:
+    """Fill in ranks that ONNX's inference gives up on, such as a Conv's from its weight."""
+    for node in graph:
+        op, ranks = standard_op(node), [rank_of(value) for value in given_inputs(node)]
+        rank = None
+        if op in ("Conv", "ConvInteger", "ConvTranspose") and len(ranks) > 1:
+            rank = ranks[1]
+        elif op in ("AveragePool", "MaxPool"):
+            rank = len(node.attributes.get_ints("kernel_shape", [])) + 2
+        elif op in FORMULAS and ranks and None not in ranks:
+            rank = max(filter(None, ranks), default=0)
+        if rank is not None and node.outputs[0].type and node.outputs[0].shape is None:
+            node.outputs[0].shape = ir.Shape([None] * rank)
+
+
+def _find_anchors(
+    graph: ir.Graph, reserved: dict[ir.Node, str], report: Report
+) -> dict[ir.Node, Anchor]:
+    anchors = {}
+    for node in ir.traversal.RecursiveGraphIterator(graph):
+        if describe := ANCHORS.get(standard_op(node)):
+            try:
+                if node.graph is not graph:
+                    raise Refusal("it is inside a subgraph")
+                if node in reserved:
+                    raise Refusal(reserved[node])
+                anchors[node] = describe(node)
+            except Refusal as refusal:
+                name = node.name or node.outputs[0].name or ""
+                report.left_alone.append(LeftAlone(name, node.op_type, str(refusal)))
+    return anchors
+
+
+class _Writer:
+    """Collects a custom node's inputs and body while its programs are written."""
+
+    def __init__(self, operands: list[Operand]) -> None:
+        self.operands = operands
+        self.body: list[Operation] = []
+        self.names: dict[ir.Value, str] = {}
+
+    def program(self, members: dict[ir.Node, Frame], steps: list[Step]) -> Program:
+        inputs: dict[tuple[ir.Value, View | None], str] = {}
+
+        def name_of(value: ir.Value) -> str:
+            if value in self.names:
+                return self.names[value]
+            key = value, operand_view(value, frame)
+            if key not in inputs:
+                inputs[key] = input_name(len(self.operands))
+                self.operands.append(Operand(*key))
+            return inputs[key]
+
+        for node, frame in members.items():  # noqa: B007 (name_of reads the frame)
+            if node.op_type in FORMULAS:
+                operation, step = translate(node, step_name(len(steps)), name_of)
+                steps = [*steps, step]
+                self.body.append(operation)
+                self.names[node.outputs[0]] = operation.result
+            else:
+                self.names[node.outputs[0]] = self.names[given_inputs(node)[0]]
+        return Program(tuple(steps))
+
+
+def _describe(group: Group) -> tuple[list[ir.Value], Fusion]:
+    anchor = group.anchor
+    writer = _Writer([])
+    attributes, steps, output_view = {}, [], None
+    if anchor:
+        attributes, steps, output_view = anchor.attributes, anchor.steps, anchor.output_view
+        if group.head and anchor.op_type == "FusedReduce":
+            attributes["head"] = writer.program(group.head, [])
+            anchor.args[0] = writer.body[-1].result
+        else:
+            writer.operands += anchor.operands
+            for cast in group.head:
+                writer.operands[0] = Operand(given_inputs(cast)[0])
+                writer.body.append(translate(cast, input_name(0), lambda _: input_name(0))[0])
+        writer.body.append(anchor.operation(group.root))
+        writer.names = {group.root.outputs[0]: anchor.result}
+    if tail := writer.program(group.tail, steps):
+        attributes["tail"] = tail
+    views = [operand.view for operand in writer.operands]
+    fusion = Fusion(attributes, writer.body, views, group.tail.get(group.last, output_view))
+    return [operand.value for operand in writer.operands], fusion
+
+
+def _replace(graph: ir.Graph, group: Group, report: Report) -> tuple[ir.Node, Fusion]:
+    """Put a custom node after the group, and move the group's readers to it."""
+    inputs, fusion = _describe(group)
+    anchor_type = group.root.op_type if group.anchor else None
+    report.fused[label(anchor_type, fusion.attributes, inputs)] += 1
+    old = group.last.outputs[0]
+    new = ir.Value(name=old.name, type=old.type, shape=old.shape, doc_string=old.doc_string)
+    new.metadata_props.update(old.metadata_props)
+    op_type = group.anchor.op_type if group.anchor else "FusedElementwise"
+    node = ir.Node(DOMAIN, op_type, inputs, outputs=[new], name=group.root.name or None)
+    graph.insert_after(group.last, node)
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    return node, fusion
