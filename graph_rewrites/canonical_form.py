@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import graphlib
 
-import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, NameFixPass
+from onnx_ir.passes.common import InlinePass
 
 from ..ops.node_format import DOMAIN
 from .report import Report
-from .values import is_op, is_read, remove_node, replace_with_constants
+from .values import discard_unread, is_read, remove_node, unique_name, values_in
 
 MAX_INLINED_NODES = 100_000
 """Functions that call each other can describe a graph far larger than their file."""
@@ -57,7 +56,6 @@ def inline_functions(model: ir.Model, report: Report) -> None:
         return
     calls = sum(node.op_identifier() in model.functions for node in model.graph.all_nodes())
     InlinePass(is_safe)(model)
-    NameFixPass()(model)
     calls -= sum(node.op_identifier() in model.functions for node in model.graph.all_nodes())
     if calls > 0:
         report.simplified["function inlined"] += calls
@@ -81,20 +79,19 @@ def _inlined_size(model: ir.Model) -> float:
     return sum(sizes.get(node.op_identifier(), 0) for node in model.graph.all_nodes())
 
 
-def lift_constants(model: ir.Model, report: Report) -> None:
-    """Turn the main graph's Constant nodes into initializers."""
-    for node in model.graph:
-        if is_op(node, "Constant") and (tensor := _constant_tensor(node)) is not None:
-            replace_with_constants(node, [tensor])
-
-
-def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
-    for name, attribute in node.attributes.items():
-        if name == "value":
-            return attribute.as_tensor()
-        if name.startswith(("value_float", "value_int")):
-            return ir.tensor(np.array(attribute.value, np.float32 if "float" in name else np.int64))
-    return None
+def separate_names(model: ir.Model, report: Report) -> None:
+    """Make names unique across all subgraphs, so that values and nodes can move freely."""
+    main = model.graph
+    taken = {value.name: value for value in (*main.inputs, *main.outputs)}
+    node_names: set[str | None] = set()
+    for graph in (main, *main.subgraphs()):
+        for value in list(values_in(graph)):
+            if value.name and taken.setdefault(value.name, value) is not value:
+                value.name = unique_name(main, value.name)
+        for node in graph:
+            while node.name and node.name in node_names:
+                node.name = f"{node.name}_{len(node_names)}"
+            node_names.add(node.name)
 
 
 def remove_dead_code(model: ir.Model, report: Report) -> None:
@@ -103,7 +100,4 @@ def remove_dead_code(model: ir.Model, report: Report) -> None:
     for node in reversed(graph):
         if not any(map(is_read, node.outputs)):
             remove_node(node)
-    for name, value in list(graph.initializers.items()):
-        if not (is_read(value) or value.is_graph_input()):
-            del graph.initializers[name]
-            value.const_value = None
+    discard_unread(*graph.initializers.values())

@@ -9,6 +9,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+FLOATS = (ir.DataType.FLOAT, *HALVES)
+
+RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     """Whether this is one of the given standard ops, and not a namesake from another domain."""
@@ -49,10 +55,11 @@ def is_read(value: ir.Value) -> bool:
 
 def sole_reader(value: ir.Value) -> ir.Node | None:
     """The one node that reads this value. Graph outputs and subgraphs count as other readers."""
-    readers = value.consumers()
-    if value.is_graph_output() or len(readers) != 1 or readers[0].graph is not value.graph:
+    readers = (use.node for use in value.uses())
+    first = next(readers, None)
+    if first is None or value.is_graph_output() or first.graph is not value.graph:
         return None
-    return readers[0]
+    return first if all(reader is first for reader in readers) else None
 
 
 def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
@@ -135,6 +142,21 @@ def remove_node(node: ir.Node) -> None:
         for index in range(len(reader.inputs)):
             reader.replace_input_with(index, None)
     node.graph.remove(node)
+
+
+def discard_unread(*values: ir.Value | None) -> None:
+    """Remove those of the values that nothing reads, with all that only served to make them."""
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value is None or value.graph is None or value.is_graph_input() or is_read(value):
+            continue
+        if (node := value.producer()) is None:
+            del value.graph.initializers[value.name or ""]
+            value.const_value = None
+        elif not any(map(is_read, node.outputs)):
+            pending += node.inputs
+            remove_node(node)
 
 
 def replace_node(node: ir.Node, result: ir.Value) -> None:

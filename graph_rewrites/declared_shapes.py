@@ -1,0 +1,60 @@
+"""Keep the shapes that a file declares away from the passes, and give them back at the end.
+
+ONNX Runtime checks only the rank and the static dims of graph inputs. Any other declared shape may
+be stale, and two input dims with the same name may differ.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from .dims import dims_of, symbol
+from .report import Report
+from .shape_inference import schema_of
+from .values import values_in
+
+_KEY = "declared_shapes"
+
+
+def set_declared_shapes_aside(model: ir.Model, report: Report) -> None:
+    """Give each dynamic input dim a name of its own, and each constant its true shape."""
+    graph = model.graph
+    foreign = [value for node in graph if schema_of(node) is None for value in node.outputs]
+    model.meta[_KEY] = {
+        value.name: value.shape for value in (*graph.inputs, *graph.outputs, *foreign)
+    }
+
+    names: set[str] = set()
+    for value in graph.inputs:
+        if (declared := dims_of(value)) is None:
+            continue
+        dims = list(declared)
+        for axis, dim in enumerate(declared):
+            if isinstance(dim, str) and dim.isidentifier() and dim not in names:
+                names.add(dim)
+            elif isinstance(dim, str) or dim < 0:
+                dims[axis] = symbol(value.name, axis)
+        value.shape = ir.Shape(dims)
+    for value in graph.initializers.values():
+        if value.const_value is not None and not value.is_graph_input():
+            value.type = ir.TensorType(value.const_value.dtype)
+            value.shape = ir.Shape(value.const_value.shape.numpy())
+
+
+def restore_declared_shapes(model: ir.Model, report: Report) -> None:
+    """Inputs, outputs and the results of unknown ops look as they did, unless that was wrong."""
+    declared = model.meta.pop(_KEY)
+    for value in values_in(model.graph):
+        shape = declared.get(value.name)
+        if shape is not None and not _contradicts(shape, value.shape):
+            value.shape = shape
+
+
+def _contradicts(declared: ir.Shape, derived: ir.Shape | None) -> bool:
+    return derived is not None and (
+        len(declared) != len(derived)
+        or any(
+            isinstance(left, int) and isinstance(right, int) and 0 <= left != right
+            for left, right in zip(declared, derived, strict=True)
+        )
+    )

@@ -1,0 +1,105 @@
+"""Tensor sizes that are only known at run time, as names that can be compared.
+
+A dim is an int or a canonical string, such as "12*batch*sequence". Equal dims are equal in every
+run; different ones may or may not be. A string never stands for a negative number.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from itertools import zip_longest
+
+import onnx_ir as ir
+
+Dim = int | str
+Dims = tuple[Dim, ...]
+
+_MAX_LENGTH = 256
+
+
+def symbol(*definition: object) -> str:
+    """A name for a size that has no closed form. Equal definitions get equal names."""
+    return "?" + hashlib.blake2b(repr(definition).encode(), digest_size=8).hexdigest()
+
+
+def dims_of(value: ir.Value | None) -> Dims | None:
+    """The dims of a tensor of known rank."""
+    if value is None or value.shape is None or not isinstance(value.type, ir.TensorType):
+        return None
+    return tuple(
+        dim if isinstance(dim, int) else dim.value or symbol(value.name, axis)
+        for axis, dim in enumerate(value.shape)
+    )
+
+
+def static(dims: Iterable[Dim | None] | None) -> tuple[int, ...] | None:
+    """The same dims, if all of them are known before the run."""
+    if dims is None:
+        return None
+    listed = tuple(dims)
+    known = tuple(dim for dim in listed if isinstance(dim, int))
+    return known if len(known) == len(listed) else None
+
+
+def is_negative(size: Dim | None) -> bool:
+    return isinstance(size, int) and size < 0
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    coefficient, symbols = 1, Counter[str]()
+    for dim in dims:
+        number, names = _factors(dim)
+        coefficient *= number
+        symbols += names
+    return _from_factors(coefficient, symbols)
+
+
+def quotient(dividend: Dim, divisor: Dim) -> Dim:
+    """Floor division by a divisor that is not zero."""
+    (top, top_symbols), (bottom, bottom_symbols) = _factors(dividend), _factors(divisor)
+    if bottom_symbols <= top_symbols and (top % bottom == 0 or not top_symbols):
+        return _from_factors(top // bottom, top_symbols - bottom_symbols)
+    return symbol(dividend, "//", divisor)
+
+
+def total(dims: Sequence[Dim]) -> Dim:
+    terms = [dim for dim in dims if dim != 0]
+    if (numbers := static(terms)) is not None:
+        return sum(numbers)
+    return terms[0] if len(terms) == 1 else symbol("+", *sorted(map(str, terms)))
+
+
+def broadcast(*shapes: Dims) -> Dims:
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(reduce(_broadcast_pair, column) for column in columns)[::-1]
+
+
+def _broadcast_pair(left: Dim, right: Dim) -> Dim:
+    if left == right or isinstance(left, int):
+        return right if left == 1 else left
+    if isinstance(right, int):
+        return left if right == 1 else right
+    # "a|b" is whichever is not 1. As a set, it stays the same along a chain of residual adds.
+    members = {symbol(dim) if "*" in dim else dim for dim in (left, right)}
+    return _bounded("|".join(sorted({part for name in members for part in name.split("|")})))
+
+
+def _factors(dim: Dim) -> tuple[int, Counter[str]]:
+    if isinstance(dim, int):
+        return dim, Counter()
+    first, *rest = dim.split("*")
+    return (int(first), Counter(rest)) if first.isdigit() else (1, Counter([first, *rest]))
+
+
+def _from_factors(coefficient: int, symbols: Counter[str]) -> Dim:
+    if not symbols or coefficient == 0:
+        return coefficient
+    number = [] if coefficient == 1 else [str(coefficient)]
+    return _bounded("*".join(number + sorted(symbols.elements())))
+
+
+def _bounded(name: str) -> str:
+    return name if len(name) <= _MAX_LENGTH else symbol(name)

@@ -1,0 +1,58 @@
+"""Conv(Pad(x)) = Conv(x) with larger pads, when the Pad adds zeros around the spatial axes."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from .dims import dims_of
+from .report import Report
+from .values import attribute_of, constant_of, discard_unread, input_of, integers_of, is_op
+
+
+def fold_pads(model: ir.Model, report: Report) -> None:
+    """Left alone: other modes and values, cropping, run-time amounts, and SAME convolutions."""
+    for node in model.graph:
+        while is_op(node, "Conv") and _fold_pad(node):
+            report.simplified["Pad folded"] += 1
+
+
+def _fold_pad(conv: ir.Node) -> bool:
+    padded, rank = conv.inputs[0], len(dims_of(conv.outputs[0]) or ())
+    pad = padded.producer() if padded else None
+    if pad is None or not is_op(pad, "Pad") or not _pads_with_zeros(pad) or rank < 3:
+        return False
+    auto_pad, amounts = attribute_of(conv, "auto_pad", "NOTSET"), _amounts(pad, rank)
+    if auto_pad not in ("NOTSET", "VALID") or amounts is None:
+        return False
+    starts, ends = amounts[:rank], amounts[rank:]
+    extra = starts[2:] + ends[2:]
+    own = (auto_pad == "NOTSET" and attribute_of(conv, "pads")) or [0] * len(extra)
+    if any(starts[:2] + ends[:2]) or min(extra) < 0 or len(own) != len(extra):
+        return False
+    conv.attributes.pop("auto_pad", None)
+    conv.attributes["pads"] = ir.AttrInt64s(
+        "pads", [a + b for a, b in zip(own, extra, strict=True)]
+    )
+    conv.replace_input_with(0, pad.inputs[0])
+    discard_unread(padded)
+    return True
+
+
+def _pads_with_zeros(pad: ir.Node) -> bool:
+    if attribute_of(pad, "mode", "constant") != "constant":
+        return False
+    if (value := input_of(pad, 2)) is None:
+        return attribute_of(pad, "value", 0) == 0
+    return (fill := constant_of(value)) is not None and not fill.any()
+
+
+def _amounts(pad: ir.Node, rank: int) -> list[int] | None:
+    """The padding before every axis, then after every axis."""
+    pads, axes = integers_of(pad, "pads", 1), integers_of(pad, "axes", 3)
+    if pads is None or axes is None:
+        return None
+    starts = [axis % rank for axis in axes or range(rank)]
+    if len(pads) != 2 * len(set(starts)) or len(pads) != 2 * len(starts):
+        return None
+    by_position = dict(zip(starts + [rank + axis for axis in starts], pads, strict=True))
+    return [by_position.get(position, 0) for position in range(2 * rank)]

@@ -1,0 +1,25 @@
+"""What constants lose when they are stored in a narrower float type."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+
+
+def rounded(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(over="ignore", under="ignore"):
+        return array.astype(dtype)
+
+
+def overflows(array: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether a finite element would become infinite."""
+    limit = float(ml_dtypes.finfo(dtype).max)
+    if not array.size or -limit <= array.min() <= array.max() <= limit:
+        return False
+    return bool((np.isinf(rounded(array, dtype)) & np.isfinite(array)).any())
+
+
+def underflows(array: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether even the largest element is so small that it loses digits."""
+    peak = max(-array.min(), array.max()) if array.size else 0
+    return bool(0 < peak < float(ml_dtypes.finfo(dtype).smallest_normal))

@@ -1,0 +1,114 @@
+"""Derive every value's type and shape from the graph's inputs, one node at a time.
+
+Afterwards each dynamic dim has a name, and two dims with the same name are equal in every run.
+Nothing is taken from the shapes that the file declares for intermediate values.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import onnx
+import onnx_ir as ir
+
+from ..ops.node_format import DOMAIN
+from .dims import dims_of, is_negative, symbol
+from .shape_arithmetic import Element, track_elements
+from .shape_rules import SHAPE_RULES
+from .values import constant_of, nested_nodes
+
+_MAX_DATA_SIZE = 1024  # Inference reads axes, pads and splits, never weights.
+
+
+@functools.cache
+def _find_schema(domain: str, op_type: str, version: int) -> onnx.defs.OpSchema | None:
+    known = onnx.defs.has(op_type, version, domain)
+    return onnx.defs.get_schema(op_type, version, domain) if known else None
+
+
+def schema_of(node: ir.Node) -> onnx.defs.OpSchema | None:
+    """ONNX's definition of a main-graph node, at the model's opset."""
+    assert node.graph is not None
+    return _find_schema(node.domain, node.op_type, node.graph.opset_imports.get(node.domain, 0))
+
+
+def infer_node(node: ir.Node) -> None:
+    """Set the types and shapes of a node's outputs from those of its inputs."""
+    types = _ask_onnx(node)
+    rule = SHAPE_RULES.get(node.op_type) if types and node.domain == "" else None
+    for output in node.outputs:
+        shape = None
+        if (proto := types.get(output.name or "")) is not None:
+            output.type = ir.serde.deserialize_type_proto_for_type(proto) or output.type
+            shape = _shape_in(proto)
+        elif node.domain == DOMAIN and output.shape is not None:
+            # Nothing else describes these ops. Editing a model's sizes leaves their ranks right.
+            shape = [None] * len(output.shape)
+        _set_shape(output, rule(node, shape) if rule else shape)
+    if types:
+        track_elements(node)
+
+
+def _set_shape(value: ir.Value, shape: Sequence[Element] | None) -> None:
+    if shape is None or not isinstance(value.type, ir.TensorType):
+        value.shape = None
+        return
+    value.shape = ir.Shape(
+        symbol(value.name, axis) if dim is None or is_negative(dim) else dim
+        for axis, dim in enumerate(shape)
+    )
+
+
+def _ask_onnx(node: ir.Node) -> dict[str, onnx.TypeProto]:
+    """The output types by name; none if ONNX does not know the op or rejects the node."""
+    assert node.graph is not None
+    schema = schema_of(node)
+    if schema is None or any(value and value.type is None for value in node.inputs):
+        return {}
+    captured = [v for n in nested_nodes(node) for v in n.inputs if v and v.graph is node.graph]
+    inputs = {value.name or "": value for value in (*node.inputs, *captured) if value}
+    data = {
+        name: onnx.numpy_helper.from_array(array)
+        for name, value in inputs.items()
+        if value.const_value is not None and value.const_value.size <= _MAX_DATA_SIZE
+        if len(value.const_value.shape) <= 1 and (array := constant_of(value)) is not None
+    }
+    proto = ir.serde.serialize_node(node)
+    _clear_declared_shapes(proto)
+    try:
+        return onnx.shape_inference.infer_node_outputs(
+            schema,
+            proto,
+            {name: _type_of(value) for name, value in inputs.items()},
+            data,
+            opset_imports=[
+                onnx.helper.make_opsetid(*it) for it in node.graph.opset_imports.items()
+            ],
+        )
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return {}
+
+
+def _clear_declared_shapes(node: onnx.NodeProto) -> None:
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        for info in (*graph.input, *graph.value_info, *graph.output):
+            if info.type.HasField("tensor_type"):
+                info.type.tensor_type.ClearField("shape")
+        for inner in graph.node:
+            _clear_declared_shapes(inner)
+
+
+def _type_of(value: ir.Value) -> onnx.TypeProto:
+    if (dims := dims_of(value)) is not None and value.dtype is not None:
+        return onnx.helper.make_tensor_type_proto(value.dtype, dims)
+    return onnx.TypeProto() if value.type is None else ir.serde.serialize_type(value.type)
+
+
+def _shape_in(proto: onnx.TypeProto) -> list[Element] | None:
+    if not proto.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None
+        for dim in proto.tensor_type.shape.dim
+    ]
