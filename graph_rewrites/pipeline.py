@@ -19,6 +19,7 @@ from .canonical_form import (
 )
 from .channel_affines import fold_channel_affines
 from .declared_shapes import restore_declared_shapes, set_declared_shapes_aside
+from .fusion import fuse
 from .model_files import ModelSource, load_model
 from .pad_folding import fold_pads
 from .precision import convert_to_fp16
@@ -51,6 +52,7 @@ def passes(precision: str | None = None, initializers_as_constants: bool = False
         simplify,  # Gives the new values their types and shapes.
         *([convert_to_fp16, remove_dead_code, simplify] if precision else []),
         remove_dead_code,
+        fuse,
         restore_declared_shapes,
     ]
 
