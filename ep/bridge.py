@@ -1,0 +1,97 @@
+"""Answers the library's questions (native/host.h). A steady run on a GPU asks none."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+
+from ..ops.node_format import CONFIG_ATTRIBUTE
+from ..ops.plan import Plan
+from ..ops.registry import Call, registered_ops
+from . import compiler, executable, wire
+from .choices import best_plan
+from .devices import Mode, execution_mode
+from .library import native_library
+from .lookahead import predicted_plans
+from .nodes import Node
+
+_ON_CUDA, _IN_INTERPRETER, _NOWHERE = range(3)
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+# The op exists on the CPU as well, only to explain why it cannot run there.
+_PLACEMENTS = {
+    Mode.CUDA: [(_CUDA, _ON_CUDA), (_CPU, _NOWHERE)],
+    Mode.INTERPRETER: [(_CPU, _IN_INTERPRETER)],
+}
+
+recordings: list[list[tuple[str, Call]]] = []
+"""Each list is given the name and call of every node that is planned."""
+
+_read_node = functools.lru_cache(4096)(Node.read)
+
+
+def answer(question: int, details: bytes) -> bytes:
+    return (_list_ops, _check_node, _plan, _interpret)[question](wire.Reader(details))
+
+
+def _list_ops(details: wire.Reader) -> bytes:
+    # A name may now stand for a newer planner.
+    _read_node.cache_clear()
+    _interpreted_plan.cache_clear()
+    return wire.encode(
+        [
+            (op.domain, op.name, provider, executor, [CONFIG_ATTRIBUTE, *op.attributes])
+            for op in registered_ops().values()
+            for provider, executor in _PLACEMENTS[execution_mode()]
+        ]
+    )
+
+
+def _check_node(details: wire.Reader) -> bytes:
+    node, executor = _read_node(details.blob()), details.word()
+    if executor == _NOWHERE:
+        raise RuntimeError(
+            "ONNX Runtime placed this node on the CPU, where Triton kernels cannot run. Either "
+            "make CUDAExecutionProvider load (ort_triton.InferenceSession finds its libraries), or "
+            "do not register the library, so that the node's standard ONNX body runs, or set "
+            "TRITON_INTERPRET=1 to debug in Triton's interpreter"
+        )
+    node.op.check_input_count(len(node.inputs))
+    node.op.check_attributes(node.config.attributes)
+    return b""
+
+
+def _plan(details: wire.Reader) -> bytes:
+    node, signature, session = _read_node(details.blob()), details.words(), details.word()
+    call = node.call_for(signature)
+    plan = best_plan(call)
+    for recording in recordings:
+        recording.append((node.name, call))
+    if not all(map(compiler.cached, executable.variants_of(plan))):
+        plans = [plan, *predicted_plans(node, call, _nodes_of(session))]
+        compiler.compile_ahead(v for each in plans for v in executable.variants_of(each))
+    return executable.encode(plan)[0]
+
+
+def _nodes_of(session: int) -> Iterator[Node]:
+    size = ctypes.c_size_t()
+    address = native_library().ort_triton_describe_session(session, ctypes.byref(size))
+    descriptions = wire.Reader(ctypes.string_at(address, size.value))
+    while descriptions:
+        with contextlib.suppress(ValueError):
+            yield _read_node(descriptions.blob())
+
+
+def _interpret(details: wire.Reader) -> bytes:
+    from . import interpreter
+
+    plan = _interpreted_plan(details.blob(), tuple(details.words()))
+    interpreter.run(plan, details.words(), details.words())
+    return b""
+
+
+@functools.lru_cache(1024)
+def _interpreted_plan(description: bytes, signature: tuple[int, ...]) -> Plan:
+    return best_plan(_read_node(description).call_for(signature))

@@ -1,0 +1,50 @@
+"""The on-disk cache of compiled kernels and tuning results.
+
+Entries are data, never code. Each is written atomically and carries a checksum, so processes can
+share the folder, and a damaged or read-only one costs only time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import uuid
+from pathlib import Path
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("ORT_TRITON_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ort-triton")
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def read(section: str, key: str) -> bytes | None:
+    try:
+        entry = (folder() / section / key).read_bytes()
+    except OSError:
+        return None
+    checksum, data = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    return data if checksum == _checksum(key, data) else None
+
+
+def write(section: str, key: str, data: bytes) -> None:
+    path = folder() / section / key
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_bytes(_checksum(key, data) + data)
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _checksum(key: str, data: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + data).digest()

@@ -1,0 +1,64 @@
+"""What this process can run kernels on."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import functools
+import os
+
+from ..ops.plan import Device
+
+INTERPRETER = -1
+"""The ordinal that stands for Triton's interpreter."""
+
+_MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_MEMORY = 16, 75, 76, 97
+_OLDEST_CAPABILITY = 80
+
+
+class Mode(enum.Enum):
+    CUDA = "Triton kernels on the GPU"
+    INTERPRETER = "Triton kernels in Triton's interpreter, on the CPU"
+    BODIES = "the nodes' standard ONNX bodies, on the CPU"
+
+
+def execution_mode() -> Mode:
+    """What runs custom nodes in this process."""
+    if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
+        return Mode.INTERPRETER
+    return Mode.CUDA if _driver() else Mode.BODIES
+
+
+@functools.cache
+def device_at(ordinal: int, tf32: bool) -> Device:
+    if ordinal == INTERPRETER:
+        # Few multiprocessors, so that small tensors take the paths that large ones do on a GPU.
+        return Device("interpreter", 0, 4, 227 * 1024, tf32, ordinal)
+    driver = _driver()
+    if not driver:
+        raise RuntimeError("this needs an NVIDIA GPU, and no CUDA driver or device was found")
+
+    def attribute(number: int) -> int:
+        value = ctypes.c_int()
+        if error := driver.cuDeviceGetAttribute(ctypes.byref(value), number, ordinal):
+            raise RuntimeError(f"cannot query GPU {ordinal}: CUDA error {error}")
+        return value.value
+
+    capability = 10 * attribute(_MAJOR) + attribute(_MINOR)
+    buffer = ctypes.create_string_buffer(256)
+    driver.cuDeviceGetName(buffer, len(buffer), ordinal)
+    name = buffer.value.decode()
+    if capability < _OLDEST_CAPABILITY:
+        raise RuntimeError(f"{name} has compute capability {capability / 10}; Triton needs 8.0")
+    tf32 = tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    limits = attribute(_MULTIPROCESSORS), attribute(_SHARED_MEMORY)
+    return Device(name, capability, *limits, tf32, ordinal)
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL | None:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return driver if driver.cuInit(0) == 0 else None

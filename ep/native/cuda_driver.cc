@@ -1,0 +1,143 @@
+#include "cuda_driver.h"
+
+#include <dlfcn.h>
+
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+namespace ort_triton::cuda {
+namespace {
+
+constexpr int kMaxDynamicSharedBytes = 8;
+constexpr int kProgrammaticStreamSerialization = 6;
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+struct LaunchConfig {
+  std::array<unsigned, 3> grid, block;
+  unsigned shared_bytes;
+  Stream stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+void* symbol(const char* name) {
+  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+  void* address = driver ? dlsym(driver, name) : nullptr;
+  if (!address) throw std::runtime_error(std::string("no CUDA driver with ") + name + " was found");
+  return address;
+}
+
+// A driver function that throws its errors.
+template <typename... Parameters>
+class Entry {
+ public:
+  explicit Entry(const char* name)
+      : name_(name), function_(reinterpret_cast<int (*)(Parameters...)>(symbol(name))) {}
+
+  void operator()(Parameters... parameters) const {
+    const int result = function_(parameters...);
+    if (result == 0) return;
+    const char* text = nullptr;
+    reinterpret_cast<int (*)(int, const char**)>(symbol("cuGetErrorString"))(result, &text);
+    throw std::runtime_error(std::string(name_) + " failed with CUDA error " +
+                             std::to_string(result) + ": " + (text ? text : "unknown"));
+  }
+
+ private:
+  const char* name_;
+  int (*function_)(Parameters...);
+};
+
+struct Driver {
+  Entry<Stream, Context*> stream_context{"cuStreamGetCtx"};
+  Entry<Context*, int> retain_primary_context{"cuDevicePrimaryCtxRetain"};
+  Entry<Context*> current_context{"cuCtxGetCurrent"};
+  Entry<Context, unsigned long long*> context_id{"cuCtxGetId"};
+  Entry<Context> push_context{"cuCtxPushCurrent_v2"};
+  Entry<Context*> pop_context{"cuCtxPopCurrent_v2"};
+  Entry<int*> current_device{"cuCtxGetDevice"};
+  Entry<void**, const void*> load_module{"cuModuleLoadData"};
+  Entry<Function*, void*, const char*> find_function{"cuModuleGetFunction"};
+  Entry<Function, int, int> set_attribute{"cuFuncSetAttribute"};
+  Entry<const LaunchConfig*, Function, void**, void**> launch{"cuLaunchKernelEx"};
+};
+
+const Driver& driver() {
+  static const Driver instance;
+  return instance;
+}
+
+}  // namespace
+
+Context context_of(Stream stream) {
+  Context context = nullptr;
+  driver().stream_context(stream, &context);
+  return context;
+}
+
+Context primary_context(int device) {
+  Context context = nullptr;
+  driver().retain_primary_context(&context, device);
+  return context;
+}
+
+Current::Current(Context context) {
+  Context current = nullptr;
+  driver().current_context(&current);
+  if (current != context) {
+    driver().push_context(context);
+    pushed_ = true;
+  }
+}
+
+Current::~Current() {
+  try {
+    Context popped = nullptr;
+    if (pushed_) driver().pop_context(&popped);
+  } catch (const std::runtime_error&) {
+    // Only a ruined context refuses, and its next launch reports that.
+  }
+}
+
+int current_device() {
+  int device = 0;
+  driver().current_device(&device);
+  return device;
+}
+
+// Modules stay loaded for the life of their context: a captured graph may still refer to them.
+Function load(const Kernel& kernel) {
+  static std::mutex mutex;
+  static auto& loaded = *new std::map<std::pair<unsigned long long, std::string>, Function>;
+  unsigned long long context = 0;  // Unlike its address, a context's id is never reused.
+  driver().context_id(nullptr, &context);
+
+  const std::lock_guard lock(mutex);
+  Function& slot = loaded[{context, std::string(kernel.digest)}];
+  if (!slot) {
+    void* module = nullptr;
+    Function function = nullptr;
+    const std::string image(kernel.cubin);  // The copy is aligned, as the driver expects.
+    driver().load_module(&module, image.data());
+    driver().find_function(&function, module, std::string(kernel.name).c_str());
+    driver().set_attribute(function, kMaxDynamicSharedBytes, static_cast<int>(kernel.shared_bytes));
+    slot = function;
+  }
+  return slot;
+}
+
+void launch(Function function, const LaunchShape& shape, Stream stream, void** parameters) {
+  LaunchAttribute overlap{kProgrammaticStreamSerialization, {1}};
+  const LaunchConfig config{shape.grid, {shape.threads, 1, 1},   shape.shared_bytes, stream,
+                            &overlap,   shape.overlaps ? 1u : 0u};
+  driver().launch(&config, function, parameters, nullptr);
+}
+
+}  // namespace ort_triton::cuda

@@ -1,0 +1,47 @@
+// The CUDA driver, loaded on first use so that the library builds and loads without CUDA.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+namespace ort_triton::cuda {
+
+using Context = struct OpaqueContext*;
+using Function = struct OpaqueFunction*;
+using Stream = void*;
+
+struct Kernel {
+  std::string_view digest;
+  std::string_view name;
+  std::string_view cubin;
+  unsigned shared_bytes;
+};
+
+struct LaunchShape {
+  std::array<unsigned, 3> grid;
+  unsigned threads;
+  unsigned shared_bytes;
+  bool overlaps;  // May start before the launch ahead of it has finished.
+};
+
+Context context_of(Stream stream);
+Context primary_context(int device);
+
+// Makes a context current while it lives. ORT may call us on a thread that has none.
+class Current {
+ public:
+  explicit Current(Context context);
+  ~Current();
+  Current(const Current&) = delete;
+  Current& operator=(const Current&) = delete;
+
+ private:
+  bool pushed_ = false;
+};
+
+// These act on the current context.
+int current_device();
+Function load(const Kernel& kernel);
+void launch(Function function, const LaunchShape& shape, Stream stream, void** parameters);
+
+}  // namespace ort_triton::cuda

@@ -1,0 +1,53 @@
+// Runs plans outside ORT, by the same launcher: for tuning, and for calls on torch tensors.
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "host.h"
+#include "plan.h"
+
+namespace ort_triton {
+namespace {
+
+struct LoadedPlan {
+  cuda::Context context;
+  Plan plan;
+};
+
+// Returns the error's text, or null.
+template <typename Body>
+const char* error_of(Body&& body) noexcept {
+  thread_local std::string text;
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    text = error.what();
+    return text.c_str();
+  }
+}
+
+}  // namespace
+
+ORT_TRITON_EXPORT const char* ort_triton_load(const char* message, size_t size, size_t input_count,
+                                              int device, LoadedPlan** loaded) {
+  return error_of([&] {
+    const cuda::Context context = cuda::primary_context(device);
+    const cuda::Current current(context);
+    *loaded = new LoadedPlan{context, Plan({message, size}, input_count)};
+  });
+}
+
+ORT_TRITON_EXPORT const char* ort_triton_launch(const LoadedPlan* loaded, void* const* inputs,
+                                                void* const* outputs, void* scratch, void* stream) {
+  return error_of([&] {
+    const cuda::Current current(loaded->context);
+    loaded->plan.launch({inputs, outputs, &scratch}, stream);
+  });
+}
+
+ORT_TRITON_EXPORT void ort_triton_unload(LoadedPlan* loaded) { delete loaded; }
+
+ORT_TRITON_EXPORT int64_t ort_triton_launch_count() { return launch_count; }
+
+}  // namespace ort_triton

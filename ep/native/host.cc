@@ -1,0 +1,44 @@
+#include "host.h"
+
+#include <atomic>
+#include <csignal>
+
+namespace ort_triton::host {
+namespace {
+
+enum Outcome { kAnswered, kFailed, kInterrupted };
+
+// A callback that dies never replies, so silence has to mean failure.
+struct Reply {
+  int outcome = kFailed;
+  std::string message = "Python was interrupted before it could answer";
+};
+
+using Callback = void (*)(int question, const char* details, size_t size, Reply* reply);
+
+std::atomic<Callback> callback{nullptr};
+
+}  // namespace
+
+std::string ask(Question question, const Writer& details) {
+  const Callback answer = callback.load();
+  if (!answer) {
+    throw std::runtime_error(
+        "the library needs its Python side: pass the result of ort_triton.get_library_path(), "
+        "called in this process");
+  }
+  Reply reply;
+  answer(question, details.message().data(), details.message().size(), &reply);
+  // Python cannot raise through ORT, so Ctrl-C is sent again for when the run has returned.
+  if (reply.outcome == kInterrupted) std::raise(SIGINT);
+  if (reply.outcome != kAnswered) throw std::runtime_error(reply.message);
+  return std::move(reply.message);
+}
+
+ORT_TRITON_EXPORT void ort_triton_attach(Callback answer) { callback = answer; }
+
+ORT_TRITON_EXPORT void ort_triton_reply(Reply* reply, int outcome, const char* text, size_t size) {
+  *reply = {outcome, {text, size}};
+}
+
+}  // namespace ort_triton::host

@@ -1,0 +1,20 @@
+// The one way out to Python. ep/bridge.py answers.
+//
+// Asking takes the GIL, and ORT sometimes calls us while holding it. So no lock is ever held
+// across a question.
+#pragma once
+
+#include <string>
+
+#include "wire.h"
+
+#define ORT_TRITON_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace ort_triton::host {
+
+enum Question { kListOps, kCheckNode, kPlan, kInterpret };
+
+// Returns the answer, or throws the host's error.
+std::string ask(Question question, const Writer& details);
+
+}  // namespace ort_triton::host

@@ -1,0 +1,163 @@
+#include "node.h"
+
+#include <algorithm>
+#include <list>
+#include <optional>
+
+#include "host.h"
+#include "ort_support.h"
+
+namespace ort_triton {
+namespace {
+
+constexpr size_t kMaxPlansPerNode = 256;
+
+// The nodes that exist, in order of creation. Leaked, since sessions can outlive statics.
+struct LiveNodes {
+  std::mutex mutex;
+  std::list<const Description*> descriptions;
+}& live = *new LiveNodes;
+
+void* data_of(const ort::Value* value) {
+  void* data = nullptr;
+  ort::check(ort::GetTensorMutableData(value, &data));
+  return data;
+}
+
+bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
+
+// The CUDA provider's own `use_tf32` option, which it returns in place of a pointer.
+bool uses_tf32(const ort::KernelContext* context) {
+  void* option = nullptr;
+  const bool known = ort::succeeded(ort::KernelContext_GetResource(
+      context, ort::kCudaResourceVersion, ort::kUseTf32Resource, &option));
+  return known && option;
+}
+
+// Memory from ORT's arena. Freeing it right after the launches is safe, because the arena gives
+// it only to later work on the same stream.
+class Scratch {
+ public:
+  Scratch(const ort::KernelContext* context, const ort::Value* beside, size_t bytes) {
+    if (bytes == 0) return;
+    const ort::MemoryInfo* memory = nullptr;
+    ort::Allocator* allocator = nullptr;
+    ort::check(ort::GetTensorMemoryInfo(beside, &memory));
+    ort::check(ort::KernelContext_GetAllocator(context, memory, &allocator));
+    allocator_.reset(allocator);
+    ort::check(ort::KernelContext_GetScratchBuffer(context, memory, bytes, &data));
+    if (!data) throw std::runtime_error("out of memory for scratch space");
+  }
+
+  ~Scratch() {
+    if (data) ort::succeeded(ort::AllocatorFree(allocator_.get(), data));
+  }
+
+  void* data = nullptr;
+
+ private:
+  ort::Owned<ort::Allocator> allocator_;
+};
+
+}  // namespace
+
+Node::Node(Executor executor, Description description)
+    : executor_(executor), description_(std::move(description)) {
+  const std::lock_guard lock(live.mutex);
+  live.descriptions.push_back(&description_);
+}
+
+Node::~Node() {
+  const std::lock_guard lock(live.mutex);
+  live.descriptions.erase(
+      std::find(live.descriptions.begin(), live.descriptions.end(), &description_));
+}
+
+void Node::compute(ort::KernelContext* context) {
+  Signature signature{-1, 0, 0};
+  signature.reserve(64);
+  cuda::Stream stream = nullptr;
+  std::optional<cuda::Current> current;
+  if (executor_ == Executor::kCuda) {
+    ort::check(ort::KernelContext_GetGPUComputeStream(context, &stream));
+    const cuda::Context cuda_context = cuda::context_of(stream);
+    current.emplace(cuda_context);
+    signature = {cuda::current_device(), reinterpret_cast<intptr_t>(cuda_context),
+                 uses_tf32(context)};
+  }
+
+  std::vector<void*> inputs(description_.input_count), outputs(description_.output_count);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const ort::Value* input = nullptr;
+    ort::ShapeInfo* type = nullptr;
+    ort::check(ort::KernelContext_GetInput(context, i, &input));
+    if (!input) throw std::runtime_error("input " + std::to_string(i) + " is missing");
+    ort::check(ort::GetTensorTypeAndShape(input, &type));
+    ort::append_type(ort::Owned<ort::ShapeInfo>(type).get(), signature);
+    inputs[i] = data_of(input);
+    signature.push_back(is_aligned(inputs[i]));
+  }
+
+  // An output has no address until a plan gives its shape, so it is first assumed to be aligned.
+  signature.insert(signature.end(), outputs.size(), true);
+  std::shared_ptr<const Plan> plan = plan_for(signature);
+  ort::Value* output = nullptr;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const std::vector<int64_t>& shape = plan->output_shapes().at(i);
+    ort::check(ort::KernelContext_GetOutput(context, i, shape.data(), shape.size(), &output));
+    if (!output) throw std::runtime_error("output " + std::to_string(i) + " is missing");
+    outputs[i] = data_of(output);
+  }
+  if (!std::all_of(outputs.begin(), outputs.end(), is_aligned)) {
+    std::transform(outputs.begin(), outputs.end(), signature.end() - outputs.size(), is_aligned);
+    plan = plan_for(signature);
+  }
+
+  if (executor_ == Executor::kCuda) {
+    const Scratch scratch(context, output, plan->scratch_bytes());
+    plan->launch({inputs.data(), outputs.data(), &scratch.data}, stream);
+  } else {
+    Writer details;
+    details.bytes(description_.message).array(signature).array(inputs).array(outputs);
+    host::ask(host::kInterpret, details);
+  }
+}
+
+std::shared_ptr<const Plan> Node::plan_for(const Signature& signature) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = plans_.find(signature); found != plans_.end()) {
+      found->second.last_use = ++uses_;
+      return found->second.plan;
+    }
+  }
+  Writer details;
+  details.bytes(description_.message).array(signature);
+  details.word(reinterpret_cast<intptr_t>(description_.session));
+  const auto plan =
+      std::make_shared<const Plan>(host::ask(host::kPlan, details), description_.input_count);
+
+  const std::lock_guard lock(mutex_);
+  if (plans_.size() >= kMaxPlansPerNode) {
+    plans_.erase(std::min_element(plans_.begin(), plans_.end(), [](auto& left, auto& right) {
+      return left.second.last_use < right.second.last_use;
+    }));
+  }
+  plans_[signature] = {plan, ++uses_};
+  return plan;
+}
+
+// Lets Python compile a session's kernels together, when the first of them turns out to be needed.
+ORT_TRITON_EXPORT const char* ort_triton_describe_session(const void* session, size_t* size) {
+  thread_local std::string message;
+  const std::lock_guard lock(live.mutex);
+  Writer out;
+  for (const Description* description : live.descriptions) {
+    if (description->session == session) out.bytes(description->message);
+  }
+  message = out.message();
+  *size = message.size();
+  return message.data();
+}
+
+}  // namespace ort_triton

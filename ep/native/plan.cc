@@ -1,0 +1,49 @@
+#include "plan.h"
+
+#include "wire.h"
+
+namespace ort_triton {
+
+Plan::Plan(std::string_view message, size_t input_count) {
+  Reader in(message);
+  const auto word = [&] { return in.word(); };
+  const auto small = [&] { return static_cast<unsigned>(in.word()); };
+  output_shapes_ = in.list([&] { return in.list(word); });
+  scratch_bytes_ = static_cast<size_t>(in.word());
+
+  const std::array<size_t, 4> counts{input_count, output_shapes_.size(), 1, 1};
+  const auto argument = [&] {
+    const Argument read{word(), word(), word()};
+    const auto source = static_cast<size_t>(read.source);
+    if (source >= counts.size() || static_cast<size_t>(read.index) >= counts[source]) {
+      throw std::runtime_error("the plan refers to a tensor that the node does not have");
+    }
+    return read;
+  };
+  launches_ = in.list([&] {
+    const cuda::Kernel kernel{in.bytes(), in.bytes(), in.bytes(), small()};
+    const cuda::LaunchShape shape{
+        {small(), small(), small()}, small(), kernel.shared_bytes, word() != 0};
+    return Launch{cuda::load(kernel), shape, in.list(argument)};
+  });
+}
+
+void Plan::launch(const Buffers& buffers, cuda::Stream stream) const {
+  // The driver reads only as many bytes as a parameter has, so a little-endian word fits any.
+  thread_local std::vector<int64_t> values;
+  thread_local std::vector<void*> parameters;
+  for (const Launch& launch : launches_) {
+    values.resize(launch.arguments.size());
+    parameters.resize(launch.arguments.size());
+    for (size_t i = 0; i < values.size(); ++i) {
+      const auto& [source, index, value] = launch.arguments[i];
+      values[i] = value;
+      if (source != kLiteral) values[i] += reinterpret_cast<intptr_t>(buffers[source][index]);
+      parameters[i] = &values[i];
+    }
+    cuda::launch(launch.function, launch.shape, stream, parameters.data());
+    launch_count.fetch_add(1, std::memory_order_relaxed);
+  }
+}
+
+}  // namespace ort_triton

@@ -1,0 +1,49 @@
+// A plan ready to run: loaded kernels, and where each of their arguments comes from.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "cuda_driver.h"
+
+namespace ort_triton {
+
+enum Source { kInput, kOutput, kScratch, kLiteral };
+
+// The addresses of one run, indexed by Source and then by position.
+using Buffers = std::array<void* const*, 3>;
+
+inline std::atomic<int64_t> launch_count{0};
+
+class Plan {
+ public:
+  // Reads what ep/executable.py wrote, and loads its kernels into the current context.
+  Plan(std::string_view message, size_t input_count);
+
+  const std::vector<std::vector<int64_t>>& output_shapes() const { return output_shapes_; }
+  size_t scratch_bytes() const { return scratch_bytes_; }
+
+  void launch(const Buffers& buffers, cuda::Stream stream) const;
+
+ private:
+  struct Argument {
+    int64_t source;
+    int64_t index;
+    int64_t value;  // A literal's bits, or an offset into the buffer in bytes.
+  };
+
+  struct Launch {
+    cuda::Function function;
+    cuda::LaunchShape shape;
+    std::vector<Argument> arguments;
+  };
+
+  std::vector<std::vector<int64_t>> output_shapes_;
+  size_t scratch_bytes_;
+  std::vector<Launch> launches_;
+};
+
+}  // namespace ort_triton

@@ -1,0 +1,100 @@
+// ORT's entry point: declares each op that Python has registered.
+#include <map>
+#include <mutex>
+
+#include "host.h"
+#include "node.h"
+#include "ort_support.h"
+
+namespace ort_triton {
+namespace {
+
+using ort::CustomOp;
+
+const Op& as_op(const CustomOp* op) { return *static_cast<const Op*>(op); }
+
+ort::Status* create_node(const CustomOp* custom_op, const ort::Api*, const ort::KernelInfo* info,
+                         void** node) {
+  const Op& op = as_op(custom_op);
+  std::string subject = op.name + " node";
+  return ort::guarded(subject, [&] {
+    Description description(op, info);
+    subject = description.subject;
+    Writer details;
+    details.bytes(description.message).word(static_cast<int64_t>(op.executor));
+    host::ask(host::kCheckNode, details);
+    *node = new Node(op.executor, std::move(description));
+  });
+}
+
+ort::Status* compute(void* kernel, ort::KernelContext* context) {
+  Node& node = *static_cast<Node*>(kernel);
+  return ort::guarded(node.subject(), [&] { node.compute(context); });
+}
+
+// Any number of inputs and outputs, of any types. The planner checks them.
+CustomOp variadic_op() {
+  CustomOp op{};
+  op.version = ort::kApiVersion;
+  op.GetName = [](const CustomOp* self) { return as_op(self).name.c_str(); };
+  op.GetExecutionProviderType = [](const CustomOp* self) { return as_op(self).provider.c_str(); };
+  op.GetInputTypeCount = op.GetOutputTypeCount = [](const CustomOp*) -> size_t { return 1; };
+  op.GetInputType = op.GetOutputType = [](const CustomOp*, size_t) { return ort::kUndefinedType; };
+  op.GetInputCharacteristic = [](const CustomOp*, size_t) { return ort::kVariadic; };
+  op.GetOutputCharacteristic = op.GetInputCharacteristic;
+  op.GetInputMemoryType = [](const CustomOp*, size_t) { return ort::kDefaultMemory; };
+  op.GetVariadicInputMinArity = op.GetVariadicOutputMinArity = [](const CustomOp*) { return 1; };
+  op.GetVariadicInputHomogeneity = [](const CustomOp*) { return 0; };
+  op.GetVariadicOutputHomogeneity = op.GetVariadicInputHomogeneity;
+  op.CreateKernelV2 = create_node;
+  op.KernelComputeV2 = compute;
+  op.KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
+  return op;
+}
+
+struct Registration {
+  std::vector<Op> ops;
+  std::map<std::string, ort::Domain*> domains;
+};
+
+Registration read_registration(std::string_view listing) {
+  Reader in(listing);
+  const auto text = [&] { return std::string(in.bytes()); };
+  Registration registration;
+  registration.ops = in.list([&] {
+    return Op{variadic_op(), text(), text(), text(), static_cast<Executor>(in.word()),
+              in.list(text)};
+  });
+  for (const Op& op : registration.ops) {
+    ort::Domain*& domain = registration.domains[op.domain];
+    if (!domain) ort::check(ort::CreateCustomOpDomain(op.domain.c_str(), &domain));
+    ort::check(ort::CustomOpDomain_Add(domain, &op));
+  }
+  return registration;
+}
+
+// ORT keeps pointers into a registration and never says when it is done with them, so one is
+// kept for good for each distinct set of ops.
+const Registration& registration_for(const std::string& listing) {
+  static std::mutex mutex;
+  static auto& known = *new std::map<std::string, Registration>;
+  const std::lock_guard lock(mutex);
+  const auto found = known.find(listing);
+  if (found != known.end()) return found->second;
+  return known.emplace(listing, read_registration(listing)).first->second;
+}
+
+}  // namespace
+
+ORT_TRITON_EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options,
+                                                 const ort::ApiBase* base) {
+  ort::api = base->GetApi(ort::kApiVersion);
+  if (!ort::api) return nullptr;  // Too old to take even an error. ORT has printed why.
+  return ort::guarded("ort-triton", [&] {
+    for (const auto& [name, domain] : registration_for(host::ask(host::kListOps, {})).domains) {
+      ort::check(ort::AddCustomOpDomain(options, domain));
+    }
+  });
+}
+
+}  // namespace ort_triton

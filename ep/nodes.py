@@ -1,0 +1,103 @@
+"""Nodes and runs as the library describes them (native/description.cc and native/node.cc)."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from onnx.helper import tensor_dtype_to_np_dtype
+
+from ..ops.node_format import CONFIG_ATTRIBUTE, Config
+from ..ops.plan import Device, Output
+from ..ops.registry import Call, Op, find_op
+from ..ops.sizes import Dynamic, noting_alignment
+from ..ops.tensor import Buffer, Role, Shape, Tensor
+from .devices import device_at
+from .wire import Reader
+
+_ATTRIBUTE_DECODERS: dict[int, Callable[[bytes], Any]] = {
+    1: lambda data: np.frombuffer(data, np.int64).item(),
+    2: lambda data: np.frombuffer(data, np.float32).item(),
+    3: lambda data: data.decode(errors="replace"),
+    4: lambda data: np.frombuffer(data, np.int64).tolist(),
+    5: lambda data: np.frombuffer(data, np.float32).tolist(),
+}
+
+
+@dataclass(frozen=True)
+class Declared:
+    """An input or output, as the model declares it."""
+
+    name: str
+    constant: bool
+    dtype: np.dtype
+    dims: tuple[int | str, ...]
+    """A size, a symbol, or "" for an unnamed one. Empty if the rank is not known."""
+
+    @classmethod
+    def read(cls, message: Reader) -> Declared:
+        name, constant, (dtype, _, *sizes) = message.text(), message.word(), message.words()
+        symbols = [message.text() for _ in sizes]
+        dims = (symbol if size < 0 else size for size, symbol in zip(sizes, symbols, strict=True))
+        return cls(name, bool(constant), tensor_dtype_to_np_dtype(dtype), tuple(dims))
+
+    def tensor(self, index: int, shape: Shape, aligned: bool = True) -> Tensor:
+        """The input with the shape of one run, in which sizes that may change are marked."""
+        dims = self.dims if len(self.dims) == len(shape) else [""] * len(shape)
+        sizes = [
+            int(size) if self.constant or dim == size else Dynamic(size)
+            for dim, size in zip(dims, shape, strict=True)
+        ]
+        sizes[-1:] = map(noting_alignment, sizes[-1:])
+        buffer = Buffer(Role.INPUT, index, aligned, self.constant)
+        return Tensor.contiguous(buffer, self.dtype, sizes)
+
+
+@dataclass(frozen=True)
+class Node:
+    op: Op
+    name: str
+    config: Config
+    inputs: tuple[Declared, ...]
+    outputs: tuple[Declared, ...]
+
+    @classmethod
+    def read(cls, description: bytes) -> Node:
+        message = Reader(description)
+        domain, op_type, name = message.text(), message.text(), message.text()
+        attributes = {}
+        for _ in range(message.word()):
+            attribute, kind, data = message.text(), message.word(), message.blob()
+            if kind in _ATTRIBUTE_DECODERS:
+                attributes[attribute] = _ATTRIBUTE_DECODERS[kind](data)
+        saved = attributes.pop(CONFIG_ATTRIBUTE, None)
+        config = Config() if saved is None else Config.from_json(saved)
+        config = replace(config, attributes={**config.attributes, **attributes})
+        inputs = tuple(Declared.read(message) for _ in range(message.word()))
+        outputs = tuple(Declared.read(message) for _ in range(message.word()))
+        return cls(find_op(op_type, domain), name, config, inputs, outputs)
+
+    def call(self, shapes: Sequence[Shape], device: Device) -> Call:
+        """The call for inputs of these shapes, with every tensor aligned."""
+        pairs = enumerate(zip(self.inputs, shapes, strict=True))
+        inputs = [declared.tensor(index, shape) for index, (declared, shape) in pairs]
+        return Call(self.op, self.config, inputs, [Output(o.dtype) for o in self.outputs], device)
+
+    def call_for(self, signature: Sequence[int]) -> Call:
+        """The call for one run.
+
+        A signature holds the device, its context and `use_tf32`; the type, rank, sizes and
+        alignment of each input; and the alignment of each output.
+        """
+        words = iter(signature)
+        ordinal, _, tf32 = itertools.islice(words, 3)
+        inputs = []
+        for index, declared in enumerate(self.inputs):
+            dtype, shape = next(words), tuple(itertools.islice(words, next(words)))
+            declared = replace(declared, dtype=tensor_dtype_to_np_dtype(dtype))
+            inputs.append(declared.tensor(index, shape, bool(next(words))))
+        outputs = [Output(output.dtype, aligned=bool(next(words))) for output in self.outputs]
+        return Call(self.op, self.config, inputs, outputs, device_at(ordinal, bool(tf32)))

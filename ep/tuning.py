@@ -1,0 +1,103 @@
+"""Finds the fastest of each planner's candidates, and profiles nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tqdm import tqdm
+
+from ..ops.plan import Plan
+from ..ops.registry import Call
+from . import bridge, choices
+from .compiler import compile_ahead
+from .executable import variants_of
+from .variants import CompileError
+from .workbench import Workbench, agree
+
+Recording = list[tuple[str, Call]]
+"""The name and call of each node that was planned."""
+
+
+@dataclass(frozen=True)
+class Tuned:
+    name: str
+    choice: str
+    default_seconds: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class NodeProfile:
+    name: str
+    op_type: str
+    description: str
+    choice: str
+    seconds: float
+    flops: int
+    bytes: int
+    """The least that must cross memory: each input and output once."""
+
+
+@contextlib.contextmanager
+def record_nodes() -> Iterator[Recording]:
+    """Collect the nodes that sessions plan, which a session does in its first run of a shape."""
+    recording: Recording = []
+    bridge.recordings.append(recording)
+    try:
+        yield recording
+    finally:
+        bridge.recordings[:] = [other for other in bridge.recordings if other is not recording]
+
+
+def tune(nodes: Sequence[tuple[str, Call]]) -> list[Tuned]:
+    """Store the fastest correct candidate of each distinct node. New sessions then use it."""
+    contests: dict[str, tuple[str, Call, list[Plan]]] = {}
+    for name, call in nodes:
+        default = call.plan()
+        key = choices.key_of(call, default)
+        if len(default.candidates) > 1 and default.launches and key not in contests:
+            contests[key] = name, call, [call.plan(repr(c)) for c in default.candidates]
+    compile_ahead(v for _, _, plans in contests.values() for p in plans for v in variants_of(p))
+    results = []
+    for key, contest in tqdm(contests.items(), "Timing", unit=" nodes", disable=None):
+        results.append(_find_winner(*contest))
+        choices.store(key, results[-1].choice)
+    return results
+
+
+def profile(nodes: Sequence[tuple[str, Call]]) -> list[NodeProfile]:
+    """Time each node on its own, with the plan that a new session would use."""
+    profiles = []
+    for name, call in nodes:
+        plan = choices.best_plan(call)
+        seconds = Workbench(call).seconds(plan) if plan.launches else 0.0
+        traffic = sum(int(t.size) * t.dtype.itemsize for t in (*call.inputs, *plan.outputs))
+        inputs, outputs = (
+            ", ".join("x".join(map(str, tensor.shape)) for tensor in tensors)
+            for tensors in (plan.inputs[:2], plan.outputs)
+        )
+        shapes, choice = f"{inputs} -> {outputs}", plan.choice or ""
+        profiles.append(NodeProfile(name, call.op.name, shapes, choice, seconds, plan.flops, traffic))
+    return profiles
+
+
+def _find_winner(name: str, call: Call, plans: Sequence[Plan]) -> Tuned:
+    """`plans` starts with the default, whose output every winner has to match."""
+    bench = Workbench(call)
+    times = {0: bench.seconds(plans[0])}
+    for index in range(1, len(plans)):
+        with contextlib.suppress(CompileError):  # Such as a tile too large for this GPU.
+            times[index] = bench.seconds(plans[index])
+    expected = bench.outputs(plans[0])
+    for index in sorted(times, key=times.__getitem__):
+        if index == 0 or agree(bench.outputs(plans[index]), expected):
+            break
+        warnings.warn(
+            f"{name!r}: {plans[index].choice} computes other values than {plans[0].choice}, "
+            "so it is not used",
+            stacklevel=3,
+        )
+    return Tuned(name, str(plans[index].choice), times[0], times[index])

@@ -1,0 +1,147 @@
+"""Elementwise programs with no anchor, layout changes, and the tails of other ops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from .addressing import Mode, await_inputs, launch, widen
+from .epilogue import Code, Epilogue, Result, load_operands, store_result
+from .plan import Plan
+from .program import Program
+from .registry import register_op
+from .sizes import VECTOR_BYTES, ceil_div, next_power_of_2, noting_alignment, round_up
+from .tensor import FLOATS, Shape, Tensor, broadcast_shapes, require_dtype
+
+_NO_TAIL = Program()
+
+
+class _Extent(NamedTuple):
+    rows: int
+    cols: int
+    cols_read: int
+    """Operands read as zero from here on."""
+
+
+class Block(NamedTuple):
+    elements: int
+    warps: int
+
+
+@triton.jit
+def _elementwise(
+    epilogue: Epilogue, extent: _Extent, mode: Mode, ROWS: tl.constexpr, COLS: tl.constexpr
+) -> None:
+    tile = widen(tl.program_id(0), mode)
+    col_tiles = (extent.cols + COLS - 1) // COLS
+    rows = tile // col_tiles * ROWS + tl.arange(0, ROWS)[:, None]
+    cols = tile % col_tiles * COLS + tl.arange(0, COLS)[None, :]
+    row_mask = rows < extent.rows
+    await_inputs(mode)
+    operands = load_operands(epilogue.operands, rows, cols, row_mask, cols < extent.cols_read)
+    store_result(epilogue, operands, rows, cols, row_mask & (cols < extent.cols))
+
+
+@register_op("FusedElementwise")
+def elementwise(plan: Plan, *inputs: Tensor, tail: Program) -> None:
+    operands = operands_of(tail, inputs)
+    shape = broadcast_shapes(*(tensor.shape for tensor in operands))
+    result = _bind(plan.output(shape), Code(tail.lower(anchored=False)), operands)
+    launch_elementwise(plan, result, plan.choose(block_candidates(plan, result.output)))
+
+
+@register_op("LayoutChange")
+def layout_change(plan: Plan, x: Tensor) -> None:
+    """A plain copy. The node's views make it a transposition."""
+    launch_elementwise(plan, _bind(plan.output(x.shape, x.dtype), Code(), [x]))
+
+
+def operands_of(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+    if any(index >= len(inputs) for index in program.inputs):
+        raise ValueError(f"the program reads input {program.inputs[-1]}, of {len(inputs)} inputs")
+    return [inputs[index] for index in program.inputs]
+
+
+@contextmanager
+def fused_tail(
+    plan: Plan, shape: Shape, tail: Program = _NO_TAIL, dtype: np.dtype | None = None
+) -> Iterator[Result]:
+    """Declare an anchor's output and yield where its result, of `shape`, is to go.
+
+    If an operand of the tail broadcasts the result to a larger shape, the tail cannot run in the
+    anchor's kernel. The result then goes to scratch memory, and the tail follows as a launch.
+    """
+    operands = operands_of(tail, plan.inputs)
+    output = plan.output(broadcast_shapes(shape, *(t.shape for t in operands)), dtype)
+    code = Code(tail.lower(anchored=True))
+    if output.shape == shape:
+        yield _bind(output, code, operands)
+    else:
+        unfinished = plan.scratch(shape, np.float32)
+        yield Result(unfinished)
+        launch_elementwise(plan, _bind(output, code, [unfinished, *operands]))
+
+
+def repacked(plan: Plan, tensor: Tensor, order: Sequence[int], dtype: np.dtype) -> Tensor:
+    """A copy with its axes stored in `order`. Floats get zeros up to a whole innermost vector."""
+    source = tensor.view(*order)
+    width = source.shape[-1]
+    if dtype in FLOATS:
+        width = round_up(width, min(VECTOR_BYTES // dtype.itemsize, max(4, next_power_of_2(width))))
+    packed = plan.scratch((*source.shape[:-1], width), dtype)
+    launch_elementwise(plan, Result(packed, Code(), (source,)))
+    return packed.view(*(order.index(axis) for axis in range(tensor.ndim)))
+
+
+def block_candidates(plan: Plan, output: Tensor) -> list[Block]:
+    """Blocks for a flat kernel: one vector a thread until the GPU is full, then two."""
+    vector = VECTOR_BYTES // output.dtype.itemsize
+    blocks = [Block(128 * vector, 4), Block(256 * vector, 4), Block(512 * vector, 8)]
+    blocks += [Block(64 * vector, 2), Block(256, 4)]
+    if output.size > 64 * plan.device.multiprocessors * blocks[0].elements:
+        blocks[:2] = blocks[1::-1]
+    return blocks
+
+
+def launch_elementwise(plan: Plan, result: Result, block: Block | None = None) -> None:
+    """Walk the output in memory order, in square tiles if a large operand runs another way."""
+    block = block or block_candidates(plan, result.output)[0]
+    is_padded = any(tensor.shape != result.output.shape for tensor in result.operands)
+    order = list(range(result.output.ndim) if is_padded else result.output.memory_order)
+    full = [t for t in result.operands if t.size > 1 and t.span >= t.size]
+    across = next((t.memory_order[-1] for t in full if t.memory_order[-1] != order[-1]), None)
+    if across is not None and not is_padded:
+        row_axes = order.index(across) + 1
+    else:
+        row_axes = len(order) - 1 if is_padded else 0
+    result = result.view(*order)
+    rows = math.prod(result.output.shape[:row_axes])
+    cols = noting_alignment(math.prod(result.output.shape[row_axes:]))
+    cols_read = result.operands[0].shape[-1] if is_padded else cols
+    elements = block.elements * (2 if row_axes else 1)
+    block_cols = min(64, next_power_of_2(cols)) if row_axes else elements
+    block_rows = elements // block_cols
+    programs = ceil_div(rows, block_rows) * ceil_div(cols, block_cols)
+    extent = _Extent(noting_alignment(rows), cols, cols_read)
+    launch(
+        plan,
+        _elementwise,
+        programs,
+        result.epilogue(row_axes),
+        extent,
+        ROWS=block_rows,
+        COLS=block_cols,
+        num_warps=block.warps,
+    )
+
+
+def _bind(output: Tensor, code: Code, operands: Sequence[Tensor]) -> Result:
+    if code.instructions:
+        require_dtype("the output of an elementwise program", output, (*FLOATS, np.dtype(bool)))
+    return Result(output, code, tuple(tensor.broadcast_to(output.shape) for tensor in operands))

@@ -1,0 +1,181 @@
+"""Sums, means and maxima over any axes: global pooling, losses, and the end of a split product.
+
+Sums accumulate in fp32 in an order fixed by the shapes, so results repeat exactly.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from .addressing import Mode, Operand, await_inputs, launch, operand, widen
+from .elementwise import fused_tail, operands_of
+from .epilogue import Code, Epilogue, Result, evaluate, finish, load_operands
+from .plan import Plan
+from .program import Program
+from .registry import register_op
+from .sizes import ceil_div, next_power_of_2, noting_alignment
+from .tensor import FLOATS, Tensor, broadcast_shapes, require_dtype
+
+Kind = Literal["sum", "mean", "max"]
+
+
+class _Extent(NamedTuple):
+    kept: int
+    reduced: int
+    steps: int
+    """Blocks of the reduced elements for each program."""
+    divisor: int
+
+
+class Block(NamedTuple):
+    kept: int
+    reduced: int
+    warps: int
+
+
+@triton.jit
+def _reduce(
+    head: Code,
+    inputs: tuple[Operand, ...],
+    epilogue: Epilogue,
+    extent: _Extent,
+    mode: Mode,
+    KIND: tl.constexpr,
+    KEPT: tl.constexpr,
+    REDUCED: tl.constexpr,
+) -> None:
+    tile = widen(tl.program_id(0), mode)
+    row_tiles = (extent.kept + KEPT - 1) // KEPT
+    part = tile // row_tiles
+    rows = tile % row_tiles * KEPT + tl.arange(0, KEPT)[:, None]
+    row_mask = rows < extent.kept
+    neutral: tl.constexpr = float("-inf") if KIND == "max" else 0.0
+    partial = tl.full((KEPT, REDUCED), neutral, tl.float32)
+    await_inputs(mode)
+    for step in range(extent.steps):
+        cols = (part * extent.steps + step) * REDUCED + tl.arange(0, REDUCED)[None, :]
+        col_mask = cols < extent.reduced
+        values = evaluate(head, load_operands(inputs, rows, cols, row_mask, col_mask))
+        values = tl.where(col_mask, values, neutral)
+        if KIND == "max":
+            partial = tl.maximum(partial, values, propagate_nan=tl.PropagateNan.ALL)
+        else:
+            partial += values
+    if KIND == "max":
+        # tl.max skips NaN, so any NaN is added back.
+        nans = tl.sum(tl.where(partial == partial, 0.0, partial), 1, keep_dims=True)
+        total = tl.max(partial, 1, keep_dims=True) + nans
+    else:
+        total = tl.sum(partial, 1, keep_dims=True)
+    if KIND == "mean":
+        total = tl.div_rn(total, tl.zeros_like(total) + extent.divisor)
+    parts = part + tl.zeros((1, 1), tl.int32)
+    finish(epilogue, total, rows, parts, row_mask, parts >= 0)
+
+
+@register_op("FusedReduce")
+def reduce(
+    plan: Plan,
+    *inputs: Tensor,
+    kind: Kind,
+    axes: Sequence[int],
+    head: Program | None = None,
+    tail: Program = Program(),
+) -> None:
+    sources = operands_of(head, inputs) if head else inputs[:1]
+    if not head:
+        require_dtype("the input", inputs[0], FLOATS)
+    shape = broadcast_shapes(*(tensor.shape for tensor in sources))
+    if not all(-len(shape) <= axis < len(shape) for axis in axes):
+        raise ValueError(f"attribute 'axes' {list(axes)} does not fit rank {len(shape)}")
+    reduced = {axis % len(shape) for axis in axes}
+    kept_shape = tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
+    with fused_tail(plan, kept_shape, tail) as result:
+        code = Code(head.lower(anchored=False) if head else ())
+        launch_reduce(plan, kind, [t.broadcast_to(shape) for t in sources], result, code, tuned=True)
+
+
+@contextmanager
+def summed_in_parts(plan: Plan, result: Result, parts: int) -> Iterator[Result]:
+    """Yield a result with a leading axis of `parts`, whose sum goes to `result`."""
+    stacked = result.view(None, *range(result.output.ndim))
+    if parts == 1:
+        yield stacked
+    else:
+        partials = plan.scratch((parts, *result.output.shape), np.float32)
+        yield Result(partials)
+        launch_reduce(plan, "sum", [partials], stacked)
+
+
+def launch_reduce(
+    plan: Plan,
+    kind: Kind,
+    inputs: Sequence[Tensor],
+    result: Result,
+    head: Code = Code(),
+    *,
+    divisor: int | None = None,
+    tuned: bool = False,
+) -> None:
+    """Reduce `head(inputs)` along the axes where the result has size 1."""
+    largest = max(inputs, key=lambda tensor: tensor.span)
+    shape = largest.shape
+    kept_axes = [axis for axis in largest.memory_order if result.output.shape[axis] == shape[axis]]
+    reduced_axes = [axis for axis in largest.memory_order if axis not in kept_axes]
+    kept, reduced = (math.prod(shape[a] for a in axes) for axes in (kept_axes, reduced_axes))
+    order = (*kept_axes, *reduced_axes)
+    result = result.view(*order)
+
+    along_memory = bool(reduced_axes) and largest.memory_order[-1] == reduced_axes[-1]
+    blocks = _block_candidates(plan, kept, reduced, along_memory)
+    block = plan.choose(blocks) if tuned else blocks[0]
+    row_tiles, steps = ceil_div(kept, block.kept), ceil_div(reduced, block.reduced)
+    # A second launch costs about as much as eight steps.
+    parts = min(8 * plan.device.multiprocessors // max(row_tiles, 1), steps // 2)
+    parts = parts if steps > 8 and parts >= 4 else 1
+    first, first_kind = result, kind
+    if parts > 1:
+        partials = plan.scratch((*result.output.shape[:-1], parts), np.float32)
+        first, first_kind = Result(partials), "max" if kind == "max" else "sum"
+    launch(
+        plan,
+        _reduce,
+        row_tiles * parts,
+        head,
+        tuple(operand(tensor.view(*order), len(kept_axes)) for tensor in inputs),
+        first.epilogue(len(kept_axes)),
+        _Extent(kept, noting_alignment(reduced), ceil_div(steps, parts), divisor or reduced),
+        KIND=first_kind,
+        KEPT=block.kept,
+        REDUCED=block.reduced,
+        num_warps=block.warps,
+    )
+    if parts > 1:
+        launch_reduce(plan, kind, [first.output], result, divisor=divisor or reduced)
+
+
+def _block_candidates(plan: Plan, kept: int, reduced: int, along_memory: bool) -> list[Block]:
+    """Blocks that are long where memory is contiguous, the largest that fills the GPU first."""
+    blocks = []
+    for elements, warps in ((4096, 4), (2048, 4), (8192, 8), (1024, 4)):
+        for width in (256, 64, 16) if not along_memory else (1,):
+            block_reduced = min(next_power_of_2(reduced), elements // width)
+            block_kept = min(next_power_of_2(kept), elements // block_reduced)
+            block_reduced = min(next_power_of_2(reduced), elements // block_kept)
+            blocks.append(Block(block_kept, block_reduced, warps))
+    blocks = list(dict.fromkeys(blocks))
+    enough = 2 * plan.device.multiprocessors
+    return sorted(
+        blocks,
+        key=lambda b: (
+            -min(ceil_div(kept, b.kept) * max(1, reduced // (8 * b.reduced)), enough),
+            min(ceil_div(reduced, b.reduced), 8),
+        ),
+    )

@@ -1,0 +1,171 @@
+"""The table of ops. Built-in ops and users' own enter it by the same decorator."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import pkgutil
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
+
+from .node_format import CONFIG_ATTRIBUTE, DOMAIN, Config
+from .plan import Device, Output, Plan
+from .program import Program
+from .tensor import Tensor
+
+Planner = TypeVar("Planner", bound=Callable[..., Any])
+
+_KIND_NAMES = {int: "an integer", float: "a number", str: "a string", bool: "0 or 1"}
+_ops: dict[tuple[str, str], Op] = {}
+
+
+@dataclass(frozen=True)
+class Op:
+    domain: str
+    name: str
+    planner: Callable[..., Any]
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.planner.__module__.startswith(f"{__package__}.")
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.planner, eval_str=True)
+
+    @functools.cached_property
+    def attributes(self) -> dict[str, inspect.Parameter]:
+        return {n: p for n, p in self.signature.parameters.items() if p.kind is p.KEYWORD_ONLY}
+
+    def check_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The planner's keyword arguments, converted to the types that it declares."""
+        for name in given.keys() - self.attributes.keys():
+            known = ", ".join(self.attributes) or "none"
+            raise ValueError(f"{self.name} has no attribute {name!r}; its attributes: {known}")
+        for name, parameter in self.attributes.items():
+            if name not in given and parameter.default is parameter.empty:
+                raise ValueError(
+                    f"attribute {name!r} is missing: set it on the node, "
+                    f"or give it a default in {self.planner.__name__}()"
+                )
+        return {n: _convert(n, v, self.attributes[n].annotation) for n, v in given.items()}
+
+    def check_input_count(self, count: int) -> None:
+        positional = [p for p in self.signature.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+        try:
+            inspect.Signature(positional).bind(*range(1 + count))
+        except TypeError:
+            names = ", ".join(parameter.name for parameter in positional[1:])
+            raise ValueError(f"{self.name} takes the inputs ({names}), but got {count}") from None
+
+
+@dataclass(frozen=True)
+class Call:
+    """Everything that a plan depends on."""
+
+    op: Op
+    config: Config
+    inputs: Sequence[Tensor]
+    """As they are stored."""
+    outputs: Sequence[Output]
+    """Empty to accept however many outputs the planner declares."""
+    device: Device
+
+    def plan(self, choice: str | None = None) -> Plan:
+        input_views, output_views = self.config.input_views, self.config.output_views
+        inputs = [
+            tensor.view(*input_views[index]) if index in input_views else tensor
+            for index, tensor in enumerate(self.inputs)
+        ]
+        expected = [replace(o, view=output_views.get(i)) for i, o in enumerate(self.outputs)]
+        plan = Plan(self.device, inputs, expected, choice)
+        self.op.check_input_count(len(inputs))
+        self.op.planner(plan, *inputs, **self.op.check_attributes(self.config.attributes))
+        if len(plan.outputs) != (len(expected) or len(plan.outputs) or 1):
+            raise ValueError(
+                f"{self.op.planner.__name__}() declared {len(plan.outputs)} output(s) but "
+                f"{len(expected) or 1} are expected: call plan.output once for each output"
+            )
+        return plan
+
+
+@typing.overload
+def register_op(name: Planner, /) -> Planner: ...
+@typing.overload
+def register_op(name: str | None = None, *, domain: str = ...) -> Callable[[Planner], Planner]: ...
+def register_op(name: Any = None, *, domain: str = DOMAIN) -> Any:
+    """Make `planner(plan, *inputs, **attributes)` the ONNX op `domain::name`.
+
+    Positional parameters are the op's inputs and keyword-only ones its attributes. The name
+    defaults to the function's. Register before `register_custom_ops_library` is called.
+    """
+    if callable(name):
+        return register_op()(name)
+
+    def register(planner: Planner) -> Planner:
+        if hasattr(planner, "arg_names"):
+            raise TypeError("register_op decorates a planner that launches a kernel, not the kernel")
+        op = Op(domain, name or planner.__name__, planner)
+        if domain in ("", "ai.onnx"):
+            raise ValueError("the standard ONNX domain is closed: choose another for your op")
+        if CONFIG_ATTRIBUTE in op.attributes:
+            raise ValueError(f"the attribute name {CONFIG_ATTRIBUTE!r} is reserved: rename it")
+        if not op.is_built_in:
+            existing = registered_ops().get((domain, op.name))
+            if existing and existing.is_built_in:
+                raise ValueError(f"{op.name} is a built-in op: choose another name or domain")
+        _ops[domain, op.name] = op
+        return planner
+
+    return register
+
+
+def registered_ops() -> Mapping[tuple[str, str], Op]:
+    _import_built_ins()
+    return _ops
+
+
+def find_op(name: str, domain: str = DOMAIN) -> Op:
+    try:
+        return registered_ops()[domain, name]
+    except KeyError:
+        raise ValueError(
+            f"the op {name!r} of domain {domain!r} is not registered: import the module that "
+            "defines it with @ort_triton.register_op before you create the session"
+        ) from None
+
+
+@functools.cache
+def _import_built_ins() -> None:
+    """Importing a module registers its ops, so a new op needs no line in any list."""
+    for module in pkgutil.iter_modules(importlib.import_module(__package__).__path__):
+        importlib.import_module(f".{module.name}", __package__)
+
+
+def _convert(name: str, value: Any, kind: Any) -> Any:
+    origin, options = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union) and options[1:] == (type(None),):
+        return None if value is None else _convert(name, value, options[0])
+    if origin is Program:
+        return value if isinstance(value, Program) else Program.from_json(value)
+    if origin is Literal:
+        fits, wanted = value in options, "one of " + ", ".join(map(repr, options))
+    elif origin in (list, tuple, Sequence):
+        fits, wanted = isinstance(value, list | tuple), "a list"
+        if fits:
+            items = (_convert(name, item, options[0] if options else Any) for item in value)
+            return list(items) if origin is list else tuple(items)
+    elif origin in _KIND_NAMES:
+        accepted = {float: int | float, bool: int}.get(origin, origin)
+        fits, wanted = isinstance(value, accepted), _KIND_NAMES[origin]
+        if fits:
+            return origin(value)
+    else:
+        return value
+    if not fits:
+        raise ValueError(f"attribute {name!r} must be {wanted}, not {value!r}")
+    return value

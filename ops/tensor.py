@@ -1,0 +1,124 @@
+"""Tensors as planners see them: a shape and strides over memory that is not yet allocated."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import ml_dtypes
+import numpy as np
+
+from .node_format import View, seen_through
+from .sizes import VECTOR_BYTES, known_multiple
+
+Shape = tuple[int, ...]
+
+FLOATS = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32))
+BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
+
+
+class Role(enum.IntEnum):
+    INPUT = 0
+    OUTPUT = 1
+    SCRATCH = 2
+
+
+@dataclass(frozen=True)
+class Buffer:
+    role: Role
+    index: int = 0
+    aligned: bool = True
+    """Starts at a multiple of 16 bytes, which a tensor bound by the user need not."""
+    constant: bool = False
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Passed to a kernel, a tensor becomes a pointer to its first element."""
+
+    buffer: Buffer
+    dtype: np.dtype
+    shape: Shape
+    strides: Shape
+    """In elements."""
+    byte_offset: int = 0
+
+    @classmethod
+    def contiguous(
+        cls, buffer: Buffer, dtype: np.dtype, shape: Sequence[int], byte_offset: int = 0
+    ) -> Tensor:
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(buffer, dtype, tuple(shape), strides, byte_offset)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """How many elements lie between the first and the last, both included."""
+        reach = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return reach + 1 if self.size else 0
+
+    @property
+    def aligned(self) -> bool:
+        return self.buffer.aligned and self.byte_offset % VECTOR_BYTES == 0
+
+    @property
+    def memory_order(self) -> tuple[int, ...]:
+        """The axes from outermost to innermost. Those with nothing to step over come first."""
+
+        def step(axis: int) -> float:
+            return (self.shape[axis] > 1 and self.strides[axis]) or math.inf
+
+        return tuple(sorted(range(self.ndim), key=step, reverse=True))
+
+    def loads_wide_along(self, axis: int) -> bool:
+        """Whether every run along `axis` consists of whole, aligned 16-byte vectors."""
+        axis %= self.ndim
+        others = [s for a, s in enumerate(self.strides) if a != axis and self.shape[a] != 1]
+        step = math.gcd(*map(known_multiple, [self.shape[axis], *others])) * self.dtype.itemsize
+        return self.aligned and self.strides[axis] == 1 and step % VECTOR_BYTES == 0
+
+    def view(self, *axes: int | None) -> Tensor:
+        """Permute the axes, adding a unit axis for each None."""
+        view: View = axes
+        shape, strides = seen_through(view, self.shape, 1), seen_through(view, self.strides, 0)
+        return replace(self, shape=shape, strides=strides)
+
+    def broadcast_to(self, shape: Shape) -> Tensor:
+        if broadcast_shapes(shape, self.shape) != shape:
+            raise ValueError(f"shape {list(self.shape)} does not broadcast to {list(shape)}")
+        padded = self.view(*[None] * (len(shape) - self.ndim), *range(self.ndim))
+        sizes = zip(padded.shape, shape, padded.strides, strict=True)
+        return replace(self, shape=shape, strides=tuple(s * (n == to) for n, to, s in sizes))
+
+    def split(self, axis: int, outer: int) -> Tensor:
+        """Turn one axis into two, the first of size `outer`."""
+        inner, stride = self.shape[axis] // outer, self.strides[axis]
+        shape = (*self.shape[:axis], outer, inner, *self.shape[axis + 1 :])
+        strides = (*self.strides[:axis], stride * inner, *self.strides[axis:])
+        return replace(self, shape=shape, strides=strides)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """NumPy's rule, but it returns the given size objects, so dynamic ones stay marked."""
+    rank = max(map(len, shapes), default=0)
+    result = []
+    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        grown = [size for size in sizes if size != 1]
+        if len(set(grown)) > 1:
+            raise ValueError(f"shapes {[list(shape) for shape in shapes]} do not broadcast")
+        result.append((grown or sizes)[0])
+    return tuple(result)
+
+
+def require_dtype(name: str, tensor: Tensor, allowed: Sequence[np.dtype]) -> None:
+    if tensor.dtype not in allowed:
+        raise ValueError(f"{name} is {tensor.dtype}, not one of {', '.join(map(str, allowed))}")
