@@ -1,0 +1,169 @@
+"""The `validate`, `bench` and `demo` commands. Frameworks are imported only when one runs."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+
+from .contenders import CONTENDERS, choose
+from .export import EXPORTERS
+from .feeds import add_shape_arguments, positive_integer
+from .zoo import ZOO, ZooModel, find_model
+
+_PRECISIONS = ("fp32", "fp16")
+_MOST_JOBS = 16
+
+
+def add_commands(subparsers: argparse._SubParsersAction) -> None:
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return subparsers.add_parser(name, help=summary, description=f"{summary}.")
+
+    validate = command("validate", "check rewritten models against the originals")
+    _add_model_arguments(validate, "every zoo model", "fp32", batches=(1, 3), cores_per_job=2)
+    validate.add_argument(
+        "--convert",
+        action="store_true",
+        help="get a zoo model's fp16 from its fp32 export, as for a file, and not from PyTorch",
+    )
+    validate.add_argument(
+        "--rewritten", type=Path, metavar="FILE", help="check this file, and not a fresh rewrite"
+    )
+    validate.set_defaults(run=_validate)
+
+    bench = command("bench", "time models beside stock ONNX Runtime and torch.compile")
+    _add_model_arguments(bench, "resnet50", "fp16", batches=(1, 32), cores_per_job=1)
+    _add_bench_arguments(bench)
+    bench.set_defaults(run=_bench)
+
+    demo = command("demo", "classify a photograph with ResNet-18, before and after rewriting")
+    demo.add_argument("--precision", choices=_PRECISIONS, default="fp32")
+    demo.add_argument(
+        "--weights", type=Path, metavar="FILE", help="timm's resnet18 weights, as safetensors"
+    )
+    demo.set_defaults(run=_demo)
+
+
+def _add_model_arguments(
+    parser: argparse.ArgumentParser,
+    default_models: str,
+    precision: str,
+    batches: tuple[int, ...],
+    cores_per_job: int,
+) -> None:
+    add = parser.add_argument
+    models_help = f"an .onnx file or one of {', '.join(ZOO)} (default: {default_models})"
+    add("models", nargs="*", metavar="MODEL", help=models_help)
+    add("--precision", nargs="+", choices=_PRECISIONS, default=[precision])
+    add_shape_arguments(parser, batches)
+    add("--seeded", action="store_true", help="use seeded weights even where trained ones exist")
+    add("--exporter", choices=EXPORTERS, default=EXPORTERS[0], help="how zoo models are exported")
+    add("--json", type=Path, metavar="FILE", help="write the results here, as they come")
+    add(
+        "--jobs",
+        type=positive_integer,
+        default=max(1, min(_MOST_JOBS, len(os.sched_getaffinity(0)) // cores_per_job)),
+        help="how many worker processes may be alive at once (default: %(default)s)",
+    )
+    add("--verbose", action="store_true", help="show all that a failed worker printed")
+
+
+def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--contenders",
+        nargs="+",
+        choices=[*CONTENDERS, "ort-best"],
+        default=list(CONTENDERS),
+        metavar="NAME",
+        help="any of %(choices)s (default: all)",
+    )
+    add("--nodes", action="store_true", help="also time each fused node against its roofline")
+    add("--runs", type=positive_integer, default=200, help="timed runs (default: %(default)s)")
+    add(
+        "--timeout",
+        type=positive_integer,
+        default=900,
+        metavar="SECONDS",
+        help="give up on a worker that is silent for this long (default: %(default)s)",
+    )
+    add("--keep-caches", action="store_true", help="use and fill the usual caches, not empty ones")
+    add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu only rehearses a run")
+    add("--chart", type=Path, metavar="FILE", help="draw the results, as PNG, SVG or PDF")
+    add("--from", dest="stored", type=Path, metavar="FILE", help="show stored results; run nothing")
+
+
+def _find_models(args: argparse.Namespace, default: list[str]) -> list[ZooModel | Path]:
+    models = [
+        find_model(name, seeded=args.seeded) for name in dict.fromkeys(args.models or default)
+    ]
+    sources = [model for model in models if isinstance(model, Path)]
+    sources += filter(None, [getattr(args, "rewritten", None)])
+    if args.json and args.json.resolve() in [source.resolve() for source in sources]:
+        raise ValueError(f"--json would overwrite the model {args.json}")
+    return models
+
+
+def _validate(args: argparse.Namespace) -> int:
+    from .validate import Request, format_rows, validate_all
+
+    requests = [
+        Request(
+            model,
+            precision,
+            batches=args.batch,
+            dims=args.dim,
+            shapes=args.shape,
+            exporter=args.exporter,
+            convert=args.convert,
+            rewritten=args.rewritten,
+        )
+        for model in _find_models(args, list(ZOO))
+        for precision in args.precision
+    ]
+    if args.rewritten and len(requests) > 1:
+        raise ValueError("--rewritten goes with one model and one precision")
+    rows = validate_all(requests, args.jobs, args.json, args.verbose)
+    print(format_rows(rows))
+    return int(any(row.problem for row in rows))
+
+
+def _bench(args: argparse.Namespace) -> int:
+    from .chart import draw_chart
+    from .results import Results
+    from .summary import problems, summarise
+
+    if args.stored:
+        results = Results.load(args.stored)
+    else:
+        from .bench import Benchmark, run_benchmark
+
+        benchmark = Benchmark(
+            _find_models(args, ["resnet50"]),
+            choose(args.contenders),
+            precisions=args.precision,
+            batches=args.batch,
+            dims=args.dim,
+            shapes=args.shape,
+            exporter=args.exporter,
+            device=args.device,
+            runs=args.runs,
+            jobs=args.jobs,
+            timeout=args.timeout,
+            profile_nodes=args.nodes,
+            keep_caches=args.keep_caches,
+            verbose=args.verbose,
+        )
+        results = run_benchmark(benchmark, args.json)
+    print(summarise(results))
+    if args.chart:
+        draw_chart(results, args.chart)
+    return int(not args.stored and bool(problems(results)))
+
+
+def _demo(args: argparse.Namespace) -> int:
+    from .demo import run_demo
+
+    model = ZooModel("resnet18", args.weights, "given") if args.weights else find_model("resnet18")
+    assert isinstance(model, ZooModel)
+    return int(not run_demo(model, args.precision))

@@ -1,0 +1,64 @@
+"""Stock ONNX Runtime sessions that run where they were asked to, or not at all."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from .. import ep
+from .feeds import Feeds, element_type
+
+PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
+
+
+def default_device() -> str:
+    return "cuda" if ep.execution_mode() is ep.Mode.CUDA else "cpu"
+
+
+def open_session(
+    model: Path,
+    device: str,
+    *,
+    with_library: bool = False,
+    optimise: bool = True,
+    cuda_options: Mapping[str, str] | None = None,
+) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    if not optimise:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if device == "cuda":
+        ep.preload_cuda_libraries()
+    if with_library:
+        options.register_custom_ops_library(ep.get_library_path())
+
+    provider = PROVIDERS[device]
+    provider_options = dict(cuda_options or {}) if device == "cuda" else {}
+    session = ort.InferenceSession(
+        str(model), options, [provider], [provider_options], enable_fallback=0
+    )
+    if (granted := session.get_providers()[0]) != provider:
+        raise RuntimeError(f"asked ONNX Runtime for {provider} and got {granted}")
+    return session
+
+
+def open_reference(model: Path) -> ort.InferenceSession:
+    return open_session(model, "cpu", optimise=False)
+
+
+def run_reference(session: ort.InferenceSession, feeds: Feeds) -> list[Any]:
+    """Run an fp32 model on the feeds of a narrower one."""
+    types = {each.name: element_type(each.type) for each in session.get_inputs()}
+    return session.run(None, {name: array.astype(types[name]) for name, array in feeds.items()})
+
+
+def what_ran(launches: int) -> str:
+    """Describe a run of a rewritten model, given how many kernels the library launched in it."""
+    mode = ep.execution_mode()
+    if launches:
+        where = "on the GPU" if mode is ep.Mode.CUDA else "in Triton's interpreter"
+        return f"{launches} kernels {where}"
+    return "standard ONNX on the " + ("GPU" if mode is ep.Mode.CUDA else "CPU")

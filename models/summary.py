@@ -1,0 +1,103 @@
+"""A benchmark's results as tables: the times, the ratios between them, and what went wrong."""
+
+from __future__ import annotations
+
+from statistics import geometric_mean
+
+from ..graph_rewrites.report import printable
+from .accuracy import ROUNDOFF, error_limit
+from .contenders import CONTENDERS, ORT_BEST
+from .results import CaseName, Results, Timing
+from .roofline import format_profile
+from .table import format_table, number
+
+_Columns = dict[str, tuple[tuple[str, ...], ...]]
+"""For each heading, the contenders above and below the line. The fastest of each counts."""
+
+_RATIOS: _Columns = {
+    "ORT best / ours": (ORT_BEST, ("ours-graph",)),
+    "torch.compile / ours": (("torch-compile",), ("ours-graph",)),
+    "ORT default / ours, no graph": (("ort-default",), ("ours",)),
+    "untuned / ours": (("untuned-graph",), ("ours-graph",)),
+}
+_UNTUNED_RATIOS: _Columns = {
+    "ORT best / untuned": (ORT_BEST, ("untuned-graph",)),
+    "torch.compile / untuned": (("torch-compile",), ("untuned-graph",)),
+    "ORT default / untuned, no graph": (("ort-default",), ("untuned",)),
+}
+
+
+def summarise(results: Results) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    sections = [
+        *(format_profile(profile) for profile in results.profiles if not profile.failure),
+        printable(f"{results.card}, {results.date}. {versions}."),
+        _timings(results),
+        _ratios(results, _RATIOS) or _ratios(results, _UNTUNED_RATIOS),
+        "\n".join(problems(results)),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def problems(results: Results) -> list[str]:
+    """Every failure, and every time that our error was too far above stock ONNX Runtime's."""
+    found = [f"{each.case}, nodes: {each.failure}" for each in results.profiles if each.failure]
+    for timing in results.timings:
+        if problem := timing.failure or _inaccuracy(results, timing):
+            found.append(f"{timing.case}, {timing.contender}: {problem}")
+    return [printable(problem) for problem in found]
+
+
+def _inaccuracy(results: Results, timing: Timing) -> str | None:
+    ours = [name for name, contender in CONTENDERS.items() if contender.runtime == "ours"]
+    stock = results.fastest(timing.case, ["ort-default"]) or results.fastest(timing.case, ORT_BEST)
+    if timing.contender not in ours or timing.error is None or not stock or stock.error is None:
+        return None
+    precision = timing.case.precision
+    limit = error_limit(stock.error, ROUNDOFF["tf32" if precision == "fp32" else precision])
+    if timing.error <= limit:
+        return None
+    return f"its error of {timing.error:.2e} is above the limit of {limit:.2e}"
+
+
+def _timings(results: Results) -> str:
+    headings = ["model", "weights", "precision", ">batch", "contender", ">ms", ">p10-p90"]
+    return format_table(
+        [*headings, ">error", ">first run", ">tuning", ">GPU MiB"],
+        [
+            [
+                timing.case.model,
+                timing.case.weights,
+                timing.case.precision,
+                str(timing.case.batch),
+                timing.contender,
+                "FAILED" if timing.failure else number(timing.median_ms, ".3f"),
+                "-" if timing.failure else f"{timing.p10_ms:.3f}-{timing.p90_ms:.3f}",
+                number(timing.error, ".1e"),
+                number(timing.first_run_seconds, ".1f", " s"),
+                number(timing.tuning_seconds, ".0f", " s"),
+                number(timing.peak_bytes and timing.peak_bytes / 2**20, ".0f"),
+            ]
+            for timing in results.timings
+        ],
+    )
+
+
+def _ratios(results: Results, columns: _Columns) -> str:
+    def ratio(case: CaseName, sides: tuple[tuple[str, ...], ...]) -> float | None:
+        above, below = (results.milliseconds(case, side) for side in sides)
+        return above / below if above and below else None
+
+    cases = results.cases()
+    cells = {}
+    for heading, sides in columns.items():
+        ratios = [ratio(case, sides) for case in cases]
+        if known := [each for each in ratios if each]:
+            mean = f"{geometric_mean(known):.2f}x"
+            if len(known) < len(cases):
+                mean += f" ({len(known)} of {len(cases)})"
+            cells[f">{heading}"] = [*(number(each, ".2f", "x") for each in ratios), mean]
+    if not cells:
+        return ""
+    labels = [*map(str, cases), "geometric mean"]
+    return format_table(["", *cells], zip(labels, *cells.values(), strict=True))

@@ -1,0 +1,202 @@
+"""Rewrite models, run them, and compare them with the originals."""
+
+from __future__ import annotations
+
+import math
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import onnx
+
+from .. import ep
+from ..graph_rewrites import load_model, rewrite_model
+from ..graph_rewrites.report import printable
+from ..ops.node_format import DOMAIN
+from .accuracy import ROUNDOFF, compare, top1_agreement
+from .export import exported
+from .feeds import Feeds, describe_shapes, random_feeds
+from .files import write_json
+from .precisions import Forms, forms_of_file
+from .sessions import default_device, open_reference, open_session, run_reference, what_ran
+from .table import format_table, number
+from .workers import Job, run_together
+from .zoo import Architecture, ZooModel, name_and_weights
+
+
+@dataclass(frozen=True)
+class Request:
+    model: ZooModel | Path
+    precision: str = "fp32"
+    batches: Sequence[int] = (1,)
+    dims: Mapping[str, int] = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    exporter: str = "dynamo"
+    convert: bool = False
+    """Reach a zoo model's fp16 by converting its fp32 export, as is done for a user's file."""
+    rewritten: Path | None = None
+    """A file to check, in place of a fresh rewrite."""
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    weights: str
+    precision: str
+    inputs: str = "-"
+    nodes_before: int | None = None
+    nodes_after: int | None = None
+    error: float | None = None
+    stock_error: float | None = None
+    limit: float | None = None
+    top1_agreement: float | None = None
+    launches: int = 0
+    ran: str = "-"
+    problem: str | None = None
+
+
+def validate_all(
+    requests: Sequence[Request], jobs: int, json_path: Path | None = None, verbose: bool = False
+) -> list[Row]:
+    """Validate each model in a process of its own. The JSON file is current after each one."""
+    finished: dict[int, list[Row]] = {}
+    rows: list[Row] = []
+    for index, outcome in run_together([Job(partial(validate, each)) for each in requests], jobs):
+        request = requests[index]
+        name, weights = name_and_weights(request.model)
+        failed = Row(name, weights, request.precision, problem=outcome.failure)
+        finished[index] = outcome.value or [failed]
+        rows = [row for key in sorted(finished) for row in finished[key]]
+        if json_path:
+            write_json(json_path, [asdict(row) for row in rows])
+        verdict = "FAILED" if any(row.problem for row in finished[index]) else "ok"
+        progress = f"[{len(finished)}/{len(requests)}] {name} {request.precision}: {verdict}"
+        print(printable(progress), file=sys.stderr)
+        if verbose:
+            print(outcome.log, end="", file=sys.stderr)
+    return rows
+
+
+def validate(request: Request) -> list[Row]:
+    """One row for each set of input shapes, all run through one session."""
+    with tempfile.TemporaryDirectory() as scratch:
+        forms = _forms(request, Path(scratch))
+        feed_sets = _feed_sets(request, onnx.load(forms.original, load_external_data=False))
+        rewritten = request.rewritten or Path(scratch, "rewritten.onnx")
+        if request.rewritten is None:
+            rewrite_model(forms.original, rewritten, precision=forms.conversion)
+        domains = [node.domain for node in load_model(rewritten).graph]
+        nodes_before = len(load_model(forms.original).graph)
+
+        device = default_device()
+        reference = open_reference(forms.reference)
+        stock = open_session(forms.stock, device)
+        ours = open_session(rewritten, device, with_library=True)
+        names = [output.name for output in stock.get_outputs()]
+        floor = _floor(forms, nodes_before, request)
+
+        rows = []
+        for feeds in feed_sets:
+            expected = run_reference(reference, feeds)
+            launches = ep.launch_count()
+            results = ours.run(names, feeds)
+            launches = ep.launch_count() - launches
+            comparison = compare(names, results, stock.run(names, feeds), expected, floor)
+            row = Row(
+                *name_and_weights(request.model),
+                precision=forms.precision,
+                inputs=describe_shapes(feeds),
+                nodes_before=nodes_before,
+                nodes_after=len(domains),
+                error=_finite(comparison.error),
+                stock_error=_finite(comparison.stock_error),
+                limit=comparison.limit,
+                top1_agreement=top1_agreement(results[0], expected[0]),
+                launches=launches,
+                ran=what_ran(launches),
+                problem=comparison.problem,
+            )
+            if DOMAIN in domains and not launches and ep.execution_mode() is not ep.Mode.BODIES:
+                row = replace(row, problem="it has fused nodes, yet no kernel of ours ran")
+            rows.append(row)
+        return rows
+
+
+def format_rows(rows: Sequence[Row]) -> str:
+    headings = ["model", "weights", "precision", "inputs", ">nodes", ">error", ">ORT's", ">top-1"]
+    table = format_table(
+        [*headings, "what ran", "result"],
+        [
+            [
+                row.model,
+                row.weights,
+                row.precision,
+                row.inputs,
+                "-" if row.nodes_before is None else f"{row.nodes_before} -> {row.nodes_after}",
+                number(row.error, ".1e"),
+                number(row.stock_error, ".1e"),
+                number(row.top1_agreement, ".0%"),
+                row.ran,
+                "FAILED" if row.problem else "ok",
+            ]
+            for row in rows
+        ],
+    )
+    problems = [f"{row.model} {row.precision}: {row.problem}" for row in rows if row.problem]
+    return "\n".join([table, *map(printable, dict.fromkeys(problems))])
+
+
+def _forms(request: Request, folder: Path) -> Forms:
+    if isinstance(request.model, Path):
+        return forms_of_file(request.model, request.precision, folder)
+    export = partial(exported, request.model, exporter=request.exporter)
+    if request.convert:
+        return forms_of_file(export("fp32"), request.precision, folder)
+    original = export(request.precision)
+    return Forms(request.precision, original, original, export("fp32"))
+
+
+def _feed_sets(request: Request, model: onnx.ModelProto) -> list[Feeds]:
+    distinct = {}
+    for index, batch in enumerate(request.batches):
+        dims = dict(request.dims)
+        if isinstance(request.model, ZooModel):
+            dims = _open_sizes(request.model.architecture, request.dims, usual=index == 0)
+        feeds = random_feeds(model, dims, batch, request.shapes)
+        distinct[describe_shapes(feeds)] = feeds
+    return list(distinct.values())
+
+
+def _open_sizes(
+    architecture: Architecture, given: Mapping[str, int], usual: bool
+) -> dict[str, int]:
+    """The usual sizes of a zoo model's open axes, or else odd and unequal ones."""
+    sizes = {}
+    for axis, name in architecture.open_axes.items():
+        size = architecture.sample_shape[axis - 1]
+        sizes[name] = given.get(name, size if usual else size // axis | 1)
+    return sizes
+
+
+def _floor(forms: Forms, nodes: int, request: Request) -> float:
+    """The error that is accepted however small stock ONNX Runtime's is.
+
+    Where stock rounds as often as we do, that is one rounding. But the CPU provider computes in
+    fp32 whatever the model's type, so its error can show no more than how its weights differ from
+    the reference's. Where that is not our whole error, allow an independent rounding per node.
+    """
+    mode = ep.execution_mode()
+    uses_tf32 = forms.precision == "fp32" and mode is not ep.Mode.BODIES
+    weights_were_rounded = forms.precision == "fp16" and (
+        isinstance(request.model, ZooModel) or forms.conversion is not None
+    )
+    stock_is_a_guide = mode is ep.Mode.CUDA or (mode is ep.Mode.BODIES and weights_were_rounded)
+    roundings = 1 if stock_is_a_guide else nodes
+    return ROUNDOFF["tf32" if uses_tf32 else forms.precision] * math.sqrt(roundings)
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,55 @@
+import argparse
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+from ort_triton.models.feeds import add_shape_arguments, random_feeds
+
+MODEL = onnx.parser.parse_model("""
+    <ir_version: 10, opset_import: ["" : 20]>
+    g (float16[n, 3, length] x, int64[n, length] ids, bool[?, 2] mask, float scale, float[1] w)
+        => (float16[n, 3, length] y) <float[1] w = {1}> { y = Identity (x) }""")
+
+
+def shapes_of(feeds):
+    return {name: array.shape for name, array in feeds.items()}
+
+
+def test_a_model_and_its_session_get_the_same_feeds_and_run_on_them():
+    session = ort.InferenceSession(MODEL.SerializeToString(), providers=["CPUExecutionProvider"])
+    feeds = random_feeds(MODEL, {"length": 5}, 4)
+    assert shapes_of(feeds) == {"x": (4, 3, 5), "ids": (4, 5), "mask": (4, 2), "scale": ()}
+    np.testing.assert_equal(random_feeds(session, {"length": 5}, 4), feeds)
+    assert session.run(None, feeds)[0].std() > 0.5
+
+
+def test_one_whole_shape_sizes_the_axes_that_other_inputs_share():
+    assert random_feeds(MODEL, shapes={"x": (2, 3, 7)})["ids"].shape == (2, 7)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "give --dim length=SIZE"),
+        ({"dims": {"lenght": 3}}, "no dimension named 'lenght'"),
+        ({"shapes": {"z": (1,)}}, "no input named 'z'"),
+        ({"shapes": {"x": (1, 4, 5)}}, "does not fit"),
+        ({"shapes": {"x": (1, 3)}}, "does not fit"),
+    ],
+)
+def test_missing_or_wrong_sizes_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        random_feeds(MODEL, **options)
+
+
+def test_shape_options():
+    parser = argparse.ArgumentParser(exit_on_error=False)
+    add_shape_arguments(parser)
+    args = parser.parse_args(["--dim", "a=1", "--dim", "b=2", "--shape", "x=y=1x3", "--batch", "8"])
+    assert vars(args) == {"batch": [8], "dim": {"a": 1, "b": 2}, "shape": {"x=y": (1, 3)}}
+    assert vars(parser.parse_args([])) == {"batch": [1], "dim": {}, "shape": {}}
+    for bad in ("--batch=0", "--dim=a", "--dim=a=1x2", "--shape=x=1xx3", "--shape=x=-1"):
+        with pytest.raises(argparse.ArgumentError):
+            parser.parse_args([bad])
