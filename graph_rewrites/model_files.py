@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import mmap
 import os
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from .report import printable
 from .values import values_in
@@ -18,6 +19,8 @@ ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 DATA_FILES = "data_files"
 """The key in `model.meta` of the external data files that a loaded model was read from."""
+
+_MAX_DENSE_BYTES = 2**30
 
 
 class ModelError(ValueError):
@@ -71,7 +74,7 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
     if not (proto.HasField("graph") and proto.opset_import):
         raise _Unusable("it is truncated or not an ONNX model: it has no graph or no opset")
     if proto.graph.sparse_initializer:
-        raise _Unusable("it has sparse initializers; save it with dense ones")
+        proto = _with_dense_initializers(proto)
     try:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
@@ -82,6 +85,30 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     return model
+
+
+def _with_dense_initializers(source: onnx.ModelProto) -> onnx.ModelProto:
+    """ONNX Runtime expands sparse initializers too, and onnx-ir would drop them."""
+    proto = copy.deepcopy(source)
+    for sparse in proto.graph.sparse_initializer:
+        try:
+            if sparse.values.external_data or sparse.indices.external_data:
+                raise ValueError("its data is external")
+            values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+            dense = np.zeros(tuple(sparse.dims), values.dtype)
+            if dense.nbytes > _MAX_DENSE_BYTES:
+                raise ValueError(f"it would take {dense.nbytes} bytes")
+            dense.put(
+                indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape),
+                values,
+            )
+        except (ValueError, TypeError, IndexError, MemoryError) as error:
+            raise _Unusable(
+                f"cannot expand the sparse tensor '{sparse.values.name}': {error}"
+            ) from None
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
+    proto.graph.ClearField("sparse_initializer")
+    return proto
 
 
 def _sort(model: ir.Model) -> None:

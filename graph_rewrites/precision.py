@@ -117,7 +117,7 @@ def _is_loose_clip(node: ir.Node) -> bool:
     if not is_op(node, "Clip"):
         return False
     low, high = constant_of(input_of(node, 1)), constant_of(input_of(node, 2))
-    return (low is None or bool((low < 65504).all())) and (high is None or (high > -65504).all())
+    return bool((low is None or np.all(low < 65504)) and (high is None or np.all(high > -65504)))
 
 
 def _widens_range(node: ir.Node) -> bool:
@@ -132,7 +132,9 @@ def _constants(node: ir.Node) -> Iterator[np.ndarray]:
         tensors = [value.const_value for value in user.inputs if value]
         if "value" in user.attributes:
             fill = user.attributes["value"].value
-            tensors.append(ir.tensor(np.float32([fill])) if isinstance(fill, float) else fill)
+            tensors.append(
+                ir.tensor(np.array(fill, np.float32)) if isinstance(fill, float) else fill
+            )
         for tensor in tensors:
             if getattr(tensor, "dtype", None) == ir.DataType.FLOAT and tensor is not None:
                 yield tensor.numpy()

@@ -7,7 +7,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import onnx
@@ -44,11 +44,12 @@ def save_model(model: ir.Model, path: Path) -> onnx.ModelProto:
     Weights too large for one file go to `<name>.<digest>.data` beside it. The digest of the
     contents in that name means that the data of an older model is never overwritten.
     """
-    with _blamed_on(path):
+    with _blamed_on(path), ExitStack() as undo:
         if needs_external_data(model):
-            _move_weights_out(model, path)
+            _move_weights_out(model, path, undo)
         proto = to_proto(model)
         _write_atomically(path, [proto.SerializeToString()])
+        undo.pop_all()
     return proto
 
 
@@ -75,7 +76,7 @@ def _initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol
                 yield value, value.const_value
 
 
-def _move_weights_out(model: ir.Model, path: Path) -> None:
+def _move_weights_out(model: ir.Model, path: Path, undo: ExitStack) -> None:
     large = [pair for pair in _initializers(model) if pair[1].nbytes >= _MIN_EXTERNAL_BYTES]
 
     def chunks() -> Iterator[bytes]:
@@ -87,7 +88,10 @@ def _move_weights_out(model: ir.Model, path: Path) -> None:
     for chunk in chunks():
         digest.update(chunk)
     location = f"{path.name}.{digest.hexdigest()[:16]}.data"
-    _write_atomically(path.with_name(location), chunks())
+    data_path = path.with_name(location)
+    if not data_path.exists():
+        undo.callback(data_path.unlink, missing_ok=True)
+    _write_atomically(data_path, chunks())
 
     offset = 0
     for value, tensor in large:

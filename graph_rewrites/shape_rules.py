@@ -83,18 +83,17 @@ def _slice(node: ir.Node, inferred: Shape) -> Shape:
         start, end, step = cut = cuts.get(axis, (0, dim, 1))
         if (start, step) == (0, 1) and (end == dim or (isinstance(end, int) and end >= 2**62)):
             return dim
-        if inferred and static((dim, *cut)) and _agrees_on_slice(dim, cut, inferred[axis]):
-            return inferred[axis]
+        if inferred and (numbers := static((dim, *cut))):
+            return inferred[axis] if _is_undisputed(inferred[axis], *numbers) else None
         return None if None in cut else symbol("Slice", dim, cut)
 
     return [length(axis, dim) for axis, dim in enumerate(dims)]
 
 
-def _agrees_on_slice(dim: Dim, cut: Sequence[Element], length: Element) -> bool:
+def _is_undisputed(length: Element, dim: int, start: int, end: int, step: int) -> bool:
     # Going backwards, ONNX Runtime takes the largest integer to mean "all the way".
-    _, end, step = cut
-    runs_backwards_forever = is_negative(step) and end in (2**31 - 1, 2**63 - 1)
-    return not runs_backwards_forever and length == len(range(int(dim))[slice(*cut)])
+    runs_backwards_forever = step < 0 and end in (2**31 - 1, 2**63 - 1)
+    return not runs_backwards_forever and length == len(range(dim)[start:end:step])
 
 
 def _resize(node: ir.Node, inferred: Shape) -> Shape:

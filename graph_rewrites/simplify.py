@@ -12,8 +12,10 @@ from .no_ops import remove_no_op
 from .report import Report
 from .reshapes import make_target_constant
 from .shape_inference import infer_node
+from .strided_gathers import remove_strided_copy
 from .values import (
     HALVES,
+    add_constant,
     attribute_of,
     constant_of,
     discard_unread,
@@ -30,6 +32,7 @@ def simplify(model: ir.Model, report: Report) -> None:
     """
     rules: dict[str, Callable[[ir.Node], bool]] = {
         "no-op removed": remove_no_op,
+        "strided copy removed": remove_strided_copy,
         "constant folded": ConstantFolder(model),
         "Reshape target made constant": make_target_constant,
         "If on a constant replaced by its branch": _inline_branch,
@@ -38,6 +41,7 @@ def simplify(model: ir.Model, report: Report) -> None:
         if _lift_constant(node):
             continue
         _skip_widening(node)
+        _make_bounds_scalar(node)
         infer_node(node)
         if applied := next((name for name, rule in rules.items() if rule(node)), None):
             report.simplified[applied] += 1
@@ -65,6 +69,15 @@ def _skip_widening(node: ir.Node) -> None:
     if narrow and narrow.dtype in HALVES and narrow.dtype == attribute_of(node, "to"):
         node.replace_input_with(0, narrow)
         discard_unread(wide)
+
+
+def _make_bounds_scalar(node: ir.Node) -> None:
+    """A Range may be given vectors of one element at run time, but not as constants."""
+    for index, value in enumerate(node.inputs if is_op(node, "Range") else ()):
+        bound = constant_of(value)
+        if node.graph is not None and bound is not None and bound.shape == (1,):
+            node.replace_input_with(index, add_constant(node.graph, "bound", bound.reshape(())))
+            discard_unread(value)
 
 
 def _inline_branch(node: ir.Node) -> bool:

@@ -1,0 +1,24 @@
+"""Run the rewriter without fusion, so that a test sees the standard nodes that its pass made."""
+
+from ort_triton.graph_rewrites import Report, RewriteResult, load_model
+from ort_triton.graph_rewrites.fusion import fuse
+from ort_triton.graph_rewrites.pipeline import passes
+from ort_triton.graph_rewrites.saving import to_proto
+
+from .graphs import assert_equivalent
+
+
+def normalise(source, **options):
+    model, report = load_model(source), Report()
+    for run_pass in passes(**options):
+        if run_pass is not fuse:
+            run_pass(model, report)
+    return RewriteResult(to_proto(model), report)
+
+
+def check_normalised(model, op_types, feeds=None, *, computed_in=None, **options):
+    """Normalise a model; exactly these nodes must be left, and its outputs must not change."""
+    result = normalise(model, **options)
+    assert [node.op_type for node in result.model.graph.node] == op_types.split()
+    assert_equivalent(result.model, model, feeds, computed_in=computed_in)
+    return result
