@@ -12,6 +12,7 @@ import onnx_ir as ir
 from ..ops.node_format import View
 from ..ops.program import ANCHOR, Step, input_name, step_name
 from .description import FLOATS, Operand, Operation, Source, stored_name
+from .shape_inference import schema_of
 from .values import input_of, integers_of, is_read
 from .views import rank_of
 
@@ -219,13 +220,14 @@ def _pool(kind: str) -> Callable[[ir.Node], Anchor]:
 
 
 def reduced_axes(node: ir.Node) -> list[int]:
-    """The axes that a reduction or a global pool reduces, counted from the front."""
+    """The axes that a reduction or a global pool reduces, from the front if its rank is known."""
     rank = rank_of(node.inputs[0]) if node.inputs[0] else None
-    if rank is None:
-        raise Refusal("its rank is unknown")
     axes = integers_of(node, "axes", 1)
     if axes is None:
         raise Refusal("its axes are not constant")
+    if rank is None:
+        _require(axes and node.attributes.get_int("keepdims", 1), "its rank is unknown")
+        return axes
     if not axes and not node.attributes.get_int("noop_with_empty_axes"):
         axes = list(range(2 if node.op_type.startswith("Global") else 0, rank))
     _require(axes, "it reduces no axis")
@@ -265,4 +267,15 @@ ANCHORS: dict[str, Callable[[ir.Node], Anchor]] = {
     "ReduceMean": _reduce("mean"),
     "ReduceSum": _reduce("sum"),
 }
-"""Each row describes a standard node of that type, or raises Refusal."""
+
+
+def anchor_for(node: ir.Node) -> Anchor:
+    """Describe a node whose type is in `ANCHORS`. Raises Refusal."""
+    schema = schema_of(node)
+    if schema is None:
+        raise Refusal("the model's opset does not have it")
+    for name, attribute in node.attributes.items():
+        expected = schema.attributes.get(name)
+        is_valid = expected is not None and expected.type.name == attribute.type.name
+        _require(is_valid, f"attribute {name!r} is invalid")
+    return ANCHORS[node.op_type](node)

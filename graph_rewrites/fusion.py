@@ -7,7 +7,7 @@ import onnx_ir as ir
 from ..ops.formulas import FORMULAS
 from ..ops.node_format import DOMAIN, View
 from ..ops.program import Program, Step, input_name, step_name
-from .anchors import ANCHORS, Anchor, Refusal
+from .anchors import ANCHORS, Anchor, Refusal, anchor_for
 from .canonical_form import remove_dead_code
 from .description import Fusion, Fusions, Operand, Operation, given_inputs, standard_op
 from .elementwise import translate
@@ -17,7 +17,6 @@ from .labels import label
 from .layout import assign_layouts
 from .report import LeftAlone, Report
 from .reserved import reserved_nodes
-from .views import rank_of
 from .weights import repack_constants
 
 OLDEST_OPSET = 9
@@ -29,7 +28,6 @@ def fuse(model: ir.Model, report: Report) -> None:
     Its inputs, its outputs and the values that subgraphs capture keep their names and layouts.
     """
     graph = model.graph
-    _infer_ranks(graph)
     reserved = reserved_nodes(graph)
     if graph.opset_imports.get("", 0) < OLDEST_OPSET:
         reserved = dict.fromkeys(graph, f"the model's opset is older than {OLDEST_OPSET}")
@@ -48,33 +46,18 @@ def fuse(model: ir.Model, report: Report) -> None:
         report.fused["layout change"] += changes
 
 
-def _infer_ranks(graph: ir.Graph) -> None:
-    """Fill in ranks that ONNX's inference gives up on, such as a Conv's from its weight."""
-    for node in graph:
-        op, ranks = standard_op(node), [rank_of(value) for value in given_inputs(node)]
-        rank = None
-        if op in ("Conv", "ConvInteger", "ConvTranspose") and len(ranks) > 1:
-            rank = ranks[1]
-        elif op in ("AveragePool", "MaxPool"):
-            rank = len(node.attributes.get_ints("kernel_shape", [])) + 2
-        elif op in FORMULAS and ranks and None not in ranks:
-            rank = max(filter(None, ranks), default=0)
-        if rank is not None and node.outputs[0].type and node.outputs[0].shape is None:
-            node.outputs[0].shape = ir.Shape([None] * rank)
-
-
 def _find_anchors(
     graph: ir.Graph, reserved: dict[ir.Node, str], report: Report
 ) -> dict[ir.Node, Anchor]:
     anchors = {}
     for node in ir.traversal.RecursiveGraphIterator(graph):
-        if describe := ANCHORS.get(standard_op(node)):
+        if standard_op(node) in ANCHORS:
             try:
                 if node.graph is not graph:
                     raise Refusal("it is inside a subgraph")
                 if node in reserved:
                     raise Refusal(reserved[node])
-                anchors[node] = describe(node)
+                anchors[node] = anchor_for(node)
             except Refusal as refusal:
                 name = node.name or node.outputs[0].name or ""
                 report.left_alone.append(LeftAlone(name, node.op_type, str(refusal)))

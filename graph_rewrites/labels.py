@@ -82,7 +82,12 @@ def label(
 
 
 def _name_steps(steps: Sequence[Step], parameters: set[str], anchored: bool) -> list[str]:
-    unnamed = {step_name(index): step for index, step in enumerate(steps)}
+    unnamed, parameters = {}, set(parameters)
+    for index, step in enumerate(steps):
+        if anchored and parameters.issuperset(a for a in step.args if isinstance(a, str)):
+            parameters.add(step_name(index))
+        else:
+            unnamed[step_name(index)] = step
     parts = []
     while unnamed:
         result, step = next(reversed(unnamed.items()))

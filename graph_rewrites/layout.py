@@ -16,7 +16,7 @@ from ..ops.node_format import DOMAIN, View, stored_through
 from ..ops.program import input_name
 from .axis_rules import AxisRule, axis_rule, select
 from .description import FLOATS, Fusion, Fusions, Operation, given_inputs, standard_op
-from .values import add_constant, constant_of, insert_node, replace_node, unique_name
+from .values import add_constant, constant_of, insert_node, integers_of, replace_node, unique_name
 from .views import (
     Layout,
     chain,
@@ -50,6 +50,18 @@ def assign_layouts(graph: ir.Graph, fusions: Fusions) -> None:
         else:
             storage.place_standard(node, rules.get(node), demand)
     storage.permute_shapes()
+    _remove_cancelled_transposes(nodes, demand.pinned)
+
+
+def _remove_cancelled_transposes(nodes: list[ir.Node], pinned: set[ir.Value]) -> None:
+    """A pinned result keeps its Transpose alive, unless the stored tensor can take its name."""
+    for node in nodes:
+        perm = _transposition(node)
+        if perm is not None and is_identity(perm) and node.outputs[0] in pinned:
+            stored = given_inputs(node)[0]
+            if stored.producer() is not None and stored not in pinned:
+                pinned.add(stored)
+                replace_node(node, stored)
 
 
 def _transposition(node: ir.Node) -> Layout | None:
@@ -194,6 +206,8 @@ class _Storage:
         for index, value in enumerate(node.inputs):
             if rule and layout and value is not None and index in rule.tensors:
                 node.replace_input_with(index, self._read(value, layout, node))
+            elif value is not None and index == 0 and self._reshapes_as_stored(node, value):
+                node.replace_input_with(index, self.locate(value)[0])
             elif value in self.permuted or value in self.aliases:
                 assert value is not None
                 node.replace_input_with(
@@ -202,6 +216,18 @@ class _Storage:
         if rule and layout:
             rule.apply(self.graph, node, layout)
             self.permuted.update(dict.fromkeys(node.outputs, layout))
+
+    def _reshapes_as_stored(self, node: ir.Node, value: ir.Value) -> bool:
+        """Whether this is a reshape that cannot tell the stored tensor from the model's own."""
+        layout = self.locate(value)[1]
+        if standard_op(node) == "Flatten":
+            axis = node.attributes.get_int("axis", 1)
+            is_blind = sorted(layout[:axis]) == list(identity(len(layout))[:axis])
+        elif standard_op(node) == "Reshape":
+            is_blind = all(integers_of(node, "shape", 1) or [0])  # A zero copies a dim by position.
+        else:
+            return False
+        return is_blind and value.shape is not None and not moves_data(layout, value.shape.dims)
 
     def _passing_layout(self, node: ir.Node, rule: AxisRule, demand: _Demand) -> Layout | None:
         """A standard node keeps the layout of an input, unless that would only add a copy."""

@@ -19,8 +19,11 @@ _FIRST_SIZE_INPUT = {
 }
 """From this position on, an op's inputs are read on the host."""
 
-_GENERATORS = ("ConstantOfShape", "Expand", "Range")
-"""These turn sizes on the host into a tensor on the device."""
+_SMALL_CONSTANT = 100
+"""The most elements in a constant that does not hold its reader on the device."""
+
+_FINISHERS = ("Add", "Cast", "Exp", "Mul")
+"""What may follow the step that applies a normalisation's statistic."""
 
 _LONGEST_DETOUR = 5
 """The most elementwise nodes on either side of a normalisation's reduction."""
@@ -29,34 +32,48 @@ _LONGEST_DETOUR = 5
 def reserved_nodes(graph: ir.Graph) -> dict[ir.Node, str]:
     """Each node that no custom node may absorb, with the reason."""
     finders = {
-        "it computes sizes, which ONNX Runtime does on the CPU": _size_arithmetic,
+        "it reads a size, which ONNX Runtime keeps on the CPU": _from_shapes,
+        "it computes a size, which ONNX Runtime needs on the CPU": _for_sizes,
         "it is part of a QuantizeLinear/DequantizeLinear pattern": _quantized,
         "it is part of a last-axis normalisation, which is left whole": _normalisations,
     }
     return {node: reason for reason, find in finders.items() for node in find(graph)}
 
 
-def _size_arithmetic(graph: ir.Graph) -> set[ir.Node]:
-    """What is computed only from shapes, and small results that are only used as sizes."""
-    from_shapes: set[ir.Node | None] = set()
-    for node in graph:
-        sources = [v.producer() for v in given_inputs(node) if v.const_value is None]
-        is_derived = sources and from_shapes.issuperset(sources)
-        op = standard_op(node)
-        if op in ("Shape", "Size") or (is_derived and op not in _GENERATORS):
-            from_shapes.add(node)
+def _from_shapes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """The readers of values that are on the host because they come from a Shape.
 
-    for_sizes: set[ir.Node] = set()
+    ONNX Runtime moves such a reader to the CPU unless another input holds it on the device, and
+    fusing could take that input away.
+    """
+    on_host: set[ir.Value] = set()
+    for node in graph:
+        op, inputs = standard_op(node), given_inputs(node)
+        data = [v for i, v in enumerate(node.inputs) if v and not _is_size(node, i)]
+        reads_host = not on_host.isdisjoint(data)
+        if reads_host:
+            yield node
+        follows = (
+            reads_host and op != "Expand" and all(v in on_host or _is_movable(v) for v in inputs)
+        )
+        if follows or op in ("Shape", "Size"):
+            on_host.update(node.outputs)
+
+
+def _is_movable(value: ir.Value) -> bool:
+    is_small = value.const_value is not None and value.const_value.size <= _SMALL_CONSTANT
+    return is_small or value.is_graph_input()
+
+
+def _for_sizes(graph: ir.Graph) -> set[ir.Node]:
+    """Nodes whose scalars and vectors are only used as sizes."""
+    found: set[ir.Node] = set()
     for node in reversed(graph):
         uses = [use for value in node.outputs for use in value.uses()]
         is_small = all(rank_of(v) in (0, 1) and not v.is_graph_output() for v in node.outputs)
-        if (
-            is_small
-            and uses
-            and all(reader in for_sizes or _is_size(reader, i) for reader, i in uses)
-        ):
-            for_sizes.add(node)
-    return for_sizes.union(filter(None, from_shapes))
+        if is_small and all(reader in found or _is_size(reader, index) for reader, index in uses):
+            found.add(node)
+    return found
 
 
 def _is_size(reader: ir.Node, index: int) -> bool:
@@ -94,14 +111,11 @@ def _normalisations(graph: ir.Graph) -> Iterator[ir.Node]:
                 break
 
 
-_FINISHERS = ("Add", "Cast", "Exp", "Mul")
-
-
 def _reduces_last_axis(node: ir.Node) -> bool:
     if standard_op(node) not in ("ReduceMax", "ReduceMean", "ReduceSum"):
         return False
     try:
-        return [axis + 1 for axis in reduced_axes(node)] == [rank_of(given_inputs(node)[0])]
+        return reduced_axes(node) == [(rank_of(given_inputs(node)[0]) or 0) - 1]
     except Refusal:
         return False
 

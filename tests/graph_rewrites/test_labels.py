@@ -1,0 +1,127 @@
+import numpy as np
+import pytest
+
+from ort_triton.graph_rewrites import rewrite_model
+from ort_triton.graph_rewrites.labels import evaluate
+from ort_triton.ops.formulas import FORMULAS
+from ort_triton.ops.program import ANCHOR, Step
+
+from support.fused import op_types, rewritten
+from support.graphs import assert_equivalent, parse_model
+
+NUMBERS = {
+    "zero": 0.0,
+    "half": 0.5,
+    "one": 1.0,
+    "two": 2.0,
+    "three": 3.0,
+    "six": 6.0,
+    "twenty": 20.0,
+    "root2": 1.41421354,
+    "gain": 0.797884583,
+    "cubic": 0.044715,
+    "quick": 1.702,
+}
+
+ERF = "d = Div(h, root2) f = Erf(d) e = Add(f, one)"
+TANH = "k = Mul(cubic, cube) s = Add(h, k) g = Mul(gain, s) t = Tanh(g) e = Add(t, one)"
+WIDE_ERF = "d = Div(h, root2) u = Cast<to=1>(d) f = Erf(u) n = Cast<to={type}>(f) e = Add(n, one)"
+
+ACTIVATIONS = [
+    ("GELU", "y = Gelu(h)"),
+    ("GELU", 'y = Gelu<approximate="tanh">(h)'),
+    ("GELU", f"{ERF} m = Mul(h, e) y = Mul(m, half)"),
+    ("GELU", f"{ERF} m = Mul(half, e) y = Mul(h, m)"),
+    ("GELU", f"{WIDE_ERF} m = Mul(h, e) y = Mul(m, half)"),
+    ("GELU", f"q = Mul(h, h) cube = Mul(h, q) {TANH} m = Mul(h, e) y = Mul(half, m)"),
+    ("GELU", f"cube = Pow(h, three) {TANH} m = Mul(half, e) y = Mul(h, m)"),
+    ("GELU", f"m = Mul(h, half) cube = Pow(h, three) {TANH} y = Mul(m, e)"),
+    ("quick GELU", "k = Mul(h, quick) s = Sigmoid(k) y = Mul(h, s)"),
+    ("SiLU", "s = Sigmoid(h) y = Mul(h, s)"),
+    ("HardSwish", "y = HardSwish(h)"),
+    ("HardSwish", "s = HardSigmoid<alpha=0.166666672>(h) y = Mul(h, s)"),
+    ("HardSwish", "a = Add(h, three) c = Clip(a, zero, six) m = Mul(h, c) y = Div(m, six)"),
+    ("HardSigmoid", "y = HardSigmoid<alpha=0.166666672, beta=0.5>(h)"),
+    ("ReLU6", "y = Clip(h, zero, six)"),
+    ("ReLU", "y = Clip(h, zero)"),
+    ("ReLU", "y = Max(h, zero)"),
+    ("LeakyRelu", "y = LeakyRelu<alpha=0.0001>(h)"),
+    ("Mish", "s = Softplus(h) t = Tanh(s) y = Mul(h, t)"),
+    ("Mish", "y = Mish(h)"),
+    ("Softplus", "y = Softplus(h)"),
+    ("Softplus", "g = Greater(h, twenty) s = Softplus(h) y = Where(g, h, s)"),
+    ("HardSigmoid + Mul", "s = HardSigmoid(h) y = Mul(h, s)"),
+    ("Clip", "y = Clip(h, zero, twenty)"),
+    ("scale + Sigmoid + Mul", "k = Mul(h, two) s = Sigmoid(k) y = Mul(h, s)"),
+]
+
+
+@pytest.mark.parametrize(("name", "spelling"), ACTIVATIONS)
+@pytest.mark.parametrize(("dtype", "onnx_type"), [(np.float32, 1), (np.float16, 10)])
+def test_activation_is_named_for_what_it_computes(dtype, onnx_type, name, spelling):
+    model = parse_model(
+        f"""({"float" if onnx_type == 1 else "float16"}[2,3,4] x) => (y) {{
+            p = MatMul(x, w)  h = Add(b, p)  {spelling.format(type=onnx_type)}
+        }}""",
+        opset=20,
+        ir_version=9,
+        dtype=dtype,
+        w=(4, 5),
+        b=(5,),
+        **NUMBERS,
+    )
+    result = rewrite_model(model)
+    assert_equivalent(result.model, model)
+    assert op_types(result.model) == ["FusedMatMul"]
+    assert result.report.fused == {f"MatMul + bias + {name}": 1}
+
+
+SQUARE = "q = Pow(a, two) h = Mul(q, half)"
+LOSSES = [
+    ("smooth L1", f"{SQUARE} n = Less(a, one) l = Sub(a, half) e = Where(n, h, l)"),
+    (
+        "smooth L1",
+        f"{SQUARE} n = Less(a, six) s = Div(h, six) l = Sub(a, three) e = Where(n, s, l)",
+    ),
+    (
+        "Huber",
+        """n = Less(a, two) h = Mul(a, half) s = Mul(h, a) o = Sub(a, one) l = Mul(o, two)
+        e = Where(n, s, l)""",
+    ),
+]
+REDUCTIONS = {
+    "": "y = Identity(e)",
+    " + mean": "m = ReduceMean(e) y = Squeeze(m)",
+    " + sum": "y = ReduceSum<keepdims=0>(e)",
+}
+
+
+@pytest.mark.parametrize(("name", "spelling"), LOSSES)
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_exported_loss_is_one_node(reduction, name, spelling):
+    result = rewritten(
+        f"""(float[N,7] x, float[7] t) => (float{"" if reduction else "[N,7]"} y) {{
+            d = Sub(x, t)  a = Abs(d)  {spelling}  {REDUCTIONS[reduction]}
+        }}""",
+        **NUMBERS,
+    )
+    assert len(result.model.graph.node) == 1
+    assert result.report.fused == {name + reduction: 1}
+
+
+def test_a_loss_with_unrelated_constants_gets_no_name():
+    result = rewritten(
+        f"""(float[7] x) => (y) {{
+            a = Abs(x)  {SQUARE}  n = Less(a, two)  l = Sub(a, half)  y = Where(n, h, l)
+        }}""",
+        **NUMBERS,
+    )
+    assert result.report.fused == {"Abs + Pow + scale + Less + Sub + Where": 1}
+
+
+@pytest.mark.parametrize("op", FORMULAS)
+def test_every_formula_can_be_evaluated(op):
+    code = FORMULAS[op].__code__
+    args = (ANCHOR, 2.0, 3.0)[: code.co_argcount or 2] if op != "Where" else (ANCHOR,) * 3
+    step = Step(op, args, {"to": 10} if op == "Cast" else {})
+    assert np.isfinite(evaluate([step], np.array([0.5, 4.0]))).all()

@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+
+from ort_triton.graph_rewrites import rewrite_model
+
+from support.fused import op_types, rewritten
+from support.graphs import ints, parse_model
+
+IMAGE = "(float[1,2,4,4] x) => (float[?,?,?,?] y)"
+
+REASONS = [
+    ("(double[2,2] x) => (y) { y = MatMul(x, x) }", "no kernel for float64"),
+    ("(int32[2,2] x) => (y) { y = MatMul(x, x) }", "no kernel for int32"),
+    ("(int64[2,2] x) => (y) { y = ReduceSum(x) }", "no kernel for int64"),
+    ("(float[1,1,2,2,2] x) => (y) { y = Conv(x, x) }", "3 spatial"),
+    ("(float[1,1,2,2,2] x) => (y) { y = MaxPool<kernel_shape=[1,1,1]>(x) }", "3 spatial"),
+    ("(float[1,1,4] x) => (y, i) { y, i = MaxPool<kernel_shape=[2]>(x) }", "indices"),
+    ("(float[2,2] x, int64[1] a) => (float[?,?] y) { y = ReduceSum(x, a) }", "not constant"),
+    ("(float[2,2] x) => (y) { y = ReduceSum<noop_with_empty_axes=1>(x) }", "no axis"),
+    ("(float[] x) => (float[] y) { y = GlobalMaxPool(x) }", "rank is unknown"),
+    ("(float[2,2] x) => (float[2,2] y) { u = other.Op(x) y = MatMul(u, x) }", "type is unknown"),
+    (IMAGE + "{ y = Conv<strides=[0,1]>(x, w) }", "strides=[0, 1] is invalid"),
+    (IMAGE + "{ y = Conv<pads=[1,1]>(x, w) }", "pads=[1, 1] is invalid"),
+    (IMAGE + "{ y = Conv<group=0>(x, w) }", "group=0 is invalid"),
+    (IMAGE + '{ y = Conv<auto_pad="SAME">(x, w) }', "auto_pad='SAME' is invalid"),
+    (IMAGE + '{ y = Conv<auto_pad="VALID", pads=[1,1,1,1]>(x, w) }', "both auto_pad and pads"),
+    (IMAGE + "{ y = Conv<kernel_shape=[3,3]>(x, w) }", "disagrees with its weight"),
+    (IMAGE + "{ y = Conv<strides=2>(x, w) }", "attribute 'strides' is invalid"),
+    (IMAGE + "{ y = Conv<colour=2>(x, w) }", "attribute 'colour' is invalid"),
+    (IMAGE + "{ y = MaxPool<kernel_shape=[2,2], pads=[2,0,0,0]>(x) }", "smaller than its kernel"),
+    (
+        "(int8[2,2] q, float s) => (y) { x = DequantizeLinear(q, s) y = MatMul(x, x) }",
+        "DequantizeLinear",
+    ),
+    (
+        """(float[2,2] x, bool c) => (y) { y = If(c) <
+            then_branch = a () => (float[2,2] t) { t = MatMul(x, x) },
+            else_branch = b () => (float[2,2] e) { e = Neg(x) }> }""",
+        "inside a subgraph",
+    ),
+]
+
+
+@pytest.mark.parametrize(("text", "reason"), REASONS)
+def test_each_anchor_left_alone_has_a_reason(text, reason):
+    result = rewrite_model(parse_model(text, domains=["other"], w=(2, 2, 1, 1)))
+    assert not result.report.fused
+    (entry,) = result.report.left_alone
+    assert reason in entry.reason
+
+
+NORMALISATIONS = {
+    "LayerNorm": """m = ReduceMean(x, last)  d = Sub(x, m)  q = Pow(d, two)  v = ReduceMean(q, last)
+        e = Add(v, eps)  s = Sqrt(e)  n = Div(d, s)  k = Mul(n, g)  y = Add(k, b)""",
+    "RMSNorm": """q = Pow(x, two)  v = ReduceMean(q, last)  e = Add(v, eps)  s = Sqrt(e)
+        r = Reciprocal(s)  n = Mul(x, r)  y = Mul(g, n)""",
+    "Softmax": """m = ReduceMax(x, last)  d = Sub(x, m)  e = Exp(d)  s = ReduceSum(e, last)
+        y = Div(e, s)""",
+}
+
+
+@pytest.mark.parametrize("name", NORMALISATIONS)
+@pytest.mark.parametrize("axis", [-1, 1])
+def test_only_a_last_axis_normalisation_is_left_whole(name, axis):
+    result = rewritten(
+        f"(float[2,3,4] a) => (y) {{ p = MatMul(a, w) x = Add(p, a) {NORMALISATIONS[name]} }}",
+        w=(4, 4),
+        g=(4,),
+        b=(4,),
+        two=2.0,
+        eps=1e-5,
+        last=ints(axis),
+    )
+    if axis == -1:
+        assert result.report.fused == {"MatMul + residual": 1}
+        assert len(result.report.left_alone) == NORMALISATIONS[name].count("Reduce")
+    else:
+        assert all(op.startswith("Fused") for op in op_types(result.model))
+
+
+def test_float_math_on_sizes_stays_with_onnx_runtime():
+    result = rewritten(
+        """(float[N,L] x) => (y) {
+            s = Shape<start=1>(x)  f = Cast<to=1>(s)  root = Sqrt(f)  r = Relu(x)  y = Div(r, root)
+        }"""
+    )
+    assert result.report.fused == {"ReLU": 1}
+
+
+def test_float_math_that_only_makes_sizes_stays_with_onnx_runtime():
+    result = rewritten(
+        """(float[1,1,2,2] x, float[4] zoom) => (float[?,?,?,?] y) {
+            a = Abs(zoom)  s = Max(a, one)  y = Resize(x, , s)
+        }""",
+        one=1.0,
+        feeds=[{"x": np.ones((1, 1, 2, 2), np.float32), "zoom": np.float32([1, 1, -2, 3])}],
+    )
+    assert not result.report.fused
+
+
+def test_a_tensor_reshaped_by_computed_sizes_is_not_a_size():
+    result = rewritten(
+        "(float[N,4] x, float[M,2] like) => (y) { s = Shape(like) r = Reshape(x, s) y = Relu(r) }",
+        feeds=[{"x": np.ones((1, 4), np.float32), "like": np.ones((2, 2), np.float32)}],
+    )
+    assert result.report.fused == {"ReLU": 1}
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "i = Cast<to=7>(p) y = Cast<to=1>(i)",
+        "y = Cast<to=11>(p)",
+        "a = Pow(p, x) y = IsInf(a)",
+    ],
+)
+def test_steps_that_float32_cannot_express_stay_outside(nodes):
+    result = rewritten(f"(float[4,4] x) => (y) {{ p = MatMul(x, w) {nodes} }}", w=(4, 4))
+    assert result.report.fused == {"MatMul": 1}
