@@ -60,7 +60,9 @@ def call(
     )
     written = written or [_allocate(tensor, inputs[0].device) for tensor in loaded.plan.outputs]
     loaded.run(inputs, written)
-    results = [t if t is w else t.copy_(w) for t, w in zip(targets or written, written, strict=True)]
+    results = [
+        t if t is w else t.copy_(w) for t, w in zip(targets or written, written, strict=True)
+    ]
     return results[0] if len(results) == 1 else tuple(results)
 
 

@@ -80,7 +80,9 @@ def profile(nodes: Sequence[tuple[str, Call]]) -> list[NodeProfile]:
             for tensors in (plan.inputs[:2], plan.outputs)
         )
         shapes, choice = f"{inputs} -> {outputs}", plan.choice or ""
-        profiles.append(NodeProfile(name, call.op.name, shapes, choice, seconds, plan.flops, traffic))
+        profiles.append(
+            NodeProfile(name, call.op.name, shapes, choice, seconds, plan.flops, traffic)
+        )
     return profiles
 
 

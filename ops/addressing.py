@@ -102,7 +102,7 @@ def release_successor(mode: Mode) -> None:
 
 
 @triton.jit
-def offsets(index: tl.tensor, axes: Axes) -> tl.tensor:
+def offsets(index: tl.tensor, axes: "Axes") -> tl.tensor:
     total = tl.zeros_like(index)
     for i in tl.static_range(len(axes)):
         if i == len(axes) - 1:

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from .addressing import Mode, await_inputs, launch, release_successor, widen
+from .depthwise import launch_depthwise, suits_depthwise
 from .elementwise import fused_tail, repacked
 from .epilogue import Epilogue, Result, load_operands, store_result
 from .matmul import launch_matmul
@@ -112,7 +113,7 @@ def _conv(
     epilogue: Epilogue,
     extent: _Extent,
     arithmetic: Arithmetic,
-    weights: tuple[Prefetch, ...],
+    weights: "tuple[Prefetch, ...]",
     tile: Tile,
     mode: Mode,
     WHOLE_BLOCKS: tl.constexpr,
@@ -158,11 +159,11 @@ def _conv(
     w_zero = load_zero(arithmetic.b_zero, w.pointer, rows, cols, row_mask, col_mask)
     sums = zero_sums(arithmetic, tile.m, tile.n)
     for step in range(steps):
-        start = (split * steps + step) * tile.k
-        k = start + tl.arange(0, tile.k)
+        block = split * steps + step
+        k = block * tile.k + tl.arange(0, tile.k)
         if WHOLE_BLOCKS:  # A block stays within one tap, so the tap arithmetic is scalar.
-            tap = start // extent.channels + tl.zeros((1,), tl.int32)
-            channel = start % extent.channels + tl.arange(0, tile.k)
+            tap = block // (extent.channels // tile.k) + tl.zeros((tile.k,), tl.int32)
+            channel = block % (extent.channels // tile.k) * tile.k + tl.arange(0, tile.k)
         else:
             tap, channel = k // extent.channels, k % extent.channels
         tap_y, tap_x = tap // taps_x, tap % taps_x
@@ -203,12 +204,19 @@ def conv(
     channels_last = (0, *range(2, x.ndim), 1)
     with fused_tail(plan, shape, tail, result_dtype(x, w, tail)) as result:
         result = result.view(*channels_last)
-        x_zero, w_zero = (p and p.view(*channels_last) for p in zero_points_of(plan, zero_points, shape))
+        x_zero, w_zero = (
+            p and p.view(*channels_last) for p in zero_points_of(plan, zero_points, shape)
+        )
         if group == 1 and all(window.taps == 1 and not window.overhangs for window in windows):
-            steps = (stride * window.stride for stride, window in zip(x.strides[2:], windows, strict=True))
+            steps = (
+                stride * window.stride
+                for stride, window in zip(x.strides[2:], windows, strict=True)
+            )
             pixels = replace(x, shape=(*x.shape[:2], *shape[2:]), strides=(*x.strides[:2], *steps))
             matrix = replace(w, shape=w.shape[1::-1], strides=w.strides[1::-1])
             launch_matmul(plan, pixels.view(*channels_last), matrix, result, (x_zero, w_zero))
+        elif suits_depthwise(x, w, windows):
+            launch_depthwise(plan, x, w, windows, result)
         else:
             walks = [_forward(window) for window in windows]
             _launch_conv(plan, x, w.split(0, group), walks, result, (x_zero, w_zero))

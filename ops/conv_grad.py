@@ -119,7 +119,8 @@ def conv_grad_weight(
     tile = plan.choose(tile_candidates(product, plan.device))
     if tile.repack:
         x, dy = (
-            t if t.loads_wide_along(1) else repacked(plan, t, (0, 2, 3, 1), t.dtype) for t in (x, dy)
+            t if t.loads_wide_along(1) else repacked(plan, t, (0, 2, 3, 1), t.dtype)
+            for t in (x, dy)
         )
     with summed_in_parts(plan, Result(dw.view(0, 2, 3, 1)), tile.splits) as part:
         launch(

@@ -108,7 +108,7 @@ def _apply(PRIMITIVE: tl.constexpr, a: tl.tensor, b: tl.tensor, c: tl.tensor) ->
 
 
 @triton.jit
-def evaluate(code: Code, given: tuple[tl.tensor, ...]) -> tl.tensor:
+def evaluate(code: "Code", given: "tuple[tl.tensor, ...]") -> tl.tensor:
     """Run `code` on the values it numbers first. The loop unrolls into straight-line code."""
     values = ()
     for i in tl.static_range(len(given)):
@@ -129,7 +129,7 @@ def evaluate(code: Code, given: tuple[tl.tensor, ...]) -> tl.tensor:
 
 @triton.jit
 def load_operands(
-    operands: tuple[Operand, ...],
+    operands: "tuple[Operand, ...]",
     rows: tl.tensor,
     cols: tl.tensor,
     row_mask: tl.tensor,
@@ -144,7 +144,7 @@ def load_operands(
 @triton.jit
 def store_result(
     epilogue: Epilogue,
-    given: tuple[tl.tensor, ...],
+    given: "tuple[tl.tensor, ...]",
     rows: tl.tensor,
     cols: tl.tensor,
     mask: tl.tensor,

@@ -62,7 +62,7 @@ def _matmul(
     epilogue: Epilogue,
     extent: _Extent,
     arithmetic: Arithmetic,
-    weights: tuple[Prefetch, ...],
+    weights: "tuple[Prefetch, ...]",
     tile: Tile,
     mode: Mode,
 ) -> None:
@@ -119,11 +119,15 @@ def matmul(
     as_matrices = (*range(len(batch)), rows, cols)
     a, b = a if a.ndim > 1 else a.view(None, 0), b if b.ndim > 1 else b.view(0, None)
     with fused_tail(plan, shape, tail, dtype) as result:
-        a_zero, b_zero = (p and p.view(*as_matrices) for p in zero_points_of(plan, zero_points, shape))
+        a_zero, b_zero = (
+            p and p.view(*as_matrices) for p in zero_points_of(plan, zero_points, shape)
+        )
         launch_matmul(plan, a, b, result.view(*as_matrices), (a_zero, b_zero))
 
 
-def launch_matmul(plan: Plan, a: Tensor, b: Tensor, result: Result, zero_points: ZeroPoints) -> None:
+def launch_matmul(
+    plan: Plan, a: Tensor, b: Tensor, result: Result, zero_points: ZeroPoints
+) -> None:
     """Multiply `a` of [..., M, K] by `b` of [..., K, N] into `result`."""
     *outer, n = result.output.shape
     # Batch axes along which B repeats are just more rows of A, which fills tiles better.
@@ -142,7 +146,9 @@ def launch_matmul(plan: Plan, a: Tensor, b: Tensor, result: Result, zero_points:
     k = a.shape[-1]
     a, b = a.broadcast_to((*outer, k)), b.broadcast_to((*outer[:-1], k, n))
     a_factor, b_factor = (
-        _Factor(t, axes_of(t.shape[:batch_axes], t.strides[:batch_axes]), outer_axes, t.strides[along])
+        _Factor(
+            t, axes_of(t.shape[:batch_axes], t.strides[:batch_axes]), outer_axes, t.strides[along]
+        )
         for t, outer_axes, along in (
             (a, axes_of(a.shape[batch_axes:-1], a.strides[batch_axes:-1]), -1),
             (b, axes_of(b.shape[-1:], b.strides[-1:]), -2),

@@ -126,7 +126,9 @@ class Plan:
             )
         sizes = [int(size) for size in ([grid] if isinstance(grid, int) else grid)]
         x, y, z, *extra = sizes + [1] * (3 - len(sizes))
-        if extra or not all(0 <= n <= most for n, most in zip((x, y, z), _GRID_LIMITS, strict=True)):
+        if extra or not all(
+            0 <= n <= most for n, most in zip((x, y, z), _GRID_LIMITS, strict=True)
+        ):
             raise ValueError(f"the grid {sizes} is outside CUDA's limits of {list(_GRID_LIMITS)}")
         options = {name: kwargs.pop(name) for name in [*kwargs] if name not in kernel.arg_names}
         try:

@@ -42,8 +42,8 @@ class Block(NamedTuple):
 
 @triton.jit
 def _reduce(
-    head: Code,
-    inputs: tuple[Operand, ...],
+    head: "Code",
+    inputs: "tuple[Operand, ...]",
     epilogue: Epilogue,
     extent: _Extent,
     mode: Mode,
@@ -99,7 +99,9 @@ def reduce(
     kept_shape = tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
     with fused_tail(plan, kept_shape, tail) as result:
         code = Code(head.lower(anchored=False) if head else ())
-        launch_reduce(plan, kind, [t.broadcast_to(shape) for t in sources], result, code, tuned=True)
+        launch_reduce(
+            plan, kind, [t.broadcast_to(shape) for t in sources], result, code, tuned=True
+        )
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import inspect
 import pkgutil
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
@@ -41,11 +41,14 @@ class Op:
     def attributes(self) -> dict[str, inspect.Parameter]:
         return {n: p for n, p in self.signature.parameters.items() if p.kind is p.KEYWORD_ONLY}
 
-    def check_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The planner's keyword arguments, converted to the types that it declares."""
-        for name in given.keys() - self.attributes.keys():
+    def check_attribute_names(self, names: Iterable[str]) -> None:
+        for name in sorted(set(names) - self.attributes.keys()):
             known = ", ".join(self.attributes) or "none"
             raise ValueError(f"{self.name} has no attribute {name!r}; its attributes: {known}")
+
+    def check_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The planner's keyword arguments, converted to the types that it declares."""
+        self.check_attribute_names(given)
         for name, parameter in self.attributes.items():
             if name not in given and parameter.default is parameter.empty:
                 raise ValueError(
@@ -108,7 +111,9 @@ def register_op(name: Any = None, *, domain: str = DOMAIN) -> Any:
 
     def register(planner: Planner) -> Planner:
         if hasattr(planner, "arg_names"):
-            raise TypeError("register_op decorates a planner that launches a kernel, not the kernel")
+            raise TypeError(
+                "register_op decorates a planner that launches a kernel, not the kernel"
+            )
         op = Op(domain, name or planner.__name__, planner)
         if domain in ("", "ai.onnx"):
             raise ValueError("the standard ONNX domain is closed: choose another for your op")

@@ -93,11 +93,15 @@ def prefetch_of(plan: Plan, weight: Tensor) -> tuple[Prefetch, ...]:
 
 
 @triton.jit
-def prefetch(regions: tuple[Prefetch, ...], THREADS: tl.constexpr) -> None:
+def prefetch(regions: "tuple[Prefetch, ...]", THREADS: tl.constexpr) -> None:
     for i in tl.static_range(len(regions)):
         chunk = THREADS * regions[i].line
-        for start in range(tl.program_id(0) * chunk, regions[i].elements, tl.num_programs(0) * chunk):
-            at = tl.minimum(start + tl.arange(0, THREADS) * regions[i].line, regions[i].elements - 1)
+        for start in range(
+            tl.program_id(0) * chunk, regions[i].elements, tl.num_programs(0) * chunk
+        ):
+            at = tl.minimum(
+                start + tl.arange(0, THREADS) * regions[i].line, regions[i].elements - 1
+            )
             tl.inline_asm_elementwise(
                 "prefetch.global.L2 [$1];",
                 "=r,l",
@@ -109,14 +113,14 @@ def prefetch(regions: tuple[Prefetch, ...], THREADS: tl.constexpr) -> None:
 
 
 @triton.jit
-def zero_sums(arithmetic: Arithmetic, M: tl.constexpr, N: tl.constexpr) -> Sums:
+def zero_sums(arithmetic: Arithmetic, M: tl.constexpr, N: tl.constexpr) -> "Sums":
     products = tl.zeros((M, N), tl.int32 if arithmetic.integer else tl.float32)
     return products, tl.zeros((M, 1), tl.int32), tl.zeros((1, N), tl.int32)
 
 
 @triton.jit
 def load_zero(
-    point: tuple[Operand, ...],
+    point: "tuple[Operand, ...]",
     pointer: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
@@ -148,7 +152,7 @@ def _round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def multiply_add(sums: Sums, a: tl.tensor, b: tl.tensor, arithmetic: Arithmetic) -> Sums:
+def multiply_add(sums: "Sums", a: tl.tensor, b: tl.tensor, arithmetic: Arithmetic) -> "Sums":
     products, a_sums, b_sums = sums
     if arithmetic.integer:
         a, b = _signed(a), _signed(b)
@@ -170,7 +174,7 @@ def multiply_add(sums: Sums, a: tl.tensor, b: tl.tensor, arithmetic: Arithmetic)
 
 @triton.jit
 def total(
-    sums: Sums, a_zero: tl.tensor, b_zero: tl.tensor, depth: tl.tensor, arithmetic: Arithmetic
+    sums: "Sums", a_zero: tl.tensor, b_zero: tl.tensor, depth: tl.tensor, arithmetic: Arithmetic
 ) -> tl.tensor:
     """The sum of (a - a_zero) * (b - b_zero) over `depth` terms, masked ones included."""
     products, a_sums, b_sums = sums

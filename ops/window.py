@@ -28,7 +28,9 @@ class Window(NamedTuple):
     @property
     def overhangs(self) -> bool:
         """Whether some tap falls outside the input."""
-        return self.pad > 0 or (self.positions - 1) * self.stride - self.pad + self.reach > self.size
+        return (
+            self.pad > 0 or (self.positions - 1) * self.stride - self.pad + self.reach > self.size
+        )
 
 
 UNIT = Window(size=1, positions=1, taps=1, stride=1, dilation=1, pad=0, pad_end=0)
@@ -78,7 +80,9 @@ def slide_transposed(
         output_shape = output_shape[2:]
     wanted = None if output_shape is None else _per_axis("output_shape", output_shape, rank, 1)
     windows = []
-    for axis, window in enumerate(_unplaced(sizes, kernel_shape, strides, dilations, pads, auto_pad)):
+    for axis, window in enumerate(
+        _unplaced(sizes, kernel_shape, strides, dilations, pads, auto_pad)
+    ):
         full = (sizes[axis] - 1) * window.stride + window.reach + extras[axis]
         if wanted or auto_pad.startswith("SAME"):
             target = wanted[axis] if wanted else sizes[axis] * window.stride
@@ -100,7 +104,9 @@ def _unplaced(
 ) -> list[Window]:
     rank = len(sizes)
     if rank not in (1, 2):
-        raise ValueError(f"the input has {max(rank, 0)} spatial axes, and only 1 or 2 are supported")
+        raise ValueError(
+            f"the input has {max(rank, 0)} spatial axes, and only 1 or 2 are supported"
+        )
     taps = _per_axis("kernel_shape", kernel_shape, rank, least=1)
     strides = _per_axis("strides", strides, rank, least=1)
     dilations = _per_axis("dilations", dilations, rank, least=1)

@@ -60,6 +60,7 @@ constexpr int kUseTf32Resource = 10011;
   X(93, ReleaseStatus, void, Status*)                                                              \
   X(98, ReleaseTypeInfo, void, TypeInfo*)                                                          \
   X(99, ReleaseTensorTypeAndShapeInfo, void, ShapeInfo*)                                           \
+  X(130, AddSessionConfigEntry, Status*, SessionOptions*, const char*, const char*)                \
   X(132, ReleaseAllocator, void, Allocator*)                                                       \
   X(162, KernelInfoGetAttributeArray_float, Status*, const KernelInfo*, const char*, float*,       \
     size_t*)                                                                                       \
@@ -73,6 +74,7 @@ constexpr int kUseTf32Resource = 10011;
   X(233, KernelInfo_GetOutputName, Status*, const KernelInfo*, size_t, char*, size_t*)             \
   X(234, KernelInfo_GetInputTypeInfo, Status*, const KernelInfo*, size_t, TypeInfo**)              \
   X(235, KernelInfo_GetOutputTypeInfo, Status*, const KernelInfo*, size_t, TypeInfo**)             \
+  X(238, GetSessionConfigEntry, Status*, const SessionOptions*, const char*, char*, size_t*)       \
   X(244, KernelInfo_GetNodeName, Status*, const KernelInfo*, char*, size_t*)                       \
   X(245, KernelInfo_GetLogger, Status*, const KernelInfo*, const Logger**)                         \
   X(249, KernelInfoGetConstantInput_tensor, Status*, const KernelInfo*, size_t, int*,              \

@@ -84,6 +84,23 @@ const Registration& registration_for(const std::string& listing) {
   return known.emplace(listing, read_registration(listing)).first->second;
 }
 
+// ORT rejects a domain that is added twice, so the options are marked with what they were given.
+// Returns false if they have this registration already.
+bool claim(ort::SessionOptions* options, const Registration& registration) {
+  constexpr char kKey[] = "ort_triton.registration";
+  const std::string mark = std::to_string(reinterpret_cast<uintptr_t>(&registration));
+  char existing[32];
+  size_t size = sizeof existing;
+  if (!ort::succeeded(ort::GetSessionConfigEntry(options, kKey, existing, &size))) {
+    ort::check(ort::AddSessionConfigEntry(options, kKey, mark.c_str()));
+    return true;
+  }
+  if (mark == existing) return false;
+  throw std::runtime_error(
+      "these SessionOptions were given the library before the latest op was registered: "
+      "create new SessionOptions");
+}
+
 }  // namespace
 
 ORT_TRITON_EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options,
@@ -91,7 +108,9 @@ ORT_TRITON_EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options,
   ort::api = base->GetApi(ort::kApiVersion);
   if (!ort::api) return nullptr;  // Too old to take even an error. ORT has printed why.
   return ort::guarded("ort-triton", [&] {
-    for (const auto& [name, domain] : registration_for(host::ask(host::kListOps, {})).domains) {
+    const Registration& registration = registration_for(host::ask(host::kListOps, {}));
+    if (!claim(options, registration)) return;
+    for (const auto& [name, domain] : registration.domains) {
       ort::check(ort::AddCustomOpDomain(options, domain));
     }
   });

@@ -1,0 +1,102 @@
+"""The `ort-triton` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from .models.commands import add_commands
+from .models.feeds import add_shape_arguments, describe_shapes, random_feeds
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return args.run(args)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        # ORT's exceptions share no base class.
+        from_ort = type(error).__module__.startswith("onnxruntime")
+        if not from_ort and not isinstance(error, ValueError | OSError | RuntimeError):
+            raise
+        print(f"ort-triton: {str(error).strip()}", file=sys.stderr)
+        return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "ort-triton", description="Run ONNX models on fused Triton kernels inside ONNX Runtime."
+    )
+    version = importlib.metadata.version("ort-triton")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    rewrite = commands.add_parser("rewrite", help="fuse a model's nodes and save the result")
+    _add_model_arguments(rewrite)
+    rewrite.add_argument("-o", "--output", type=Path, help="default: MODEL.triton.onnx")
+    rewrite.set_defaults(run=_rewrite)
+
+    tune = commands.add_parser("tune", help="find and cache the fastest kernels for this GPU")
+    _add_model_arguments(tune)
+    add_shape_arguments(tune)
+    tune.set_defaults(run=_tune)
+
+    add_commands(commands)
+    return parser
+
+
+def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="an .onnx file")
+    parser.add_argument("--precision", choices=["fp16"], help="compute an fp32 model in fp16")
+    parser.add_argument(
+        "--initializers-as-constants",
+        action="store_true",
+        help="treat initializers that are listed as inputs as constants",
+    )
+
+
+def _rewrite(args: argparse.Namespace) -> int:
+    from .graph_rewrites import rewrite_model
+
+    output = args.output or args.model.with_name(f"{args.model.stem}.triton.onnx")
+    result = rewrite_model(
+        args.model,
+        output,
+        precision=args.precision,
+        initializers_as_constants=args.initializers_as_constants,
+    )
+    print(f"{result.report}\nWrote {output}")
+    return 0
+
+
+def _tune(args: argparse.Namespace) -> int:
+    from . import ep
+    from .ep import cache
+    from .session import InferenceSession
+
+    if ep.execution_mode() is not ep.Mode.CUDA:
+        raise RuntimeError("tuning times kernels on an NVIDIA GPU, and this process has none")
+    started = time.perf_counter()
+    session = InferenceSession(
+        args.model,
+        precision=args.precision,
+        initializers_as_constants=args.initializers_as_constants,
+    )
+    for batch in dict.fromkeys(args.batch):
+        feeds = random_feeds(session, args.dim, batch, args.shape)
+        with ep.record_nodes() as nodes:
+            session.run(None, feeds)
+        results = ep.tune(nodes)
+        before = sum(result.default_seconds for result in results) * 1e6
+        after = sum(result.seconds for result in results) * 1e6
+        print(
+            f"{describe_shapes(feeds)}: {len(results)} distinct nodes tuned, "
+            f"from {before:.0f} us to {after:.0f} us in all"
+        )
+    print(f"Took {time.perf_counter() - started:.0f} s. The winners are in {cache.folder()}")
+    return 0

@@ -1,0 +1,121 @@
+"""An ONNX Runtime session that rewrites its model and loads the library by itself."""
+
+from __future__ import annotations
+
+import functools
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+from .ep import Mode, execution_mode, get_library_path, preload_cuda_libraries
+from .ep.runtime import CUDA_PROVIDER
+from .graph_rewrites import Report, load_model, rewrite_model
+from .graph_rewrites.model_files import ModelSource
+from .graph_rewrites.saving import needs_external_data
+from .ops.node_format import CONFIG_ATTRIBUTE, DOMAIN
+from .ops.registry import find_op, registered_ops
+
+_CPU_PROVIDER = "CPUExecutionProvider"
+
+Provider = str | tuple[str, Mapping[str, Any]]
+
+
+class InferenceSession(ort.InferenceSession):
+    """Takes the arguments of `onnxruntime.InferenceSession`, and those of `rewrite_model`.
+
+    A model that is not yet rewritten is rewritten first. If a GPU is present but the CUDA
+    provider does not load, this raises. With no GPU it warns, and the nodes' bodies run.
+    """
+
+    report: Report | None
+    """What the rewrite did, or None if the model needed none."""
+
+    def __init__(
+        self,
+        path_or_bytes: ModelSource,
+        sess_options: ort.SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        precision: str | None = None,
+        initializers_as_constants: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        mode = execution_mode()
+        names = [p if isinstance(p, str) else p[0] for p in providers or [CUDA_PROVIDER]]
+        if mode is Mode.CUDA and CUDA_PROVIDER not in names:
+            mode = Mode.BODIES  # The caller asked for the CPU.
+        elif mode is not Mode.CUDA and CUDA_PROVIDER in names:
+            _say_once(f"ort-triton is not using a GPU. It runs {mode.value}.")
+            providers, provider_options = [_CPU_PROVIDER], None
+
+        model, source, self.report = load_model(path_or_bytes), path_or_bytes, None
+        _check_custom_nodes(model, mode)
+        if precision or initializers_as_constants or not _is_rewritten(model):
+            path = None
+            if needs_external_data(model):
+                self._folder = tempfile.TemporaryDirectory(prefix="ort-triton-")
+                path = Path(self._folder.name, "model.onnx")
+            result = rewrite_model(
+                source,
+                path,
+                precision=precision,
+                initializers_as_constants=initializers_as_constants,
+            )
+            source, self.report = path or result.model, result.report
+        del model
+        if isinstance(source, onnx.ModelProto):
+            source = source.SerializeToString()
+
+        options = sess_options or ort.SessionOptions()
+        if mode is not Mode.BODIES:
+            preload_cuda_libraries()
+            options.register_custom_ops_library(get_library_path())
+        source = source if isinstance(source, bytes) else os.fspath(source)
+        # ORT's fallback would retry on the CPU after any error, with only a printed notice.
+        kwargs["enable_fallback"] = 0
+        super().__init__(source, options, providers or names, provider_options, **kwargs)
+        if mode is Mode.CUDA and CUDA_PROVIDER not in self.get_providers():
+            raise RuntimeError(
+                "a GPU is present, but ONNX Runtime could not load its CUDA provider (its own "
+                "message is above). It needs the CUDA and cuDNN versions that it was built for"
+            )
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _is_rewritten(model: ir.Model) -> bool:
+    return any(node.domain == DOMAIN and node.op_type.startswith("Fused") for node in model.graph)
+
+
+def _check_custom_nodes(model: ir.Model, mode: Mode) -> None:
+    """Report what ORT would report obscurely or, for a misspelt attribute, not at all."""
+    for node in model.graph.all_nodes():
+        if not node.domain or node.op_identifier() in model.functions:
+            continue
+        if node.domain != DOMAIN and (node.domain, node.op_type) not in registered_ops():
+            continue
+        try:
+            op = find_op(node.op_type, node.domain)
+            if mode is Mode.BODIES:
+                raise ValueError(
+                    "it has no standard ONNX body, so it needs a GPU or TRITON_INTERPRET=1"
+                )
+            op.check_attribute_names(node.attributes.keys() - {CONFIG_ATTRIBUTE})
+            for output in node.outputs:
+                if output.dtype is None:
+                    raise ValueError(
+                        f"its output {output.name!r} has no type: add a value_info for it"
+                    )
+        except ValueError as error:
+            raise ValueError(f"{node.op_type} node {node.name or ''!r}: {error}") from None

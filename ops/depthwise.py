@@ -1,0 +1,144 @@
+"""Depthwise convolution, which has no matrix product for tensor cores to do.
+
+Each thread takes a few channels of a column of outputs. It loads every input row of that column
+once for each horizontal tap, and adds it to all the outputs whose windows contain it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .addressing import Mode, await_inputs, launch, widen
+from .epilogue import Epilogue, Result, finish
+from .plan import Plan
+from .sizes import Dynamic, ceil_div
+from .tensor import Tensor
+from .window import UNIT, Window
+
+
+class _Strided(NamedTuple):
+    pointer: Tensor
+    outer: int
+    channel: int
+    down: int
+    across: int
+
+
+class Column(NamedTuple):
+    height: int
+    """Outputs in a thread's column."""
+    channels: int
+    """For each thread."""
+    warps: int
+
+
+@triton.constexpr_function
+def _tap_between(row: int, output: int, stride: int, dilation: int, taps: int) -> int:
+    """The tap through which `output` reads input `row`, or -1."""
+    tap, between = divmod(row - output * stride, dilation)
+    return tap if 0 <= tap < taps and not between else -1
+
+
+@triton.jit
+def _depthwise(
+    x: _Strided,
+    w: _Strided,
+    down: Window,
+    across: Window,
+    epilogue: Epilogue,
+    images: tl.tensor,
+    mode: Mode,
+    CHANNELS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    ROWS_READ: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    index = widen(tl.program_id(0), mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    channel, pixel = index % CHANNELS, index // CHANNELS
+    out_x, band = pixel % across.positions, pixel // across.positions
+    bands = (down.positions + HEIGHT - 1) // HEIGHT
+    out_y, image = band % bands * HEIGHT, band // bands
+    top = out_y * down.stride - down.pad
+    corner = x.pointer + image * x.outer + channel * x.channel + top * x.down
+
+    sums = ()
+    for _ in tl.static_range(HEIGHT):
+        sums = sums + (tl.zeros((1, BLOCK), tl.float32),)
+    await_inputs(mode)
+    for tap_x in range(across.taps):
+        at_x = out_x * across.stride - across.pad + tap_x * across.dilation
+        inside = (image < images) & (at_x >= 0) & (at_x < across.size)
+        weights = ()
+        for tap_y in tl.static_range(down.taps):
+            weight = tl.load(w.pointer + channel * w.outer + tap_y * w.down + tap_x * w.across)
+            weights = weights + (weight.to(tl.float32),)
+        for row in tl.static_range(ROWS_READ):
+            mask = inside & (top + row >= 0) & (top + row < down.size)
+            value = tl.load(corner + at_x * x.across + row * x.down, mask, other=0)
+            value = value.to(w.pointer.dtype.element_ty).to(tl.float32)
+            updated = ()
+            for i in tl.static_range(HEIGHT):
+                updated = updated + (_add_tap(sums[i], value, weights, row, i, down),)
+            sums = updated
+
+    for i in tl.static_range(HEIGHT):
+        pixel = (image * down.positions + out_y + i) * across.positions + out_x
+        exists = (image < images) & (out_y + i < down.positions)
+        finish(epilogue, sums[i], pixel, channel, exists, channel >= 0)
+
+
+@triton.jit
+def _add_tap(
+    total: tl.tensor,
+    value: tl.tensor,
+    weights: "tuple[tl.tensor, ...]",
+    ROW: tl.constexpr,
+    OUTPUT: tl.constexpr,
+    down: Window,
+) -> tl.tensor:
+    tap: tl.constexpr = _tap_between(ROW, OUTPUT, down.stride, down.dilation, down.taps)
+    if tap >= 0:
+        total += value * weights[tap]
+    return total
+
+
+def suits_depthwise(x: Tensor, w: Tensor, windows: Sequence[Window]) -> bool:
+    """One filter for each channel, with few enough rows to unroll."""
+    rows = windows[0].reach if len(windows) == 2 else 1
+    return w.shape[:2] == (x.shape[1], 1) and w.dtype.kind not in "iu" and rows <= 15
+
+
+def launch_depthwise(
+    plan: Plan, x: Tensor, w: Tensor, windows: Sequence[Window], result: Result
+) -> None:
+    """`result` is channels-last."""
+    if len(windows) == 1:
+        x, w, windows = x.view(0, 1, None, 2), w.view(0, 1, None, 2), (UNIT, *windows)
+    down, across = windows[0]._replace(taps=int(windows[0].taps)), windows[1]
+    column = plan.choose(column_candidates(plan, result.output.size, down))
+    block = 32 * column.warps * column.channels
+    bands = ceil_div(down.positions, column.height)
+    launch(
+        plan,
+        _depthwise,
+        ceil_div(x.shape[0] * bands * across.positions * x.shape[1], block),
+        _Strided(x, *x.strides),
+        _Strided(w, *w.strides),
+        down,
+        across,
+        result.epilogue(result.output.ndim - 1),
+        Dynamic(x.shape[0]),
+        CHANNELS=x.shape[1],
+        HEIGHT=column.height,
+        ROWS_READ=(column.height - 1) * down.stride + down.reach,
+        BLOCK=block,
+        num_warps=column.warps,
+    )
+
+
+def column_candidates(plan: Plan, outputs: int, down: Window) -> list[Column]:
+    return [Column(h, c, 4) for h in (4, 1, 2, 7) for c in (4, 8, 2)]
