@@ -275,7 +275,7 @@ def anchor_for(node: ir.Node) -> Anchor:
     if schema is None:
         raise Refusal("the model's opset does not have it")
     for name, attribute in node.attributes.items():
-        expected = schema.attributes.get(name)
-        is_valid = expected is not None and expected.type.name == attribute.type.name
+        given_type = getattr(schema.AttrType, attribute.type.name, None)
+        is_valid = name in schema.attributes and schema.attributes[name].type == given_type
         _require(is_valid, f"attribute {name!r} is invalid")
     return ANCHORS[node.op_type](node)
