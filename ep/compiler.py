@@ -15,6 +15,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from subprocess import DEVNULL, PIPE
 
 from tqdm import tqdm
 
@@ -84,13 +85,12 @@ def _compile_on(worker: subprocess.Popen[bytes], variant: Variant) -> Binary:
 
 @contextlib.contextmanager
 def _workers(count: int) -> Iterator[queue.SimpleQueue[subprocess.Popen[bytes]]]:
-    command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    script = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+    command = [sys.executable, "-P", "-c", script, *map(str, sys.path)]
     idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
     with contextlib.ExitStack() as stack:
         for _ in range(count):
-            pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
-            worker = subprocess.Popen(command, -1, None, pipe, pipe, quiet, env=environment)
+            worker = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
             stack.enter_context(contextlib.suppress(BrokenPipeError))
             stack.enter_context(worker)
             stack.callback(worker.kill)
