@@ -48,7 +48,7 @@ def save_model(model: ir.Model, path: Path) -> onnx.ModelProto:
         if needs_external_data(model):
             _move_weights_out(model, path, undo)
         proto = to_proto(model)
-        _write_atomically(path, [proto.SerializeToString()])
+        _write_atomically(path, _encode(proto))
         undo.pop_all()
     return proto
 
@@ -67,6 +67,38 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
             tensor.name = slot.name
             ir.serde.serialize_tensor_into(slot, tensor)
     return proto
+
+
+def _encode(proto: onnx.ModelProto) -> Iterator[bytes]:
+    """The bytes of `SerializeToString`, a weight at a time: at once it takes two more copies."""
+    model_head, model_tail = _encode_around(proto, proto.GRAPH_FIELD_NUMBER)
+    graph = proto.graph
+    graph_head, graph_tail = _encode_around(graph, graph.INITIALIZER_FIELD_NUMBER)
+    sizes = [tensor.ByteSize() for tensor in graph.initializer]
+    headers = [_field_header(graph.INITIALIZER_FIELD_NUMBER, size) for size in sizes]
+    graph_size = sum(map(len, (graph_head, *headers, graph_tail))) + sum(sizes)
+
+    yield model_head + _field_header(proto.GRAPH_FIELD_NUMBER, graph_size) + graph_head
+    for header, tensor in zip(headers, graph.initializer, strict=True):
+        yield header
+        yield tensor.SerializeToString()
+    yield graph_tail + model_tail
+
+
+def _encode_around(message: onnx.ModelProto | onnx.GraphProto, number: int) -> tuple[bytes, bytes]:
+    """The fields that come before the given one, and those that come after."""
+    before = {field.name: value for field, value in message.ListFields() if field.number < number}
+    after = {field.name: value for field, value in message.ListFields() if field.number > number}
+    return type(message)(**before).SerializeToString(), type(message)(**after).SerializeToString()
+
+
+def _field_header(number: int, size: int) -> bytes:
+    """Protobuf's tag for a nested message, then its size in groups of seven bits."""
+    header = bytearray([number << 3 | 2])
+    while size >= 0x80:
+        header.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*header, size])
 
 
 def _initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
