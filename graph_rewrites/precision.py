@@ -6,18 +6,21 @@ that stay in fp32 read what they always did. Converted readers skip that Cast, a
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
+from ..ops.node_format import CONFIG_ATTRIBUTE, DOMAIN
 from .report import Report
 from .rounding import overflows, rounded, underflows
 from .shape_inference import schema_of
 from .values import (
     WEIGHTED,
     add_constant,
+    attribute_of,
     constant_of,
     discard_unread,
     input_of,
@@ -71,6 +74,8 @@ def convert_to_fp16(model: ir.Model, report: Report) -> None:
     needs: dict[ir.Value, _Need] = {}
     halves: dict[ir.Value, ir.Value] = {}
     converted = kept = 0
+    if any(_is_fused(node) and _is_fp32(node.outputs[0]) for node in model.graph):
+        report.notes.append("Nodes that are already fused keep their precision.")
     for node in list(model.graph):
         if is_op(node, "Shape", "Size", "Cast") and (source := node.inputs[0]):
             half = halves.get(source)  # These take any type, so they need no Cast back to fp32.
@@ -81,7 +86,7 @@ def convert_to_fp16(model: ir.Model, report: Report) -> None:
         if not stays and _convert(node, halves):
             converted += 1
         elif need == _Need.RANGE or (stays and is_op(node, *WEIGHTED)):
-            kept += any(value.dtype == ir.DataType.FLOAT for value in node.outputs)
+            kept += not _is_fused(node) and any(map(_is_fp32, node.outputs))
     if converted:
         report.simplified["node converted to fp16"] += converted
     if kept:
@@ -90,12 +95,14 @@ def convert_to_fp16(model: ir.Model, report: Report) -> None:
 
 def _judge(node: ir.Node, needs: dict[ir.Value, _Need]) -> tuple[bool, _Need]:
     """Whether the node must stay in fp32, and what its outputs need."""
-    inputs = node.inputs[:1] if is_op(node, "Resize", "Upsample") else node.inputs
+    inputs = _data_inputs(node)
     read = (*inputs, *(value for inner in nested_nodes(node) for value in inner.inputs))
-    operands = [v for v in read if v and v.dtype == ir.DataType.FLOAT and v.const_value is None]
+    operands = [v for v in read if v and _is_fp32(v) and v.const_value is None]
     inherited = [needs.get(value, _Need.NONE) for value in operands]
     is_layer = is_op(node, *WEIGHTED, "Gather") and len(operands) < sum(map(_is_fp32, inputs))
 
+    if _is_fused(node):  # Its constants are out of sight.
+        return True, _Need.RANGE
     if any(overflows(array, _FP16) for array in _constants(node)):
         # A bound that is never reached makes nothing large.
         return True, max(inherited, default=_Need.NONE) if _is_loose_clip(node) else _Need.RANGE
@@ -107,6 +114,15 @@ def _judge(node: ir.Node, needs: dict[ir.Value, _Need]) -> tuple[bool, _Need]:
         is_applied = is_op(node, "Add", "Sub", "Mul", "Div") and _Need.NONE in inherited
         return True, _Need.NONE if is_applied or is_op(node, *_BOUNDED) else _Need.DIGITS
     return any(KEEP_FP32 in value.meta for value in node.outputs), _Need.NONE
+
+
+def _data_inputs(node: ir.Node) -> Sequence[ir.Value | None]:
+    """The scales and coordinates of a Resize stay in fp32, whatever its data is."""
+    return node.inputs[:1] if is_op(node, "Resize", "Upsample") else node.inputs
+
+
+def _is_fused(node: ir.Node) -> bool:
+    return node.domain == DOMAIN and CONFIG_ATTRIBUTE in node.attributes
 
 
 def _is_fp32(value: ir.Value | None) -> bool:
@@ -129,15 +145,12 @@ def _widens_range(node: ir.Node) -> bool:
 def _constants(node: ir.Node) -> Iterator[np.ndarray]:
     """The fp32 data that the node or its subgraphs use, defaults of overridable inputs included."""
     for user in (node, *nested_nodes(node)):
-        tensors = [value.const_value for value in user.inputs if value]
-        if "value" in user.attributes:
-            fill = user.attributes["value"].value
-            tensors.append(
-                ir.tensor(np.array(fill, np.float32)) if isinstance(fill, float) else fill
-            )
-        for tensor in tensors:
-            if getattr(tensor, "dtype", None) == ir.DataType.FLOAT and tensor is not None:
-                yield tensor.numpy()
+        sources = [value.const_value for value in user.inputs if value]
+        for source in (*sources, attribute_of(user, "value")):
+            if isinstance(source, float):
+                yield np.array(source)
+            elif isinstance(source, ir.Tensor) and source.dtype == ir.DataType.FLOAT:
+                yield source.numpy()
 
 
 def _has_tiny_constant(node: ir.Node) -> bool:
@@ -155,61 +168,44 @@ def _has_tiny_constant(node: ir.Node) -> bool:
 
 
 def _convert(node: ir.Node, halves: dict[ir.Value, ir.Value]) -> bool:
-    """Replace a node by its fp16 twin, and its outputs by Casts of the twin's."""
-    graph, inputs = node.graph, node.inputs
+    """Let a node read fp16, and put a Cast back to fp32 in the place of each of its outputs."""
+    graph = node.graph
     assert graph is not None
-    half_inputs, half_outputs = _convertible_slots(node)
-    if not half_inputs:
-        return False
-    twin = ir.Node(
-        "",
-        node.op_type,
-        [_half(v, node, halves) if v and i in half_inputs else v for i, v in enumerate(inputs)],
-        node.attributes.values(),
-        num_outputs=len(node.outputs),
-        name=node.name,
-    )
-    for index, (old, new) in enumerate(zip(node.outputs, twin.outputs, strict=True)):
-        new.name = old.name
-        new.type, new.shape = old.type, old.shape
-        if index in half_outputs:
-            new.name = unique_name(graph, f"{old.name}_fp16")
-            new.type = ir.TensorType(ir.DataType.FLOAT16)
-    graph.insert_before(node, twin)
-    for index, (old, new) in enumerate(zip(node.outputs, twin.outputs, strict=True)):
-        if index in half_outputs:
-            half, new = new, insert_node(node, "Cast", [new], "wide", to=int(ir.DataType.FLOAT))
-            new.name, new.type, new.shape = old.name, old.type, old.shape
-            halves[new] = half
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
-    graph.remove(node, safe=True)
-    discard_unread(*(value for value in inputs if constant_of(value) is not None))
-    return True
+    inputs, outputs = _convertible_values(node)
+    for index, value in inputs.items():
+        node.replace_input_with(index, _half(value, node, halves))
+    discard_unread(*(value for value in inputs.values() if value.is_initializer()))
+    for half in outputs:
+        wide = ir.Value(name=half.name, type=half.type, shape=half.shape)
+        half.replace_all_uses_with(wide, replace_graph_outputs=True)
+        half.name = unique_name(graph, f"{half.name}_fp16")
+        half.type = ir.TensorType(ir.DataType.FLOAT16)
+        cast = ir.node("Cast", [half], {"to": int(ir.DataType.FLOAT)}, outputs=[wide])
+        graph.insert_after(node, cast)
+        halves[wide] = half
+    return bool(inputs)
 
 
-def _convertible_slots(node: ir.Node) -> tuple[set[int], set[int]]:
-    """The inputs and outputs that share the type of the first fp32 input, if that may be fp16."""
+def _convertible_values(node: ir.Node) -> tuple[dict[int, ir.Value], list[ir.Value]]:
+    """The fp32 inputs, by position, that may be fp16, and the outputs that then are."""
     schema = schema_of(node)
-    if schema is None or not is_op(node, *_HAS_FP16_KERNEL):
-        return set(), set()
-    inputs, outputs = (
-        {i: formal[min(i, len(formal) - 1)].type_str for i, v in enumerate(values) if _is_fp32(v)}
-        for formal, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs))
-    )
-    allowed = {
-        c.type_param_str
-        for c in schema.type_constraints
-        if "tensor(float16)" in c.allowed_type_strs
+    is_typed = all(v.dtype is not None for v in (*node.inputs, *node.outputs) if v and v.name)
+    if schema is None or not is_typed or not is_op(node, *_HAS_FP16_KERNEL):
+        return {}, []
+
+    def variable(formals: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> str:
+        return formals[min(index, len(formals) - 1)].type_str  # The last may be variadic.
+
+    allowed = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
+    inputs = {
+        index: value
+        for index, value in enumerate(_data_inputs(node))
+        if value and _is_fp32(value)
+        if "tensor(float16)" in allowed.get(variable(schema.inputs, index), ())
     }
-    # Resize coordinates need their digits.
-    if is_op(node, "Resize"):
-        allowed &= {schema.inputs[0].type_str}
-    if any(value and value.name and value.dtype is None for value in (*node.inputs, *node.outputs)):
-        return set(), set()
-    return (
-        {index for index, name in inputs.items() if name in allowed},
-        {index for index, name in outputs.items() if name in allowed and name in inputs.values()},
-    )
+    changed = {variable(schema.inputs, index) for index in inputs}
+    outputs = [v for i, v in enumerate(node.outputs) if variable(schema.outputs, i) in changed]
+    return inputs, list(filter(_is_fp32, outputs))
 
 
 def _half(value: ir.Value, reader: ir.Node, halves: dict[ir.Value, ir.Value]) -> ir.Value:

@@ -40,7 +40,9 @@ def _reshape(node: ir.Node, inferred: Shape) -> Shape:
         target = [copied.get(axis) if size == 0 else size for axis, size in enumerate(target)]
     known = [size for size in target if size is not None and not is_negative(size)]
     rest = None
-    if source is not None and len(known) == len(target) - 1 and 0 not in known:
+    # An empty tensor fits any size, so beside a dynamic dim only a -1 can be solved for.
+    is_solvable = 0 not in known and (-1 in target or static(known) is not None)
+    if source is not None and len(known) == len(target) - 1 and is_solvable:
         rest = quotient(product(source), product(known))
     return [rest if size is None or is_negative(size) else size for size in target]
 

@@ -27,7 +27,7 @@ def test_integer_division_truncates():
 
 
 def test_range_bound_of_rank_one_still_loads_once_it_is_constant():
-    text = "(float[3] x) => (int64[?] y) { n = Shape(x)  y = Range(zero, n, one) }"
+    text = "(float[3] x) => (int64[?] y) { s = Shape(x)  n = Abs(s)  y = Range(zero, n, one) }"
     check_normalised(parse_model(text, zero=np.int64(0), one=np.int64(1)), "")
 
 

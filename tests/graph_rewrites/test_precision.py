@@ -2,6 +2,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from ort_triton.graph_rewrites import rewrite_model
+
 from support.graphs import assert_equivalent, ints, parse_model, random_feed
 from support.normalising import normalise
 
@@ -63,6 +65,19 @@ def test_fully_masked_row_stays_uniform():
     model = parse_model(text, w=(3, 3), one=1.0, lowest=-3.4e38)
     feed = random_feed(model) | {"keep": np.int64([[1, 1, 0], [0, 0, 0]])}
     assert convert(model, [feed])[:2] == ("MatMul MatMul", "Sub Mul Add Softmax")
+
+
+def test_second_rewrite_does_not_narrow_a_mask_that_fusion_hid():
+    text = """(float[2,3] x, bool[2,3] keep) => (y) {
+        mask = Where(keep, zero, lowest)  masked = Add(x, mask)  y = Softmax(masked)
+    }"""
+    model = parse_model(text, zero=0.0, lowest=-3.4e38)
+    once = rewrite_model(model, precision="fp16").model
+    twice = rewrite_model(once, precision="fp16")
+    assert twice.model.graph.node == once.graph.node
+    assert "already fused" in twice.report.notes[0]
+    feed = random_feed(model) | {"keep": np.zeros((2, 3), bool)}
+    assert_equivalent(twice.model, model, [feed])
 
 
 def test_variance_and_epsilon_stay_in_fp32():

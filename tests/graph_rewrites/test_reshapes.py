@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from onnx import numpy_helper
 
@@ -31,6 +32,14 @@ def test_target_that_swaps_dynamic_dims_stays_computed():
     }"""
     model = parse_model(text, swap=ints(1, 0))
     check_normalised(model, "Shape Gather Reshape", [random_feed(model, B=2, S=3)])
+
+
+def test_size_of_an_empty_result_is_not_guessed():
+    text = """(float[B,6] x, int64[1] width) => (float[?,?] y) {
+        b = Shape<end=1>(x)  target = Concat<axis=0>(b, width)  y = Reshape(x, target)
+    }"""
+    feed = {"x": np.ones((0, 6), np.float32), "width": ints(7)}
+    check_normalised(parse_model(text), "Shape Concat Reshape", [feed])
 
 
 def test_merged_reshape_does_not_copy_the_wrong_dim():
