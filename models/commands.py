@@ -1,4 +1,4 @@
-"""The `validate`, `bench` and `demo` commands. Frameworks are imported only when one runs."""
+"""The validation, benchmark and demo commands. Frameworks are imported only when one runs."""
 
 from __future__ import annotations
 
@@ -35,6 +35,11 @@ def add_commands(subparsers: argparse._SubParsersAction) -> None:
     _add_model_arguments(bench, "resnet50", "fp16", batches=(1, 32), cores_per_job=1)
     _add_bench_arguments(bench)
     bench.set_defaults(run=_bench)
+
+    ops = command("bench-ops", "time single ops beside ONNX Runtime's or PyTorch's kernels")
+    ops.add_argument("--only", default="", metavar="PATTERN", help="a regular expression for names")
+    ops.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
+    ops.set_defaults(run=_bench_ops)
 
     demo = command("demo", "classify a photograph with ResNet-18, before and after rewriting")
     demo.add_argument("--precision", choices=_PRECISIONS, default="fp32")
@@ -159,6 +164,19 @@ def _bench(args: argparse.Namespace) -> int:
     if args.chart:
         draw_chart(results, args.chart)
     return int(not args.stored and bool(problems(results)))
+
+
+def _bench_ops(args: argparse.Namespace) -> int:
+    from .op_bench import format_op_results, run_op_benchmark
+    from .op_cases import cases_matching
+    from .sessions import default_device
+
+    cases = cases_matching(args.only)
+    if default_device() != "cuda":
+        raise RuntimeError("bench-ops needs an NVIDIA GPU, with TRITON_INTERPRET unset")
+    results = run_op_benchmark(cases, args.json)
+    print(format_op_results(results))
+    return int(any(row.failures for row in results.rows))
 
 
 def _demo(args: argparse.Namespace) -> int:
