@@ -41,7 +41,7 @@ class Operand(NamedTuple):
 class Mode(NamedTuple):
     wide: bool
     """Offsets need 64 bits."""
-    overlap: int
+    overlap: bool
     """The kernel may start while the one before it finishes (programmatic dependent launch)."""
 
 
@@ -67,15 +67,12 @@ def operand(tensor: Tensor, row_axes: int) -> Operand:
     return Operand(tensor, rows, axes_of(tensor.shape[row_axes:], tensor.strides[row_axes:]))
 
 
-OVERLAP = 2
-
-
 def launch(plan: Plan, kernel: Any, programs: int, *args: Any, **kwargs: Any) -> None:
     """Launch a kernel that takes a `mode`, and calls `await_inputs` before it touches memory."""
     tensors = [leaf for leaf in leaves((*args, *kwargs.values())) if isinstance(leaf, Tensor)]
     wide = any(max(tensor.span, math.prod(tensor.shape)) > _NARROW_LIMIT for tensor in tensors)
-    mode = Mode(wide, OVERLAP if plan.device.capability >= 90 else 0)
-    plan.launch(kernel, programs, *args, mode=mode, launch_pdl=bool(mode.overlap), **kwargs)
+    mode = Mode(wide, overlap=plan.device.capability >= 90)
+    plan.launch(kernel, programs, *args, mode=mode, launch_pdl=mode.overlap, **kwargs)
 
 
 @triton.jit
@@ -87,17 +84,14 @@ def widen(index: tl.tensor, mode: Mode) -> tl.tensor:
 
 @triton.jit
 def await_inputs(mode: Mode) -> None:
-    if mode.overlap == 4:
-        cuda.gdc_launch_dependents()
     if mode.overlap:
         cuda.gdc_wait()
-    if mode.overlap == 2:
-        cuda.gdc_launch_dependents()
 
 
 @triton.jit
 def release_successor(mode: Mode) -> None:
-    if mode.overlap == 3:
+    """Let the next kernel start. Done any sooner, its programs crowd onto a few multiprocessors."""
+    if mode.overlap:
         cuda.gdc_launch_dependents()
 
 

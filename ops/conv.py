@@ -62,7 +62,8 @@ class _Walk(NamedTuple):
     tap_advance: int
     tap_period: int
     """Kernel taps from one that a phase uses to its next."""
-    overhangs: bool
+    checked_taps: int
+    """How many taps a phase has at most, or 0 if none can read padding."""
     phases: tuple[_Phase, ...]
 
 
@@ -98,10 +99,29 @@ def _phase(walk: _Walk, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tens
 
 
 @triton.jit
-def _inside(walk: _Walk, coordinate: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    if walk.overhangs:
-        mask = mask & (coordinate >= 0) & (coordinate < walk.inputs)
-    return mask
+def _taps_outside(walk: _Walk, first: tl.tensor) -> tl.tensor:
+    """A bit for each tap that reads padding, given the coordinate that the first tap reads."""
+    bits = tl.zeros(first.shape, tl.int32)
+    for tap in tl.static_range(walk.checked_taps):
+        at = first + tap * walk.tap_advance
+        bits |= ((at < 0) | (at >= walk.inputs)).to(tl.int32) << tap
+    return bits
+
+
+@triton.jit
+def _inside(walk: _Walk, first: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    # Not `first + shift`: ptxas 12.8 fuses that sum with the division that gave `shift`, and then
+    # takes the results for different rows to be the same.
+    return (shift >= -first) & (shift < walk.inputs - first)
+
+
+@triton.jit
+def _gather(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load a tile as one long row, which makes Triton give each thread a pixel of its own."""
+    M: tl.constexpr = pointers.shape[0]
+    K: tl.constexpr = pointers.shape[1]
+    values = tl.load(tl.reshape(tl.trans(pointers), K * M), tl.reshape(tl.trans(mask), K * M), 0)
+    return tl.trans(tl.reshape(values, K, M))
 
 
 @triton.jit
@@ -117,6 +137,7 @@ def _conv(
     tile: Tile,
     mode: Mode,
     WHOLE_BLOCKS: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
     # Programs that read the same pixels are neighbours, so they share them in the L2 cache.
     program = widen(tl.program_id(0), mode)
@@ -150,6 +171,11 @@ def _conv(
     depth = taps_y * taps_x * extent.channels
     steps = (depth + tile.k * tile.splits - 1) // (tile.k * tile.splits)
     taps_x = tl.maximum(taps_x, 1)
+    # Where they fit, one word for each row has a bit for each tap to skip, so the loop tests once.
+    PACKED: tl.constexpr = down.checked_taps + across.checked_taps <= 30
+    if PACKED:
+        skipped = _taps_outside(down, top) | _taps_outside(across, left) << down.checked_taps
+        skipped = tl.where(row_mask, skipped, -1) | 1 << 30
 
     prefetch(weights, 32 * tile.warps)
     await_inputs(mode)
@@ -158,7 +184,7 @@ def _conv(
     x_zero = load_zero(arithmetic.a_zero, x.pointer, rows, cols, row_mask, col_mask)
     w_zero = load_zero(arithmetic.b_zero, w.pointer, rows, cols, row_mask, col_mask)
     sums = zero_sums(arithmetic, tile.m, tile.n)
-    for step in range(steps):
+    for step in tl.range(steps, loop_unroll_factor=UNROLL):
         block = split * steps + step
         k = block * tile.k + tl.arange(0, tile.k)
         if WHOLE_BLOCKS:  # A block stays within one tap, so the tap arithmetic is scalar.
@@ -168,17 +194,29 @@ def _conv(
             tap, channel = k // extent.channels, k % extent.channels
         tap_y, tap_x = tap // taps_x, tap % taps_x
         shift_y, shift_x = tap_y * down.tap_advance, tap_x * across.tap_advance
-        x_mask = _inside(down, top + shift_y[None, :], row_mask)
-        x_mask, w_mask = _inside(across, left + shift_x[None, :], x_mask), col_mask
-        if extent.ragged:
-            x_mask, w_mask = x_mask & (k[None, :] < depth), w_mask & (k[:, None] < depth)
+        exists = k < depth if extent.ragged else tl.full((tile.k,), True, tl.int1)
+        if PACKED:
+            probe = tl.full((tile.k,), -(1 << 31), tl.int32)
+            if down.checked_taps:
+                probe |= 1 << tap_y.to(tl.int32)
+            if across.checked_taps:
+                probe |= (1 << down.checked_taps) << tap_x.to(tl.int32)
+            x_mask = skipped & tl.where(exists, probe, 1 << 30)[None, :] == 0
+        else:
+            x_mask = _inside(down, top, shift_y[None, :]) & _inside(across, left, shift_x[None, :])
+            x_mask &= row_mask & exists[None, :]
+        w_mask = col_mask & exists[:, None]
         x_at = shift_y * x.down + shift_x * x.across + channel * x.channel
         w_at = tap_y * down.tap_period * w.down + tap_x * across.tap_period * w.across
-        x_tile = tl.load(corners + x_at[None, :], x_mask, other=x_zero)
+        if UNROLL > 1 and not arithmetic.integer:
+            x_tile = _gather(corners + x_at[None, :], x_mask)
+        else:
+            x_tile = tl.load(corners + x_at[None, :], x_mask, other=x_zero)
         w_tile = tl.load(kernels + (w_at + channel * w.channel)[:, None], w_mask, other=0)
         sums = multiply_add(sums, x_tile, w_tile, arithmetic)
-    release_successor(mode)
-    if not tile.early:
+    if tile.early:
+        release_successor(mode)
+    else:
         operands = load_operands(epilogue.operands, rows, cols, row_mask, col_mask)
     product = total(sums, x_zero, w_zero, steps * tile.k, arithmetic)
     store_result(epilogue, (product,) + operands, rows, cols, row_mask & col_mask)
@@ -258,8 +296,8 @@ def check_groups(x: Tensor, w: Tensor, group: int, channels: int) -> None:
 
 def _forward(window: Window) -> _Walk:
     phases = (_Phase(-window.pad, 0, window.taps),)
-    size, outputs, _, stride, dilation, *_ = window
-    return _Walk(size, outputs, outputs, stride, dilation, 1, window.overhangs, phases)
+    size, outputs, taps, stride, dilation, *_ = window
+    return _Walk(size, outputs, outputs, stride, dilation, 1, int(taps) * window.overhangs, phases)
 
 
 def _backward(window: Window) -> _Walk:
@@ -271,7 +309,8 @@ def _backward(window: Window) -> _Walk:
         phases.append(_Phase((phase + pad - first * dilation) // stride, first, len(reaching)))
     period = stride // math.gcd(stride, dilation)
     positions, retreat = ceil_div(outputs, stride), period * dilation // stride
-    return _Walk(inputs, outputs, positions, 1, -retreat, period, True, tuple(phases))
+    most_taps = max(phase.taps for phase in phases)
+    return _Walk(inputs, outputs, positions, 1, -retreat, period, most_taps, tuple(phases))
 
 
 def _launch_conv(
@@ -300,7 +339,7 @@ def _launch_conv(
         itemsize=w.dtype.itemsize,
         splittable=not arithmetic.integer,
         gathers=not (x.loads_wide_along(2) and w.loads_wide_along(2)),
-        run=x.shape[2],
+        few_channels=x.shape[2] <= 4 and groups == 1,
     )
     plan.flops += product.flops
     tile = plan.choose(tile_candidates(product, plan.device))
@@ -312,6 +351,7 @@ def _launch_conv(
         if not x.loads_wide_along(2) or x.shape[2] != w.shape[2]:
             x = repacked(plan, x, (1, 3, 4, 0, 2), x.dtype if arithmetic.integer else w.dtype)
     channels = w.shape[2]
+    steps = ceil_div(product.k, tile.k)
     ragged = any(taps * channels % (tile.k * tile.splits) for taps in tap_counts)
     with summed_in_parts(plan, result, tile.splits) as part:
         launch(
@@ -328,6 +368,7 @@ def _launch_conv(
             weights,
             tile,
             WHOLE_BLOCKS=channels % tile.k == 0,
+            UNROLL=steps if product.few_channels and not tile.repack and steps <= 16 else 1,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )

@@ -15,7 +15,7 @@ import triton.language as tl
 from .addressing import Mode, await_inputs, launch, widen
 from .epilogue import Epilogue, Result, finish
 from .plan import Plan
-from .sizes import Dynamic, ceil_div
+from .sizes import Dynamic, ceil_div, round_up
 from .tensor import Tensor
 from .window import UNIT, Window
 
@@ -119,7 +119,7 @@ def launch_depthwise(
     if len(windows) == 1:
         x, w, windows = x.view(0, 1, None, 2), w.view(0, 1, None, 2), (UNIT, *windows)
     down, across = windows[0]._replace(taps=int(windows[0].taps)), windows[1]
-    column = plan.choose(column_candidates(plan, result.output.size, down))
+    column = plan.choose(_column_candidates(plan, result.output.size, down.positions))
     block = 32 * column.warps * column.channels
     bands = ceil_div(down.positions, column.height)
     launch(
@@ -140,5 +140,10 @@ def launch_depthwise(
     )
 
 
-def column_candidates(plan: Plan, outputs: int, down: Window) -> list[Column]:
-    return [Column(h, c, 4) for h in (4, 1, 2, 7) for c in (4, 8, 2)]
+def _column_candidates(plan: Plan, outputs: int, rows: int) -> list[Column]:
+    """Tall columns reuse the most. First comes the largest that leaves threads to fill the GPU."""
+    shapes = ((8, 4), (7, 4), (4, 4), (4, 2), (2, 2), (1, 4), (1, 2), (7, 8), (4, 8), (7, 2))
+    columns = [Column(h, channels, 4) for h, channels in shapes if round_up(rows, h) <= 1.2 * rows]
+    most = outputs / (300 * plan.device.multiprocessors)
+    first = next((c for c in columns if c.height * c.channels <= most), Column(1, 2, 4))
+    return list(dict.fromkeys([first, *columns]))

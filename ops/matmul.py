@@ -93,8 +93,9 @@ def _matmul(
         a_tile = tl.load(a_rows + k[None, :] * a.step, a_mask, other=a_zero)
         b_tile = tl.load(b_cols + k[:, None] * b.step, b_mask, other=0)
         sums = multiply_add(sums, a_tile, b_tile, arithmetic)
-    release_successor(mode)
-    if not tile.early:
+    if tile.early:
+        release_successor(mode)
+    else:
         operands = load_operands(epilogue.operands, out_rows, cols, row_mask, col_mask)
     product = total(sums, a_zero, b_zero, extent.steps * tile.k, arithmetic)
     store_result(epilogue, (product,) + operands, out_rows, cols, row_mask & col_mask)

@@ -33,6 +33,9 @@ class _Side(NamedTuple):
     counted_from: int
     counted_to: int
     """An average divides by the number of taps in this range."""
+    visits: int
+    """Source elements that one output may need along this axis."""
+    unroll: int
 
 
 class _Source(NamedTuple):
@@ -79,7 +82,6 @@ def _pool(
     epilogue: Epilogue,
     mode: Mode,
     BLOCK: tl.constexpr,
-    UNROLL: tl.constexpr,
     MAX: tl.constexpr,
 ) -> None:
     index = widen(tl.program_id(0), mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -89,16 +91,16 @@ def _pool(
     across = offsets(index, source.across.coordinate)
     neutral: tl.constexpr = float("-inf") if MAX else 0.0
     total = tl.full((1, BLOCK), neutral, tl.float32)
-    width: tl.constexpr = source.across.window.taps
     await_inputs(mode)
-    for tap in tl.range(source.down.window.taps * width, loop_unroll_factor=UNROLL):
-        row, mask = _read(source.down, down, tap // width, in_range)
-        col, mask = _read(source.across, across, tap % width, mask)
-        value = tl.load(plane + row + col, mask, other=neutral).to(tl.float32)
-        if MAX:
-            total = tl.maximum(total, value, propagate_nan=tl.PropagateNan.ALL)
-        else:
-            total += value
+    for tap_y in tl.range(source.down.visits, loop_unroll_factor=source.down.unroll):
+        row, row_mask = _read(source.down, down, tap_y, in_range)
+        for tap_x in tl.range(source.across.visits, loop_unroll_factor=source.across.unroll):
+            col, mask = _read(source.across, across, tap_x, row_mask)
+            value = tl.load(plane + row + col, mask, other=neutral).to(tl.float32)
+            if MAX:
+                total = tl.maximum(total, value, propagate_nan=tl.PropagateNan.ALL)
+            else:
+                total += value
     if not MAX:
         total = _averaged(total, source, down, across)
     row = tl.zeros((1, 1), tl.int32)
@@ -121,9 +123,6 @@ def _average_pool_grad(
     epilogue: Epilogue,
     mode: Mode,
     BLOCK: tl.constexpr,
-    UNROLL: tl.constexpr,
-    READERS_DOWN: tl.constexpr,
-    READERS_ACROSS: tl.constexpr,
 ) -> None:
     index = widen(tl.program_id(0), mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
     in_range = index < source.outputs
@@ -132,11 +131,13 @@ def _average_pool_grad(
     col = offsets(index, source.across.coordinate)
     total = tl.zeros((1, BLOCK), tl.float32)
     await_inputs(mode)
-    for reader in tl.range(READERS_DOWN * READERS_ACROSS, loop_unroll_factor=UNROLL):
-        down, mask = _reader(source.down, row, reader // READERS_ACROSS, in_range)
-        across, mask = _reader(source.across, col, reader % READERS_ACROSS, mask)
-        pointers = plane + down * source.down.step + across * source.across.step
-        total += _averaged(tl.load(pointers, mask, other=0).to(tl.float32), source, down, across)
+    for up in tl.range(source.down.visits, loop_unroll_factor=source.down.unroll):
+        down, row_mask = _reader(source.down, row, up, in_range)
+        for back in tl.range(source.across.visits, loop_unroll_factor=source.across.unroll):
+            across, mask = _reader(source.across, col, back, row_mask)
+            pointers = plane + down * source.down.step + across * source.across.step
+            value = tl.load(pointers, mask, other=0).to(tl.float32)
+            total += _averaged(value, source, down, across)
     first = tl.zeros((1, 1), tl.int32)
     finish(epilogue, total, first, index, first == 0, in_range)
 
@@ -165,8 +166,7 @@ def pool(
             reduction: Any = "max" if kind == "max" else "mean"
             launch_reduce(plan, reduction, [x], result, divisor=divisor, tuned=True)
         else:
-            source, result = _source(x, result, windows, count_include_pad, divisor)
-            _launch(plan, _pool, source, result, math.prod(kernel_shape), MAX=kind == "max")
+            _launch(plan, _pool, x, result, windows, count_include_pad, divisor, MAX=kind == "max")
 
 
 @register_op("AveragePoolGrad")
@@ -191,10 +191,7 @@ def average_pool_grad(
     if dy.shape != pooled:
         raise ValueError(f"dy has shape {list(dy.shape)}, but pooling x gives {list(pooled)}")
     result = Result(plan.output(x.shape, dy.dtype))
-    source, result = _source(dy, result, windows, count_include_pad, divisor)
-    down, across = (ceil_div(s.window.reach, s.window.stride) for s in (source.down, source.across))
-    readers = {"READERS_DOWN": down, "READERS_ACROSS": across}
-    _launch(plan, _average_pool_grad, source, result, down * across, **readers)
+    _launch(plan, _average_pool_grad, dy, result, windows, count_include_pad, divisor)
 
 
 def _fixed_divisor(windows: Sequence[Window], divisor_override: int | None) -> int:
@@ -205,10 +202,17 @@ def _fixed_divisor(windows: Sequence[Window], divisor_override: int | None) -> i
     return divisor_override or (math.prod(window.taps for window in windows) if is_uniform else 0)
 
 
-def _source(
-    x: Tensor, result: Result, windows: Sequence[Window], count_include_pad: bool, divisor: int
-) -> tuple[_Source, Result]:
-    """Describe `x` for a kernel that walks the result in memory order, and reorder the result."""
+def _launch(
+    plan: Plan,
+    kernel: Any,
+    x: Tensor,
+    result: Result,
+    windows: Sequence[Window],
+    count_include_pad: bool,
+    divisor: int,
+    **constants: Any,
+) -> None:
+    """Launch a kernel that walks the result in memory order, and gathers from `x`."""
     if len(windows) == 1:
         x, result, windows = x.view(0, 1, None, 2), result.view(0, 1, None, 2), (UNIT, *windows)
     order = result.output.memory_order
@@ -217,30 +221,25 @@ def _source(
     def walk(*strides: int) -> Axes:
         return axes_of(result.output.shape, [strides[axis] for axis in order])
 
-    down, across = (
-        _Side(coordinate, step, w, w.overhangs, *counted)
-        for coordinate, step, w in zip(
-            (walk(0, 0, 1, 0), walk(0, 0, 0, 1)), x.strides[2:], windows, strict=True
-        )
-        for counted in [(-w.pad, w.size + w.pad_end) if count_include_pad else (0, w.size)]
-    )
+    def side(w: Window, coordinate: Axes, step: int, most_unrolled: int) -> _Side:
+        counted = (-w.pad, w.size + w.pad_end) if count_include_pad else (0, w.size)
+        visits = w.taps if kernel is _pool else ceil_div(w.reach, w.stride)
+        unroll = max(n for n in range(1, most_unrolled + 1) if visits % n == 0)
+        return _Side(coordinate, step, w, w.overhangs, *counted, visits, unroll)
+
+    down = side(windows[0], walk(0, 0, 1, 0), x.strides[2], most_unrolled=3)
+    across = side(windows[1], walk(0, 0, 0, 1), x.strides[3], most_unrolled=8)
     outputs = noting_alignment(result.output.size)
-    return _Source(x, walk(*x.strides[:2], 0, 0), down, across, divisor, outputs), result
-
-
-def _launch(
-    plan: Plan, kernel: Any, source: _Source, result: Result, loads: int, **constants: Any
-) -> None:
+    # Each output takes several loads, so one vector for each thread keeps enough in flight.
     blocks = block_candidates(plan, result.output)
     block = plan.choose(sorted(blocks, key=lambda block: block.elements > 256 * block.warps))
     launch(
         plan,
         kernel,
-        ceil_div(source.outputs, block.elements),
-        source,
+        ceil_div(outputs, block.elements),
+        _Source(x, walk(*x.strides[:2], 0, 0), down, across, divisor, outputs),
         result.epilogue(0),
         BLOCK=block.elements,
-        UNROLL=loads if loads <= 16 else 8,
         num_warps=block.warps,
         **constants,
     )

@@ -81,13 +81,10 @@ def arithmetic_for(
     )
 
 
-PREFETCH = True
-
-
 def prefetch_of(plan: Plan, weight: Tensor) -> tuple[Prefetch, ...]:
     """Weights come from DRAM in a real run. Asking for all of them at once hides its latency."""
     fits = weight.span * weight.dtype.itemsize <= 8 * 2**20
-    if not (PREFETCH and plan.device.capability and weight.buffer.constant and fits):
+    if not (plan.device.capability and weight.buffer.constant and fits):
         return ()
     return (Prefetch(weight, weight.span, 128 // weight.dtype.itemsize),)
 
