@@ -11,15 +11,13 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from .addressing import Mode, await_inputs, launch, widen
+from .addressing import Axis, Mode, await_inputs, launch, widen
 from .epilogue import Code, Epilogue, Result, load_operands, store_result
 from .plan import Plan
-from .program import Program
+from .program import NO_STEPS, Program
 from .registry import register_op
 from .sizes import VECTOR_BYTES, ceil_div, next_power_of_2, noting_alignment, round_up
 from .tensor import FLOATS, Shape, Tensor, broadcast_shapes, require_dtype
-
-_NO_TAIL = Program()
 
 
 class _Extent(NamedTuple):
@@ -68,9 +66,23 @@ def operands_of(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
     return [inputs[index] for index in program.inputs]
 
 
+def head_of(head: Program, inputs: Sequence[Tensor]) -> tuple[Code, list[Tensor]]:
+    """What an anchor reads: its first input, or else `head` of tensors that now share a shape."""
+    if not head:
+        if not inputs:
+            raise ValueError("the op needs an input")
+        require_dtype("the input", inputs[0], FLOATS)
+        return Code(), [inputs[0]]
+    sources = operands_of(head, inputs)
+    if not sources:
+        raise ValueError("attribute 'head' reads no input")
+    shape = broadcast_shapes(*(tensor.shape for tensor in sources))
+    return Code(head.lower(anchored=False)), [tensor.broadcast_to(shape) for tensor in sources]
+
+
 @contextmanager
 def fused_tail(
-    plan: Plan, shape: Shape, tail: Program = _NO_TAIL, dtype: np.dtype | None = None
+    plan: Plan, shape: Shape, tail: Program = NO_STEPS, dtype: np.dtype | None = None
 ) -> Iterator[Result]:
     """Declare an anchor's output and yield where its result, of `shape`, is to go.
 
@@ -129,11 +141,15 @@ def launch_elementwise(plan: Plan, result: Result, block: Block | None = None) -
     block_rows = elements // block_cols
     programs = ceil_div(rows, block_rows) * ceil_div(cols, block_cols)
     extent = _Extent(noting_alignment(rows), cols, cols_read)
+    epilogue = result.epilogue(row_axes)
+    if is_padded:  # A source with no column axis would be broadcast over its padding.
+        columns = (Axis(0, result.operands[0].strides[-1]),)
+        epilogue = epilogue._replace(operands=(epilogue.operands[0]._replace(cols=columns),))
     launch(
         plan,
         _elementwise,
         programs,
-        result.epilogue(row_axes),
+        epilogue,
         extent,
         ROWS=block_rows,
         COLS=block_cols,
