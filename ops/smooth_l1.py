@@ -18,6 +18,8 @@ from .tensor import FLOATS, Shape, Tensor, broadcast_shapes, require_dtype
 Reduction = Literal["none", "mean", "sum"]
 
 _DIFFERENCE = Step("Sub", ("input0", "input1"))
+_LEAST_BETA = 2.0**-126
+"""A smaller one gives L1: its reciprocal overflows fp32, and zero times that would be NaN."""
 
 
 @register_op("SmoothL1Loss")
@@ -26,7 +28,7 @@ def smooth_l1_loss(
 ) -> None:
     shape = _checked_shape(x, target, beta)
     steps = [_DIFFERENCE, Step("Abs", ("step0",))]
-    if beta:
+    if beta >= _LEAST_BETA:
         steps += [
             Step("Less", ("step1", beta)),
             Step("Mul", ("step1", 0.5 / beta)),
@@ -58,7 +60,7 @@ def smooth_l1_loss_grad(
     require_dtype("dy", dy, [x.dtype])
     if reduction != "none" and dy.size != 1:
         raise ValueError(f"dy has shape {list(dy.shape)}, but a reduced loss is a scalar")
-    if beta:
+    if beta >= _LEAST_BETA:
         steps = [_DIFFERENCE, Step("Mul", ("step0", 1 / beta)), Step("Clip", ("step1", -1.0, 1.0))]
     else:
         steps = [_DIFFERENCE, Step("Sign", ("step0",))]
