@@ -1,0 +1,169 @@
+"""Trials of each op, with expected results from PyTorch in float64."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from .kernels import Trial, channels_last, random, step
+
+BIAS_RESIDUAL_RELU = [
+    step("Add", "anchor", "input2"),
+    step("Add", "input3", "step0"),
+    step("Relu", "step1"),
+]
+
+
+def _laid_out(nhwc, *tensors):
+    return [channels_last(tensor) if nhwc else tensor for tensor in tensors]
+
+
+def _padded(x, pads, value=0.0):
+    """`pads` is in ONNX's order: every start, then every end. Negative ones crop."""
+    rank = x.ndim - 2
+    return F.pad(x, [n for axis in reversed(range(rank)) for n in pads[axis::rank]], value=value)
+
+
+def _with_tail(trial, bias_shape):
+    dtype = trial.inputs[1].dtype
+    bias = random(*bias_shape, dtype=dtype, seed=2)
+    residual = random(*trial.expected.shape, dtype=dtype, seed=3)
+    trial.inputs += [bias, *_laid_out(trial.channels_last, residual)]
+    trial.attributes["tail"] = BIAS_RESIDUAL_RELU
+    trial.expected = (trial.expected + bias.double() + residual.double()).relu()
+    return trial
+
+
+def convolve(x, w, *, pads=None, strides=1, dilations=1, group=1):
+    function = F.conv1d if x.ndim == 3 else F.conv2d
+    return function(_padded(x, pads or []), w, None, strides, 0, dilations, group)
+
+
+def _convolve_transposed(x, w, *, pads=None, strides=1, dilations=1, group=1, output_padding=None):
+    rank = x.ndim - 2
+    function = F.conv_transpose1d if rank == 1 else F.conv_transpose2d
+    full = function(x, w, None, strides, 0, 0, group, dilations)
+    full = _padded(full, [0] * rank + (output_padding or [0] * rank))
+    return _padded(full, [-pad for pad in pads or []])
+
+
+def conv(
+    x, w, *, dtype=torch.float32, nhwc=True, tail=False, transposed=False, means=None, **given
+):
+    """`means` spells out the attributes that `auto_pad` or `output_shape` stand for."""
+    scale = math.prod(w[1:]) ** -0.5
+    x, w = random(*x, dtype=dtype), random(*w, dtype=dtype, scale=scale, seed=1)
+    explicit = {n: v for n, v in given.items() if n not in ("auto_pad", "output_shape")}
+    reference = _convolve_transposed if transposed else convolve
+    expected = reference(x.double(), w.double(), **explicit | (means or {}))
+    op = "FusedConvTranspose" if transposed else "FusedConv"
+    trial = Trial(op, _laid_out(nhwc, x, w), given, expected, channels_last=nhwc, constants=(1,))
+    return _with_tail(trial, [expected.shape[1]] + [1] * (x.ndim - 2)) if tail else trial
+
+
+def conv_transpose(x, w, **options):
+    return conv(x, w, transposed=True, **options)
+
+
+def conv_grad_weight(x, w, *, dtype=torch.float32, nhwc=True, **given):
+    x, w = random(*x, dtype=dtype), torch.zeros(w, dtype=torch.float64, requires_grad=True)
+    y = convolve(x.double(), w, **given)
+    dy = random(*y.shape, dtype=dtype, seed=1)
+    [expected] = torch.autograd.grad(y, w, dy.double())
+    attributes = given | {"kernel_shape": list(w.shape[2:])}
+    return Trial("ConvGradWeight", _laid_out(nhwc, dy, x), attributes, expected, channels_last=nhwc)
+
+
+def matmul(a, b, *, dtype=torch.float32, transposed="", tail=False):
+    """`transposed` names the factors that are stored with their last two axes swapped."""
+    a, b = random(*a, dtype=dtype), random(*b, dtype=dtype, scale=max(a[-1], 1) ** -0.5, seed=1)
+    inputs = [t.mT.contiguous().mT if name in transposed else t for name, t in (("a", a), ("b", b))]
+    trial = Trial("FusedMatMul", inputs, {}, a.double() @ b.double(), constants=(1,))
+    return _with_tail(trial, trial.expected.shape[-1:]) if tail else trial
+
+
+def integer_product(a, b, dtypes, zeros=(None, None), **given):
+    """A convolution if there are attributes. `zeros` holds the shapes of the zero points."""
+    factors = [random(*a, dtype=dtypes[0]), random(*b, dtype=dtypes[1], seed=1)]
+    inputs, indices, centred = _laid_out(given, *factors), [], []
+    for factor, shape in zip(factors, zeros, strict=True):
+        point = 0 if shape is None else random(*shape, dtype=factor.dtype, seed=len(inputs))
+        indices.append(None if shape is None else len(inputs))
+        inputs += [] if shape is None else [point]
+        per_filter = given and shape
+        centred.append(factor.double() - (point[:, None] if per_filter else point))
+    expected = convolve(*centred, **given) if given else centred[0] @ centred[1]
+    op, attributes = "FusedConv" if given else "FusedMatMul", given | {"zero_points": indices}
+    return Trial(op, inputs, attributes, expected, torch.int32, bool(given), constants=(1,))
+
+
+def _pooled(x, kind, kernel_shape, strides=None, pads=None, dilations=None, **options):
+    """One window at a time, since PyTorch has neither uneven pads nor dilated averages."""
+    rank = x.ndim - 2
+    strides, dilations, pads = (
+        strides or [1] * rank,
+        dilations or [1] * rank,
+        pads or [0] * 2 * rank,
+    )
+    axes = []
+    for axis, size in enumerate(x.shape[2:]):
+        low, high = -pads[axis], size + pads[rank + axis]
+        reach = (kernel_shape[axis] - 1) * dilations[axis] + 1
+        end = min(size, high - reach + strides[axis]) if options.get("ceil_mode") else 0
+        starts = range(low, max(end, high - reach + 1), strides[axis])
+        windows = [range(start, min(start + reach, high), dilations[axis]) for start in starts]
+        axes.append([([at for at in w if 0 <= at < size], len(w)) for w in windows])
+    values, counts = x, torch.ones(())
+    for axis, windows in enumerate(axes, 2):
+        reduce = torch.amax if kind == "max" else torch.sum
+        parts = [reduce(values.index_select(axis, torch.tensor(at)), axis) for at, _ in windows]
+        values = torch.stack(parts, axis)
+        counted = [n if options.get("count_include_pad") else len(at) for at, n in windows]
+        counts = counts[..., None] * torch.tensor(counted)
+    return values if kind == "max" else values / options.get("divisor_override", counts)
+
+
+def pool(x, kind, *, dtype=torch.float32, nhwc=True, means=None, **given):
+    """`x` is a shape or a tensor. Drawn values are mostly negative, so zero padding would win."""
+    x = x if isinstance(x, torch.Tensor) else random(*x, dtype=dtype) - 1
+    expected = _pooled(x.double(), kind, **given | (means or {}))
+    attributes = given | {"kind": kind}
+    return Trial("FusedPool", _laid_out(nhwc, x), attributes, expected, channels_last=nhwc)
+
+
+def average_pool_grad(x, *, dtype=torch.float32, nhwc=True, **given):
+    x = torch.zeros(x, dtype=torch.float64, requires_grad=True)
+    y = _pooled(x, "average", **given)
+    dy = random(*y.shape, dtype=dtype)
+    [expected] = torch.autograd.grad(y, x, dy.double())
+    inputs = _laid_out(nhwc, dy, x.detach().to(dtype))
+    return Trial("AveragePoolGrad", inputs, given, expected, channels_last=nhwc)
+
+
+def reduction(x, kind, axes, *, dtype=torch.float32):
+    x = x if isinstance(x, torch.Tensor) else random(*x, dtype=dtype) - 1
+    reduce = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[kind]
+    return Trial("FusedReduce", [x], {"kind": kind, "axes": axes}, reduce(x.double(), axes, True))
+
+
+def smooth_l1(x, target, *, dtype=torch.float32, gradient=False, **given):
+    x, target = random(*x, dtype=dtype), random(*target, dtype=dtype, seed=1)
+    if x.numel() > 1 and x.shape == target.shape:
+        x.view(-1)[0] = target.view(-1)[0]  # L1 has a corner here.
+    variable = x.double().requires_grad_()
+    loss = F.smooth_l1_loss(*torch.broadcast_tensors(variable, target.double()), **given)
+    if not gradient:
+        return Trial("SmoothL1Loss", [x, target], given, loss.detach())
+    dy = random(*loss.shape, dtype=dtype, seed=2)
+    [expected] = torch.autograd.grad(loss, variable, dy.double())
+    return Trial("SmoothL1LossGrad", [dy, x, target], given, expected)
+
+
+def leaky_relu(x, *, dtype=torch.float32, alpha=0.1):
+    x, tail = random(*x, dtype=dtype), [step("LeakyRelu", "input0", alpha=alpha)]
+    return Trial("FusedElementwise", [x], {"tail": tail}, F.leaky_relu(x.double(), alpha))
+
+
+def layout_change(x, *, dtype=torch.float32, to_nhwc=True):
+    x = random(*x, dtype=dtype)
+    return Trial("LayoutChange", _laid_out(not to_nhwc, x), {}, x, channels_last=to_nhwc)
