@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..ops.node_format import View
+from ..ops.node_format import MAX_NORMALISED, View
 from ..ops.program import ANCHOR, Step, input_name, step_name
 from .description import FLOATS, Operand, Operation, Source, stored_name
 from .shape_inference import schema_of
@@ -36,6 +37,11 @@ class Anchor:
     steps: list[Step] = field(default_factory=list)
     """The start of the tail, which the standard node computes itself: a bias, say."""
     output_view: View | None = None
+
+    @property
+    def takes_head(self) -> bool:
+        """Whether an elementwise program can stand in for its first input."""
+        return self.op_type in ("FusedReduce", "FusedLayerNorm")
 
     @property
     def result(self) -> str:
@@ -252,6 +258,24 @@ def _reduce(kind: str) -> Callable[[ir.Node], Anchor]:
     return describe
 
 
+def _layer_norm(node: ir.Node) -> Anchor:
+    anchor = _start("FusedLayerNorm", node, 3 if input_of(node, 2) else 2, FLOATS)
+    _require(not any(map(is_read, node.outputs[1:])), "its statistics are used")
+    _require(node.attributes.get_int("stash_type", 1) == 1, "it does not compute in float32")
+    x, *affine = (operand.value.shape for operand in anchor.operands)
+    axis = node.attributes.get_int("axis", -1)
+    if x is None or not -len(x) <= axis < len(x):
+        raise Refusal("its rank is unknown, or its axis is invalid")
+    sizes = [size for size in x[axis:] if isinstance(size, int)]
+    is_short = len(sizes) == len(x[axis:]) and math.prod(sizes) <= MAX_NORMALISED
+    _require(is_short, f"its rows may be longer than {MAX_NORMALISED}")
+    _require(all(shape == sizes for shape in affine), "its scale or bias is not shaped as a row")
+    anchor.attributes = {"axis": axis, "epsilon": node.attributes.get_float("epsilon", 1e-5)}
+    for index, op in enumerate(("Mul", "Add")[: len(affine)], start=1):
+        anchor.steps.append(Step(op, (anchor.result, input_name(index))))
+    return anchor
+
+
 ANCHORS: dict[str, Callable[[ir.Node], Anchor]] = {
     "AveragePool": _pool("average"),
     "Conv": _conv,
@@ -260,6 +284,7 @@ ANCHORS: dict[str, Callable[[ir.Node], Anchor]] = {
     "Gemm": _gemm,
     "GlobalAveragePool": _reduce("mean"),
     "GlobalMaxPool": _reduce("max"),
+    "LayerNormalization": _layer_norm,
     "MatMul": _matmul,
     "MatMulInteger": _matmul_integer,
     "MaxPool": _pool("max"),

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
 from ..ops.formulas import FORMULAS
@@ -72,16 +75,21 @@ class _Writer:
         self.body: list[Operation] = []
         self.names: dict[ir.Value, str] = {}
 
-    def program(self, members: dict[ir.Node, Frame], steps: list[Step]) -> Program:
+    def program(
+        self, members: dict[ir.Node, Frame], steps: list[Step], vacant: Iterable[int] = ()
+    ) -> Program:
+        """The values that it reads fill the `vacant` inputs first, and then new ones."""
         inputs: dict[tuple[ir.Value, View | None], str] = {}
+        positions = itertools.chain(vacant, itertools.count(len(self.operands)))
 
         def name_of(value: ir.Value) -> str:
             if value in self.names:
                 return self.names[value]
             key = value, operand_view(value, frame)
             if key not in inputs:
-                inputs[key] = input_name(len(self.operands))
-                self.operands.append(Operand(*key))
+                position = next(positions)
+                inputs[key] = input_name(position)
+                self.operands[position : position + 1] = [Operand(*key)]
             return inputs[key]
 
         for node, frame in members.items():  # noqa: B007 (name_of reads the frame)
@@ -101,11 +109,11 @@ def _describe(group: Group) -> tuple[list[ir.Value], Fusion]:
     attributes, steps, output_view = {}, [], None
     if anchor:
         attributes, steps, output_view = anchor.attributes, anchor.steps, anchor.output_view
-        if group.head and anchor.op_type == "FusedReduce":
-            attributes["head"] = writer.program(group.head, [])
+        writer.operands += anchor.operands
+        if group.head and anchor.takes_head:
+            attributes["head"] = writer.program(group.head, [], vacant=[0])
             anchor.args[0] = writer.body[-1].result
         else:
-            writer.operands += anchor.operands
             for cast in group.head:
                 writer.operands[0] = Operand(given_inputs(cast)[0])
                 writer.body.append(translate(cast, input_name(0), lambda _: input_name(0))[0])

@@ -78,9 +78,8 @@ class _Grouper:
             assert group.anchor is not None
             room = min(_MAX_SIDE_STEPS, MAX_STEPS - len(group.anchor.steps) - len(group.tail))
             group.tail = self.with_feeders(group.tail, room)
-            if group.anchor.op_type == "FusedReduce":
-                group.head = self.with_feeders({group.root: None}, MAX_STEPS)
-                del group.head[group.root]
+            if group.anchor.takes_head:
+                group.head = self.take_head(group.root)
             elif group.anchor.op_type == "FusedConv":
                 group.head = self.take_narrowing_cast(group.root)
         for node in reversed(self.nodes):
@@ -174,6 +173,15 @@ class _Grouper:
             frames[node], due[node] = frame, min(due[reader] for reader in readers)
             visit(node)
         return {n: frames[n] for n in sorted(frames, key=lambda n: (due[n], self.position[n]))}
+
+    def take_head(self, root: ir.Node) -> dict[ir.Node, Frame]:
+        """The steps that compute only the anchor's first input."""
+        x = given_inputs(root)[0]
+        last = x.producer()
+        if last is None or not self.is_free_step(last) or self.reads[x] > 1:
+            return {}
+        self.free.remove(last)
+        return self.with_feeders({last: None}, MAX_STEPS - 1)
 
     def take_narrowing_cast(self, conv: ir.Node) -> dict[ir.Node, Frame]:
         """The convolution kernel rounds a float32 input to its weight's type by itself."""

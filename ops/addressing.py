@@ -38,6 +38,16 @@ class Operand(NamedTuple):
     cols: Axes
 
 
+class Image(NamedTuple):
+    """The strides of a batch of images, or of a weight with its filters for the batch."""
+
+    pointer: Tensor
+    outer: int
+    channel: int
+    down: int
+    across: int
+
+
 class Mode(NamedTuple):
     wide: bool
     """Offsets need 64 bits."""
@@ -65,6 +75,10 @@ def operand(tensor: Tensor, row_axes: int) -> Operand:
     """Address `tensor` with its first `row_axes` axes as the rows and the others as columns."""
     rows = axes_of(tensor.shape[:row_axes], tensor.strides[:row_axes])
     return Operand(tensor, rows, axes_of(tensor.shape[row_axes:], tensor.strides[row_axes:]))
+
+
+def image_of(tensor: Tensor) -> Image:
+    return Image(tensor, *tensor.strides)
 
 
 def launch(plan: Plan, kernel: Any, programs: int, *args: Any, **kwargs: Any) -> None:
@@ -105,6 +119,16 @@ def offsets(index: tl.tensor, axes: "Axes") -> tl.tensor:
             total += index % axes[i].size * axes[i].stride
             index = index // axes[i].size
     return total
+
+
+@triton.jit
+def within(first: tl.tensor, shift: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Whether `first + shift` is in range.
+
+    It avoids that sum. ptxas 12.8 fuses it with a division that gave `shift`, and can then take
+    the results for different values of `first` to be the same.
+    """
+    return (shift >= -first) & (shift < size - first)
 
 
 @triton.jit

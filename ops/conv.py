@@ -14,13 +14,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .addressing import Mode, await_inputs, launch, release_successor, widen
+from .addressing import Mode, await_inputs, launch, release_successor, widen, within
 from .depthwise import launch_depthwise, suits_depthwise
 from .elementwise import fused_tail, repacked
 from .epilogue import Epilogue, Result, load_operands, store_result
 from .matmul import launch_matmul
+from .narrow_groups import launch_narrow_groups, suits_narrow_groups
 from .plan import Plan
-from .program import Program
+from .program import NO_STEPS, Program
 from .reduce import summed_in_parts
 from .registry import register_op
 from .sizes import ceil_div
@@ -106,13 +107,6 @@ def _taps_outside(walk: _Walk, first: tl.tensor) -> tl.tensor:
         at = first + tap * walk.tap_advance
         bits |= ((at < 0) | (at >= walk.inputs)).to(tl.int32) << tap
     return bits
-
-
-@triton.jit
-def _inside(walk: _Walk, first: tl.tensor, shift: tl.tensor) -> tl.tensor:
-    # Not `first + shift`: ptxas 12.8 fuses that sum with the division that gave `shift`, and then
-    # takes the results for different rows to be the same.
-    return (shift >= -first) & (shift < walk.inputs - first)
 
 
 @triton.jit
@@ -203,8 +197,8 @@ def _conv(
                 probe |= (1 << down.checked_taps) << tap_x.to(tl.int32)
             x_mask = skipped & tl.where(exists, probe, 1 << 30)[None, :] == 0
         else:
-            x_mask = _inside(down, top, shift_y[None, :]) & _inside(across, left, shift_x[None, :])
-            x_mask &= row_mask & exists[None, :]
+            x_mask = within(top, shift_y[None, :], down.inputs) & row_mask
+            x_mask &= within(left, shift_x[None, :], across.inputs) & exists[None, :]
         w_mask = col_mask & exists[:, None]
         x_at = shift_y * x.down + shift_x * x.across + channel * x.channel
         w_at = tap_y * down.tap_period * w.down + tap_x * across.tap_period * w.across
@@ -234,7 +228,7 @@ def conv(
     auto_pad: AutoPad = "NOTSET",
     group: int = 1,
     zero_points: Sequence[int | None] | None = None,
-    tail: Program = Program(),
+    tail: Program = NO_STEPS,
 ) -> None:
     windows = slide(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
     check_groups(x, w, group, channels=w.shape[1] * group)
@@ -255,6 +249,8 @@ def conv(
             launch_matmul(plan, pixels.view(*channels_last), matrix, result, (x_zero, w_zero))
         elif suits_depthwise(x, w, windows):
             launch_depthwise(plan, x, w, windows, result)
+        elif suits_narrow_groups(x, w):
+            launch_narrow_groups(plan, x, w, windows, result)
         else:
             walks = [_forward(window) for window in windows]
             _launch_conv(plan, x, w.split(0, group), walks, result, (x_zero, w_zero))
@@ -273,7 +269,7 @@ def conv_transpose(
     group: int = 1,
     output_padding: Sequence[int] | None = None,
     output_shape: Sequence[int] | None = None,
-    tail: Program = Program(),
+    tail: Program = NO_STEPS,
 ) -> None:
     windows = slide_transposed(
         x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad, output_padding, output_shape

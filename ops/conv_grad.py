@@ -9,7 +9,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .addressing import Mode, Operand, await_inputs, launch, offsets, operand, widen
+from .addressing import (
+    Image,
+    Mode,
+    Operand,
+    await_inputs,
+    image_of,
+    launch,
+    offsets,
+    operand,
+    widen,
+)
 from .elementwise import repacked
 from .epilogue import Epilogue, Result, finish
 from .plan import Plan
@@ -19,15 +29,7 @@ from .sizes import ceil_div
 from .tensor import FLOATS, Tensor, require_dtype
 from .tensor_core import Arithmetic, arithmetic_for, multiply_add, zero_sums
 from .tiles import Product, Tile, tile_candidates
-from .window import UNIT, Window, slide
-
-
-class _Image(NamedTuple):
-    pointer: Tensor
-    image: int
-    channel: int
-    down: int
-    across: int
+from .window import Window, in_two_dimensions, slide
 
 
 class _Extent(NamedTuple):
@@ -41,7 +43,7 @@ class _Extent(NamedTuple):
 
 @triton.jit
 def _conv_grad_weight(
-    x: _Image,
+    x: Image,
     dy: Operand,
     down: Window,
     across: Window,
@@ -78,7 +80,7 @@ def _conv_grad_weight(
         mask = in_range[:, None] & col_mask
         mask &= (top + shift_y >= 0) & (top + shift_y < down.size)
         mask &= (left + shift_x >= 0) & (left + shift_x < across.size)
-        x_tile = tl.load(x_cols + (image * x.image + top * x.down + left * x.across), mask, other=0)
+        x_tile = tl.load(x_cols + (image * x.outer + top * x.down + left * x.across), mask, other=0)
         dy_at = offsets(pixels, dy.cols)[None, :]
         dy_tile = tl.load(dy_rows + dy_at, row_mask & in_range[None, :], other=0)
         sums = multiply_add(sums, dy_tile, x_tile, arithmetic)
@@ -107,9 +109,7 @@ def conv_grad_weight(
         raise ValueError(f"attribute 'group' is {group}, which does not divide the channels")
     channels, filters = x.shape[1] // group, dy.shape[1] // group
     dw = plan.output((dy.shape[1], channels, *kernel_shape), x.dtype)
-    if len(windows) == 1:
-        dy, x, dw = (tensor.view(0, 1, None, 2) for tensor in (dy, x, dw))
-        windows = (UNIT, *windows)
+    planar, (dy, x, dw) = in_two_dimensions(windows, dy, x, dw)
 
     pixels = x.shape[0] * math.prod(positions)
     gathers = not (x.loads_wide_along(1) and dy.loads_wide_along(1))
@@ -127,9 +127,9 @@ def conv_grad_weight(
             plan,
             _conv_grad_weight,
             product.programs(tile),
-            _Image(x, *x.strides),
+            image_of(x),
             operand(dy.view(1, 0, 2, 3), 1),
-            *windows,
+            *planar,
             part.epilogue(2),
             _Extent(pixels, group, channels, filters, ceil_div(pixels, tile.k * tile.splits)),
             arithmetic_for(plan, dy, x),

@@ -12,20 +12,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .addressing import Mode, await_inputs, launch, widen
+from .addressing import Image, Mode, await_inputs, image_of, launch, widen
 from .epilogue import Epilogue, Result, finish
 from .plan import Plan
 from .sizes import Dynamic, ceil_div, round_up
 from .tensor import Tensor
-from .window import UNIT, Window
-
-
-class _Strided(NamedTuple):
-    pointer: Tensor
-    outer: int
-    channel: int
-    down: int
-    across: int
+from .window import Window, in_two_dimensions
 
 
 class Column(NamedTuple):
@@ -45,8 +37,8 @@ def _tap_between(row: int, output: int, stride: int, dilation: int, taps: int) -
 
 @triton.jit
 def _depthwise(
-    x: _Strided,
-    w: _Strided,
+    x: Image,
+    w: Image,
     down: Window,
     across: Window,
     epilogue: Epilogue,
@@ -116,9 +108,8 @@ def launch_depthwise(
     plan: Plan, x: Tensor, w: Tensor, windows: Sequence[Window], result: Result
 ) -> None:
     """`result` is channels-last."""
-    if len(windows) == 1:
-        x, w, windows = x.view(0, 1, None, 2), w.view(0, 1, None, 2), (UNIT, *windows)
-    down, across = windows[0]._replace(taps=int(windows[0].taps)), windows[1]
+    (down, across), (x, w) = in_two_dimensions(windows, x, w)
+    down = down._replace(taps=int(down.taps))
     column = plan.choose(_column_candidates(plan, result.output.size, down.positions))
     block = 32 * column.warps * column.channels
     bands = ceil_div(down.positions, column.height)
@@ -126,8 +117,8 @@ def launch_depthwise(
         plan,
         _depthwise,
         ceil_div(x.shape[0] * bands * across.positions * x.shape[1], block),
-        _Strided(x, *x.strides),
-        _Strided(w, *w.strides),
+        image_of(x),
+        image_of(w),
         down,
         across,
         result.epilogue(result.output.ndim - 1),

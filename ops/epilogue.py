@@ -21,6 +21,9 @@ class Code:
     instructions: tuple[Instruction, ...] = ()
 
 
+NO_CODE = Code()
+
+
 class Epilogue(NamedTuple):
     code: Code
     operands: tuple[Operand, ...]
@@ -32,7 +35,7 @@ class Result:
     """Where an anchor's result goes: through `code` into `output`. All tensors share a shape."""
 
     output: Tensor
-    code: Code = Code()
+    code: Code = NO_CODE
     operands: tuple[Tensor, ...] = ()
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Result:
@@ -150,10 +153,7 @@ def store_result(
     mask: tl.tensor,
 ) -> None:
     # Without a program the value skips fp32, which keeps int32 sums exact.
-    if _length(epilogue.code) == 0:
-        value = given[0]
-    else:
-        value = evaluate(epilogue.code, given)
+    value = given[0] if _length(epilogue.code) == 0 else evaluate(epilogue.code, given)
     pointers = epilogue.output.pointer + offsets(rows, epilogue.output.rows)
     pointers = pointers + offsets(cols, epilogue.output.cols)
     tl.store(pointers, value.to(pointers.dtype.element_ty), mask)

@@ -13,7 +13,7 @@ from .addressing import Axes, Mode, await_inputs, axes_of, launch, offsets, rele
 from .elementwise import fused_tail, repacked
 from .epilogue import Epilogue, Result, load_operands, store_result
 from .plan import Plan
-from .program import Program
+from .program import NO_STEPS, Program
 from .reduce import summed_in_parts
 from .registry import register_op
 from .sizes import ceil_div, known_multiple, noting_alignment
@@ -108,7 +108,7 @@ def matmul(
     b: Tensor,
     *operands: Tensor,
     zero_points: Sequence[int | None] | None = None,
-    tail: Program = Program(),
+    tail: Program = NO_STEPS,
 ) -> None:
     dtype = result_dtype(a, b, tail)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:

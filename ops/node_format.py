@@ -13,6 +13,9 @@ DOMAIN = "ort_triton"
 FORMAT_VERSION = 1
 CONFIG_ATTRIBUTE = "config"
 
+MAX_NORMALISED = 16384
+"""The longest row that FusedLayerNorm takes, since one program holds it in registers."""
+
 View = tuple[int | None, ...]
 """How an op sees a stored tensor: for each axis it sees, the stored axis, or None for a new one.
 

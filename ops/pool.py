@@ -13,7 +13,7 @@ from .addressing import Axes, Mode, await_inputs, axes_of, launch, offsets, wide
 from .elementwise import block_candidates, fused_tail
 from .epilogue import Epilogue, Result, finish
 from .plan import Plan
-from .program import Program
+from .program import NO_STEPS, Program
 from .reduce import launch_reduce
 from .registry import register_op
 from .sizes import ceil_div, noting_alignment
@@ -156,7 +156,7 @@ def pool(
     ceil_mode: bool = False,
     count_include_pad: bool = False,
     divisor_override: int | None = None,
-    tail: Program = Program(),
+    tail: Program = NO_STEPS,
 ) -> None:
     windows = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     divisor = _fixed_divisor(windows, divisor_override)

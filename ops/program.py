@@ -119,6 +119,9 @@ class Program:
             raise ValueError('a program is a list of {"op": ..., "args": [...]}') from None
 
 
+NO_STEPS = Program()
+
+
 def _to_json(value: Argument) -> Argument:
     """JSON has no infinity or NaN, so they travel as text."""
     return value if isinstance(value, str) or math.isfinite(value) else str(value)

@@ -15,13 +15,13 @@ import triton
 import triton.language as tl
 
 from .addressing import Mode, Operand, await_inputs, launch, operand, widen
-from .elementwise import fused_tail, operands_of
-from .epilogue import Code, Epilogue, Result, evaluate, finish, load_operands
+from .elementwise import fused_tail, head_of
+from .epilogue import NO_CODE, Code, Epilogue, Result, evaluate, finish, load_operands
 from .plan import Plan
-from .program import Program
+from .program import NO_STEPS, Program
 from .registry import register_op
 from .sizes import ceil_div, next_power_of_2, noting_alignment
-from .tensor import FLOATS, Tensor, broadcast_shapes, require_dtype
+from .tensor import Tensor
 
 Kind = Literal["sum", "mean", "max"]
 
@@ -86,22 +86,17 @@ def reduce(
     *inputs: Tensor,
     kind: Kind,
     axes: Sequence[int],
-    head: Program | None = None,
-    tail: Program = Program(),
+    head: Program = NO_STEPS,
+    tail: Program = NO_STEPS,
 ) -> None:
-    sources = operands_of(head, inputs) if head else inputs[:1]
-    if not head:
-        require_dtype("the input", inputs[0], FLOATS)
-    shape = broadcast_shapes(*(tensor.shape for tensor in sources))
+    code, sources = head_of(head, inputs)
+    shape = sources[0].shape
     if not all(-len(shape) <= axis < len(shape) for axis in axes):
         raise ValueError(f"attribute 'axes' {list(axes)} does not fit rank {len(shape)}")
     reduced = {axis % len(shape) for axis in axes}
     kept_shape = tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
     with fused_tail(plan, kept_shape, tail) as result:
-        code = Code(head.lower(anchored=False) if head else ())
-        launch_reduce(
-            plan, kind, [t.broadcast_to(shape) for t in sources], result, code, tuned=True
-        )
+        launch_reduce(plan, kind, sources, result, code, tuned=True)
 
 
 @contextmanager
@@ -121,7 +116,7 @@ def launch_reduce(
     kind: Kind,
     inputs: Sequence[Tensor],
     result: Result,
-    head: Code = Code(),
+    head: Code = NO_CODE,
     *,
     divisor: int | None = None,
     tuned: bool = False,

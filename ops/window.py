@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from .sizes import ceil_div
+from .tensor import Tensor
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
@@ -35,6 +36,15 @@ class Window(NamedTuple):
 
 UNIT = Window(size=1, positions=1, taps=1, stride=1, dilation=1, pad=0, pad_end=0)
 """The axis that makes a 1-D window a 2-D one."""
+
+
+def in_two_dimensions(
+    windows: Sequence[Window], *tensors: Tensor
+) -> tuple[Sequence[Window], Sequence[Tensor]]:
+    """Give 1-D windows, and their tensors of [outer, channel, width], a height of 1."""
+    if len(windows) == 2:
+        return windows, tensors
+    return (UNIT, *windows), [tensor.view(0, 1, None, 2) for tensor in tensors]
 
 
 def slide(

@@ -127,10 +127,10 @@ def test_a_convnext_block_loses_its_transposes():
         scale=(4, 1, 1),
     )
     assert op_types(result.model) == [
-        *("FusedConv", "FusedConv", "LayerNormalization", "FusedMatMul"),
-        *("FusedReduce", "LayerNormalization", "Flatten"),
+        *("FusedConv", "FusedConv", "FusedLayerNorm", "FusedMatMul"),
+        *("FusedReduce", "FusedLayerNorm"),
     ]
-    matmul = configs(result.model)[2]
+    matmul = configs(result.model)[3]
     assert not matmul.output_views and 3 not in matmul.input_views
 
 

@@ -28,6 +28,9 @@ REASONS = [
     (IMAGE + "{ y = Conv<strides=2>(x, w) }", "attribute 'strides' is invalid"),
     (IMAGE + "{ y = Conv<colour=2>(x, w) }", "attribute 'colour' is invalid"),
     (IMAGE + "{ y = MaxPool<kernel_shape=[2,2], pads=[2,0,0,0]>(x) }", "smaller than its kernel"),
+    ("(float[2,N] x, float[N] g) => (y) { y = LayerNormalization(x, g) }", "may be longer"),
+    ("(float[2,3] x, float[1] g) => (y) { y = LayerNormalization(x, g) }", "shaped as a row"),
+    ("(float[2,3] x, float[3] g) => (y, m) { y, m = LayerNormalization(x, g) }", "statistics"),
     (
         "(int8[2,2] q, float s) => (y) { x = DequantizeLinear(q, s) y = MatMul(x, x) }",
         "DequantizeLinear",
