@@ -28,6 +28,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "equal": np.equal,
     "erf": np.vectorize(math.erf),
     "exp": np.exp,
+    "exp2": np.exp2,
     "less": np.less,
     "less_equal": np.less_equal,
     "log": np.log,

@@ -94,6 +94,8 @@ def _apply(PRIMITIVE: tl.constexpr, a: tl.tensor, b: tl.tensor, c: tl.tensor) ->
         result = tl.abs(a)
     elif PRIMITIVE == "exp":
         result = tl.exp(a)
+    elif PRIMITIVE == "exp2":
+        result = tl.exp2(a)
     elif PRIMITIVE == "log":
         result = tl.log(a)
     elif PRIMITIVE == "erf":

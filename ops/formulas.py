@@ -67,7 +67,7 @@ def _primitive(name: str) -> Callable[..., Expr]:
 
 
 where, maximum, minimum, equal = map(_primitive, ("where", "max", "min", "equal"))
-exp, log, erf, sqrt = map(_primitive, ("exp", "log", "erf", "sqrt"))
+exp, exp2, log, erf, sqrt = map(_primitive, ("exp", "exp2", "log", "erf", "sqrt"))
 # Correctly rounded, unlike `/`: a model may truncate its own quotients to integers.
 divide = _primitive("div")
 
@@ -91,7 +91,7 @@ def _log1p(x: Expr) -> Expr:
 
 
 def _sigmoid(x: Expr) -> Expr:
-    return 1.0 / (1.0 + exp(-x))
+    return 1.0 / (1.0 + exp2(x * -math.log2(math.e)))
 
 
 def _tanh(x: Expr) -> Expr:
@@ -109,11 +109,19 @@ def _clip(x: Expr, low: Operand, high: Operand) -> Expr:
     return minimum(maximum(x, low), high)
 
 
+def _normal_cdf(x: Expr) -> Expr:
+    """Half the work of erf. The series is a minimax fit, within 3e-8, that only ever falls."""
+    low = (-1.15110769, -0.459178554, -0.0526093703, 0.00725826204)
+    high = (-3.079414e-4, -1.07383224e-4, 2.13744611e-5, -1.23969134e-6)
+    tail = exp2(_series(abs(x), *low, *high) - 1.0)
+    return where(x < 0.0, tail, 1.0 - tail)
+
+
 def _gelu(x: Expr, *, approximate: str = "none") -> Expr:
     if approximate == "tanh":
         return x * _sigmoid(x * (x * x * 0.044715 + 1.0) * math.sqrt(8 / math.pi))
     if approximate == "none":
-        return 0.5 * x * (1.0 + erf(x * math.sqrt(0.5)))
+        return x * _normal_cdf(x)
     raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
 
 
