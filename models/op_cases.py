@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import torch
 from onnx import helper, numpy_helper, parser
+from torch.nn.grad import conv2d_weight
 
 from ..ops.node_format import CONFIG_ATTRIBUTE, DOMAIN, Config, stored_through
 from ..ops.tensor import Shape
@@ -62,10 +63,9 @@ class OpCase:
             graph.input.append(_value_info(name, self.dtype, shape))
         graph.output.append(_value_info("y", self.output_dtype, None))
         for name, shape in self.weights.items():
-            if "int" in self.dtype:
-                values = rng.integers(0, 256, shape)
-            else:
-                values = rng.standard_normal(shape, np.float32) / math.sqrt(math.prod(shape[1:]))
+            spread = math.prod(shape[1:]) ** -0.5
+            is_integer = "int" in self.dtype
+            values = rng.integers(0, 256, shape) if is_integer else rng.normal(0, spread, shape)
             graph.initializer.append(numpy_helper.from_array(values.astype(self.dtype), name))
         if self.channels_last:
             _store_channels_last(graph)
@@ -240,9 +240,7 @@ def _convolutions(size: Size) -> Iterator[OpCase]:
         f"y = {DOMAIN}.ConvGradWeight<kernel_shape=[3,3], pads=[1,1,1,1]>(dy, x)",
         {"dy": narrow_image, "x": narrow_image},
         channels_last=True,
-        in_torch=lambda dy, x: torch.nn.grad.conv2d_weight(
-            x, (channels, channels, 3, 3), dy, padding=1
-        ),
+        in_torch=lambda dy, x: conv2d_weight(x, (channels, channels, 3, 3), dy, padding=1),
     )
 
 

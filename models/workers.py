@@ -23,6 +23,9 @@ from typing import Any
 
 _POLL_SECONDS = 0.01
 _FEWEST_CORES = 4
+# Through PYTHONPATH, files beside the user's script could shadow what Python imports as it starts.
+_START = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as w; w._serve(sys.argv[1])"
+
 _parent: Connection | None = None
 
 
@@ -138,13 +141,12 @@ class _Worker:
         self._timeout = timeout
         self._resumed_at = time.monotonic()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the worker)
-        search_path = os.pathsep.join(sys.path)
         with theirs, tempfile.TemporaryFile() as work:
             pickle.dump(job.work, work)
             work.seek(0)
             self._process = subprocess.Popen(
-                [sys.executable, "-Pc", f"import {__name__} as w; w._serve({theirs.fileno()})"],
-                env={**os.environ, "PYTHONPATH": search_path, **job.environment},
+                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
+                env={**os.environ, **job.environment},
                 stdin=work,
                 stdout=self._log,
                 stderr=self._log,
@@ -182,14 +184,18 @@ class _Worker:
                 pass
             code = self._process.wait()
             cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-            self._fail(f"its process died ({cause})")
+            last_words = self._printed().strip().splitlines()[-1:]
+            self._fail(": ".join([f"its process died ({cause})", *last_words]))
         elif self._timeout and time.monotonic() - self._resumed_at > self._timeout:
             self._fail(f"no answer in {self._timeout:g} s")
         return self.outcome is not None
 
     def _fail(self, failure: str) -> None:
+        self.outcome = Outcome(failure=failure, log=self._printed())
+
+    def _printed(self) -> str:
         self._log.seek(0)
-        self.outcome = Outcome(failure=failure, log=self._log.read().decode(errors="replace"))
+        return self._log.read().decode(errors="replace")
 
     def close(self) -> None:
         if not self.connection.closed:
@@ -200,9 +206,9 @@ class _Worker:
             self._log.close()
 
 
-def _serve(descriptor: int) -> None:
+def _serve(descriptor: str) -> None:
     global _parent
-    _parent = Connection(descriptor)
+    _parent = Connection(int(descriptor))
     try:
         outcome = Outcome(pickle.load(sys.stdin.buffer)())
     except Exception as error:

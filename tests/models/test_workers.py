@@ -41,7 +41,7 @@ def test_a_failure_costs_only_its_own_result():
     ]
     for run in (run_in_turns, run_together):
         outcomes = dict(run(work, 3))
-        assert outcomes[0].failure == outcomes[1].failure == "its process died (Killed)"
+        assert outcomes[0].failure == outcomes[1].failure == "its process died (Killed): last words"
         assert outcomes[2].failure == "a cause on two lines"
         assert "Traceback" in outcomes[2].log
         assert outcomes[3].value == "red"
@@ -52,6 +52,13 @@ def test_workers_that_prepare_together_spread_over_the_cores(monkeypatch):
     assert _share_of_cores(0, workers=1) == list(range(16))
     uses = Counter(core for index in range(16) for core in _share_of_cores(index, workers=16))
     assert uses == dict.fromkeys(range(16), 4)
+
+
+def test_files_beside_the_users_script_do_not_run_as_a_worker_starts(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import os; os._exit(3)")
+    monkeypatch.syspath_prepend(tmp_path)
+    ((_, outcome),) = run_together([Job(partial(abs, -1))], 1)
+    assert outcome.value == 1
 
 
 def test_a_silent_worker_is_given_up():

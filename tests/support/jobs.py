@@ -23,6 +23,7 @@ def note_phases(journal, name):
 def die(in_turn):
     if in_turn:
         wait_for_turn()
+    print("last words", flush=True)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
