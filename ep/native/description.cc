@@ -47,8 +47,8 @@ void write_attribute(Writer& out, const ort::KernelInfo* info, const char* name)
     out.word(kInt).array(integer);
   } else if (succeeded(KernelInfoGetAttribute_float(info, name, real.data()))) {
     out.word(kFloat).array(real);
-  } else if (const auto integers = read_items<int64_t>(get_ints)) {
-    out.word(kInts).array(*integers);
+  } else if (const auto integers = read_items<int64_t>(get_ints); integers && !integers->empty()) {
+    out.word(kInts).array(*integers);  // ORT reads a list of another type as an empty one.
   } else if (const auto reals = read_items<float>(get_floats)) {
     out.word(kFloats).array(*reals);
   } else {
