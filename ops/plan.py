@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -86,7 +86,10 @@ class Plan:
         if dtype is None:
             dtype = self.inputs[0].dtype if declared is None else declared
         if declared is not None and declared != np.dtype(dtype):
-            raise ValueError(f"output {index} is planned as {np.dtype(dtype)}, but is {declared}")
+            raise ValueError(
+                f"output {index} is planned as {np.dtype(dtype)}, but is {declared}: "
+                "change its declared type, or the one given to plan.output"
+            )
         if expected.given:
             if expected.given.shape != shape:
                 raise ValueError(f"out has shape {list(expected.given.shape)}, not {list(shape)}")
@@ -115,6 +118,11 @@ class Plan:
         self.candidates = candidates
         chosen = next((c for c in candidates if repr(c) == self.choice), candidates[0])
         self.choice = repr(chosen)
+        if " at 0x" in self.choice:
+            raise ValueError(
+                f"the cache knows a candidate by its repr, and that of {type(chosen).__name__} "
+                "differs in each process: give plan.choose numbers, strings or tuples"
+            )
         return chosen
 
     def launch(self, kernel: Any, grid: Sequence[int] | int, /, *args: Any, **kwargs: Any) -> None:
@@ -124,7 +132,9 @@ class Plan:
                 "plan.launch takes a plain @triton.jit function; "
                 "use plan.choose in place of triton.autotune and triton.heuristics"
             )
-        sizes = [int(size) for size in ([grid] if isinstance(grid, int) else grid)]
+        if callable(grid):
+            raise TypeError("the grid must be one to three integers, not a function")
+        sizes = [int(size) for size in (grid if isinstance(grid, Iterable) else [grid])]
         x, y, z, *extra = sizes + [1] * (3 - len(sizes))
         if extra or not all(
             0 <= n <= most for n, most in zip((x, y, z), _GRID_LIMITS, strict=True)
@@ -136,6 +146,12 @@ class Plan:
         except TypeError as error:
             raise TypeError(f"wrong arguments for kernel {kernel.__name__}: {error}") from None
         bound.apply_defaults()
+        for name, value in bound.arguments.items():
+            if any(getattr(v, "ndim", 0) and not isinstance(v, Tensor) for v in leaves(value)):
+                raise TypeError(
+                    f"argument {name!r} of kernel {kernel.__name__} is an array with data, but a "
+                    "plan has only its inputs, outputs and scratch: make it an input of the node"
+                )
         if x * y * z:
             self.launches.append(Launch(kernel, (x, y, z), bound.arguments, options))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import numbers
 import pkgutil
 import types
 import typing
@@ -13,13 +14,14 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from .node_format import CONFIG_ATTRIBUTE, DOMAIN, Config
-from .plan import Device, Output, Plan
+from .plan import Device, Output, Plan, leaves
 from .program import Program
 from .tensor import Tensor
 
 Planner = TypeVar("Planner", bound=Callable[..., Any])
 
 _KIND_NAMES = {int: "an integer", float: "a number", str: "a string", bool: "0 or 1"}
+_OUR_MODULES = f"{__name__.partition('.')[0]}."
 _ops: dict[tuple[str, str], Op] = {}
 
 
@@ -31,7 +33,7 @@ class Op:
 
     @property
     def is_built_in(self) -> bool:
-        return self.planner.__module__.startswith(f"{__package__}.")
+        return self.planner.__module__.startswith(_OUR_MODULES)
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -51,10 +53,9 @@ class Op:
         self.check_attribute_names(given)
         for name, parameter in self.attributes.items():
             if name not in given and parameter.default is parameter.empty:
-                raise ValueError(
-                    f"attribute {name!r} is missing: set it on the node, "
-                    f"or give it a default in {self.planner.__name__}()"
-                )
+                advice = f", or give it a default in {self.planner.__name__}()"
+                advice = "" if self.is_built_in else advice
+                raise ValueError(f"attribute {name!r} is missing: set it on the node{advice}")
         return {n: _convert(n, v, self.attributes[n].annotation) for n, v in given.items()}
 
     def check_input_count(self, count: int) -> None:
@@ -93,7 +94,21 @@ class Call:
                 f"{self.op.planner.__name__}() declared {len(plan.outputs)} output(s) but "
                 f"{len(expected) or 1} are expected: call plan.output once for each output"
             )
+        if not self.op.is_built_in:
+            _check_outputs_are_used(plan)
         return plan
+
+
+def _check_outputs_are_used(plan: Plan) -> None:
+    """Otherwise the run would succeed, and return whatever was in the memory."""
+    arguments = leaves(tuple(tuple(launch.arguments.values()) for launch in plan.launches))
+    used = {argument.buffer for argument in arguments if isinstance(argument, Tensor)}
+    for index, output in enumerate(plan.outputs):
+        if output.size and output.buffer not in used:
+            raise ValueError(
+                f"nothing writes output {index}: pass it to plan.launch, with a grid that is "
+                "not empty"
+            )
 
 
 @typing.overload
@@ -119,6 +134,12 @@ def register_op(name: Any = None, *, domain: str = DOMAIN) -> Any:
             raise ValueError("the standard ONNX domain is closed: choose another for your op")
         if CONFIG_ATTRIBUTE in op.attributes:
             raise ValueError(f"the attribute name {CONFIG_ATTRIBUTE!r} is reserved: rename it")
+        for attribute in op.attributes.values():
+            if _is_list_of_strings(attribute.annotation):
+                raise TypeError(
+                    f"attribute {attribute.name!r} is a list of strings, which the library cannot "
+                    "read from a node: take one string and split it"
+                )
         if not op.is_built_in:
             existing = registered_ops().get((domain, op.name))
             if existing and existing.is_built_in:
@@ -132,6 +153,12 @@ def register_op(name: Any = None, *, domain: str = DOMAIN) -> Any:
 def registered_ops() -> Mapping[tuple[str, str], Op]:
     _import_built_ins()
     return _ops
+
+
+def users_op(name: str, domain: str) -> Op | None:
+    """Unlike `find_op`, this does not import Triton."""
+    op = _ops.get((domain, name))
+    return None if op is None or op.is_built_in else op
 
 
 def find_op(name: str, domain: str = DOMAIN) -> Op:
@@ -151,6 +178,13 @@ def _import_built_ins() -> None:
         importlib.import_module(f".{module.name}", __package__)
 
 
+def _is_list_of_strings(kind: Any) -> bool:
+    options = typing.get_args(kind)
+    if typing.get_origin(kind) in (list, tuple, Sequence):
+        return str in options
+    return any(map(_is_list_of_strings, options))
+
+
 def _convert(name: str, value: Any, kind: Any) -> Any:
     origin, options = typing.get_origin(kind) or kind, typing.get_args(kind)
     if origin in (types.UnionType, typing.Union) and options[1:] == (type(None),):
@@ -165,7 +199,7 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
             items = (_convert(name, item, options[0] if options else Any) for item in value)
             return list(items) if origin is list else tuple(items)
     elif origin in _KIND_NAMES:
-        accepted = {float: int | float, bool: int}.get(origin, origin)
+        accepted = {float: numbers.Real, str: str}.get(origin, numbers.Integral)
         fits, wanted = isinstance(value, accepted), _KIND_NAMES[origin]
         if fits:
             return origin(value)
