@@ -6,13 +6,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import functional
     from .ep.eager import call
     from .ep.library import get_library_path
     from .graph_rewrites import ModelError, Report, RewriteResult, rewrite_model
+    from .graph_rewrites.new_nodes import add_node
     from .ops.plan import Plan
     from .ops.registry import register_op
     from .ops.tensor import Tensor
     from .session import InferenceSession
+    from .tuning import tune
 
 __all__ = [
     "InferenceSession",
@@ -21,10 +24,13 @@ __all__ = [
     "Report",
     "RewriteResult",
     "Tensor",
+    "add_node",
     "call",
+    "functional",
     "get_library_path",
     "register_op",
     "rewrite_model",
+    "tune",
 ]
 
 # Each name loads on first use, so rewriting imports neither torch nor Triton, and so on.
@@ -35,14 +41,18 @@ _HOMES = {
     "Report": ".graph_rewrites",
     "RewriteResult": ".graph_rewrites",
     "Tensor": ".ops.tensor",
+    "add_node": ".graph_rewrites.new_nodes",
     "call": ".ep.eager",
     "get_library_path": ".ep.library",
     "register_op": ".ops.registry",
     "rewrite_model": ".graph_rewrites",
+    "tune": ".tuning",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "functional":
+        return importlib.import_module(".functional", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)

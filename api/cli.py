@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import importlib.util
 import sys
 import time
 from collections.abc import Sequence
@@ -44,6 +45,14 @@ def _parser() -> argparse.ArgumentParser:
     tune = commands.add_parser("tune", help="find and cache the fastest kernels for this GPU")
     _add_model_arguments(tune)
     add_shape_arguments(tune)
+    tune.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="FILE_OR_MODULE",
+        help="run this Python code first, to register your own ops; may be repeated",
+    )
     tune.set_defaults(run=_tune)
 
     add_commands(commands)
@@ -75,23 +84,20 @@ def _rewrite(args: argparse.Namespace) -> int:
 
 
 def _tune(args: argparse.Namespace) -> int:
-    from . import ep
     from .ep import cache
-    from .session import InferenceSession
+    from .tuning import open_for_tuning, tune_session
 
-    if ep.execution_mode() is not ep.Mode.CUDA:
-        raise RuntimeError("tuning times kernels on an NVIDIA GPU, and this process has none")
+    for source in args.imports:
+        _import(source)
     started = time.perf_counter()
-    session = InferenceSession(
+    session = open_for_tuning(
         args.model,
         precision=args.precision,
         initializers_as_constants=args.initializers_as_constants,
     )
     for batch in dict.fromkeys(args.batch):
         feeds = random_feeds(session, args.dim, batch, args.shape)
-        with ep.record_nodes() as nodes:
-            session.run(None, feeds)
-        results = ep.tune(nodes)
+        results = tune_session(session, feeds)
         before = sum(result.default_seconds for result in results) * 1e6
         after = sum(result.seconds for result in results) * 1e6
         print(
@@ -100,3 +106,21 @@ def _tune(args: argparse.Namespace) -> int:
         )
     print(f"Took {time.perf_counter() - started:.0f} s. The winners are in {cache.folder()}")
     return 0
+
+
+def _import(source: str) -> None:
+    """Import a file beside its siblings, or a module from the working directory or the path."""
+    path = Path(source)
+    is_file = path.suffix == ".py"
+    sys.path.append(str(path.resolve().parent if is_file else Path.cwd()))
+    try:
+        if is_file:
+            name = f"_imported_{path.stem}"  # The file's own name may be another module's.
+            spec = importlib.util.spec_from_file_location(name, path)
+            assert spec and spec.loader
+            module = sys.modules[name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+        else:
+            importlib.import_module(source.lstrip("."))
+    except (ImportError, FileNotFoundError) as error:
+        raise ValueError(f"cannot import {source!r}: {error}") from None

@@ -18,11 +18,13 @@ from .ep import Mode, execution_mode, get_library_path, preload_cuda_libraries
 from .ep.runtime import CUDA_PROVIDER
 from .graph_rewrites import Report, load_model, rewrite_model
 from .graph_rewrites.model_files import ModelSource
+from .graph_rewrites.new_nodes import ADDED
 from .graph_rewrites.saving import needs_external_data
 from .ops.node_format import CONFIG_ATTRIBUTE, DOMAIN
 from .ops.registry import find_op, registered_ops
 
 _CPU_PROVIDER = "CPUExecutionProvider"
+_READABLE_ATTRIBUTES = ("INT", "FLOAT", "STRING", "INTS", "FLOATS")
 
 Provider = str | tuple[str, Mapping[str, Any]]
 
@@ -95,7 +97,14 @@ def _say_once(message: str) -> None:
 
 
 def _is_rewritten(model: ir.Model) -> bool:
-    return any(node.domain == DOMAIN and node.op_type.startswith("Fused") for node in model.graph)
+    """Neither a user's own op nor a node from `add_node` is a sign of that."""
+    return any(
+        node.domain == DOMAIN
+        and node.op_type.startswith("Fused")
+        and CONFIG_ATTRIBUTE in node.attributes
+        and not node.overload.startswith(ADDED)
+        for node in model.graph
+    )
 
 
 def _check_custom_nodes(model: ir.Model, mode: Mode) -> None:
@@ -112,6 +121,12 @@ def _check_custom_nodes(model: ir.Model, mode: Mode) -> None:
                     "it has no standard ONNX body, so it needs a GPU or TRITON_INTERPRET=1"
                 )
             op.check_attribute_names(node.attributes.keys() - {CONFIG_ATTRIBUTE})
+            for name, attribute in node.attributes.items():
+                if attribute.type.name not in _READABLE_ATTRIBUTES:
+                    raise ValueError(
+                        f"attribute {name!r} is of type {attribute.type.name}, and a planner can "
+                        f"be given only {', '.join(_READABLE_ATTRIBUTES)}"
+                    )
             for output in node.outputs:
                 if output.dtype is None:
                     raise ValueError(

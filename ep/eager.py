@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
@@ -24,11 +24,12 @@ Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], bool]
 """A tensor's type, shape, strides and alignment."""
 
 
-class _Attributes(dict[str, Any]):
-    """Hashable, so that plans can be looked up by them."""
+@dataclass(frozen=True)
+class _Attributes:
+    """Plans are looked up by the text: a caller may change its lists, and 0.0 equals -0.0."""
 
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(tuple(self))
+    text: str
+    values: dict[str, Any] = field(compare=False)
 
 
 def call(
@@ -52,7 +53,7 @@ def call(
     written = [t if _can_write(found, t, inputs) else t.new_empty(t.shape) for t in targets]
     loaded = _load(
         found,
-        _Attributes({n: tuple(v) if isinstance(v, list) else v for n, v in attributes.items()}),
+        _Attributes(repr(attributes), attributes),
         tuple(map(_layout_of, inputs)),
         tuple(map(_layout_of, written)),
         ordinal,
@@ -60,6 +61,8 @@ def call(
     )
     written = written or [_allocate(tensor, inputs[0].device) for tensor in loaded.plan.outputs]
     loaded.run(inputs, written)
+    if targets:  # So that autograd notices if it had saved one of them.
+        torch.autograd.graph.increment_version(targets)
     results = [
         t if t is w else t.copy_(w) for t, w in zip(targets or written, written, strict=True)
     ]
@@ -85,7 +88,7 @@ def _load(
     given = [describe(Role.OUTPUT, index, layout) for index, layout in enumerate(outputs)]
     request = Call(
         op,
-        Config(attributes),
+        Config(attributes.values),
         [describe(Role.INPUT, index, layout) for index, layout in enumerate(inputs)],
         [Output(tensor.dtype, given=tensor) for tensor in given],
         device_at(ordinal, tf32),
