@@ -73,6 +73,8 @@ divide = _primitive("div")
 
 
 def constant(value: float) -> Expr:
+    if value == 0 and math.copysign(1, value) < 0:
+        return Expr("mul", 0.0, -1.0)  # Triton drops the sign of a constant zero.
     return Expr("constant", value)
 
 

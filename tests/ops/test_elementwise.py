@@ -27,6 +27,7 @@ FORMULA_CASES = [
     unary("Celu", lambda x: F.celu(x, 2.0), alpha=2.0),
     unary("Clip", lambda x: x.clamp(-0.5, 6), -0.5, 6.0),
     unary("Clip", lambda x: x.clamp(max=2), "-inf", 2.0),
+    unary("Div", lambda x: x / -0.0, -0.0),
     unary("Elu", lambda x: F.elu(x, 0.7), alpha=0.7),
     unary("Erf", torch.erf),
     unary("Exp", torch.exp),
