@@ -54,9 +54,9 @@ def slide(
     dilations: Sequence[int] | None,
     pads: Sequence[int] | None,
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
+    ceil_mode: bool | None = None,
 ) -> tuple[Window, ...]:
-    """The windows of a convolution or pool over an input of `sizes`."""
+    """The windows over an input of `sizes`: a pool's, or a convolution's if no `ceil_mode`."""
     windows = []
     for window in _unplaced(sizes, kernel_shape, strides, dilations, pads, auto_pad):
         size, stride = window.size, window.stride
@@ -64,10 +64,11 @@ def slide(
             needed = (ceil_div(size, stride) - 1) * stride + window.reach - size
             window = _padded(window, needed, extra_at_end=auto_pad == "SAME_UPPER")
         slack = size + window.pad + window.pad_end - window.reach
-        positions = (ceil_div(slack, stride) if ceil_mode else slack // stride) + 1
+        # ORT divides towards zero, so a pool has a window even if its input is a little short.
+        positions = (ceil_div(slack, stride) if ceil_mode or slack < 0 else slack // stride) + 1
         if ceil_mode and (positions - 1) * stride >= size + window.pad:
             positions -= 1  # No window starts in the end padding.
-        if positions < 0:
+        if positions < 0 or (slack < 0 and ceil_mode is None):
             raise ValueError(f"a window of {window.reach} does not fit an input of size {size}")
         windows.append(window._replace(positions=positions))
     return tuple(windows)
