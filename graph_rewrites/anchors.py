@@ -217,6 +217,12 @@ def _pool(kind: str) -> Callable[[ir.Node], Anchor]:
         pads = anchor.attributes.get("pads", [])
         is_padded_within = all(p < k for p, k in zip(pads, kernel * 2, strict=False))
         _require(is_padded_within, f"pads={pads} is not smaller than its kernel")
+        if anchor.attributes.get("auto_pad", "").startswith("SAME"):
+            strides = zip(anchor.attributes.get("strides", []), kernel, strict=False)
+            _require(
+                "dilations" not in anchor.attributes and all(s <= k for s, k in strides),
+                "ONNX Runtime and ONNX disagree on SAME padding for a window with gaps",
+            )
         for flag in ("ceil_mode", "count_include_pad"):
             if node.attributes.get_int(flag):
                 anchor.attributes[flag] = True
