@@ -76,10 +76,12 @@ class Trial:
     constants: tuple[int, ...] = ()
 
     def call(self, device=None):
-        """As in a session, the first input's first axis may change from run to run."""
-        inputs = []
+        """As in a session, the first input's first size, the batch, may change between runs."""
+        inputs, batch = [], self.inputs[0].shape[:1]
         for index, x in enumerate(self.inputs):
-            shape = [Dynamic(n) if index == axis == 0 else n for axis, n in enumerate(x.shape)]
+            shape = list(x.shape)
+            if x.shape[:1] == batch and index not in self.constants:
+                shape[:1] = map(Dynamic, batch)
             buffer = Buffer(Role.INPUT, index, self.aligned, index in self.constants)
             inputs.append(Tensor(buffer, numpy_dtype(x.dtype), tuple(shape), x.stride()))
         output = Output(numpy_dtype(self.dtype or self.inputs[0].dtype), aligned=self.aligned)

@@ -1,0 +1,81 @@
+import onnx
+import pytest
+
+from ort_triton import InferenceSession, ep
+from ort_triton.cli import main
+from ort_triton.ep import cache, choices
+
+from support.graphs import assert_equivalent, op_counts, random_feed
+from support.sessions import assert_runs_like, run_python, small_cnn, small_gemm
+
+
+@pytest.fixture
+def path(tmp_path):
+    path = tmp_path / "my modèl.onnx"
+    onnx.save(small_cnn(), path)
+    return path
+
+
+def error_line(capsys, *arguments):
+    assert main(list(map(str, arguments))) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("ort-triton: ")
+    return line
+
+
+def test_rewrite_imports_neither_torch_nor_triton(path):
+    result = run_python("-X", "importtime", "-m", "ort_triton", "rewrite", path)
+    assert result.returncode == 0, result.stderr
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "onnx" in imported
+    assert not {"torch", "triton"} & imported
+    output = path.with_name("my modèl.triton.onnx")
+    assert "Fused:" in result.stdout and f"Wrote {output}" in result.stdout
+    assert_equivalent(onnx.load(output), small_cnn())
+
+
+def test_rewrite_to_a_named_file_in_fp16(path):
+    output = path.with_name("half.onnx")
+    assert main(["rewrite", str(path), "-o", str(output), "--precision", "fp16"]) == 0
+    model = onnx.load(output)
+    assert op_counts(model)["FusedConv"] == 2
+    assert any(w.data_type == onnx.TensorProto.FLOAT16 for w in model.graph.initializer)
+
+
+@pytest.mark.parametrize("command", ["rewrite", "tune"])
+@pytest.mark.parametrize("content", [None, b"", b"not a model"], ids=["missing", "empty", "text"])
+def test_a_bad_model_is_one_line(command, content, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(ep, "execution_mode", lambda: ep.Mode.CUDA)
+    path = tmp_path / "bad.onnx"
+    if content is not None:
+        path.write_bytes(content)
+    assert "bad.onnx" in error_line(capsys, command, path)
+    assert list(tmp_path.iterdir()) == [path] * path.exists()
+
+
+def test_an_output_that_cannot_be_written_is_one_line(path, capsys):
+    before = path.read_bytes()
+    assert path.name in error_line(capsys, "rewrite", path, "-o", path / "out.onnx")
+    assert path.read_bytes() == before
+
+
+def test_tune_without_a_gpu_is_one_line(path, capsys, monkeypatch):
+    monkeypatch.setattr(ep, "execution_mode", lambda: ep.Mode.BODIES)
+    assert "NVIDIA GPU" in error_line(capsys, "tune", path)
+
+
+@pytest.mark.gpu
+def test_tune_stores_winners_that_new_sessions_use(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("ORT_TRITON_CACHE", str(tmp_path / "cache"))
+    model, path = small_gemm(), tmp_path / "gemm.onnx"
+    onnx.save(model, path)
+    assert main(["tune", str(path), "--batch", "4", "--precision", "fp16"]) == 0
+    assert str(tmp_path / "cache") in capsys.readouterr().out
+    with ep.record_nodes() as nodes:
+        session = InferenceSession(path, precision="fp16")
+        assert_runs_like(session, model, random_feed(model, N=4), "float16")
+    winners = [(call, cache.read("tuning", choices.key_of(call, call.plan()))) for _, call in nodes]
+    tuned = [(call, winner) for call, winner in winners if len(call.plan().candidates) > 1]
+    assert tuned
+    assert all(choices.best_plan(call).choice.encode() == winner for call, winner in tuned)
+    assert all(profile.seconds > 0 for profile in ep.profile(nodes))

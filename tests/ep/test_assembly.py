@@ -1,0 +1,169 @@
+"""Every kernel assembles for Ampere and Hopper, which takes no GPU."""
+
+import multiprocessing
+import os
+import re
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ort_triton.ops.formulas import FORMULAS
+from ort_triton.ops.plan import Device
+
+from support import assembly
+from support.kernels import ON_GPU, Trial, channels_last, path_of, step
+from support.trials import BIAS_RESIDUAL_RELU
+
+AMPERE = Device("A100", 80, 108, 163 * 1024, tf32=False)
+HOPPER = Device("H100", 90, 132, 227 * 1024, tf32=False)
+HALF, BF16, FLOAT = torch.float16, torch.bfloat16, torch.float32
+SAME = {"pads": [1, 1, 1, 1]}
+WINDOW = {"kernel_shape": [3, 3], "strides": [2, 2], **SAME}
+
+devices = pytest.mark.parametrize("device", [AMPERE, HOPPER], ids=["sm_80", "sm_90"])
+
+
+@pytest.fixture(scope="module")
+def compiling():
+    """`compiling(job, *args)` runs a job in a process that does not use the interpreter."""
+    if ON_GPU:
+        yield lambda job, *args: job(*args)
+        return
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TRITON_INTERPRET")
+            pool.submit(int).result()
+        yield lambda job, *args: pool.submit(job, *args).result()
+
+
+def trial(op, shapes, dtype, **attributes):
+    """A trial with shapes and no data, channels-last where there are images."""
+    inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes]
+    images = len(shapes[0]) == 4
+    inputs = [channels_last(x) if x.ndim == 4 else x for x in inputs]
+    result = None if dtype.is_floating_point else torch.int32
+    weights = tuple(index for index, shape in enumerate(shapes) if shape[:1] != shapes[0][:1])
+    return Trial(op, inputs, attributes, None, result, images, constants=weights)
+
+
+def each_op(dtype=HALF, batch=33):
+    x, w = (batch, 64, 28, 28), (64, 64, 3, 3)
+    tail = {"tail": BIAS_RESIDUAL_RELU}
+    return {
+        "conv": trial("FusedConv", [x, w, (64, 1, 1), x], dtype, **SAME, **tail),
+        "matmul": trial("FusedMatMul", [(batch, 128, 256), (256, 256)], dtype),
+        "transposed": trial("FusedConvTranspose", [x, w], dtype, strides=[2, 2]),
+        "weight gradient": trial("ConvGradWeight", [x, x], dtype, kernel_shape=[3, 3], **SAME),
+        "depthwise": trial("FusedConv", [x, (64, 1, 3, 3)], dtype, group=64, **SAME),
+        "narrow groups": trial("FusedConv", [x, (64, 4, 3, 3)], dtype, group=16, **SAME),
+        "layer norm": trial("FusedLayerNorm", [(batch, 128, 768)], dtype),
+        "pool": trial("FusedPool", [x], dtype, kind="max", **WINDOW),
+        "pool gradient": trial("AveragePoolGrad", [(batch, 64, 14, 14), x], dtype, **WINDOW),
+        "reduction": trial("FusedReduce", [x], dtype, kind="mean", axes=[2, 3]),
+        "elementwise": trial("FusedElementwise", [x], dtype, tail=[step("Relu", "input0")]),
+        "layout": replace(trial("LayoutChange", [x], dtype), channels_last=False),
+    }
+
+
+PRODUCTS = ["conv", "matmul", "transposed", "weight gradient", "narrow groups"]
+OPS = list(each_op())
+VECTOR_LOAD = r"ld\.global\S*\.v[24]\.[bf](32|64)"
+WIDE_ASYNC_LOAD = r"cp\.async\.cg\.shared\.global"
+
+
+def ptx_of(compiling, trial, device, choice=None):
+    """The PTX of all the launches, once each is known to be launchable as the library would."""
+    kernels = compiling(assembly.assemble, trial.call(device), choice)
+    assert kernels
+    for ptx, shared_bytes, arguments in kernels:
+        entry = re.search(r"\.entry \w+\((.*?)\)", ptx, re.DOTALL)[1]
+        assert entry.count(".param") == len(arguments) + 2
+        assert shared_bytes <= device.shared_memory
+        assert f".target sm_{device.capability}" in ptx
+    return "\n".join(ptx for ptx, _, _ in kernels)
+
+
+def tensor_core_instruction(device, element):
+    return rf"\b{'wgmma' if device is HOPPER else 'mma'}\.\S*\.{element}\.{element}\b"
+
+
+@devices
+@pytest.mark.parametrize("name", OPS)
+def test_each_op_in_fp16(compiling, name, device):
+    ptx = ptx_of(compiling, each_op()[name], device)
+    if name in PRODUCTS:
+        assert re.search(tensor_core_instruction(device, "f16"), ptx)
+        assert re.search(WIDE_ASYNC_LOAD, ptx)
+    else:
+        assert re.search(VECTOR_LOAD, ptx)
+
+
+@devices
+@pytest.mark.parametrize(
+    ("dtype", "element"), [(BF16, "bf16"), (FLOAT, "tf32"), (torch.uint8, "s8")], ids=str
+)
+def test_each_type_runs_on_tensor_cores(compiling, dtype, element, device):
+    conv = trial("FusedConv", [(33, 64, 28, 28), (64, 64, 3, 3), ()], dtype, **SAME)
+    conv.attributes |= {} if dtype.is_floating_point else {"zero_points": [2, 2]}
+    ptx = ptx_of(compiling, replace(conv, tf32=True), device)
+    assert re.search(tensor_core_instruction(device, element), ptx)
+
+
+def test_fp32_stays_off_tensor_cores_without_tf32(compiling):
+    assert not re.search(r"mma\.", ptx_of(compiling, each_op(FLOAT)["matmul"], HOPPER))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_each_op_in_bf16_with_64_bit_offsets(compiling, name):
+    wide = each_op(BF16, batch=2**16 + 1)[name]
+    assert max(x.numel() for x in wide.inputs) > 2**31
+    ptx_of(compiling, wide, HOPPER)
+
+
+def test_each_path_of_a_product(compiling):
+    conv = trial("FusedConv", [(1, 131, 7, 7), (64, 131, 3, 3)], HALF)
+    tiles = {path_of(tile): tile for tile in conv.call(HOPPER).plan().candidates}.values()
+    assert any(tile.splits > 1 for tile in tiles) and any(tile.repack for tile in tiles)
+    for tile in tiles:
+        ptx_of(compiling, conv, HOPPER, repr(tile))
+
+
+def test_no_alignment_is_assumed_of_unaligned_tensors(compiling):
+    ptx = ptx_of(compiling, replace(each_op()["elementwise"], aligned=False), HOPPER)
+    assert not re.search(r"(ld|st)\.global\S*\.(v\d|b32|b64)", ptx)
+
+
+@devices
+def test_every_primitive(compiling, device):
+    """One program of all the formulas, each reading the one before so that none is dropped."""
+    others = dict.fromkeys(["Clip", "Where"], ("input0", "input1")) | {"Pow": (3.0,)}
+    tail = [step("Cast", "input0", to=10), step("Cast", "step0", to=16)]
+    for op, formula in FORMULAS.items():
+        args = others.get(op, ["input1"] * (formula.__code__.co_argcount != 1))
+        tail.append(step(op, f"step{len(tail) - 1}", *args, **({"to": 9} if op == "Cast" else {})))
+    ptx = ptx_of(compiling, trial("FusedElementwise", [(64,), (64,)], FLOAT, tail=tail), device)
+    # The interpreter propagates NaN whether or not it is asked to.
+    assert "max.NaN.f32" in ptx and "min.NaN.f32" in ptx
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_new_batch_size_needs_no_new_kernel(compiling, name):
+    def call_for(batch):
+        return each_op(batch=batch)[name].call(HOPPER)
+
+    choice = call_for(33).plan().choice
+    keys = compiling(assembly.variant_keys, call_for(33), choice)
+    assert keys == compiling(assembly.variant_keys, call_for(35), choice)
+    assert keys != compiling(assembly.variant_keys, each_op(BF16)[name].call(HOPPER), choice)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_workers_fill_the_cache_and_are_gone_afterwards(compiling, tmp_path):
+    tails = [[step("Mul", "input0", factor)] for factor in (0.123, 0.456)]
+    calls = [trial("FusedElementwise", [(64,)], HALF, tail=tail).call(HOPPER) for tail in tails]
+    keys, exit_codes = compiling(assembly.compile_in_parallel, calls, tmp_path)
+    assert {entry.name for entry in (tmp_path / "kernels").iterdir()} == set(keys)
+    assert len(exit_codes) == 2
+    assert None not in exit_codes

@@ -1,0 +1,60 @@
+"""A cache that is damaged or cannot be written costs time, and nothing else."""
+
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from ort_triton.ep import cache, compiler
+from ort_triton.ep.variants import Binary
+
+BINARY = Binary("kernel", 4, 1024, 0, b"\x7fELF\n\x00code")
+
+
+@pytest.fixture
+def compiles(monkeypatch, tmp_path):
+    """Asks for a kernel as a new process would, and says whether it had to be compiled."""
+    monkeypatch.setenv("ORT_TRITON_CACHE", str(tmp_path / "the caché"))
+
+    def compiles(key="first"):
+        monkeypatch.setattr(compiler, "_binaries", {})
+        variant = mock.Mock(key=key, **{"compile.return_value": BINARY})
+        assert compiler.compiled(variant) == compiler.compiled(variant) == BINARY
+        assert variant.compile.call_count <= 1
+        return variant.compile.called
+
+    return compiles
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-1], lambda data: data.replace(b"code", b"cone")],
+    ids=["empty", "truncated", "changed"],
+)
+def test_a_damaged_entry_is_compiled_again_and_mended(compiles, damage):
+    assert [compiles(), compiles()] == [True, False]
+    [entry] = (cache.folder() / "kernels").iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [compiles(), compiles()] == [True, False]
+
+
+def test_an_entry_under_another_name_is_not_trusted(compiles):
+    compiles("first")
+    (cache.folder() / "kernels" / "first").rename(cache.folder() / "kernels" / "second")
+    assert compiles("second")
+
+
+def test_a_cache_that_cannot_be_written(compiles):
+    cache.folder().write_text("A file in the folder's place stops even root.")
+    assert [compiles(), compiles()] == [True, True]
+
+
+def test_where_the_cache_is(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    monkeypatch.setenv("XDG_CACHE_HOME", "/caches")
+    monkeypatch.setenv("ORT_TRITON_CACHE", "~/kernels")
+    assert cache.folder() == Path("/home/me/kernels")
+    monkeypatch.delenv("ORT_TRITON_CACHE")
+    assert cache.folder() == Path("/caches/ort-triton")
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    assert cache.folder() == Path("/home/me/.cache/ort-triton")

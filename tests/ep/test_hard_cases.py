@@ -1,0 +1,119 @@
+"""The hard cases and random graphs, rewritten and run on the kernels."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from hard_cases import CASES
+from hypothesis import given
+from hypothesis import strategies as st
+from onnx import TensorProto, helper, numpy_helper, version_converter
+
+from ort_triton import rewrite_model
+
+from support import strategies
+from support.graphs import assert_equivalent, op_counts, parse_model, random_feed
+from support.sessions import assert_kernels_agree, custom_nodes
+
+NOTHING_TO_FUSE = {"float64_and_int_matmul", "qdq_conv"}
+FUSED = [name for name in CASES if name not in NOTHING_TO_FUSE]
+OWN_TYPES = {"fp16_large_sums": np.float16}
+NO_BF16 = {
+    # ONNX Runtime has no bf16 kernel for a node that these leave to it.
+    *("conv_1d_and_3d", "maxpool_with_indices", "weights_fed_at_run_time"),
+    *("opset11_softmax_flattens", "layout_concat_softmax_reshape", "layout_resize_between_convs"),
+    # `in_bf16` converts only the main graph's initializers.
+    *("if_captures_intermediate", "loop_captures_weight", "local_function_named_relu"),
+    "opset9_attribute_forms",
+}
+
+
+@pytest.mark.parametrize("name", sorted(NOTHING_TO_FUSE))
+def test_case_without_kernels(name):
+    """If one of these gains a custom node, it belongs with the others."""
+    assert not custom_nodes(rewrite_model(CASES[name]().model).model)
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_case(name):
+    case = CASES[name]()
+    rewritten = rewrite_model(case.model).model
+    assert not op_counts(rewritten).keys() & set(case.must_absorb)
+    assert_kernels_agree(rewritten, case.model, case.feeds, OWN_TYPES.get(name))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FUSED)
+def test_case_in_fp16(name):
+    case = CASES[name]()
+    rewritten = rewrite_model(case.model, precision="fp16").model
+    assert_kernels_agree(rewritten, case.model, case.feeds, np.float16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in FUSED if name not in NO_BF16])
+def test_case_in_bf16(name):
+    case = CASES[name]()
+    rewritten = rewrite_model(in_bf16(case.model)).model
+    assert not op_counts(rewritten).keys() & set(case.must_absorb)
+    assert_kernels_agree(rewritten, case.model, case.feeds, ml_dtypes.bfloat16)
+
+
+def in_bf16(model):
+    """The model computing in bf16, between Casts from and to its fp32 inputs and outputs."""
+    model = version_converter.convert_version(model, 22)  # Conv and the pools gained bf16 here.
+    model.ir_version = 10
+    graph = model.graph
+    del graph.value_info[:]
+    inputs, outputs = (
+        [value.name for value in values if value.type.tensor_type.elem_type == TensorProto.FLOAT]
+        for values in (graph.input, graph.output)
+    )
+    for tensor in graph.initializer:
+        if tensor.data_type == TensorProto.FLOAT and tensor.name not in inputs:
+            narrow = numpy_helper.to_array(tensor).astype(ml_dtypes.bfloat16)
+            tensor.CopyFrom(numpy_helper.from_array(narrow, tensor.name))
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [f"{name}.bf16" if name in inputs + outputs else name for name in names]
+    for name in inputs:
+        cast = helper.make_node("Cast", [name], [f"{name}.bf16"], to=TensorProto.BFLOAT16)
+        graph.node.insert(0, cast)
+    for name in outputs:
+        graph.node.append(helper.make_node("Cast", [f"{name}.bf16"], [name], to=TensorProto.FLOAT))
+    onnx.checker.check_model(model, full_check=True)
+    return model
+
+
+@pytest.mark.parametrize("op", ["MaxPool<", "AveragePool<", "AveragePool<count_include_pad=1, "])
+def test_a_pool_whose_input_is_shorter_than_its_window(op):
+    text = f"(float[1,2,2,5] x) => (y) {{ y = {op}kernel_shape=[3,3], strides=[2,2]>(x) }}"
+    model = parse_model(text, opset=19)
+    assert_kernels_agree(rewrite_model(model).model, model, [random_feed(model)])
+
+
+@pytest.mark.parametrize("window", ["[2], strides=[2], dilations=[2]", "[2], strides=[5]"])
+def test_same_padding_that_onnx_runtime_reads_its_own_way_is_left_to_it(window):
+    pool = f'AveragePool<auto_pad="SAME_UPPER", kernel_shape={window}>'
+    model = parse_model(f"(float[1,2,L] x) => (y) {{ y = {pool}(x) }}", opset=19)
+    result = rewrite_model(model)
+    assert not custom_nodes(result.model)
+    assert "SAME padding" in result.report.left_alone[0].reason
+    assert_equivalent(result.model, model, [random_feed(model, L=9)])
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        strategies.random_graphs,
+        strategies.convolutions,
+        strategies.transposed_convolutions,
+        strategies.pools,
+    ],
+    ids=lambda strategy: strategy.__name__,
+)
+@strategies.quick(10)
+@given(data=st.data())
+def test_random_model(strategy, data):
+    model, feeds = data.draw(strategy())
+    assert_kernels_agree(rewrite_model(model).model, model, feeds)

@@ -1,0 +1,98 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from ort_triton import ep
+from ort_triton.ep import choices
+from ort_triton.ep.variants import CompileError
+from ort_triton.ep.workbench import Workbench, agree
+
+from support.graphs import random_feed
+from support.sessions import assert_runs_like, open_rewritten, open_session, small_cnn
+from support.user_ops import FEED, launch_scale, one_node
+
+# Made-up times, so that the order is certain.
+SECONDS = {"default": 5, "faster": 4, "wrong": 2, "incomplete": 3, "too large": None, "slower": 6}
+
+
+@pytest.fixture(autouse=True)
+def _empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("ORT_TRITON_CACHE", str(tmp_path))
+
+
+@pytest.fixture
+def chosen(register, monkeypatch):
+    """Registers the op `Tunable`, and lists the candidate that each planning of it chose."""
+    chosen = []
+
+    @register("Tunable")
+    def tunable(plan, x):
+        chosen.append(plan.choose(list(SECONDS)))
+        y = plan.output(x.shape)
+        read = replace(x, shape=(x.size - 1,)) if chosen[-1] == "incomplete" else x
+        launch_scale(plan, read, y, 2.02 if chosen[-1] == "wrong" else 2)
+
+    def seconds(bench, plan):
+        if time := SECONDS[plan.choice.strip("'")]:
+            return time
+        raise CompileError
+
+    monkeypatch.setattr(Workbench, "seconds", seconds)
+    return chosen
+
+
+def recorded(session, feed):
+    with ep.record_nodes() as nodes:
+        session.run(None, feed)
+    return nodes
+
+
+def test_the_fastest_right_candidate_is_stored_and_used(chosen, tmp_path):
+    nodes = recorded(open_session(one_node("Tunable")), FEED)
+    assert chosen[-1] == "default"
+    with pytest.warns(UserWarning, match="computes other values") as warnings:
+        [result] = ep.tune(nodes + nodes)
+    assert [str(w.message).split("'")[3] for w in warnings] == ["wrong", "incomplete"]
+    assert (result.choice, result.default_seconds, result.seconds) == ("'faster'", 5, 4)
+
+    def choice_for(size):
+        x = np.arange(size, dtype=np.float32)
+        np.testing.assert_array_equal(
+            open_session(one_node("Tunable")).run(None, {"x": x}), [2 * x]
+        )
+        return chosen[-1]
+
+    assert [choice_for(size) for size in (100, 101, 1000)] == ["faster", "faster", "default"]
+    [entry] = (tmp_path / "tuning").iterdir()
+    entry.write_bytes(entry.read_bytes().replace(b"faster", b"slower"))
+    assert choice_for(100) == "default"
+
+
+def test_a_winner_that_is_no_longer_a_candidate_is_ignored(chosen):
+    [(_, call)] = recorded(open_session(one_node("Tunable")), FEED)
+    choices.store(choices.key_of(call, call.plan()), "'retired'")
+    assert choices.best_plan(call).choice == "'default'"
+
+
+def test_built_in_ops_keep_their_answers_with_any_winner():
+    model = small_cnn()
+    feed = random_feed(model)
+    for _, call in recorded(open_rewritten(model), feed):
+        default, bench = call.plan(), Workbench(call)
+        if default.candidates:
+            last = repr(default.candidates[-1])
+            assert agree(bench.outputs(call.plan(last)), bench.outputs(default))
+            choices.store(choices.key_of(call, default), last)
+            assert choices.best_plan(call).choice == last
+    assert_runs_like(open_rewritten(model), model, feed)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.int32])
+def test_one_wrong_element_is_a_disagreement(dtype):
+    expected = torch.arange(1000).remainder(7).to(dtype)
+    wrong = expected.clone()
+    wrong[-1] += 1
+    assert agree([expected.clone()], [expected])
+    assert not agree([wrong], [expected])

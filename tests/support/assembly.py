@@ -1,0 +1,46 @@
+"""Jobs that need Triton's compiler, which a process that uses its interpreter lacks.
+
+Their arguments and results cross to another process, so this module imports no torch.
+"""
+
+import os
+import subprocess
+from unittest import mock
+
+from ort_triton.ep import compiler, executable
+from ort_triton.ep.variants import Variant
+
+
+def assemble(call, choice=None):
+    """For each launch: its PTX, its shared memory, and the arguments that it is given."""
+    plan, kernels = call.plan(choice), []
+    for launch, variant in zip(plan.launches, executable.variants_of(plan), strict=True):
+        kernel = variant.assemble()
+        assert kernel.kernel.startswith(b"\x7fELF")
+        kernels.append((kernel.asm["ptx"], kernel.metadata.shared, executable.arguments_of(launch)))
+    return kernels
+
+
+def variant_keys(call, choice=None):
+    return [variant.key for variant in executable.variants_of(call.plan(choice))]
+
+
+def compile_in_parallel(calls, cache):
+    """Compile ahead, twice. Returns the keys, and the exit code of each worker that started."""
+    variants = [variant for call in calls for variant in executable.variants_of(call.plan())]
+    workers, start = [], subprocess.Popen
+
+    def start_worker(*args, **kwargs):
+        workers.append(start(*args, **kwargs))
+        return workers[-1]
+
+    keys = [variant.key for variant in variants]
+    with (
+        mock.patch.dict(os.environ, ORT_TRITON_CACHE=str(cache)),
+        mock.patch.object(Variant, "compile", side_effect=AssertionError("not in a worker")),
+        mock.patch.object(subprocess, "Popen", start_worker),
+    ):
+        compiler.compile_ahead(variants)
+        compiler.compile_ahead(variants)
+        assert all(compiler.compiled(variant).cubin for variant in variants)
+    return keys, [worker.returncode for worker in workers]
