@@ -14,8 +14,10 @@ from torchvision.models.mobilenetv3 import InvertedResidualConfig
 
 from ort_triton.graph_rewrites import rewrite_model
 from ort_triton.models import networks
+from ort_triton.models.accuracy import relative_error
 from ort_triton.models.export import export_module, exported
-from ort_triton.models.validate import Request, validate
+from ort_triton.models.feeds import random_feeds
+from ort_triton.models.sessions import open_reference
 from ort_triton.models.weights import build, seed
 from ort_triton.models.zoo import ZOO, ZooModel, find_model
 
@@ -83,9 +85,13 @@ def test_small_versions_keep_their_answers_and_no_standard_convolution(name, exp
     standard = Counter(node.op_type for node in graph.node if not node.domain)
     assert not standard.keys() & {"Conv", "ConvTranspose", "BatchNormalization"}, standard
 
+    # Without the library the bodies run, which checks the rewriter alone.
+    sessions = [open_reference(file) for file in (rewritten, path)]
     dims = dict(zip(architecture.open_axes.values(), (23, 18), strict=False))
-    rows = validate(Request(path, batches=(1, 3), dims=dims, rewritten=rewritten))
-    assert [row.problem for row in rows] == [None, None]
+    for batch in (1, 3):
+        feeds = random_feeds(sessions[0], dims, batch)
+        for ours, expected in zip(*(each.run(None, feeds) for each in sessions), strict=True):
+            assert relative_error(ours, expected) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["resnet50", "convnext_tiny"])
