@@ -57,22 +57,22 @@ def _depthwise(
     top = out_y * down.stride - down.pad
     corner = x.pointer + image * x.outer + channel * x.channel + top * x.down
 
-    sums = ()
+    sums: "tuple[tl.tensor, ...]" = ()
     for _ in tl.static_range(HEIGHT):
         sums = sums + (tl.zeros((1, BLOCK), tl.float32),)
     await_inputs(mode)
     for tap_x in range(across.taps):
         at_x = out_x * across.stride - across.pad + tap_x * across.dilation
         inside = (image < images) & (at_x >= 0) & (at_x < across.size)
-        weights = ()
+        weights: "tuple[tl.tensor, ...]" = ()
         for tap_y in tl.static_range(down.taps):
             weight = tl.load(w.pointer + channel * w.outer + tap_y * w.down + tap_x * w.across)
             weights = weights + (weight.to(tl.float32),)
         for row in tl.static_range(ROWS_READ):
             mask = inside & (top + row >= 0) & (top + row < down.size)
             value = tl.load(corner + at_x * x.across + row * x.down, mask, other=0)
-            value = value.to(w.pointer.dtype.element_ty).to(tl.float32)
-            updated = ()
+            value = value.to(weight.dtype).to(tl.float32)
+            updated: "tuple[tl.tensor, ...]" = ()
             for i in tl.static_range(HEIGHT):
                 updated = updated + (_add_tap(sums[i], value, weights, row, i, down),)
             sums = updated

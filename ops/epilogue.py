@@ -115,7 +115,7 @@ def _apply(PRIMITIVE: tl.constexpr, a: tl.tensor, b: tl.tensor, c: tl.tensor) ->
 @triton.jit
 def evaluate(code: "Code", given: "tuple[tl.tensor, ...]") -> tl.tensor:
     """Run `code` on the values it numbers first. The loop unrolls into straight-line code."""
-    values = ()
+    values: "tuple[tl.tensor, ...]" = ()
     for i in tl.static_range(len(given)):
         values = values + (given[i].to(tl.float32),)
     for i in tl.static_range(_length(code)):
@@ -140,7 +140,7 @@ def load_operands(
     row_mask: tl.tensor,
     col_mask: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    tiles = ()
+    tiles: "tuple[tl.tensor, ...]" = ()
     for i in tl.static_range(len(operands)):
         tiles = tiles + (load_tile(operands[i], rows, cols, row_mask, col_mask),)
     return tiles

@@ -88,7 +88,8 @@ def tile_candidates(product: Product, device: Device) -> list[Tile]:
     if product.few_channels:
         # With one thread for each pixel, every load's offset from that pixel is a constant.
         n, k = min(64, max(16, next_power_of_2(product.n))), max(16, 32 // product.itemsize)
-        return [Tile(32 * warps, n, k, warps, 1) for warps in (4, 8, 2)] + repacked[:2]
+        stems = [Tile(32 * warps, n, depth, warps, 1) for depth in (2 * k, k) for warps in (4, 8)]
+        return stems + repacked[:2]
     direct = [tile for tile in ranked if tile.m * tile.k <= 4096][: _CANDIDATES // 2]
     return repacked + direct if product.flops > 2e7 else direct + repacked
 
