@@ -25,7 +25,7 @@ def case(tmp_path):
 
 
 def time_on_cpu(contender, case, folder):
-    return measure.time_contender(CONTENDERS[contender], case, "cpu", 3, folder, folder)
+    return measure.time_contender(CONTENDERS[contender], case, "cpu", 1, folder, folder)
 
 
 def results_of(*rows):
@@ -79,6 +79,7 @@ def test_a_tuned_contender_needs_tuning_to_have_succeeded(case, tmp_path, monkey
     with pytest.raises(RuntimeError, match="tuning failed"):
         time_on_cpu("ours", case, tmp_path)
     monkeypatch.setattr(ep, "tune", lambda nodes: None)
+    monkeypatch.setattr(measure, "_WARM_UP_RUNS", 0)
     seconds = measure.tune_case(case, "cpu", tmp_path, tmp_path)
     assert time_on_cpu("ours", case, tmp_path)["tuning_seconds"] == seconds
 
