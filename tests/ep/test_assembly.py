@@ -13,7 +13,8 @@ from ort_triton.ops.formulas import FORMULAS
 from ort_triton.ops.plan import Device
 
 from support import assembly
-from support.kernels import ON_GPU, Trial, channels_last, path_of, step
+from support.candidates import detours
+from support.kernels import ON_GPU, Trial, channels_last, step
 from support.trials import BIAS_RESIDUAL_RELU
 
 AMPERE = Device("A100", 80, 108, 163 * 1024, tf32=False)
@@ -124,10 +125,8 @@ def test_each_op_in_bf16_with_64_bit_offsets(compiling, name):
 
 def test_each_path_of_a_product(compiling):
     conv = trial("FusedConv", [(1, 131, 7, 7), (64, 131, 3, 3)], HALF)
-    tiles = {path_of(tile): tile for tile in conv.call(HOPPER).plan().candidates}.values()
-    assert any(tile.splits > 1 for tile in tiles) and any(tile.repack for tile in tiles)
-    for tile in tiles:
-        ptx_of(compiling, conv, HOPPER, repr(tile))
+    for tile in detours(conv.call(HOPPER)):
+        ptx_of(compiling, conv, HOPPER, tile)
 
 
 def test_no_alignment_is_assumed_of_unaligned_tensors(compiling):
@@ -153,7 +152,7 @@ def test_a_new_batch_size_needs_no_new_kernel(compiling, name):
     def call_for(batch):
         return each_op(batch=batch)[name].call(HOPPER)
 
-    choice = call_for(33).plan().choice
+    choice = next(iter(call_for(33).plan().candidates), None)
     keys = compiling(assembly.variant_keys, call_for(33), choice)
     assert keys == compiling(assembly.variant_keys, call_for(35), choice)
     assert keys != compiling(assembly.variant_keys, each_op(BF16)[name].call(HOPPER), choice)

@@ -16,7 +16,6 @@ from ort_triton import rewrite_model
 from ort_triton.ops.formulas import FORMULAS
 
 from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
-from support.kernels import ON_GPU
 from support.sessions import assert_kernels_agree, custom_nodes
 
 ANCHORS = [
@@ -86,8 +85,8 @@ def test_node_cases(op_type):
                 rewritten = rewrite_model(model).model
                 assert_outputs_agree(run_reference(rewritten, feed), expected)
                 compared += 1
-                # A GPU would compile each spelling, to learn nothing new about the kernels.
-                if custom_nodes(rewritten) and not (ON_GPU and "_expanded" in case.name):
+                # A spelled-out case tests the rewriter, and has nothing new for the kernels.
+                if custom_nodes(rewritten) and "_expanded" not in case.name:
                     assert_kernels_agree(rewritten, model, [feed])
                     fused += 1
             except Exception as error:

@@ -114,19 +114,18 @@ def test_weight_gradient_in_each_type(dtype):
 @pytest.mark.parametrize(
     ("make", "x", "w", "attributes"),
     [
-        (conv, (1, 131, 4, 3), (9, 131, 3, 3), {"pads": SAME, "tail": True}),
-        (conv_transpose, (1, 259, 2, 3), (259, 5, 3, 4), {"strides": [2, 2], "tail": True}),
+        (conv, (1, 37, 4, 3), (9, 37, 3, 3), {"pads": SAME, "tail": True}),
+        (conv, (1, 2, 4, 3), (4, 1, 2, 2), {"group": 2}),
+        (conv_transpose, (1, 67, 2, 3), (67, 5, 3, 4), {"strides": [2, 2], "tail": True}),
         (conv_grad_weight, (3, 3, 20, 21), (5, 3, 2, 2), {}),
     ],
-    ids=["conv", "transposed", "gradient"],
+    ids=["conv", "one channel in a group", "transposed", "gradient"],
 )
 def test_split_and_repacked(make, x, w, attributes):
-    tiles = make(x, w, dtype=torch.float16, nhwc=False, **attributes).check_every_path()
-    assert any(tile.splits > 1 for tile in tiles)
-    assert any(tile.repack for tile in tiles)
+    make(x, w, dtype=torch.float16, nhwc=False, **attributes).check_split_and_repacked()
 
 
-@pytest.mark.parametrize("name", ["3x3", "stem", "one channel", "groups", "depthwise multiplier"])
+@pytest.mark.parametrize("name", ["3x3", "stem", "one channel", "groups"])
 def test_every_path(name):
     trial_of(conv, CONVOLUTIONS[name], dtype=torch.float16, nhwc=name == "3x3").check_every_path()
 

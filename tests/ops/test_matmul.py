@@ -48,21 +48,19 @@ def test_gemm(c):
     Trial("FusedMatMul", [a, b, c], {"tail": tail}, expected).check()
 
 
-def test_split_and_repacked():
-    trial = matmul((2, 5, 1027), (2, 1027, 9), dtype=torch.float16, tail=True)
-    tiles = trial.check_every_path()
-    assert any(tile.splits > 1 for tile in tiles)
-    assert any(tile.repack for tile in tiles)
+@pytest.mark.parametrize("k", [1, 1027])
+def test_split_and_repacked(k):
+    matmul((2, 5, k), (2, k, 9), dtype=torch.float16, tail=True).check_split_and_repacked()
 
 
-@pytest.mark.parametrize(("a", "b"), [((5, 1), (1, 7)), ((4, 0), (0, 5)), ((9,), (9, 3))], ids=str)
+@pytest.mark.parametrize(("a", "b"), [((4, 0), (0, 5)), ((9,), (9, 3))], ids=str)
 def test_every_path(a, b):
     matmul(a, b).check_every_path()
 
 
-def test_every_path_with_a_factor_expanded_along_k():
+def test_factors_expanded_along_k():
     a, b = random(5, 1).expand(5, 7), random(1, 3).expand(7, 3)
-    Trial("FusedMatMul", [a, b], {}, a.double() @ b.double()).check_every_path()
+    Trial("FusedMatMul", [a, b], {}, a.double() @ b.double()).check_split_and_repacked()
 
 
 def test_unaligned():
@@ -71,9 +69,11 @@ def test_unaligned():
 
 
 def test_sums_beyond_the_range_of_fp16():
-    a, b = torch.full((3, 1024), 30.0).half(), torch.full((1024, 8), 20.0).half()
+    a, b = torch.full((3, 1025), 30.0).half(), torch.full((1025, 7), 20.0).half()
     tail = [step("Mul", "anchor", 1e-3)]
-    Trial("FusedMatMul", [a, b], {"tail": tail}, torch.full((3, 8), 614.4)).check_every_path()
+    Trial(
+        "FusedMatMul", [a, b], {"tail": tail}, torch.full((3, 7), 615.0)
+    ).check_split_and_repacked()
 
 
 @pytest.mark.parametrize(

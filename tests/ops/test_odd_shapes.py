@@ -10,7 +10,8 @@ from ort_triton import ep
 from ort_triton.ep.direct import LoadedPlan, torch_dtype
 
 from support import trials
-from support.kernels import DEVICE, assert_close, path_of
+from support.candidates import detours, plan_with
+from support.kernels import DEVICE, assert_close
 
 HALF = {"dtype": torch.float16}
 UNEVEN = {"pads": [0, 3, 2, 1], "strides": [2, 1], "dilations": [1, 3]}
@@ -41,18 +42,17 @@ TRIALS = {
     "elementwise": lambda: trials.leaky_relu((1031,), **HALF),
     "layout": lambda: trials.layout_change((3, 67, 5, 13), **HALF),
 }
+SPLIT_AND_REPACKED = {"conv", "stem", "transposed", "weight gradient", "matmul"}
 
 
 @pytest.mark.parametrize("name", TRIALS)
 def test_odd_shape(name):
     trial = TRIALS[name]()
     call = trial.call()
-    default = call.plan()
-    tiles = [tile for tile in default.candidates if hasattr(tile, "splits")]
-    # The default, and the tile that takes the most detours.
-    choices = dict.fromkeys([default.choice, *map(repr, sorted(tiles, key=path_of)[-1:])])
+    choices = [None, detours(call)[-1]] if name in SPLIT_AND_REPACKED else [None]
     inputs = [x.to(DEVICE) for x in trial.inputs]
-    for plan in map(call.plan, choices):
+    for choice in choices:
+        plan = plan_with(call, choice)
         [stored] = plan.outputs
         shape, dtype = list(map(int, stored.shape)), torch_dtype(stored.dtype)
         output, before = torch.full(shape, 113, dtype=dtype).to(DEVICE), ep.launch_count()

@@ -10,10 +10,12 @@ from unittest import mock
 from ort_triton.ep import compiler, executable
 from ort_triton.ep.variants import Variant
 
+from .candidates import plan_with
+
 
 def assemble(call, choice=None):
     """For each launch: its PTX, its shared memory, and the arguments that it is given."""
-    plan, kernels = call.plan(choice), []
+    plan, kernels = plan_with(call, choice), []
     for launch, variant in zip(plan.launches, executable.variants_of(plan), strict=True):
         kernel = variant.assemble()
         assert kernel.kernel.startswith(b"\x7fELF")
@@ -22,7 +24,7 @@ def assemble(call, choice=None):
 
 
 def variant_keys(call, choice=None):
-    return [variant.key for variant in executable.variants_of(call.plan(choice))]
+    return [variant.key for variant in executable.variants_of(plan_with(call, choice))]
 
 
 def compile_in_parallel(calls, cache):

@@ -15,6 +15,7 @@ from ort_triton.ops.registry import Call, find_op
 from ort_triton.ops.sizes import Dynamic
 from ort_triton.ops.tensor import Buffer, Role, Tensor
 
+from .candidates import detours, plan_with
 from .graphs import assert_outputs_agree
 
 ON_GPU = ep.execution_mode() is ep.Mode.CUDA
@@ -94,8 +95,7 @@ class Trial:
 
     def run(self, choice=None):
         """The output. Inputs lie among NaNs, and the output in poison that must stay around it."""
-        plan = self.call().plan(choice)
-        assert choice in (None, plan.choice)
+        plan = plan_with(self.call(), choice)
         [stored] = plan.outputs
         start, size = _MARGIN + (not self.aligned), int(stored.size)
         memory = torch.full((start + size + _MARGIN,), _POISON).to(torch_dtype(stored.dtype))
@@ -116,13 +116,20 @@ class Trial:
         """Check one tile for each way through the planner, or else every candidate."""
         paths = {}
         for candidate in self.call().plan().candidates:
-            paths.setdefault(path_of(candidate), candidate)
+            paths.setdefault(_path_of(candidate), candidate)
         for candidate in paths.values():
             self.check(repr(candidate))
         return list(paths.values())
 
+    def check_split_and_repacked(self):
+        launches = []
+        for tile in detours(self.call()):
+            self.check(tile)
+            launches.append(len(plan_with(self.call(), tile).launches))
+        assert 1 < launches[0] < launches[2] > launches[1] > 1, "a detour was not taken"
 
-def path_of(candidate):
+
+def _path_of(candidate):
     if not hasattr(candidate, "splits"):
         return candidate
     return candidate.splits > 1, *(flag for flag in candidate if isinstance(flag, bool))

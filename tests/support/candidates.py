@@ -1,0 +1,23 @@
+"""Plan with a given tile, whether or not the heuristics would offer it for so small a problem."""
+
+from unittest import mock
+
+from ort_triton.ops.plan import Plan
+
+
+def plan_with(call, choice=None):
+    """`choice` is the `repr` of a candidate on offer, or any candidate itself."""
+    if choice is None or isinstance(choice, str):
+        plan = call.plan(choice)
+        assert choice in (None, plan.choice)
+        return plan
+    choose = Plan.choose
+    with mock.patch.object(Plan, "choose", lambda plan, _: choose(plan, [choice])):
+        return call.plan()
+
+
+def detours(call):
+    """The default tile of a product with its K split, with its operands repacked, and with both."""
+    tile = call.plan().candidates[0]
+    ways = [(3, False), (1, True), (3, True)]
+    return [tile._replace(splits=splits, repack=repack) for splits, repack in ways]
