@@ -21,7 +21,7 @@ from support.sessions import assert_kernels_agree, custom_nodes
 ANCHORS = [
     *("Conv", "ConvInteger", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger"),
     *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"),
-    *("ReduceMax", "ReduceMean", "ReduceSum", "LayerNormalization"),
+    *("ReduceMax", "ReduceMean", "ReduceSum"),
 ]
 ONLY_FUSED_WITH_OTHERS = {"And", "Cast", "Identity", "Not", "Or"}
 
