@@ -36,4 +36,6 @@ def key_of(call: Call, default: Plan) -> str:
     sources = sorted({getattr(launch.kernel, "cache_key", "") for launch in default.launches})
     tensors = [describe(tensor) for tensor in (*call.inputs, *default.outputs)]
     op = (call.op.domain, call.op.name, call.config)
-    return cache.key_of(op, tensors, call.device, sources, triton.__version__)
+    multiplies_fp32 = default.flops > 0 and any(t.dtype.name == "float32" for t in call.inputs)
+    device = call.device.name, call.device.tf32 and multiplies_fp32
+    return cache.key_of(op, tensors, device, sources, triton.__version__)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from tqdm import tqdm
 
 from ..ops.plan import Plan
@@ -16,6 +17,10 @@ from .compiler import compile_ahead
 from .executable import variants_of
 from .variants import CompileError
 from .workbench import Workbench, agree
+
+# Timing a node alone misjudges it a little, so a smaller gain over the default is not taken.
+_LEAST_GAIN = 0.003
+_LEAST_SECONDS_SAVED = 0.25e-6
 
 Recording = list[tuple[str, Call]]
 """The name and call of each node that was planned."""
@@ -87,19 +92,36 @@ def profile(nodes: Sequence[tuple[str, Call]]) -> list[NodeProfile]:
 
 
 def _find_winner(name: str, call: Call, plans: Sequence[Plan]) -> Tuned:
-    """`plans` starts with the default, whose output every winner has to match."""
+    """`plans` starts with the default."""
     bench = Workbench(call)
     times = {0: bench.seconds(plans[0])}
     for index in range(1, len(plans)):
         with contextlib.suppress(CompileError):  # Such as a tile too large for this GPU.
             times[index] = bench.seconds(plans[index])
-    expected = bench.outputs(plans[0])
-    for index in sorted(times, key=times.__getitem__):
-        if index == 0 or agree(bench.outputs(plans[index]), expected):
-            break
-        warnings.warn(
-            f"{name!r}: {plans[index].choice} computes other values than {plans[0].choice}, "
-            "so it is not used",
-            stacklevel=3,
-        )
-    return Tuned(name, str(plans[index].choice), times[0], times[index])
+    to_beat = times[0] * (1 - _LEAST_GAIN) - _LEAST_SECONDS_SAVED
+    ranked = sorted(times, key=lambda index: times[index] if index else to_beat)
+    # The winner is checked against the default or, if it is the default, against the runner-up.
+    pair = [ranked[0], 0 if ranked[0] else ranked[:2][-1]]
+    right = pair
+    if not agree(*(bench.outputs(plans[index]) for index in pair)):
+        right = _majority(bench, {index: plans[index] for index in times})
+        for index in (index for index in ranked if index not in right):
+            warnings.warn(
+                f"{name!r}: {plans[index].choice} computes other values than "
+                f"{plans[right[0]].choice}, so it is not used",
+                stacklevel=3,
+            )
+    winner = next(index for index in ranked if index in right)
+    return Tuned(name, str(plans[winner].choice), times[0], times[winner])
+
+
+def _majority(bench: Workbench, plans: Mapping[int, Plan]) -> list[int]:
+    """The largest set of plans that agree. A miscompiled default is outvoted; in a tie it wins."""
+    camps: list[tuple[list[torch.Tensor], list[int]]] = []
+    for index, plan in plans.items():
+        outputs = bench.outputs(plan)
+        if members := next((m for theirs, m in camps if agree(outputs, theirs)), None):
+            members.append(index)
+        else:
+            camps.append((outputs, [index]))
+    return max((members for _, members in camps), key=len)

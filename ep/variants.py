@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from ..ops.plan import Launch
 from . import cache
 from .binding import Constant, Parameter, Path, bind
+from .ptx_repairs import repaired
 
 
 class CompileError(RuntimeError):
@@ -92,7 +93,13 @@ class Variant:
         if facts.num_ctas != 1 or facts.launch_cooperative_grid:
             raise CompileError("clusters (num_ctas) and cooperative grids are not supported")
         shared_bytes, global_bytes = facts.shared, facts.global_scratch_size
-        return Binary(facts.name, facts.num_warps, shared_bytes, global_bytes, compiled.kernel)
+        cubin, ptx = compiled.kernel, repaired(compiled.asm["ptx"])
+        if ptx != compiled.asm["ptx"]:
+            backend = triton.compiler.make_backend(facts.target)
+            cubin = backend.make_cubin(
+                ptx, {}, backend.parse_options(self.options), self.capability
+            )
+        return Binary(facts.name, facts.num_warps, shared_bytes, global_bytes, cubin)
 
     def __getstate__(self) -> dict[str, Any]:
         """Kernels cannot be pickled, so a worker process is sent the name of one."""

@@ -123,7 +123,8 @@ class _Contest:
             return
         device = self.device if self.case.ort_has_gpu_kernel else "cpu"
         settings: list[tuple[str, ...]] = [("prefer_nhwc",) * self.case.channels_last]
-        if any(node.op_type == "Conv" for node in self.original.graph.node):
+        has_conv = any(node.op_type == "Conv" for node in self.original.graph.node)
+        if has_conv and self.case.channels_last:  # cuDNN fuses a bias only in that layout.
             settings.append((*settings[0], "fuse_conv_bias"))
         for options in settings:
             yield session_runner(

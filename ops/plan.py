@@ -35,8 +35,7 @@ class Device:
     """The most that one block may use, in bytes."""
     tf32: bool
     """Whether fp32 products may use tensor cores."""
-    ordinal: int = field(default=0, repr=False)
-    """Which GPU it is. Equal cards share tuning results, so this is not part of the `repr`."""
+    ordinal: int = 0
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,17 @@ def test_the_fastest_right_candidate_is_stored_and_used(chosen, tmp_path):
     assert choice_for(100) == "default"
 
 
+def test_a_default_that_is_wrong_is_outvoted(register, monkeypatch):
+    @register("Tunable")
+    def tunable(plan, x):
+        launch_scale(plan, x, plan.output(x.shape), 3 if plan.choose([1, 2, 3]) == 1 else 2)
+
+    monkeypatch.setattr(Workbench, "seconds", lambda bench, plan: int(plan.choice))
+    with pytest.warns(UserWarning, match="1 computes other values than 2"):
+        [result] = ep.tune(recorded(open_session(one_node("Tunable")), FEED))
+    assert result.choice == "2"
+
+
 def test_a_winner_that_is_no_longer_a_candidate_is_ignored(chosen):
     [(_, call)] = recorded(open_session(one_node("Tunable")), FEED)
     choices.store(choices.key_of(call, call.plan()), "'retired'")
