@@ -133,7 +133,17 @@ def launch_depthwise(
 
 def _column_candidates(plan: Plan, outputs: int, rows: int) -> list[Column]:
     """Tall columns reuse the most. First comes the largest that leaves threads to fill the GPU."""
-    shapes = ((8, 4), (7, 4), (4, 4), (4, 2), (2, 2), (1, 4), (1, 2), (7, 8), (4, 8), (7, 2))
+    shapes = (
+        (7 if rows % 7 == 0 else 8, 4),
+        (4, 4),
+        (4, 2),
+        (2, 2),
+        (1, 4),
+        (1, 2),
+        (7, 8),
+        (4, 8),
+        (7, 2),
+    )
     columns = [Column(h, channels, 4) for h, channels in shapes if round_up(rows, h) <= 1.2 * rows]
     most = outputs / (300 * plan.device.multiprocessors)
     first = next((c for c in columns if c.height * c.channels <= most), Column(1, 2, 4))

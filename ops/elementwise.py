@@ -51,7 +51,7 @@ def elementwise(plan: Plan, *inputs: Tensor, tail: Program) -> None:
     operands = operands_of(tail, inputs)
     shape = broadcast_shapes(*(tensor.shape for tensor in operands))
     result = _bind(plan.output(shape), Code(tail.lower(anchored=False)), operands)
-    launch_elementwise(plan, result, plan.choose(block_candidates(plan, result.output)))
+    launch_elementwise(plan, result, tuned=True)
 
 
 @register_op("LayoutChange")
@@ -111,19 +111,17 @@ def repacked(plan: Plan, tensor: Tensor, order: Sequence[int], dtype: np.dtype) 
     return packed.view(*(order.index(axis) for axis in range(tensor.ndim)))
 
 
-def block_candidates(plan: Plan, output: Tensor) -> list[Block]:
-    """Blocks for a flat kernel: one vector a thread until the GPU is full, then two."""
+def block_candidates(output: Tensor) -> list[Block]:
+    """Blocks for a flat kernel. One vector for each thread is enough to saturate memory."""
     vector = VECTOR_BYTES // output.dtype.itemsize
     blocks = [Block(128 * vector, 4), Block(256 * vector, 4), Block(512 * vector, 8)]
-    blocks += [Block(64 * vector, 2), Block(256, 4)]
-    if output.size > 64 * plan.device.multiprocessors * blocks[0].elements:
-        blocks[:2] = blocks[1::-1]
-    return blocks
+    return [*blocks, Block(256 * vector, 8), Block(64 * vector, 2), Block(256, 4)]
 
 
-def launch_elementwise(plan: Plan, result: Result, block: Block | None = None) -> None:
+def launch_elementwise(plan: Plan, result: Result, *, tuned: bool = False) -> None:
     """Walk the output in memory order, in square tiles if a large operand runs another way."""
-    block = block or block_candidates(plan, result.output)[0]
+    blocks = block_candidates(result.output)
+    block = plan.choose(blocks) if tuned else blocks[0]
     is_padded = any(tensor.shape != result.output.shape for tensor in result.operands)
     order = list(range(result.output.ndim) if is_padded else result.output.memory_order)
     full = [t for t in result.operands if t.size > 1 and t.span >= t.size]

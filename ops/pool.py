@@ -230,9 +230,7 @@ def _launch(
     down = side(windows[0], walk(0, 0, 1, 0), x.strides[2], most_unrolled=3)
     across = side(windows[1], walk(0, 0, 0, 1), x.strides[3], most_unrolled=8)
     outputs = noting_alignment(result.output.size)
-    # Each output takes several loads, so one vector for each thread keeps enough in flight.
-    blocks = block_candidates(plan, result.output)
-    block = plan.choose(sorted(blocks, key=lambda block: block.elements > 256 * block.warps))
+    block = plan.choose(block_candidates(result.output))
     launch(
         plan,
         kernel,

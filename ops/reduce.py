@@ -14,13 +14,13 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from .addressing import Mode, Operand, await_inputs, launch, operand, widen
+from .addressing import Axis, Mode, Operand, await_inputs, launch, operand, widen
 from .elementwise import fused_tail, head_of
 from .epilogue import NO_CODE, Code, Epilogue, Result, evaluate, finish, load_operands
 from .plan import Plan
 from .program import NO_STEPS, Program
 from .registry import register_op
-from .sizes import ceil_div, next_power_of_2, noting_alignment
+from .sizes import VECTOR_BYTES, ceil_div, next_power_of_2, noting_alignment
 from .tensor import Tensor
 
 Kind = Literal["sum", "mean", "max"]
@@ -32,12 +32,27 @@ class _Extent(NamedTuple):
     steps: int
     """Blocks of the reduced elements for each program."""
     divisor: int
+    vector: int
+    """Above 1, the input is rows that start anywhere within vectors of this many elements."""
 
 
 class Block(NamedTuple):
     kept: int
     reduced: int
     warps: int
+
+
+@triton.jit
+def _load_around(
+    pointer: tl.tensor, rows: tl.tensor, cols: tl.tensor, row_mask: tl.tensor, extent: _Extent
+) -> tuple[tl.tensor, tl.tensor]:
+    """Load the aligned vectors that cover each row, and tell which elements belong to it."""
+    start = rows * extent.reduced
+    skew = start % extent.vector
+    touches_row = cols // extent.vector * extent.vector < skew + extent.reduced
+    aligned = pointer + start // extent.vector * extent.vector
+    tile = tl.load(aligned + cols, row_mask & touches_row, other=0)
+    return tile, (cols >= skew) & (cols < skew + extent.reduced)
 
 
 @triton.jit
@@ -61,9 +76,13 @@ def _reduce(
     await_inputs(mode)
     for step in range(extent.steps):
         cols = (part * extent.steps + step) * REDUCED + tl.arange(0, REDUCED)[None, :]
-        col_mask = cols < extent.reduced
-        values = evaluate(head, load_operands(inputs, rows, cols, row_mask, col_mask))
-        values = tl.where(col_mask, values, neutral)
+        if extent.vector > 1:
+            values, counts = _load_around(inputs[0].pointer, rows, cols, row_mask, extent)
+            values = evaluate(head, (values,))
+        else:
+            counts = cols < extent.reduced
+            values = evaluate(head, load_operands(inputs, rows, cols, row_mask, counts))
+        values = tl.where(counts, values, neutral)
         if KIND == "max":
             partial = tl.maximum(partial, values, propagate_nan=tl.PropagateNan.ALL)
         else:
@@ -75,7 +94,7 @@ def _reduce(
     else:
         total = tl.sum(partial, 1, keep_dims=True)
     if KIND == "mean":
-        total = tl.div_rn(total, tl.zeros_like(total) + extent.divisor)
+        total *= tl.div_rn(1.0, tl.cast(extent.divisor, tl.float32))
     parts = part + tl.zeros((1, 1), tl.int32)
     finish(epilogue, total, rows, parts, row_mask, parts >= 0)
 
@@ -131,9 +150,13 @@ def launch_reduce(
     result = result.view(*order)
 
     along_memory = bool(reduced_axes) and largest.memory_order[-1] == reduced_axes[-1]
-    blocks = _block_candidates(plan, kept, reduced, along_memory)
+    operands = tuple(operand(tensor.view(*order), len(kept_axes)) for tensor in inputs)
+    vector = _vector_around_rows(operands, reduced)
+    read = reduced + (vector - 1)
+    blocks = (_blocks_along if along_memory else _blocks_across)(plan, kept, read)
     block = plan.choose(blocks) if tuned else blocks[0]
-    row_tiles, steps = ceil_div(kept, block.kept), ceil_div(reduced, block.reduced)
+    row_tiles, steps = ceil_div(kept, block.kept), ceil_div(read, block.reduced)
+    sizes = (noting_alignment(kept), noting_alignment(reduced))
     # A second launch costs about as much as eight steps.
     parts = min(8 * plan.device.multiprocessors // max(row_tiles, 1), steps // 2)
     parts = parts if steps > 8 and parts >= 4 else 1
@@ -146,9 +169,9 @@ def launch_reduce(
         _reduce,
         row_tiles * parts,
         head,
-        tuple(operand(tensor.view(*order), len(kept_axes)) for tensor in inputs),
+        operands,
         first.epilogue(len(kept_axes)),
-        _Extent(kept, noting_alignment(reduced), ceil_div(steps, parts), divisor or reduced),
+        _Extent(*sizes, ceil_div(steps, parts), divisor or reduced, vector),
         KIND=first_kind,
         KEPT=block.kept,
         REDUCED=block.reduced,
@@ -158,21 +181,38 @@ def launch_reduce(
         launch_reduce(plan, kind, [first.output], result, divisor=divisor or reduced)
 
 
-def _block_candidates(plan: Plan, kept: int, reduced: int, along_memory: bool) -> list[Block]:
-    """Blocks that are long where memory is contiguous, the largest that fills the GPU first."""
-    blocks = []
-    for elements, warps in ((4096, 4), (2048, 4), (8192, 8), (1024, 4)):
-        for width in (256, 64, 16) if not along_memory else (1,):
-            block_reduced = min(next_power_of_2(reduced), elements // width)
-            block_kept = min(next_power_of_2(kept), elements // block_reduced)
-            block_reduced = min(next_power_of_2(reduced), elements // block_kept)
-            blocks.append(Block(block_kept, block_reduced, warps))
-    blocks = list(dict.fromkeys(blocks))
-    enough = 2 * plan.device.multiprocessors
-    return sorted(
-        blocks,
-        key=lambda b: (
-            -min(ceil_div(kept, b.kept) * max(1, reduced // (8 * b.reduced)), enough),
-            min(ceil_div(reduced, b.reduced), 8),
-        ),
-    )
+def _vector_around_rows(operands: Sequence[Operand], length: int) -> int:
+    """The width of `_load_around`'s vectors if it suits, such as for 7x7 planes, or else 1."""
+    tensor, rows, cols = operands[0]
+    vector = VECTOR_BYTES // tensor.dtype.itemsize
+    is_packed = len(operands) == 1 and (rows, cols) == ((Axis(0, length),), (Axis(0, 1),))
+    ends_on_a_vector = tensor.aligned and tensor.size % vector == 0
+    return vector if is_packed and ends_on_a_vector and length % vector and length > vector else 1
+
+
+def _block(kept: int, reduced: int, elements: int, most_reduced: int, warps: int) -> Block:
+    block_kept = min(next_power_of_2(kept), elements // most_reduced)
+    return Block(block_kept, min(next_power_of_2(reduced), elements // block_kept), warps)
+
+
+def _blocks_along(plan: Plan, kept: int, reduced: int) -> list[Block]:
+    """For contiguous rows: as much of a row as fits, in the largest block that fills the GPU."""
+    blocks = [
+        _block(kept, reduced, elements, min(elements, next_power_of_2(reduced)), warps)
+        for elements, warps in ((4096, 4), (2048, 4), (1024, 4), (8192, 8), (8192, 4))
+    ]
+
+    def programs(block: Block) -> int:
+        count = ceil_div(kept, block.kept) * max(1, reduced // (8 * block.reduced))
+        return min(count, 2 * plan.device.multiprocessors)
+
+    return sorted(dict.fromkeys(blocks), key=lambda block: -programs(block))
+
+
+def _blocks_across(plan: Plan, kept: int, reduced: int) -> list[Block]:
+    """For contiguous outputs. The wider a block, the less its threads must add up between them."""
+    blocks = [_block(kept, reduced, 4096, depth, 4) for depth in (4, 16, 64, 128, 256)]
+    enough, is_large = 2 * plan.device.multiprocessors, kept * reduced > 2**23
+    fill = (b for b in blocks if ceil_div(kept, b.kept) >= enough or (is_large and b.kept <= 64))
+    others = [_block(kept, reduced, 1024, depth, 1) for depth in (4, 16)]
+    return list(dict.fromkeys([next(fill, blocks[-1]), *blocks, *others]))

@@ -39,7 +39,7 @@ def smooth_l1_loss(
     code = Code(Program(tuple(steps)).lower(anchored=False))
     operands = (x.broadcast_to(shape), target.broadcast_to(shape))
     if reduction == "none":
-        launch_elementwise(plan, Result(plan.output(shape, x.dtype), code, operands))
+        launch_elementwise(plan, Result(plan.output(shape, x.dtype), code, operands), tuned=True)
     else:
         total = Result(plan.output((), x.dtype).view(*[None] * len(shape)))
         launch_reduce(plan, reduction, operands, total, code, tuned=True)
@@ -73,9 +73,9 @@ def smooth_l1_loss_grad(
     operands = tuple(tensor.broadcast_to(shape) for tensor in (x, target, dy))
     dx = plan.output(x.shape, x.dtype).view(*[None] * (len(shape) - x.ndim), *range(x.ndim))
     if dx.shape == shape:
-        launch_elementwise(plan, Result(dx, code, operands))
+        launch_elementwise(plan, Result(dx, code, operands), tuned=True)
     else:
-        launch_reduce(plan, "sum", operands, Result(dx), code)
+        launch_reduce(plan, "sum", operands, Result(dx), code, tuned=True)
 
 
 def _checked_shape(x: Tensor, target: Tensor, beta: float) -> Shape:

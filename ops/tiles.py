@@ -34,7 +34,7 @@ _STORED_ELEMENT = 0.43e-4
 _PARTIAL_ELEMENT = 2.1e-6
 _SMALL_MMA_FACTOR = 5.3
 """Tiles of under 64 rows use the older, slower tensor-core instruction."""
-_UNUSUAL_FACTOR = 1.15
+_UNUSUAL_FACTOR = 1.3
 """The model flatters tiles that seldom win, so they are tried in tuning but rarely come first."""
 
 
@@ -126,7 +126,7 @@ def _time(product: Product, tile: Tile, device: Device) -> float:
     """The busiest multiprocessor does all its programs' work, and waits once for each batch."""
     programs = ceil_div(int(product.programs(tile)), device.multiprocessors)
     threads = 32 * tile.warps
-    registers = threads * min(255, int(1.3 * tile.m * tile.n / threads) + 45)
+    registers = threads * min(255, int(1.2 * tile.m * tile.n / threads) + 36)
     resident = max(1, min(device.shared_memory // _shared_bytes(product, tile), 65536 // registers))
 
     steps, depth_bytes = ceil_div(int(product.k), tile.k * tile.splits), tile.k * product.itemsize

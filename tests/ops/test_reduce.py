@@ -112,3 +112,19 @@ def test_smooth_l1_mean_whose_sum_overflows_fp16():
 def test_smooth_l1_with_a_beta_at_the_limits_of_fp32(beta):
     smooth_l1((40,), (40,), beta=beta, reduction="none").check()
     smooth_l1((40,), (40,), beta=beta, reduction="none", gradient=True).check()
+
+
+@kinds
+@every_float
+@pytest.mark.parametrize("shape", [(3, 8, 7, 7), (2, 4, 3, 3), (1, 8, 67, 71)], ids=str)
+def test_planes_that_share_vectors_keep_to_themselves(shape, dtype, kind):
+    x = random(*shape, dtype=dtype)
+    x[0, 1, 0, 0], x[0, 2, -1, -1] = torch.nan, torch.inf
+    trial = reduction(x, kind, [2, 3])
+    assert trial.call().plan().launches[0].arguments["extent"].vector > 1
+    trial.check()
+
+
+@pytest.mark.parametrize("axes", [[1], [2]], ids=["across", "along"])
+def test_every_block(axes):
+    assert len(reduction((8, 49, 72), "mean", axes).check_every_path()) > 1
