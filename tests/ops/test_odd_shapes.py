@@ -36,6 +36,8 @@ TRIALS = {
     "max pool": lambda: trials.pool((3, 5, 7, 9), "max", **WINDOW, **HALF),
     "average pool": lambda: trials.pool((3, 5, 7, 9), "average", nhwc=False, **WINDOW),
     "global pool": lambda: trials.pool((3, 37, 7, 5), "average", kernel_shape=[7, 5], **HALF),
+    "small planes": lambda: trials.reduction((3, 8, 7, 7), "mean", [2, 3]),
+    "layer norm": lambda: trials.layer_norm((3, 7, 37)),
     "pool gradient": lambda: trials.average_pool_grad((3, 5, 7, 9), **WINDOW),
     "loss": lambda: trials.smooth_l1((100_003,), (100_003,)),
     "loss gradient": lambda: trials.smooth_l1((5, 1), (3, 1, 7), gradient=True),

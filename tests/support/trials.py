@@ -167,3 +167,8 @@ def leaky_relu(x, *, dtype=torch.float32, alpha=0.1):
 def layout_change(x, *, dtype=torch.float32, to_nhwc=True):
     x = random(*x, dtype=dtype)
     return Trial("LayoutChange", _laid_out(not to_nhwc, x), {}, x, channels_last=to_nhwc)
+
+
+def layer_norm(shape):
+    x = random(*shape)
+    return Trial("FusedLayerNorm", [x], {}, F.layer_norm(x.double(), shape[-1:]))
