@@ -24,6 +24,7 @@ from .ops.node_format import CONFIG_ATTRIBUTE, DOMAIN
 from .ops.registry import find_op, registered_ops
 
 _CPU_PROVIDER = "CPUExecutionProvider"
+_ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 _READABLE_ATTRIBUTES = ("INT", "FLOAT", "STRING", "INTS", "FLOATS")
 
 Provider = str | tuple[str, Mapping[str, Any]]
@@ -50,13 +51,15 @@ class InferenceSession(ort.InferenceSession):
         initializers_as_constants: bool = False,
         **kwargs: Any,
     ) -> None:
-        mode = execution_mode()
-        names = [p if isinstance(p, str) else p[0] for p in providers or [CUDA_PROVIDER]]
-        if mode is Mode.CUDA and CUDA_PROVIDER not in names:
-            mode = Mode.BODIES  # The caller asked for the CPU.
-        elif mode is not Mode.CUDA and CUDA_PROVIDER in names:
-            _say_once(f"ort-triton is not using a GPU. It runs {mode.value}.")
-            providers, provider_options = [_CPU_PROVIDER], None
+        for name in sorted(kwargs.keys() - _ORT_KEYWORDS):  # ORT would ignore it.
+            raise TypeError(f"InferenceSession got an unexpected keyword argument {name!r}")
+        if not isinstance(sess_options, ort.SessionOptions | None):
+            raise TypeError(
+                f"sess_options must be SessionOptions, not {type(sess_options).__name__}; "
+                "providers come after it, or as providers=[...]"
+            )
+        mode, providers, provider_options = _placement(providers, provider_options)
+        self._mode = mode
 
         model, source, self.report = load_model(path_or_bytes), path_or_bytes, None
         _check_custom_nodes(model, mode)
@@ -83,17 +86,54 @@ class InferenceSession(ort.InferenceSession):
         source = source if isinstance(source, bytes) else os.fspath(source)
         # ORT's fallback would retry on the CPU after any error, with only a printed notice.
         kwargs["enable_fallback"] = 0
-        super().__init__(source, options, providers or names, provider_options, **kwargs)
-        if mode is Mode.CUDA and CUDA_PROVIDER not in self.get_providers():
+        super().__init__(source, options, providers, provider_options, **kwargs)
+        self._check_cuda_loaded()
+
+    def set_providers(
+        self,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """As in ONNX Runtime, except that a session cannot move to or from the GPU."""
+        mode, providers, provider_options = _placement(providers, provider_options)
+        if mode is not self._mode:
+            raise ValueError(
+                "whether a session runs Triton kernels or the nodes' bodies is fixed when it is "
+                "created: create a new one with these providers"
+            )
+        super().set_providers(providers, provider_options)
+        self._check_cuda_loaded()
+
+    def _check_cuda_loaded(self) -> None:
+        if self._mode is Mode.CUDA and CUDA_PROVIDER not in self.get_providers():
             raise RuntimeError(
                 "a GPU is present, but ONNX Runtime could not load its CUDA provider (its own "
                 "message is above). It needs the CUDA and cuDNN versions that it was built for"
             )
 
 
+def _placement(
+    providers: Sequence[Provider] | None, options: Sequence[Mapping[str, Any]] | None
+) -> tuple[Mode, Sequence[Provider], Sequence[Mapping[str, Any]] | None]:
+    """What will run the custom nodes, and the providers and options to give ORT for that."""
+    providers = providers or [CUDA_PROVIDER]
+    names = [p[0] if isinstance(p, tuple) and p else p for p in providers]
+    if isinstance(providers, str) or not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f"providers must be a list of names or (name, options) tuples, not {providers!r}"
+        )
+    mode = execution_mode()
+    if mode is Mode.CUDA and CUDA_PROVIDER not in names:
+        return Mode.BODIES, providers, options  # The caller asked for the CPU.
+    if mode is not Mode.CUDA and CUDA_PROVIDER in names:
+        _say_once(f"ort-triton is not using a GPU. It runs {mode.value}.")
+        return mode, [_CPU_PROVIDER], None
+    return mode, providers, options
+
+
 @functools.cache
 def _say_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def _is_rewritten(model: ir.Model) -> bool:

@@ -86,6 +86,36 @@ def test_asking_for_the_cpu_beside_a_gpu_runs_the_bodies(monkeypatch):
     assert ep.launch_count() == before
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"providers": "CUDAExecutionProvider"}, "providers must be a list"),
+        ({"providers": ("CUDAExecutionProvider", {})}, "providers must be a list"),
+        ({"sess_options": ["CUDAExecutionProvider"]}, "must be SessionOptions, not list"),
+        ({"precison": "fp16"}, "unexpected keyword argument 'precison'"),
+    ],
+)
+def test_a_mistaken_argument_is_named(arguments, message):
+    with pytest.raises(TypeError, match=message):
+        InferenceSession(small_gemm(), **arguments)
+
+
+def test_set_providers_keeps_the_kernels():
+    model = small_gemm()
+    session = InferenceSession(model, providers=providers())
+    session.set_providers(providers())
+    assert_runs_like(session, model, random_feed(model))
+
+
+def test_set_providers_refuses_to_move_a_session_and_leaves_it_usable(monkeypatch):
+    monkeypatch.setattr(session_module, "execution_mode", lambda: ep.Mode.CUDA)
+    model = small_gemm()
+    feed, session = random_feed(model), InferenceSession(model, providers=["CPUExecutionProvider"])
+    with pytest.raises(ValueError, match="create a new one"):
+        session.set_providers(["CUDAExecutionProvider"])
+    assert_outputs_agree(session.run(None, feed), run_reference(model, feed))
+
+
 def test_the_cpu_package_over_the_gpu_one_gets_the_repair_command(monkeypatch):
     monkeypatch.setattr(runtime, "execution_mode", lambda: ep.Mode.CUDA)
     monkeypatch.setattr(ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
