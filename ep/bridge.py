@@ -7,7 +7,6 @@ import ctypes
 import functools
 from collections.abc import Iterator
 
-from ..ops.node_format import CONFIG_ATTRIBUTE
 from ..ops.plan import Plan
 from ..ops.registry import Call, registered_ops
 from . import compiler, executable, wire
@@ -15,7 +14,7 @@ from .choices import best_plan
 from .devices import Mode, execution_mode
 from .library import native_library
 from .lookahead import predicted_plans
-from .nodes import Node
+from .nodes import Node, names_to_read
 
 _ON_CUDA, _IN_INTERPRETER, _NOWHERE = range(3)
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -37,12 +36,10 @@ def answer(question: int, details: bytes) -> bytes:
 
 
 def _list_ops(details: wire.Reader) -> bytes:
-    # A name may now stand for a newer planner.
-    _read_node.cache_clear()
-    _interpreted_plan.cache_clear()
+    _interpreted_plan.cache_clear()  # A new session must see newer tuning results.
     return wire.encode(
         [
-            (op.domain, op.name, provider, executor, [CONFIG_ATTRIBUTE, *op.attributes])
+            (op.domain, op.name, provider, executor, names_to_read(op))
             for op in registered_ops().values()
             for provider, executor in _PLACEMENTS[execution_mode()]
         ]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import dis
 import functools
 import sys
 import traceback
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
+from types import FrameType
 
 from . import wire
 from .devices import Mode, execution_mode
@@ -15,6 +17,8 @@ from .devices import Mode, execution_mode
 _PATH = Path(__file__).with_name("libort_triton.so")
 _ANSWERED, _FAILED, _INTERRUPTED = range(3)
 _Callback = ctypes.CFUNCTYPE(None, c_int, c_void_p, c_size_t, c_void_p)
+_OUR_PACKAGE = __name__.partition(".")[0]
+_LIBRARIES = sys.stdlib_module_names | {"numpy", "onnx", "torch", "triton"}
 
 _PROTOTYPES = {
     "attach": (None, _Callback),
@@ -64,6 +68,17 @@ def _callback(question: int, details: int, size: int, reply: int) -> None:
     except BaseException as error:
         outcome, message = _FAILED, _describe(error).encode(errors="replace")
     native_library().ort_triton_reply(reply, outcome, message, len(message))
+    if outcome == _INTERRUPTED and sys.getprofile() is None:
+        sys.setprofile(_notice_interrupt)
+
+
+def _notice_interrupt(frame: FrameType, event: str, argument: object) -> None:
+    """Runs once as ORT returns, so that the Ctrl-C that the library resends replaces ORT's error.
+
+    Python looks for signals only while it runs code, and the next code might print that error.
+    """
+    if frame.f_globals is not globals():
+        sys.setprofile(None)
 
 
 def _answer(question: int, details: bytes) -> bytes:
@@ -76,9 +91,18 @@ def _answer(question: int, details: bytes) -> bytes:
 
 def _describe(error: BaseException) -> str:
     """The message of a deliberate error. For a bug in a planner, also its type and place."""
-    if isinstance(error, ValueError | RuntimeError):
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    by_raise = last and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    if by_raise and isinstance(error, ValueError | RuntimeError) and str(error):
         return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    outside = [frame for frame in frames if not frame.filename.startswith(str(_PATH.parents[1]))]
-    frame = (outside or frames)[-1]
-    return f"{type(error).__name__}: {error} (at {frame.filename}:{frame.lineno})"
+
+    def blame(place: tuple[FrameType, int]) -> tuple[bool, bool]:
+        package = place[0].f_globals.get("__name__", "").partition(".")[0]
+        return package not in _LIBRARIES, package != _OUR_PACKAGE
+
+    # The innermost line of the user's code or, failing that, of ours.
+    frame, line = max(reversed([*traceback.walk_tb(error.__traceback__)]), key=blame)
+    what = ": ".join(filter(None, [type(error).__name__, str(error)]))
+    return f"{what} (at {frame.f_code.co_filename}:{line})"

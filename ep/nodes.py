@@ -12,7 +12,7 @@ from onnx.helper import tensor_dtype_to_np_dtype
 
 from ..ops.node_format import CONFIG_ATTRIBUTE, Config
 from ..ops.plan import Device, Output
-from ..ops.registry import Call, Op, find_op
+from ..ops.registry import Call, Op
 from ..ops.sizes import Dynamic, noting_alignment
 from ..ops.tensor import Buffer, Role, Shape, Tensor
 from .devices import device_at
@@ -25,6 +25,18 @@ _ATTRIBUTE_DECODERS: dict[int, Callable[[bytes], Any]] = {
     4: lambda data: np.frombuffer(data, np.int64).tolist(),
     5: lambda data: np.frombuffer(data, np.float32).tolist(),
 }
+
+_tagged_ops: dict[str, Op] = {}
+
+
+def names_to_read(op: Op) -> list[str]:
+    """The attributes that the library looks for on the op's nodes, and lists in describing them.
+
+    The first is a tag. It keeps a node with this planner if the op's name is registered again.
+    """
+    tag = f"op {id(op)}"
+    _tagged_ops[tag] = op
+    return [tag, CONFIG_ATTRIBUTE, *op.attributes]
 
 
 @dataclass(frozen=True)
@@ -67,18 +79,20 @@ class Node:
     @classmethod
     def read(cls, description: bytes) -> Node:
         message = Reader(description)
-        domain, op_type, name = message.text(), message.text(), message.text()
-        attributes = {}
-        for _ in range(message.word()):
-            attribute, kind, data = message.text(), message.word(), message.blob()
-            if kind in _ATTRIBUTE_DECODERS:
-                attributes[attribute] = _ATTRIBUTE_DECODERS[kind](data)
+        _domain, _op_type, name = message.text(), message.text(), message.text()
+        found = [(message.text(), message.word(), message.blob()) for _ in range(message.word())]
+        op = _tagged_ops[found[0][0]]
+        attributes = {
+            attribute: _ATTRIBUTE_DECODERS[kind](data)
+            for attribute, kind, data in found
+            if kind in _ATTRIBUTE_DECODERS
+        }
         saved = attributes.pop(CONFIG_ATTRIBUTE, None)
         config = Config() if saved is None else Config.from_json(saved)
         config = replace(config, attributes={**config.attributes, **attributes})
         inputs = tuple(Declared.read(message) for _ in range(message.word()))
         outputs = tuple(Declared.read(message) for _ in range(message.word()))
-        return cls(find_op(op_type, domain), name, config, inputs, outputs)
+        return cls(op, name, config, inputs, outputs)
 
     def call(self, shapes: Sequence[Shape], device: Device) -> Call:
         """The call for inputs of these shapes, with every tensor aligned."""

@@ -85,6 +85,22 @@ def test_an_exception_in_a_planner_names_the_node_and_is_not_remembered(register
     np.testing.assert_array_equal(session.run(None, FEED)[0], 2 * FEED["x"])
 
 
+@pytest.mark.parametrize(
+    ("planner", "kind"),
+    [
+        (lambda plan, x: plan.output(None), "TypeError"),
+        (lambda plan, x: int("many"), "ValueError"),
+        (lambda plan, x: np.zeros(3).reshape(2), "ValueError"),
+        (lambda plan, x: np.split(x, None), "TypeError"),
+    ],
+)
+def test_a_bug_is_placed_in_the_planner(register, planner, kind):
+    register("Buggy")(planner)
+    place = f"test_library.py:{planner.__code__.co_firstlineno}"
+    with pytest.raises(Exception, match=f"Buggy node 'mine': {kind}: .*{place}"):
+        open_session(one_node("Buggy")).run(None, FEED)
+
+
 def test_ctrl_c_stops_the_run_and_a_live_session_lets_python_exit(tmp_path):
     script = """import signal, sys
 import numpy as np
@@ -99,20 +115,18 @@ def slow(plan, x):
 
 slow_session, session = map(ort_triton.InferenceSession, sys.argv[1:])
 try:
-    try:
-        print(slow_session.run(None, {"x": np.ones(4, np.float32)}))
-    except Exception:  # Ctrl-C follows the run's error, so that this cannot swallow it.
-        print(end="")
+    print(slow_session.run(None, {"x": np.ones(4, np.float32)}))
 except KeyboardInterrupt:
     print("interrupted")
 session.run(None, {"x": np.ones((2, 16), np.float32)})
 session.cycle = session
-print(ort_triton.ep.launch_count() > 0)"""
+print(ort_triton.ep.launch_count() > 0, sys.getprofile())"""
     paths = [tmp_path / "slow.onnx", tmp_path / "gemm.onnx"]
     onnx.save(one_node("Slow"), paths[0])
     onnx.save(small_gemm(), paths[1])
     result = run_python("-c", script, *paths)
-    assert (result.returncode, result.stdout.split()) == (0, ["interrupted", "True"]), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.split() == ["interrupted", "True", "None"]
     assert "Slow node 'mine': interrupted" in result.stderr
 
 
@@ -125,11 +139,14 @@ def test_options_may_get_the_library_twice_but_not_a_later_op(register):
         options.register_custom_ops_library(ep.get_library_path())
 
 
-def test_registering_again_replaces_the_op_in_new_sessions(register):
+def test_registering_again_replaces_the_op_in_new_sessions_only(register):
+    sessions = {}
     for factor in (2, 3):
         register("Scale")(lambda plan, x, n=factor: launch_scale(plan, x, plan.output(x.shape), n))
-        [y] = open_session(one_node("Scale")).run(None, FEED)
-        np.testing.assert_array_equal(y, factor * FEED["x"])
+        sessions[factor] = open_session(one_node("Scale"))
+        for own_factor, session in sessions.items():
+            for x in (FEED["x"], FEED["x"][:factor]):  # A shape that it knows, and a new one.
+                np.testing.assert_array_equal(session.run(None, {"x": x})[0], own_factor * x)
 
 
 def test_lists_keep_their_type(register):
