@@ -72,7 +72,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def _rewrite(args: argparse.Namespace) -> int:
     from .graph_rewrites import rewrite_model
 
-    output = args.output or args.model.with_name(f"{args.model.stem}.triton.onnx")
+    output = args.output or args.model.parent / f"{args.model.stem}.triton.onnx"
     result = rewrite_model(
         args.model,
         output,

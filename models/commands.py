@@ -136,7 +136,7 @@ def _validate(args: argparse.Namespace) -> int:
 def _bench(args: argparse.Namespace) -> int:
     from .chart import draw_chart
     from .results import Results
-    from .summary import problems, summarise
+    from .summary import has_failed, summarise
 
     if args.stored:
         results = Results.load(args.stored)
@@ -163,7 +163,7 @@ def _bench(args: argparse.Namespace) -> int:
     print(summarise(results))
     if args.chart:
         draw_chart(results, args.chart)
-    return int(not args.stored and bool(problems(results)))
+    return int(not args.stored and has_failed(results))
 
 
 def _bench_ops(args: argparse.Namespace) -> int:

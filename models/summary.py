@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from statistics import geometric_mean
 
 from ..graph_rewrites.report import printable
@@ -46,6 +47,17 @@ def problems(results: Results) -> list[str]:
         if problem := timing.failure or _inaccuracy(results, timing):
             found.append(f"{timing.case}, {timing.contender}: {problem}")
     return [printable(problem) for problem in found]
+
+
+def has_failed(results: Results) -> bool:
+    """cuDNN does not support every variant of ORT best on every model, so one of them is enough."""
+    needed = [
+        timing
+        for timing in results.timings
+        if not (timing.failure and timing.contender in ORT_BEST)
+        or not results.fastest(timing.case, ORT_BEST)
+    ]
+    return bool(problems(replace(results, timings=needed)))
 
 
 def _inaccuracy(results: Results, timing: Timing) -> str | None:

@@ -11,7 +11,7 @@ from ort_triton.models.cases import file_case, zoo_case
 from ort_triton.models.contenders import CONTENDERS
 from ort_triton.models.results import CaseName, Profile, Results, Timing
 from ort_triton.models.roofline import format_profile, measure_ceilings
-from ort_triton.models.summary import problems, summarise
+from ort_triton.models.summary import has_failed, problems, summarise
 from ort_triton.models.zoo import ZooModel
 
 from support.commands import run_command, small_resnet_file
@@ -120,6 +120,17 @@ def test_ratios_use_the_best_ort_variant_that_worked():
     assert problems(results) == ["b fp16 batch 1, ort-graph-nhwc: it faulted"]
 
 
+@pytest.mark.parametrize(
+    ("case", "contender", "fails"),
+    [(A, "ort-graph-nhwc", False), (B, "ort-graph-nhwc", True), (A, "ours", True)],
+)
+def test_one_working_variant_of_ort_best_is_enough(case, contender, fails):
+    results = results_of((A, "ort-graph", 2.0))
+    results.timings.append(Timing(case, contender, failure="unsupported"))
+    assert has_failed(results) == fails
+    assert f"{contender}: unsupported" in summarise(results)
+
+
 def test_our_error_is_held_to_stock_error():
     results = results_of((A, "ort-default", 2.0), (A, "ours", 1.0))
     assert not problems(results)
@@ -149,6 +160,9 @@ def test_the_chart_is_drawn_from_stored_results(tmp_path):
     drawing = chart.read_text()
     assert all(text in drawing for text in ("<!-- 1.23 -->", "<!-- 4.56 -->", "a card"))
     assert "<!-- 7.89 -->" not in drawing
+
+    with pytest.raises(OSError, match="it is a folder"):
+        run_command("bench", "--from", stored, "--chart", tmp_path)
 
     stored.write_text(json.dumps([1]))
     with pytest.raises(ValueError, match="was not written by"):
