@@ -16,6 +16,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from subprocess import DEVNULL, PIPE
+from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -23,8 +24,12 @@ from .. import ops
 from . import cache
 from .variants import Binary, CompileError, Variant
 
+T = TypeVar("T")
+
 _SECTION = "kernels"
 _MAX_WORKERS = 32
+_FEWEST_FOR_WORKERS = 4
+"""Starting a worker takes as long as compiling a kernel, so fewer than this compile on threads."""
 
 _binaries: dict[str, Binary] = {}
 _compiling = threading.Lock()
@@ -48,21 +53,28 @@ def compile_ahead(variants: Iterable[Variant]) -> None:
         count = min(len(missing), len(os.sched_getaffinity(0)), _MAX_WORKERS)
         if count < 2:
             return
+        # A user's kernel may live where no worker can import it.
+        remote = {v.key for v in missing if v.kernel.fn.__module__.startswith(f"{ops.__name__}.")}
+        if len(remote) < _FEWEST_FOR_WORKERS:
+            remote = set()
         # The workers stop first, which frees any thread that waits for one after Ctrl-C.
-        with ThreadPoolExecutor(count) as threads, _workers(count) as idle:
+        with ThreadPoolExecutor(count) as threads, _workers(min(count, len(remote))) as idle:
 
             def compile_one(variant: Variant) -> None:
-                worker = idle.get()
-                try:
-                    with contextlib.suppress(CompileError, EOFError, OSError, ValueError):
-                        _stored(variant, _compile_on(worker, variant))
-                finally:
-                    idle.put(worker)
+                with contextlib.suppress(CompileError):
+                    is_remote = variant.key in remote
+                    _stored(variant, _compile_on(idle, variant) if is_remote else variant.compile())
 
             done = threads.map(compile_one, missing)
             with contextlib.closing(done):  # type: ignore[type-var]
-                for _ in tqdm(done, "Compiling", len(missing), unit=" kernels", disable=None):
+                for _ in progress(done, "Compiling kernels", len(missing)):
                     pass
+
+
+def progress(items: Iterable[T], label: str, total: int) -> Iterable[T]:
+    """A bar that shows only on a terminal, only after a second, and is erased at the end."""
+    layout = "{desc} {n}/{total} |{bar:20}| {remaining} left"
+    return tqdm(items, label, total, leave=False, disable=None, delay=1, bar_format=layout)
 
 
 def _stored(variant: Variant, binary: Binary) -> Binary:
@@ -72,14 +84,18 @@ def _stored(variant: Variant, binary: Binary) -> Binary:
     return binary
 
 
-def _compile_on(worker: subprocess.Popen[bytes], variant: Variant) -> Binary:
-    if not variant.kernel.fn.__module__.startswith(ops.__name__):
-        return variant.compile()  # A user's kernel may live where no worker can import it.
+def _compile_on(idle: queue.SimpleQueue[subprocess.Popen[bytes]], variant: Variant) -> Binary:
+    worker = idle.get()
     assert worker.stdin and worker.stdout
-    worker.stdin.write(pickle.dumps(variant))
-    worker.stdin.flush()
-    if binary := pickle.load(worker.stdout):
-        return binary
+    try:
+        worker.stdin.write(pickle.dumps(variant))
+        worker.stdin.flush()
+        if binary := pickle.load(worker.stdout):
+            return binary
+    except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+        worker.kill()  # Its next reply could be this variant's.
+    finally:
+        idle.put(worker)
     raise CompileError
 
 

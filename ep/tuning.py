@@ -8,12 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from tqdm import tqdm
 
 from ..ops.plan import Plan
 from ..ops.registry import Call
 from . import bridge, choices
-from .compiler import compile_ahead
+from .compiler import compile_ahead, progress
 from .executable import variants_of
 from .variants import CompileError
 from .workbench import Workbench, agree
@@ -67,7 +66,7 @@ def tune(nodes: Sequence[tuple[str, Call]]) -> list[Tuned]:
             contests[key] = name, call, [call.plan(repr(c)) for c in default.candidates]
     compile_ahead(v for _, _, plans in contests.values() for p in plans for v in variants_of(p))
     results = []
-    for key, contest in tqdm(contests.items(), "Timing", unit=" nodes", disable=None):
+    for key, contest in progress(contests.items(), "Timing nodes", len(contests)):
         results.append(_find_winner(*contest))
         choices.store(key, results[-1].choice)
     return results

@@ -15,6 +15,7 @@ from ..ops.plan import Launch
 from . import cache
 from .binding import Constant, Parameter, Path, bind
 from .ptx_repairs import repaired
+from .triton_cache import compile_kernel
 
 
 class CompileError(RuntimeError):
@@ -81,7 +82,7 @@ class Variant:
         for name in self.options.keys() - known.keys():
             raise CompileError(f"kernel {self.kernel.__name__} has no parameter {name!r}")
         try:
-            return triton.compile(source, target, {"sanitize_overflow": False, **self.options})
+            return compile_kernel(source, target, {"sanitize_overflow": False, **self.options})
         except Exception as error:
             raise CompileError(
                 f"kernel {self.kernel.__name__} does not compile: {_innermost(error)}"

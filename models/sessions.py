@@ -60,5 +60,5 @@ def what_ran(launches: int) -> str:
     mode = ep.execution_mode()
     if launches:
         where = "on the GPU" if mode is ep.Mode.CUDA else "in Triton's interpreter"
-        return f"{launches} kernels {where}"
+        return f"{launches} kernel{'s' * (launches > 1)} {where}"
     return "standard ONNX on the " + ("GPU" if mode is ep.Mode.CUDA else "CPU")

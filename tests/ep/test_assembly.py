@@ -160,9 +160,16 @@ def test_a_new_batch_size_needs_no_new_kernel(compiling, name):
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_workers_fill_the_cache_and_are_gone_afterwards(compiling, tmp_path):
-    tails = [[step("Mul", "input0", factor)] for factor in (0.123, 0.456)]
+    tails = [[step("Mul", "input0", factor)] for factor in (0.123, 0.456, 0.789, 0.987)]
     calls = [trial("FusedElementwise", [(64,)], HALF, tail=tail).call(HOPPER) for tail in tails]
     keys, exit_codes = compiling(assembly.compile_in_parallel, calls, tmp_path)
     assert {entry.name for entry in (tmp_path / "kernels").iterdir()} == set(keys)
-    assert len(exit_codes) == 2
+    assert len(exit_codes) == min(4, len(os.sched_getaffinity(0)))
     assert None not in exit_codes
+
+
+@pytest.mark.parametrize("damage", [".cubin", ".ptx", ".json", "unwritable"])
+def test_a_fault_in_tritons_own_cache_costs_only_time(compiling, tmp_path, damage):
+    call = trial("FusedElementwise", [(64,)], HALF, tail=[step("Relu", "input0")]).call(HOPPER)
+    before, after = compiling(assembly.compile_around_damage, call, tmp_path / "triton", damage)
+    assert after == before

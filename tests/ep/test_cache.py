@@ -58,3 +58,14 @@ def test_where_the_cache_is(monkeypatch):
     assert cache.folder() == Path("/caches/ort-triton")
     monkeypatch.delenv("XDG_CACHE_HOME")
     assert cache.folder() == Path("/home/me/.cache/ort-triton")
+
+
+@pytest.mark.parametrize(("module", "count"), [("ort_triton.ops.conv", 3), ("__main__", 8)])
+def test_a_few_kernels_or_a_users_own_start_no_workers(compiles, monkeypatch, module, count):
+    monkeypatch.setattr(compiler, "_binaries", {})
+    monkeypatch.setattr(compiler.os, "sched_getaffinity", lambda _: range(8))
+    monkeypatch.setattr(compiler.subprocess, "Popen", mock.Mock(side_effect=AssertionError))
+    traits = {"compile.return_value": BINARY, "kernel.fn.__module__": module}
+    variants = [mock.Mock(key=str(index), **traits) for index in range(count)]
+    compiler.compile_ahead(variants)
+    assert [compiler.cached(variant) for variant in variants] == [BINARY] * count

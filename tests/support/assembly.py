@@ -4,6 +4,7 @@ Their arguments and results cross to another process, so this module imports no 
 """
 
 import os
+import shutil
 import subprocess
 from unittest import mock
 
@@ -46,3 +47,17 @@ def compile_in_parallel(calls, cache):
         compiler.compile_ahead(variants)
         assert all(compiler.compiled(variant).cubin for variant in variants)
     return keys, [worker.returncode for worker in workers]
+
+
+def compile_around_damage(call, folder, damage):
+    """The binary before and after Triton's cache is blocked, or its files of one kind are cut."""
+    [variant] = executable.variants_of(call.plan())
+    with mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(folder)):
+        before = variant.compile()
+        if damage == "unwritable":
+            shutil.rmtree(folder)
+            folder.write_text("A file in the folder's place stops even root.")
+        else:
+            [path] = folder.glob(f"*/{before.name}{damage}")
+            os.truncate(path, path.stat().st_size // 2)
+        return before, variant.compile()
