@@ -39,7 +39,7 @@ def _list_ops(details: wire.Reader) -> bytes:
     _interpreted_plan.cache_clear()  # A new session must see newer tuning results.
     return wire.encode(
         [
-            (op.domain, op.name, provider, executor, names_to_read(op))
+            (op.domain, op.name, provider, executor, [*names_to_read(op)])
             for op in registered_ops().values()
             for provider, executor in _PLACEMENTS[execution_mode()]
         ]
