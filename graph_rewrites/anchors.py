@@ -13,6 +13,7 @@ import onnx_ir as ir
 from ..ops.node_format import MAX_NORMALISED, View
 from ..ops.program import ANCHOR, Step, input_name, step_name
 from .description import FLOATS, Operand, Operation, Source, stored_name
+from .pad_folding import same_padding
 from .shape_inference import schema_of
 from .values import input_of, integers_of, is_read
 from .views import rank_of
@@ -150,13 +151,24 @@ def _with_zero_points(anchor: Anchor, node: ir.Node, *vector_views: View | None)
     return anchor
 
 
+def _forward_convolution(node: ir.Node, dtypes: tuple[ir.DataType, ...]) -> tuple[Anchor, View]:
+    anchor, along_channels = _convolution("FusedConv", node, dtypes)
+    if anchor.attributes.get("auto_pad", "").startswith("SAME"):
+        # With two or more inputs to spare, ONNX Runtime centres the windows and ONNX does not.
+        _require(
+            all(least >= -1 for least, _ in same_padding(node, len(along_channels) - 1)),
+            "ONNX Runtime and ONNX disagree on SAME padding for a stride wider than the kernel",
+        )
+    return anchor, along_channels
+
+
 def _conv(node: ir.Node) -> Anchor:
-    anchor, along_channels = _convolution("FusedConv", node, FLOATS)
+    anchor, along_channels = _forward_convolution(node, FLOATS)
     return _with_bias(anchor, node, along_channels)
 
 
 def _conv_integer(node: ir.Node) -> Anchor:
-    anchor, along_channels = _convolution("FusedConv", node, _BYTES)
+    anchor, along_channels = _forward_convolution(node, _BYTES)
     return _with_zero_points(anchor, node, None, along_channels)
 
 

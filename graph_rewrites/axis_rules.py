@@ -102,7 +102,7 @@ def _slice(node: ir.Node, rank: int) -> AxisRule | None:
 
 def _pad(node: ir.Node, rank: int) -> AxisRule | None:
     if input_of(node, 3):
-        return _named_axes(node, 3)
+        return None  # ONNX Runtime overlooks `axes` when it moves a body's Transpose past.
     return AxisRule(per_axis={1 if len(node.inputs) > 1 else "pads": 2})
 
 
@@ -110,10 +110,9 @@ def _resize(node: ir.Node, rank: int) -> AxisRule | None:
     # The CUDA provider interpolates only along the last axes.
     is_nearest = node.attributes.get_string("mode", "nearest") == "nearest"
     crops = node.attributes.get_string("coordinate_transformation_mode") == "tf_crop_and_resize"
-    if not is_nearest or crops:
+    # ONNX Runtime misreads negative `axes`, and overlooks any as it does a Pad's.
+    if not is_nearest or crops or "axes" in node.attributes:
         return None
-    if "axes" in node.attributes:
-        return _named_axes(node, "axes")
     # Sizes come after scales, which are then omitted or empty.
     given = [i for i, value in enumerate(node.inputs) if value is not None and value.shape != [0]]
     return AxisRule(per_axis={given[-1]: 1}) if len(given) > 1 else None

@@ -6,8 +6,11 @@ be stale, and two input dims with the same name may differ.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import onnx_ir as ir
 
+from ..ops.node_format import DOMAIN
 from .dims import dims_of, symbol
 from .report import Report
 from .shape_inference import schema_of
@@ -16,13 +19,22 @@ from .values import values_in
 _KEY = "declared_shapes"
 
 
+class _Declared(NamedTuple):
+    nodes: list[ir.Node]
+    shapes: dict[str | None, ir.Shape | None]
+    kept: set[str | None]
+    """The values whose layout no pass changes, and whose shape we cannot or may not choose."""
+
+
 def set_declared_shapes_aside(model: ir.Model, report: Report) -> None:
     """Give each dynamic input dim a name of its own, and each constant its true shape."""
     graph = model.graph
     foreign = [value for node in graph if schema_of(node) is None for value in node.outputs]
-    model.meta[_KEY] = {
-        value.name: value.shape for value in (*graph.inputs, *graph.outputs, *foreign)
-    }
+    model.meta[_KEY] = _Declared(
+        nodes=list(graph),
+        shapes={value.name: value.shape for value in values_in(graph)},
+        kept={value.name for value in (*graph.inputs, *graph.outputs, *foreign)},
+    )
 
     names: set[str] = set()
     for value in graph.inputs:
@@ -42,10 +54,14 @@ def set_declared_shapes_aside(model: ir.Model, report: Report) -> None:
 
 
 def restore_declared_shapes(model: ir.Model, report: Report) -> None:
-    """Inputs, outputs and the results of unknown ops look as they did, unless that was wrong."""
-    declared = model.meta.pop(_KEY)
+    """Inputs, outputs and the results of unknown ops look as they did, unless that was wrong.
+
+    So does every value of a model that was already rewritten and has kept all its nodes.
+    """
+    nodes, shapes, kept = model.meta.pop(_KEY)
+    is_settled = nodes == list(model.graph) and any(node.domain == DOMAIN for node in nodes)
     for value in values_in(model.graph):
-        shape = declared.get(value.name)
+        shape = shapes.get(value.name) if is_settled or value.name in kept else None
         if shape is not None and not _contradicts(shape, value.shape):
             value.shape = shape
 

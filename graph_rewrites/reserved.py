@@ -53,10 +53,9 @@ def _from_shapes(graph: ir.Graph) -> Iterator[ir.Node]:
         reads_host = not on_host.isdisjoint(data)
         if reads_host:
             yield node
-        follows = (
-            reads_host and op != "Expand" and all(v in on_host or _is_movable(v) for v in inputs)
-        )
-        if follows or op in ("Shape", "Size"):
+        is_held = op == "Expand" and not all(map(_is_movable, inputs[1:]))  # By a computed size.
+        follows = reads_host and all(v in on_host or _is_movable(v) for v in inputs)
+        if (follows and not is_held) or op in ("SequenceLength", "Shape", "Size"):
             on_host.update(node.outputs)
 
 

@@ -111,6 +111,16 @@ def _clip(x: Expr, low: Operand, high: Operand) -> Expr:
     return minimum(maximum(x, low), high)
 
 
+def _clip_to_inputs(x: Expr, low: Expr, high: Expr) -> Expr:
+    """A bound that is NaN does not apply, as in ONNX Runtime."""
+    x = maximum(x, low) if _is_number(low) else where(x < low, low, x)
+    return minimum(x, high) if _is_number(high) else where(x > high, high, x)
+
+
+def _is_number(x: Expr) -> bool:
+    return x.primitive == "constant" and x.args[0] == x.args[0]
+
+
 def _normal_cdf(x: Expr) -> Expr:
     """Half the work of erf. The series is a minimax fit, within 3e-8, that only ever falls."""
     low = (-1.15110769, -0.459178554, -0.0526093703, 0.00725826204)
@@ -150,7 +160,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "And": lambda a, b: a * b,
     "Cast": _cast,
     "Celu": lambda x, *, alpha=1.0: maximum(x, 0.0) + minimum(alpha * _expm1(x / alpha), 0.0),
-    "Clip": _clip,
+    "Clip": _clip_to_inputs,
     "Div": lambda a, b: divide(a, b),
     "Elu": lambda x, *, alpha=1.0: where(x < 0.0, alpha * _expm1(x), x),
     "Erf": lambda x: erf(x),

@@ -38,13 +38,11 @@ PASSAGES = [
     (18, "m = Slice(a, starts, ends)", 2),
     (9, "m = Slice<starts=[0,1], ends=[9,3]>(a)", 2),
     (18, 'm = Pad<mode="reflect">(a, pads)', 4),
-    (18, "m = Pad(a, ends, , one)", 16),
     (9, "m = Pad<pads=[0,1,2,0,0,0,0,1]>(a)", 5),
     (9, "m = Upsample(a, scales)", 4),
     (10, "m = Resize(a, scales)", 4),
     (11, "m = Resize(a, nothing, nothing, sizes)", 4),
     (18, "m = Resize(a, , scales)", 4),
-    (18, "m = Resize<axes=[-1,2]>(a, , , ends)", 4),
     (18, "s = Shape(x) m = Resize(a, , , s)", 3),
     (18, "s = Shape<start=-3>(a) z = Concat<axis=0>(one, s) m = Resize(a, , , z)", 4),
     (18, "s = Sin(a) m = Pow(s, exponents)", 4),
@@ -90,12 +88,22 @@ def test_standard_readers_of_a_channels_last_value_share_one_copy():
     assert configs(result.model)[0].output_views == {0: NHWC}
 
 
-@pytest.mark.parametrize("node", ["Softmax(a)", 'Resize<mode="linear">(a, , scales)'])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Softmax(a)",
+        'Pad<mode="edge">(a, sizes, , last)',
+        'Resize<mode="linear">(a, , scales)',
+        'Resize<axes=[-1,2], keep_aspect_ratio_policy="not_larger">(a, , , sizes)',
+    ],
+)
 def test_neighbours_take_the_view_around_a_node_that_needs_nchw(node):
     result = rewritten(
         f"(float[1,3,4,5] x) => (y) {{ a = Conv(x, w) m = {node} y = Conv(m, w) }}",
         w=(3, 3, 1, 1),
         scales=[1, 1, 2, 2],
+        sizes=ints(7, 9),
+        last=ints(-1),
     )
     first, last = configs(result.model)
     assert not first.output_views and 0 not in last.input_views

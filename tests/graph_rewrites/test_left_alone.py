@@ -120,3 +120,29 @@ def test_a_tensor_reshaped_by_computed_sizes_is_not_a_size():
 def test_steps_that_float32_cannot_express_stay_outside(nodes):
     result = rewritten(f"(float[4,4] x) => (y) {{ p = MatMul(x, w) {nodes} }}", w=(4, 4))
     assert result.report.fused == {"MatMul": 1}
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "op_type"),
+    [("L", 2, "FusedConv"), (7, 3, "FusedConv"), (6, 3, "Conv"), ("L", 3, "Conv")],
+)
+def test_same_convolution_stays_if_onnx_runtime_may_skip_its_first_inputs(size, stride, op_type):
+    result = rewritten(
+        f"""(float[1,2,{size}] x) => (y) {{
+            y = Conv<auto_pad="SAME_UPPER", strides=[{stride}]>(x, w)
+        }}""",
+        w=(2, 2, 1),
+    )
+    assert op_types(result.model) == [op_type]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "s = Shape(x)  f = Cast<to=1>(s)  h = Expand(f, target)",
+        "q = SplitToSequence(x)  n = SequenceLength(q)  h = Cast<to=1>(n)",
+    ],
+)
+def test_readers_of_other_values_on_the_host_stay_with_onnx_runtime(nodes):
+    result = rewritten(f"(float[N] x) => (y) {{ {nodes}  y = Sqrt(h) }}", target=ints(2, 3))
+    assert not result.report.fused

@@ -26,8 +26,7 @@ def test_rewriting_is_pure_and_idempotent(name):
     once = rewrite_model(case.model).model
     assert case.model.SerializeToString() == original
     twice = rewrite_model(once).model
-    assert twice.graph.node == once.graph.node
-    assert twice.functions == once.functions
+    assert twice.SerializeToString() == once.SerializeToString()
     assert_equivalent(twice, case.model, case.feeds)
 
 
