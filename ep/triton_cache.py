@@ -24,7 +24,9 @@ def compile_kernel(*arguments: Any) -> Any:
         _redirecting,
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         triton.knobs.cache.scope(),
+        triton.knobs.compilation.scope(),
     ):
+        triton.knobs.compilation.store_binary_only = False  # The PTX may need repairs.
         triton.knobs.cache.dir = folder
         return triton.compile(*arguments)
 
@@ -32,7 +34,7 @@ def compile_kernel(*arguments: Any) -> Any:
 def _is_whole(compiled: Any) -> bool:
     """A cubin ends with its two tables of headers, and PTX with a closing brace."""
     cubin = compiled.kernel
-    if len(cubin) < _ELF_HEADER.size or not compiled.asm["ptx"].rstrip().endswith("}"):
+    if len(cubin) < _ELF_HEADER.size or not compiled.asm.get("ptx", "").rstrip().endswith("}"):
         return False
     programs, sections, *sizes = _ELF_HEADER.unpack_from(cubin)
     return len(cubin) >= max(programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])

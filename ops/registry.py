@@ -37,11 +37,19 @@ class Op:
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.planner, eval_str=True)
+        return inspect.signature(self.planner)
 
     @functools.cached_property
     def attributes(self) -> dict[str, inspect.Parameter]:
-        return {n: p for n, p in self.signature.parameters.items() if p.kind is p.KEYWORD_ONLY}
+        """Only these annotations are evaluated: the others may name what is never imported."""
+        given = {n: p for n, p in self.signature.parameters.items() if p.kind is p.KEYWORD_ONLY}
+        annotated = types.SimpleNamespace(
+            __annotations__={n: p.annotation for n, p in given.items()}
+        )
+        kinds = typing.get_type_hints(annotated, inspect.unwrap(self.planner).__globals__)
+        return {
+            name: parameter.replace(annotation=kinds[name]) for name, parameter in given.items()
+        }
 
     def check_attribute_names(self, names: Iterable[str]) -> None:
         for name in sorted(set(names) - self.attributes.keys()):

@@ -368,3 +368,12 @@ def test_the_tune_command_names_what_it_cannot_import(source, capsys, monkeypatc
     monkeypatch.setattr("sys.path", list(sys.path))
     assert main(["tune", "m.onnx", "--import", source]) == 1
     assert f"cannot import {source!r}" in capsys.readouterr().err
+
+
+def test_only_the_annotations_of_attributes_must_resolve():
+    @register_op("Annotated")
+    def planner(plan: "Unimported", x: "Unimported", *, scale: "float" = 1.0):  # noqa: F821
+        launch_affine(plan, x, plan.output(x.shape), scale)
+
+    model = model_of("y = ort_triton.Annotated<scale=3>(x)")
+    np.testing.assert_array_equal(run_kernels(model, {"x": X})[0], X * 3)
