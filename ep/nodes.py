@@ -79,7 +79,7 @@ class Node:
     @classmethod
     def read(cls, description: bytes) -> Node:
         message = Reader(description)
-        _domain, _op_type, name = message.text(), message.text(), message.text()
+        name = message.text()
         found = [(message.text(), message.word(), message.blob()) for _ in range(message.word())]
         op = _tagged_ops[found[0][0]]
         attributes = {

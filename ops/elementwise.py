@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from .addressing import Axis, Mode, await_inputs, launch, widen
-from .epilogue import Code, Epilogue, Result, load_operands, store_result
+from .epilogue import NO_CODE, Code, Epilogue, Result, load_operands, store_result
 from .plan import Plan
 from .program import NO_STEPS, Program
 from .registry import register_op
@@ -57,7 +57,7 @@ def elementwise(plan: Plan, *inputs: Tensor, tail: Program) -> None:
 @register_op("LayoutChange")
 def layout_change(plan: Plan, x: Tensor) -> None:
     """A plain copy. The node's views make it a transposition."""
-    launch_elementwise(plan, _bind(plan.output(x.shape, x.dtype), Code(), [x]))
+    launch_elementwise(plan, _bind(plan.output(x.shape, x.dtype), NO_CODE, [x]))
 
 
 def operands_of(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -72,7 +72,7 @@ def head_of(head: Program, inputs: Sequence[Tensor]) -> tuple[Code, list[Tensor]
         if not inputs:
             raise ValueError("the op needs an input")
         require_dtype("the input", inputs[0], FLOATS)
-        return Code(), [inputs[0]]
+        return NO_CODE, [inputs[0]]
     sources = operands_of(head, inputs)
     if not sources:
         raise ValueError("attribute 'head' reads no input")
@@ -107,7 +107,15 @@ def repacked(plan: Plan, tensor: Tensor, order: Sequence[int], dtype: np.dtype) 
     if dtype in FLOATS:
         width = round_up(width, min(VECTOR_BYTES // dtype.itemsize, max(4, next_power_of_2(width))))
     packed = plan.scratch((*source.shape[:-1], width), dtype)
-    launch_elementwise(plan, Result(packed, Code(), (source,)))
+    result = Result(packed, NO_CODE, (source,))
+    if width == source.shape[-1]:
+        launch_elementwise(plan, result)
+    else:
+        # The columns are spelt out, since a source with none would be broadcast over the padding.
+        epilogue = result.epilogue(source.ndim - 1)
+        columns = epilogue.operands[0]._replace(cols=(Axis(0, source.strides[-1]),))
+        extent = _Extent(noting_alignment(math.prod(source.shape[:-1])), width, source.shape[-1])
+        _launch(plan, epilogue._replace(operands=(columns,)), extent, block_candidates(packed)[0])
     return packed.view(*(order.index(axis) for axis in range(tensor.ndim)))
 
 
@@ -122,31 +130,24 @@ def launch_elementwise(plan: Plan, result: Result, *, tuned: bool = False) -> No
     """Walk the output in memory order, in square tiles if a large operand runs another way."""
     blocks = block_candidates(result.output)
     block = plan.choose(blocks) if tuned else blocks[0]
-    is_padded = any(tensor.shape != result.output.shape for tensor in result.operands)
-    order = list(range(result.output.ndim) if is_padded else result.output.memory_order)
-    full = [t for t in result.operands if t.size > 1 and t.span >= t.size]
-    across = next((t.memory_order[-1] for t in full if t.memory_order[-1] != order[-1]), None)
-    if across is not None and not is_padded:
-        row_axes = order.index(across) + 1
-    else:
-        row_axes = len(order) - 1 if is_padded else 0
+    order = result.output.memory_order
+    innermost = (t.memory_order[-1] for t in result.operands if t.size > 1 and t.span >= t.size)
+    row_axes = next((order.index(axis) + 1 for axis in innermost if axis != order[-1]), 0)
     result = result.view(*order)
-    rows = math.prod(result.output.shape[:row_axes])
+    rows = noting_alignment(math.prod(result.output.shape[:row_axes]))
     cols = noting_alignment(math.prod(result.output.shape[row_axes:]))
-    cols_read = result.operands[0].shape[-1] if is_padded else cols
-    elements = block.elements * (2 if row_axes else 1)
-    block_cols = min(64, next_power_of_2(cols)) if row_axes else elements
-    block_rows = elements // block_cols
-    programs = ceil_div(rows, block_rows) * ceil_div(cols, block_cols)
-    extent = _Extent(noting_alignment(rows), cols, cols_read)
-    epilogue = result.epilogue(row_axes)
-    if is_padded:  # A source with no column axis would be broadcast over its padding.
-        columns = (Axis(0, result.operands[0].strides[-1]),)
-        epilogue = epilogue._replace(operands=(epilogue.operands[0]._replace(cols=columns),))
+    _launch(plan, result.epilogue(row_axes), _Extent(rows, cols, cols), block)
+
+
+def _launch(plan: Plan, epilogue: Epilogue, extent: _Extent, block: Block) -> None:
+    block_rows, block_cols = 1, block.elements
+    if extent.rows > 1:
+        block_cols = min(64, next_power_of_2(extent.cols))
+        block_rows = 2 * block.elements // block_cols
     launch(
         plan,
         _elementwise,
-        programs,
+        ceil_div(extent.rows, block_rows) * ceil_div(extent.cols, block_cols),
         epilogue,
         extent,
         ROWS=block_rows,

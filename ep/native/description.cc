@@ -97,7 +97,7 @@ Description::Description(const Op& op, const ort::KernelInfo* info) {
   check(KernelInfo_GetOutputCount(info, &output_count));
 
   Writer out;
-  out.bytes(op.domain).bytes(op.name).bytes(name);
+  out.bytes(name);
   out.word(static_cast<int64_t>(op.attribute_names.size()));
   for (const std::string& attribute : op.attribute_names) {
     write_attribute(out, info, attribute.c_str());
