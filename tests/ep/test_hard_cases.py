@@ -20,12 +20,11 @@ FUSED = [name for name in CASES if name not in NOTHING_TO_FUSE]
 OWN_TYPES = {"fp16_large_sums": np.float16}
 NO_BF16 = {
     # ONNX Runtime has no bf16 kernel for a node that these leave to it.
-    *("conv_1d_and_3d", "maxpool_with_indices", "maxpool_all_negative"),
-    "weights_fed_at_run_time",
-    *("opset11_softmax_flattens", "layout_concat_softmax_reshape", "layout_resize_between_convs"),
-    # `in_bf16` converts only the main graph's initializers.
+    *("maxpool_with_indices", "maxpool_all_negative", "weights_fed_at_run_time"),
+    "opset9_attribute_forms",  # That opset has no bf16.
+    # `in_bf16` cannot convert subgraphs, functions or Resize's scales.
     *("if_captures_intermediate", "loop_captures_weight", "local_function_named_relu"),
-    "opset9_attribute_forms",
+    "layout_resize_between_convs",
 }
 
 
