@@ -7,7 +7,7 @@ import pytest
 from hard_cases import CASES
 from hypothesis import given
 from hypothesis import strategies as st
-from onnx import TensorProto, helper, numpy_helper, version_converter
+from onnx import TensorProto, helper, inliner, numpy_helper, version_converter
 
 from ort_triton import rewrite_model
 
@@ -22,7 +22,7 @@ NO_BF16 = {
     # ONNX Runtime has no bf16 kernel for a node that these leave to it.
     *("maxpool_with_indices", "maxpool_all_negative", "weights_fed_at_run_time"),
     "opset9_attribute_forms",  # That opset has no bf16.
-    # `in_bf16` cannot convert subgraphs, functions or Resize's scales.
+    # These convert, but have not run on a GPU. The CUDA provider may lack Neg and Resize in bf16.
     *("if_captures_intermediate", "loop_captures_weight", "local_function_named_relu"),
     "layout_resize_between_convs",
 }
@@ -61,19 +61,31 @@ def test_case_in_bf16(name):
 
 def in_bf16(model):
     """The model computing in bf16, between Casts from and to its fp32 inputs and outputs."""
+    model = inliner.inline_local_functions(model)
     model = version_converter.convert_version(model, 22)  # Conv and the pools gained bf16 here.
     model.ir_version = 10
     graph = model.graph
-    del graph.value_info[:]
+    subgraphs = [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
+    nodes = [node for each in (graph, *subgraphs) for node in each.node]
+    scales = [name for node in nodes if node.op_type == "Resize" for name in node.input[1:]]
+    for each in (graph, *subgraphs):
+        del each.value_info[:]
+    for value in (value for each in subgraphs for value in (*each.input, *each.output)):
+        if value.type.tensor_type.elem_type == TensorProto.FLOAT:
+            value.type.tensor_type.elem_type = TensorProto.BFLOAT16
     inputs, outputs = (
         [value.name for value in values if value.type.tensor_type.elem_type == TensorProto.FLOAT]
         for values in (graph.input, graph.output)
     )
     for tensor in graph.initializer:
-        if tensor.data_type == TensorProto.FLOAT and tensor.name not in inputs:
+        if tensor.data_type == TensorProto.FLOAT and tensor.name not in inputs + scales:
             narrow = numpy_helper.to_array(tensor).astype(ml_dtypes.bfloat16)
             tensor.CopyFrom(numpy_helper.from_array(narrow, tensor.name))
-    for node in graph.node:
+    for node in nodes:
+        for attribute in node.attribute:
+            if attribute.name == "value_float":
+                narrow = numpy_helper.from_array(np.array(attribute.f, ml_dtypes.bfloat16))
+                attribute.CopyFrom(helper.make_attribute("value", narrow))
         for names in (node.input, node.output):
             names[:] = [f"{name}.bf16" if name in inputs + outputs else name for name in names]
     for name in inputs:
