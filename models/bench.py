@@ -20,6 +20,7 @@ from .cases import Case, file_case, zoo_case
 from .contenders import Contender
 from .measure import profile_case, time_contender, tune_case
 from .results import CaseName, Profile, Results, Timing
+from .versions import library_versions
 from .workers import Job, Outcome, run_in_turns, run_together
 from .zoo import ZooModel, name_and_weights
 
@@ -176,17 +177,10 @@ def _describe_host(benchmark: Benchmark) -> Results:
         )
     import torch
 
-    # isort: split
-    import onnxruntime
-    import triton
-
-    versions = {module.__name__: str(module.__version__) for module in (onnxruntime, torch, triton)}
-    if on_gpu:
-        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
     return Results(
         card=torch.cuda.get_device_name() if on_gpu else "the CPU, with no GPU kernels or graphs",
         date=datetime.now(UTC).date().isoformat(),
-        versions=versions | {"python": platform.python_version()},
+        versions=library_versions(on_gpu) | {"python": platform.python_version()},
         settings={
             "cores": len(os.sched_getaffinity(0)),
             "jobs": benchmark.jobs,

@@ -12,9 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import onnx
-import onnxruntime
 import torch
-import triton
 
 from .. import ep
 from ..ep import cache
@@ -32,6 +30,7 @@ from .op_runners import Runner, Tensors, random_inputs, session_runner, time_run
 from .roofline import measure_ceilings
 from .sessions import default_device
 from .table import format_table, number
+from .versions import library_versions
 
 _ERROR_LIMITS = {torch.float16: 1e-2, torch.float32: 3e-3, torch.int32: 0.0}
 """For the worst element, over the largest. Unfused fp16 rounds often, and fp32 means TF32."""
@@ -233,14 +232,11 @@ def _tune(contests: Sequence[_Contest]) -> None:
 
 
 def _empty_results(cases: Sequence[OpCase], device: str) -> OpResults:
-    versions = {module.__name__: str(module.__version__) for module in (onnxruntime, torch, triton)}
-    if device == "cuda":
-        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
     ceilings = measure_ceilings(device, "fp16")
     return OpResults(
         torch.cuda.get_device_name() if device == "cuda" else "Triton's interpreter",
         datetime.now(UTC).date().isoformat(),
-        versions,
+        library_versions(device == "cuda"),
         ceilings["bytes_per_second"],
         ceilings["flops_per_second"],
         [Row(case.name, {**case.stored_shapes(), **case.weights}) for case in cases],
