@@ -76,6 +76,29 @@ const Driver& driver() {
 
 }  // namespace
 
+int device_count() {
+  int count = 0;
+  try {
+    Entry<unsigned>{"cuInit"}(0);
+    Entry<int*>{"cuDeviceGetCount"}(&count);
+  } catch (const std::runtime_error&) {
+    return 0;
+  }
+  return count;
+}
+
+Gpu gpu_at(int device) {
+  constexpr int kMajor = 75, kMinor = 76, kSharedBytes = 97;
+  const auto attribute = [&](int number) {
+    int value = 0;
+    Entry<int*, int, int>{"cuDeviceGetAttribute"}(&value, number, device);
+    return value;
+  };
+  char name[256] = {};
+  Entry<char*, int, int>{"cuDeviceGetName"}(name, sizeof name - 1, device);
+  return {name, 10 * attribute(kMajor) + attribute(kMinor), attribute(kSharedBytes)};
+}
+
 Context context_of(Stream stream) {
   Context context = nullptr;
   driver().stream_context(stream, &context);

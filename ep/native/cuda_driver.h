@@ -2,6 +2,8 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace ort_triton::cuda {
@@ -23,6 +25,16 @@ struct LaunchShape {
   unsigned shared_bytes;
   bool overlaps;  // May start before the launch ahead of it has finished.
 };
+
+struct Gpu {
+  std::string name;
+  int64_t capability;  // Compute capability times ten.
+  int64_t shared_bytes;
+};
+
+// Zero if there is no driver, or none that works.
+int device_count();
+Gpu gpu_at(int device);
 
 Context context_of(Stream stream);
 Context primary_context(int device);
