@@ -23,6 +23,7 @@ class _Extent(NamedTuple):
     rows: int
     cols: int
     epsilon: float
+    centred: bool
 
 
 class Block(NamedTuple):
@@ -47,9 +48,10 @@ def _layer_norm(
     await_inputs(mode)
     values = evaluate(head, load_operands(inputs, rows, cols, row_mask, col_mask))
     values = tl.where(col_mask, values, 0.0)
-    centred = tl.where(col_mask, values - tl.sum(values, 1, keep_dims=True) / extent.cols, 0.0)
-    variance = tl.sum(centred * centred, 1, keep_dims=True) / extent.cols
-    finish(epilogue, centred * tl.rsqrt(variance + extent.epsilon), rows, cols, row_mask, col_mask)
+    if extent.centred:
+        values = tl.where(col_mask, values - tl.sum(values, 1, keep_dims=True) / extent.cols, 0.0)
+    variance = tl.sum(values * values, 1, keep_dims=True) / extent.cols
+    finish(epilogue, values * tl.rsqrt(variance + extent.epsilon), rows, cols, row_mask, col_mask)
 
 
 @register_op("FusedLayerNorm")
@@ -58,10 +60,11 @@ def layer_norm(
     *inputs: Tensor,
     axis: int = -1,
     epsilon: float = 1e-5,
+    centred: bool = True,
     head: Program = NO_STEPS,
     tail: Program = NO_STEPS,
 ) -> None:
-    """Normalise over the axes from `axis` on. The scale and bias are steps of the tail."""
+    """Normalise from `axis` on, as RMSNorm unless `centred`. The tail has the scale and bias."""
     code, sources = head_of(head, inputs)
     shape = sources[0].shape
     if not -len(shape) <= axis < len(shape):
@@ -79,7 +82,7 @@ def layer_norm(
             code,
             tuple(operand(tensor, axis) for tensor in sources),
             result.epilogue(axis),
-            _Extent(Dynamic(rows), noting_alignment(cols), epsilon),
+            _Extent(Dynamic(rows), noting_alignment(cols), epsilon, centred),
             block,
             num_warps=block.warps,
         )

@@ -16,6 +16,9 @@ CONFIG_ATTRIBUTE = "config"
 MAX_NORMALISED = 16384
 """The longest row that FusedLayerNorm takes, since one program holds it in registers."""
 
+MAX_HEAD_SIZE = 256
+"""The same for a head of FusedAttention."""
+
 View = tuple[int | None, ...]
 """How an op sees a stored tensor: for each axis it sees, the stored axis, or None for a new one.
 

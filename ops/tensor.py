@@ -99,6 +99,11 @@ class Tensor:
         sizes = zip(padded.shape, shape, padded.strides, strict=True)
         return replace(self, shape=shape, strides=tuple(s * (n == to) for n, to, s in sizes))
 
+    def narrow(self, axis: int, start: int, stop: int) -> Tensor:
+        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
+        skipped = start * self.strides[axis] * self.dtype.itemsize
+        return replace(self, shape=shape, byte_offset=self.byte_offset + skipped)
+
     def split(self, axis: int, outer: int) -> Tensor:
         """Turn one axis into two, the first of size `outer`."""
         inner, stride = self.shape[axis] // outer, self.strides[axis]

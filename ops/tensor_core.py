@@ -149,6 +149,20 @@ def _round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def float_dot(a: tl.tensor, b: tl.tensor, products: tl.tensor, arithmetic: Arithmetic) -> tl.tensor:
+    """`products + a @ b`, with `a` rounded to the type of `b`."""
+    if arithmetic.tf32:
+        a, b = _round_to_tf32(a.to(tl.float32)), _round_to_tf32(b)
+        products = tl.dot(a, b, products, input_precision="tf32")
+    elif arithmetic.in_fp32:
+        a, b = a.to(b.dtype).to(tl.float32), b.to(tl.float32)
+        products = tl.dot(a, b, products, input_precision="ieee")
+    else:
+        products = tl.dot(a.to(b.dtype), b, products)
+    return products
+
+
+@triton.jit
 def multiply_add(sums: "Sums", a: tl.tensor, b: tl.tensor, arithmetic: Arithmetic) -> "Sums":
     products, a_sums, b_sums = sums
     if arithmetic.integer:
@@ -158,14 +172,8 @@ def multiply_add(sums: "Sums", a: tl.tensor, b: tl.tensor, arithmetic: Arithmeti
             a_sums += tl.sum(a.to(tl.int32), 1, keep_dims=True)
         if arithmetic.a_offset:
             b_sums += tl.sum(b.to(tl.int32), 0, keep_dims=True)
-    elif arithmetic.tf32:
-        a, b = _round_to_tf32(a.to(tl.float32)), _round_to_tf32(b)
-        products = tl.dot(a, b, products, input_precision="tf32")
-    elif arithmetic.in_fp32:
-        a, b = a.to(b.dtype).to(tl.float32), b.to(tl.float32)
-        products = tl.dot(a, b, products, input_precision="ieee")
     else:
-        products = tl.dot(a.to(b.dtype), b, products)
+        products = float_dot(a, b, products, arithmetic)
     return products, a_sums, b_sums
 
 

@@ -59,6 +59,15 @@ def each_op(dtype=HALF, batch=33):
         "weight gradient": trial("ConvGradWeight", [x, x], dtype, kernel_shape=[3, 3], **SAME),
         "depthwise": trial("FusedConv", [x, (64, 1, 3, 3)], dtype, group=64, **SAME),
         "narrow groups": trial("FusedConv", [x, (64, 4, 3, 3)], dtype, group=16, **SAME),
+        "attention": trial(
+            "FusedAttention",
+            [(batch, 197, 192)] * 3 + [(batch, 1, 1, 197)],
+            dtype,
+            columns=[[0, 64], [64, 128], [128, 192]],
+            head_size=64,
+            scores=[step("Add", "anchor", "input3")],
+            causal=True,
+        ),
         "layer norm": trial("FusedLayerNorm", [(batch, 128, 768)], dtype),
         "pool": trial("FusedPool", [x], dtype, kind="max", **WINDOW),
         "pool gradient": trial("AveragePoolGrad", [(batch, 64, 14, 14), x], dtype, **WINDOW),
@@ -68,7 +77,7 @@ def each_op(dtype=HALF, batch=33):
     }
 
 
-PRODUCTS = ["conv", "matmul", "transposed", "weight gradient", "narrow groups"]
+PRODUCTS = ["conv", "matmul", "transposed", "weight gradient", "narrow groups", "attention"]
 OPS = list(each_op())
 VECTOR_LOAD = r"ld\.global\S*\.v[24]\.[bf](32|64)"
 WIDE_ASYNC_LOAD = r"cp\.async\.cg\.shared\.global"

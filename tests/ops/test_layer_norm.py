@@ -19,6 +19,13 @@ def test_matches_torch(shape, axis, dtype):
     Trial("FusedLayerNorm", [x, scale, bias], attributes, expected).check()
 
 
+@every_float
+def test_rms_norm(dtype):
+    x = random(5, 72, dtype=dtype) + 300
+    expected = F.rms_norm(x.double(), [72], eps=1e-5)
+    Trial("FusedLayerNorm", [x], {"centred": False}, expected).check()
+
+
 def test_a_broadcast_residual_comes_first_in_every_block_size():
     x, skip = random(2, 9, 40), random(9, 40, seed=1)
     expected = F.layer_norm((x + skip).double(), [40])
