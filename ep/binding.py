@@ -14,7 +14,7 @@ import numpy as np
 
 from ..ops.plan import Launch
 from ..ops.sizes import VECTOR_BYTES, Dynamic
-from ..ops.tensor import Tensor
+from ..ops.tensor import Tensor, TensorMap
 
 Path = tuple[int, ...]
 
@@ -33,7 +33,7 @@ _INT32_LIMIT = 2**31 - 2**20
 class Parameter:
     """A run-time argument."""
 
-    value: Tensor | int | float
+    value: Tensor | TensorMap | int | float
     type: str
     """In Triton's notation, such as `*fp16` or `i32`."""
     divisor: int
@@ -63,12 +63,19 @@ def bind(launch: Launch, visit: Callable[[Path, Parameter | Constant], Any]) -> 
     }
 
 
+def pointer_to(tensor: Tensor) -> Parameter:
+    if tensor.dtype.name not in _TRITON_TYPES:
+        raise ValueError(f"kernels cannot take tensors of type {tensor.dtype}")
+    divisor = VECTOR_BYTES if tensor.aligned else 1
+    return Parameter(tensor, f"*{_TRITON_TYPES[tensor.dtype.name]}", divisor)
+
+
 def _classify(value: Any, annotation: str, nested: bool) -> Parameter | Constant:
     if isinstance(value, Tensor):
-        if value.dtype.name not in _TRITON_TYPES:
-            raise ValueError(f"kernels cannot take tensors of type {value.dtype}")
-        divisor = VECTOR_BYTES if value.aligned else 1
-        return Parameter(value, f"*{_TRITON_TYPES[value.dtype.name]}", divisor)
+        return pointer_to(value)
+    if isinstance(value, TensorMap):
+        element, block = pointer_to(value.tensor).type[1:], [int(n) for n in value.block]
+        return Parameter(value, f"tensordesc<{element}{block}>", 1)
     if isinstance(value, np.generic):
         value = value.item()
     if not isinstance(value, int | float) or (nested and not isinstance(value, Dynamic)):

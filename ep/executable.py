@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Mapping
+from typing import Any
 
 from ..ops.plan import Launch, Plan
 from ..ops.sizes import round_up
-from ..ops.tensor import Role, Tensor
+from ..ops.tensor import Role, Tensor, TensorMap
 from . import wire
 from .binding import Constant, Parameter, Path, bind
 from .compiler import compiled
@@ -16,6 +18,11 @@ from .variants import CompileError, Variant
 _LITERAL = 3
 _NULL = (_LITERAL, 0, 0)
 _FLOAT_FORMATS = {"fp32": "<f4x", "fp64": "<d"}
+# Triton numbers a tensor map's element types as the device does, and the driver differs in three.
+_DRIVER_TYPES, _TF32 = {8: 10, 9: 8, 10: 9}, 11
+
+Argument = tuple[int, int, int]
+"""Its source, its index there, and an offset or literal."""
 
 
 def variants_of(plan: Plan) -> list[Variant]:
@@ -43,24 +50,43 @@ def encode(plan: Plan) -> tuple[bytes, int]:
             scratch_bytes = own_scratch[2] + binary.global_bytes * math.prod(launch.grid)
         kernel = (variant.key, binary.name, binary.cubin, binary.shared_bytes)
         shape = (launch.grid, 32 * binary.warps, launch.options.get("launch_pdl", False))
-        launches.append((kernel, shape, [*arguments_of(launch), own_scratch, _NULL]))
+        arguments, maps = arguments_of(launch)
+        layouts = [_map_item(*m, x) for m, x in zip(maps, binary.map_layouts, strict=True)]
+        launches.append((kernel, shape, [*arguments, own_scratch, _NULL], layouts))
     shapes: list[wire.Item] = [list(output.shape) for output in plan.outputs]
     return wire.encode((shapes, scratch_bytes, launches)), scratch_bytes
 
 
-def arguments_of(launch: Launch) -> list[tuple[int, int, int]]:
-    """For each run-time argument its source, its index there, and an offset or literal."""
-    arguments = []
+def arguments_of(launch: Launch) -> tuple[list[Argument], list[tuple[int, TensorMap]]]:
+    """The run-time arguments, and the positions of those addresses that become tensor maps."""
+    arguments: list[Argument] = []
+    maps = []
 
     def add(path: Path, argument: Parameter | Constant) -> None:
         if isinstance(argument, Constant):
             return
         value = argument.value
-        if isinstance(value, Tensor):
-            arguments.append((int(value.buffer.role), value.buffer.index, int(value.byte_offset)))
+        if isinstance(value, TensorMap):
+            maps.append((len(arguments), value))
+            sizes = (*value.tensor.shape, *value.tensor.strides)
+            arguments.extend([_address(value.tensor), *((_LITERAL, 0, int(n)) for n in sizes)])
+        elif isinstance(value, Tensor):
+            arguments.append(_address(value))
         else:
             data = struct.pack(_FLOAT_FORMATS.get(argument.type, "<q"), value)
             arguments.append((_LITERAL, 0, int.from_bytes(data, "little", signed=True)))
 
     bind(launch, add)
-    return arguments
+    return arguments, maps
+
+
+def _address(tensor: Tensor) -> Argument:
+    return int(tensor.buffer.role), tensor.buffer.index, int(tensor.byte_offset)
+
+
+def _map_item(position: int, given: TensorMap, layout: Mapping[str, Any]) -> wire.Item:
+    tensor, element = given.tensor, layout["elem_type"]
+    strides = [stride * tensor.dtype.itemsize for stride in tensor.strides]
+    axes: list[wire.Item] = [*zip(tensor.shape, strides, layout["block_size"], strict=True)]
+    element = _TF32 if given.tf32 else _DRIVER_TYPES.get(element, element)
+    return position, element, layout["swizzle"], axes[::-1]

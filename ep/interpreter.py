@@ -11,8 +11,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from ..ops.plan import Launch, Plan
-from ..ops.tensor import Tensor
-from .binding import Constant, Parameter, Path, bind
+from ..ops.tensor import Tensor, TensorMap
+from .binding import Constant, Parameter, Path, bind, pointer_to
 
 launch_count = 0
 _running = threading.Lock()
@@ -34,6 +34,13 @@ def _interpret(launch: Launch, addresses: Sequence[Sequence[int]]) -> None:
     def convert(path: Path, argument: Parameter | Constant) -> Any:
         if isinstance(argument, Constant):
             return argument.value
+        if isinstance(argument.value, TensorMap):
+            tensor, block = argument.value.tensor, argument.value.block
+            base = convert(path, pointer_to(tensor))
+            shape, strides = ([int(n) for n in each] for each in (tensor.shape, tensor.strides))
+            return interpreter.interpreter_semantic.make_tensor_descriptor(
+                base, shape, strides, [tl.constexpr(n) for n in block]
+            )
         value, dtype = argument.value, tl.str_to_ty(argument.type, None)
         if isinstance(value, Tensor):
             value = addresses[value.buffer.role][value.buffer.index] + int(value.byte_offset)

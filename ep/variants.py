@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import triton
@@ -30,6 +30,8 @@ class Binary:
     global_bytes: int
     """Scratch memory that Triton itself needs for each program."""
     cubin: bytes
+    map_layouts: list[dict[str, Any]] = field(default_factory=list)
+    """How the kernel wants each `TensorMap`'s blocks cut and swizzled."""
 
     def to_bytes(self) -> bytes:
         return json.dumps(asdict(self) | {"cubin": None}).encode() + b"\n" + self.cubin
@@ -100,7 +102,8 @@ class Variant:
             cubin = backend.make_cubin(
                 ptx, {}, backend.parse_options(self.options), self.capability
             )
-        return Binary(facts.name, facts.num_warps, shared_bytes, global_bytes, cubin)
+        layouts = facts.tensordesc_meta or []
+        return Binary(facts.name, facts.num_warps, shared_bytes, global_bytes, cubin, layouts)
 
     def __getstate__(self) -> dict[str, Any]:
         """Kernels cannot be pickled, so a worker process is sent the name of one."""

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from .plan import Plan, leaves
+from .plan import Plan, tensors_in
 from .tensor import Tensor
 
 # Masked lanes of the last tile compute offsets a little past the end.
@@ -83,7 +83,7 @@ def image_of(tensor: Tensor) -> Image:
 
 def launch(plan: Plan, kernel: Any, programs: int, *args: Any, **kwargs: Any) -> None:
     """Launch a kernel that takes a `mode`, and calls `await_inputs` before it touches memory."""
-    tensors = [leaf for leaf in leaves((*args, *kwargs.values())) if isinstance(leaf, Tensor)]
+    tensors = tensors_in((*args, *kwargs.values()))
     wide = any(max(tensor.span, math.prod(tensor.shape)) > _NARROW_LIMIT for tensor in tensors)
     mode = Mode(wide, overlap=plan.device.capability >= 90)
     plan.launch(kernel, programs, *args, mode=mode, launch_pdl=mode.overlap, **kwargs)

@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 from .node_format import View, stored_through
 from .sizes import round_up
-from .tensor import Buffer, Role, Shape, Tensor
+from .tensor import Buffer, Role, Shape, Tensor, TensorMap
 
 T = TypeVar("T")
 
@@ -162,6 +162,12 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield value
+
+
+def tensors_in(arguments: Iterable[Any]) -> Iterator[Tensor]:
+    for leaf in leaves(tuple(arguments)):
+        if isinstance(leaf, Tensor | TensorMap):
+            yield leaf.tensor if isinstance(leaf, TensorMap) else leaf
 
 
 def _checked_shape(shape: Sequence[int]) -> Shape:

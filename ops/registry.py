@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from .node_format import CONFIG_ATTRIBUTE, DOMAIN, Config
-from .plan import Device, Output, Plan, leaves
+from .plan import Device, Output, Plan, tensors_in
 from .program import Program
 from .tensor import Tensor
 
@@ -109,8 +109,7 @@ class Call:
 
 def _check_outputs_are_used(plan: Plan) -> None:
     """Otherwise the run would succeed, and return whatever was in the memory."""
-    arguments = leaves(tuple(tuple(launch.arguments.values()) for launch in plan.launches))
-    used = {argument.buffer for argument in arguments if isinstance(argument, Tensor)}
+    used = {t.buffer for launch in plan.launches for t in tensors_in(launch.arguments.values())}
     for index, output in enumerate(plan.outputs):
         if output.size and output.buffer not in used:
             raise ValueError(

@@ -112,6 +112,19 @@ class Tensor:
         return replace(self, shape=shape, strides=strides)
 
 
+@dataclass(frozen=True)
+class TensorMap:
+    """Passed to a kernel, a descriptor by which Hopper's copy engine (TMA) moves whole blocks.
+
+    The tensor must load wide along its last axis. Blocks read as zero past its edges.
+    """
+
+    tensor: Tensor
+    block: Shape
+    tf32: bool = False
+    """Round float32 values to TF32 as they are loaded."""
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """NumPy's rule, but it returns the given size objects, so dynamic ones stay marked."""
     rank = max(map(len, shapes), default=0)

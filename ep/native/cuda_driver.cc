@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kMaxDynamicSharedBytes = 8;
 constexpr int kProgrammaticStreamSerialization = 6;
+constexpr int kPromoteTo128Bytes = 2;
 
 struct LaunchAttribute {
   int id;
@@ -67,6 +68,10 @@ struct Driver {
   Entry<Function*, void*, const char*> find_function{"cuModuleGetFunction"};
   Entry<Function, int, int> set_attribute{"cuFuncSetAttribute"};
   Entry<const LaunchConfig*, Function, void**, void**> launch{"cuLaunchKernelEx"};
+  Entry<int*> version{"cuDriverGetVersion"};
+  Entry<TensorMap*, unsigned, unsigned, int64_t, const uint64_t*, const uint64_t*, const unsigned*,
+        const unsigned*, int, unsigned, int, int>
+      encode_map{"cuTensorMapEncodeTiled"};
 };
 
 const Driver& driver() {
@@ -97,6 +102,28 @@ Gpu gpu_at(int device) {
   char name[256] = {};
   Entry<char*, int, int>{"cuDeviceGetName"}(name, sizeof name - 1, device);
   return {name, 10 * attribute(kMajor) + attribute(kMinor), attribute(kSharedBytes)};
+}
+
+void encode(TensorMap* map, const MapLayout& layout, int64_t address) {
+  std::array<uint64_t, MapLayout::kMaxRank> sizes{}, strides{};
+  std::array<unsigned, MapLayout::kMaxRank> block{}, steps{1, 1, 1, 1, 1};
+  uint64_t last_byte = 0;
+  for (size_t i = 0; i < layout.axes.size(); ++i) {
+    const MapLayout::Axis& axis = layout.axes[i];
+    sizes[i] = axis.size, strides[i] = axis.stride_bytes, block[i] = axis.block;
+    last_byte += (axis.size - 1) * axis.stride_bytes;
+  }
+  driver().encode_map(map, layout.element_type, static_cast<unsigned>(layout.axes.size()), address,
+                      sizes.data(), strides.data() + 1, block.data(), steps.data(), 0,
+                      layout.swizzle, kPromoteTo128Bytes, 0);
+
+  // Drivers up to CUDA 13.1 set a bit that is only safe for tensors of 128 KiB or more.
+  static const int version = [] {
+    int number = 0;
+    driver().version(&number);
+    return number;
+  }();
+  if (version <= 13010 && last_byte + 1 < 128 * 1024) map->words[1] &= ~(uint64_t{1} << 21);
 }
 
 Context context_of(Stream stream) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace ort_triton::cuda {
 
@@ -35,6 +36,23 @@ struct Gpu {
 // Zero if there is no driver, or none that works.
 int device_count();
 Gpu gpu_at(int device);
+
+// How the copy engine (TMA) sees a tensor, apart from its address.
+struct MapLayout {
+  static constexpr size_t kMaxRank = 5;
+  struct Axis {
+    uint64_t size, stride_bytes;
+    unsigned block;
+  };
+  unsigned element_type, swizzle;
+  std::vector<Axis> axes;  // Innermost first.
+};
+
+struct alignas(128) TensorMap {
+  uint64_t words[16];
+};
+
+void encode(TensorMap* map, const MapLayout& layout, int64_t address);
 
 Context context_of(Stream stream);
 Context primary_context(int device);

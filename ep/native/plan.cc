@@ -20,11 +20,20 @@ Plan::Plan(std::string_view message, size_t input_count) {
     }
     return read;
   };
+  const auto size = [&] { return static_cast<uint64_t>(word()); };
+  const auto axis = [&] { return cuda::MapLayout::Axis{size(), size(), small()}; };
+  const auto map = [&] { return Map{size(), {small(), small(), in.list(axis)}}; };
   launches_ = in.list([&] {
     const cuda::Kernel kernel{in.bytes(), in.bytes(), in.bytes(), small()};
     const cuda::LaunchShape shape{
         {small(), small(), small()}, small(), kernel.shared_bytes, word() != 0};
-    return Launch{cuda::load(kernel), shape, in.list(argument)};
+    Launch read{cuda::load(kernel), shape, in.list(argument), in.list(map)};
+    for (const auto& [position, layout] : read.maps) {
+      if (position >= read.arguments.size() || layout.axes.size() > layout.kMaxRank) {
+        throw std::runtime_error("the plan has an invalid tensor map");
+      }
+    }
+    return read;
   });
 }
 
@@ -32,6 +41,7 @@ void Plan::launch(const Buffers& buffers, cuda::Stream stream) const {
   // The driver reads only as many bytes as a parameter has, so a little-endian word fits any.
   thread_local std::vector<int64_t> values;
   thread_local std::vector<void*> parameters;
+  thread_local std::vector<cuda::TensorMap> maps;
   for (const Launch& launch : launches_) {
     values.resize(launch.arguments.size());
     parameters.resize(launch.arguments.size());
@@ -40,6 +50,12 @@ void Plan::launch(const Buffers& buffers, cuda::Stream stream) const {
       values[i] = value;
       if (source != kLiteral) values[i] += reinterpret_cast<intptr_t>(buffers[source][index]);
       parameters[i] = &values[i];
+    }
+    maps.resize(launch.maps.size());
+    for (size_t i = 0; i < maps.size(); ++i) {
+      const auto& [position, layout] = launch.maps[i];
+      cuda::encode(&maps[i], layout, values[position]);
+      parameters[position] = &maps[i];
     }
     cuda::launch(launch.function, launch.shape, stream, parameters.data());
     launch_count.fetch_add(1, std::memory_order_relaxed);

@@ -35,10 +35,16 @@ class Plan {
     int64_t value;  // A literal's bits, or an offset into the buffer in bytes.
   };
 
+  struct Map {
+    size_t argument;  // The address that it replaces.
+    cuda::MapLayout layout;
+  };
+
   struct Launch {
     cuda::Function function;
     cuda::LaunchShape shape;
     std::vector<Argument> arguments;
+    std::vector<Map> maps;
   };
 
   std::vector<std::vector<int64_t>> output_shapes_;

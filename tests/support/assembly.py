@@ -20,7 +20,8 @@ def assemble(call, choice=None):
     for launch, variant in zip(plan.launches, executable.variants_of(plan), strict=True):
         kernel = variant.assemble()
         assert kernel.kernel.startswith(b"\x7fELF")
-        kernels.append((kernel.asm["ptx"], kernel.metadata.shared, executable.arguments_of(launch)))
+        arguments, _ = executable.arguments_of(launch)
+        kernels.append((kernel.asm["ptx"], kernel.metadata.shared, arguments))
     return kernels
 
 
