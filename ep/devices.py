@@ -26,7 +26,7 @@ def execution_mode() -> Mode:
     """What runs custom nodes in this process."""
     if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
         return Mode.INTERPRETER
-    return Mode.CUDA if _driver() else Mode.BODIES
+    return Mode.CUDA if _loaded_driver() else Mode.BODIES
 
 
 @functools.cache
@@ -34,19 +34,16 @@ def device_at(ordinal: int, tf32: bool) -> Device:
     if ordinal == INTERPRETER:
         # Few multiprocessors, so that small tensors take the paths that large ones do on a GPU.
         return Device("interpreter", 0, 4, 227 * 1024, tf32, ordinal)
-    driver = _driver()
-    if not driver:
-        raise RuntimeError("this needs an NVIDIA GPU, and no CUDA driver or device was found")
 
     def attribute(number: int) -> int:
         value = ctypes.c_int()
-        if error := driver.cuDeviceGetAttribute(ctypes.byref(value), number, ordinal):
+        if error := driver().cuDeviceGetAttribute(ctypes.byref(value), number, ordinal):
             raise RuntimeError(f"cannot query GPU {ordinal}: CUDA error {error}")
         return value.value
 
     capability = 10 * attribute(_MAJOR) + attribute(_MINOR)
     buffer = ctypes.create_string_buffer(256)
-    driver.cuDeviceGetName(buffer, len(buffer), ordinal)
+    driver().cuDeviceGetName(buffer, len(buffer), ordinal)
     name = buffer.value.decode()
     if capability < _OLDEST_CAPABILITY:
         raise RuntimeError(f"{name} has compute capability {capability / 10}; Triton needs 8.0")
@@ -55,10 +52,16 @@ def device_at(ordinal: int, tf32: bool) -> Device:
     return Device(name, capability, *limits, tf32, ordinal)
 
 
+def driver() -> ctypes.CDLL:
+    if library := _loaded_driver():
+        return library
+    raise RuntimeError("this needs an NVIDIA GPU, and no CUDA driver or device was found")
+
+
 @functools.cache
-def _driver() -> ctypes.CDLL | None:
+def _loaded_driver() -> ctypes.CDLL | None:
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        library = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    return driver if driver.cuInit(0) == 0 else None
+    return library if library.cuInit(0) == 0 else None

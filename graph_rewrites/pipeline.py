@@ -17,6 +17,7 @@ from .canonical_form import (
     separate_names,
     settle_initializers,
 )
+from .capture import note_capture_obstacle
 from .channel_affines import fold_channel_affines
 from .declared_shapes import restore_declared_shapes, set_declared_shapes_aside
 from .fusion import fuse
@@ -54,6 +55,7 @@ def passes(precision: str | None = None, initializers_as_constants: bool = False
         remove_dead_code,
         fuse,
         restore_declared_shapes,
+        note_capture_obstacle,
     ]
 
 
@@ -83,9 +85,18 @@ def rewrite_model(
     Raises:
         ModelError: The model cannot be read, or the result cannot be written.
     """
+    return rewrite_loaded(load_model(model), output_path, precision, initializers_as_constants)
+
+
+def rewrite_loaded(
+    working: ir.Model,
+    output_path: str | os.PathLike[str] | None,
+    precision: str | None,
+    initializers_as_constants: bool,
+) -> RewriteResult:
+    """Rewrite the result of `load_model` in place. Afterwards it has its nodes, but no weights."""
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be None or 'fp16', not {precision!r}")
-    working = load_model(model)
     if output_path is not None:
         check_destination(working, Path(output_path))
 
