@@ -15,6 +15,8 @@ MARGIN = 1.5
 ROUNDOFF = {"bf16": 2.0**-8, "fp16": 2.0**-11, "tf32": 2.0**-11, "fp32": 2.0**-20}
 """What one rounding costs. In fp32 it is that of a 256-term sum, which fusing may reorder."""
 
+LEAST_COSINE = {"fp32": 0.9999, "fp16": 0.999}
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -76,6 +78,21 @@ def top1_agreement(result: Any, reference: Any) -> float | None:
     if reference.ndim != 2 or reference.shape[1] < 2 or np.shape(result) != reference.shape:
         return None
     return float(np.mean(result.argmax(axis=1) == reference.argmax(axis=1)))
+
+
+def embedding_cosine(result: Any, reference: Any, mask: np.ndarray | None) -> float | None:
+    """The worst cosine between sentences' mean tokens, if these look like a vector per token."""
+    if mask is None or not (isinstance(reference, np.ndarray) and _is_float(reference)):
+        return None
+    if reference.shape[:-1] != mask.shape or mask.ndim != 2 or np.shape(result) != reference.shape:
+        return None
+    cosines = []
+    for row, tokens in enumerate(mask != 0):
+        ours, theirs = (each[row, tokens].sum(0, np.float64) for each in (result, reference))
+        if 0 < (norm := np.linalg.norm(theirs)) < math.inf:
+            with np.errstate(invalid="ignore"):
+                cosines.append(np.nan_to_num(ours @ theirs / (np.linalg.norm(ours) * norm)))
+    return float(min(cosines)) if cosines else None
 
 
 def _compare(

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from .contenders import CONTENDERS, choose
 from .export import EXPORTERS
 from .feeds import add_shape_arguments, positive_integer
-from .zoo import ZOO, ZooModel, find_model
+from .zoo import ATTENTIONS, ZOO, ZooModel, find_model
 
 _PRECISIONS = ("fp32", "fp16")
 _MOST_JOBS = 16
@@ -58,9 +59,25 @@ def _add_model_arguments(
 ) -> None:
     add = parser.add_argument
     models_help = f"an .onnx file or one of {', '.join(ZOO)} (default: {default_models})"
+    models_help += "; bert@512 also gives a sequence length"
     add("models", nargs="*", metavar="MODEL", help=models_help)
     add("--precision", nargs="+", choices=_PRECISIONS, default=[precision])
     add_shape_arguments(parser, batches)
+    add(
+        "--inputs",
+        nargs="+",
+        type=Path,
+        default=[],
+        metavar="FILE",
+        help="sets of inputs as .npz files, to use in place of made-up ones",
+    )
+    add(
+        "--attention",
+        nargs="+",
+        choices=ATTENTIONS,
+        default=[ATTENTIONS[0]],
+        help="how the zoo's transformers compute attention when exported",
+    )
     add("--seeded", action="store_true", help="use seeded weights even where trained ones exist")
     add("--exporter", choices=EXPORTERS, default=EXPORTERS[0], help="how zoo models are exported")
     add("--json", type=Path, metavar="FILE", help="write the results here, as they come")
@@ -99,9 +116,18 @@ def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _find_models(args: argparse.Namespace, default: list[str]) -> list[ZooModel | Path]:
-    models = [
-        find_model(name, seeded=args.seeded) for name in dict.fromkeys(args.models or default)
-    ]
+    models: list[ZooModel | Path] = []
+    for name in dict.fromkeys(args.models or default):
+        model = find_model(name, seeded=args.seeded)
+        if isinstance(model, Path) or not model.architecture.is_transformer or model.published:
+            models.append(model)
+        else:
+            models += [replace(model, attention=each) for each in dict.fromkeys(args.attention)]
+    for path in args.inputs:
+        if not path.is_file():
+            raise ValueError(f"--inputs names {path}, which is not a file")
+        if args.json and args.json.resolve() == path.resolve():
+            raise ValueError(f"--json would overwrite the inputs {path}")
     sources = [model for model in models if isinstance(model, Path)]
     sources += filter(None, [getattr(args, "rewritten", None)])
     if args.json and args.json.resolve() in [source.resolve() for source in sources]:
@@ -122,6 +148,7 @@ def _validate(args: argparse.Namespace) -> int:
             exporter=args.exporter,
             convert=args.convert,
             rewritten=args.rewritten,
+            inputs=args.inputs,
         )
         for model in _find_models(args, list(ZOO))
         for precision in args.precision

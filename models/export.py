@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .files import replacing
-from .zoo import ZooModel, require_extra
+from .text import text_feeds
+from .zoo import USUAL_LENGTH, ZooModel, require_extra
 
 if TYPE_CHECKING:
     import torch
@@ -22,16 +23,20 @@ EXPORTERS = ("dynamo", "torchscript")
 OPSET = 20
 INPUT = "input"
 
-_LIBRARIES = ("torch", "torchvision", "timm", "onnxscript")
-_SOURCES = ("zoo.py", "networks.py", "weights.py", "export.py")
+_LIBRARIES = ("torch", "torchvision", "timm", "transformers", "onnxscript")
+_SOURCES = ("zoo.py", "networks.py", "hugging_face.py", "weights.py", "export.py")
 
 
 def exported(
     model: ZooModel, precision: str = "fp32", batch: int | None = None, exporter: str = "dynamo"
 ) -> Path:
     """The model's file. With a `batch` its shapes are static, and without one dynamic."""
+    if model.published:
+        return model.published
     require_extra(*_LIBRARIES)
-    parts = (model.name, precision, batch or "dynamic", exporter, _fingerprint(model))
+    parts = [model.name, precision, batch or "dynamic", exporter, _fingerprint(model)]
+    if model.architecture.is_transformer:
+        parts[1:1] = [model.attention, *([model.length] if batch and model.length else [])]
     path = _folder() / f"{'-'.join(map(str, parts))}.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,6 +47,12 @@ def exported(
     return path
 
 
+def must_convert(model: ZooModel, exporter: str) -> bool:
+    """Whether fp16 has to come from the fp32 file. TorchScript's masked SDPA mixes the types."""
+    masked_sdpa = bool(model.architecture.text) and model.attention == "sdpa"
+    return bool(model.published) or (masked_sdpa and exporter == "torchscript")
+
+
 def _export(model: ZooModel, precision: str, batch: int | None, exporter: str, path: Path) -> None:
     import torch
 
@@ -49,7 +60,12 @@ def _export(model: ZooModel, precision: str, batch: int | None, exporter: str, p
 
     architecture, dtype = model.architecture, DTYPES[precision]
     # torch.export takes a size of 1 to be fixed.
-    example = torch.zeros(batch or 2, *architecture.sample_shape, dtype=dtype)
+    if architecture.text:
+        length = (batch and model.length) or USUAL_LENGTH
+        feeds = text_feeds(architecture.text, batch or 2, length)
+        example = {name: torch.from_numpy(array) for name, array in feeds.items()}
+    else:
+        example = {INPUT: torch.zeros(batch or 2, *architecture.sample_shape, dtype=dtype)}
     open_axes = {} if batch else {0: "batch", **architecture.open_axes}
     with replacing(path) as partial:
         export_module(build(model).to(dtype), example, partial, open_axes, exporter)
@@ -57,23 +73,26 @@ def _export(model: ZooModel, precision: str, batch: int | None, exporter: str, p
 
 def export_module(
     module: torch.nn.Module,
-    example: torch.Tensor,
+    example: torch.Tensor | Mapping[str, torch.Tensor],
     path: Path,
     open_axes: Mapping[int, str],
     exporter: str,
 ) -> None:
+    """`example` is the only input, or all of them by name. They share `open_axes`."""
     import torch
 
+    named = {INPUT: example} if isinstance(example, torch.Tensor) else example
+    inputs = tuple(named.values())
     options: dict[str, Any]
     if exporter == "dynamo":
         options = {"dynamo": True, "external_data": False, "verbose": False}
-        options["dynamic_shapes"] = (dict(open_axes),) if open_axes else None
+        options["dynamic_shapes"] = tuple(dict(open_axes) for _ in inputs) if open_axes else None
     else:
-        options = {"dynamo": False, "dynamic_axes": {INPUT: dict(open_axes)}}
+        options = {"dynamo": False, "dynamic_axes": {name: dict(open_axes) for name in named}}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            module, (example,), str(path), input_names=[INPUT], opset_version=OPSET, **options
+            module, inputs, str(path), input_names=list(named), opset_version=OPSET, **options
         )
 
 

@@ -1,10 +1,12 @@
-"""Seeded random inputs for any model, and the command-line options that size them."""
+"""Seeded or stored inputs for any model, and the command-line options that size them."""
 
 from __future__ import annotations
 
 import argparse
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
 Feeds = dict[str, np.ndarray]
+
+MASK = "attention_mask"
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,23 @@ def random_feeds(
     }
 
 
+def stored_feeds(model: onnx.ModelProto, path: Path) -> Feeds:
+    """The model's inputs from a file that `numpy.savez` wrote, each under its input's name."""
+    if not zipfile.is_zipfile(path):
+        raise ValueError(f"{path} is not an .npz file")
+    with np.load(path) as archive:
+        arrays = dict(archive)
+    inputs = _required_inputs(model)
+    _check_names("input", arrays, {each.name for each in inputs})
+    for each in inputs:
+        if each.name not in arrays:
+            raise ValueError(f"{path} has no array for input {each.name!r}")
+        if not np.can_cast(dtype := arrays[each.name].dtype, each.dtype, "same_kind"):
+            raise ValueError(f"input {each.name!r} is {each.dtype}, and {path} holds {dtype}")
+        _named_sizes(each, arrays[each.name].shape)
+    return {each.name: arrays[each.name].astype(each.dtype, order="C") for each in inputs}
+
+
 def element_type(ort_type: str) -> np.dtype:
     """The NumPy type of what ONNX Runtime calls, for example, "tensor(float16)"."""
     name = ort_type.removeprefix("tensor(").removesuffix(")").upper()
@@ -65,7 +86,9 @@ def element_type(ort_type: str) -> np.dtype:
 
 
 def describe_shapes(feeds: Feeds) -> str:
-    return ", ".join("x".join(map(str, array.shape)) or "scalar" for array in feeds.values())
+    """Inputs that all have one shape show it once."""
+    shapes = ["x".join(map(str, array.shape)) or "scalar" for array in feeds.values()]
+    return ", ".join(shapes[:1] if len(set(shapes)) == 1 else shapes)
 
 
 def _required_inputs(source: InferenceSession | onnx.ModelProto) -> list[_Input]:

@@ -16,15 +16,16 @@ from .. import ep
 from ..graph_rewrites import load_model, rewrite_model
 from ..graph_rewrites.report import printable
 from ..ops.node_format import DOMAIN
-from .accuracy import ROUNDOFF, compare, top1_agreement
-from .export import exported
-from .feeds import Feeds, describe_shapes, random_feeds
+from .accuracy import LEAST_COSINE, ROUNDOFF, compare, embedding_cosine, top1_agreement
+from .export import exported, must_convert
+from .feeds import MASK, Feeds, describe_shapes, random_feeds, stored_feeds
 from .files import write_json
 from .precisions import Forms, forms_of_file
 from .sessions import default_device, open_reference, open_session, run_reference, what_ran
 from .table import format_table, number
+from .text import text_feeds
 from .workers import Job, run_together
-from .zoo import Architecture, ZooModel, name_and_weights
+from .zoo import USUAL_LENGTH, Architecture, ZooModel, name_and_weights
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Request:
     """Reach a zoo model's fp16 by converting its fp32 export, as is done for a user's file."""
     rewritten: Path | None = None
     """A file to check, in place of a fresh rewrite."""
+    inputs: Sequence[Path] = ()
+    """.npz files, each a set of inputs to use in place of made-up ones."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Row:
     stock_error: float | None = None
     limit: float | None = None
     top1_agreement: float | None = None
+    cosine: float | None = None
     launches: int = 0
     ran: str = "-"
     problem: str | None = None
@@ -115,10 +119,14 @@ def validate(request: Request) -> list[Row]:
                 stock_error=_finite(comparison.stock_error),
                 limit=comparison.limit,
                 top1_agreement=top1_agreement(results[0], expected[0]),
+                cosine=embedding_cosine(results[0], expected[0], feeds.get(MASK)),
                 launches=launches,
                 ran=what_ran(launches),
                 problem=comparison.problem,
             )
+            least = LEAST_COSINE.get(forms.precision, -1.0)
+            if not row.problem and row.cosine is not None and row.cosine < least:
+                row = replace(row, problem=f"a cosine of {row.cosine:.6f} is below {least}")
             if DOMAIN in domains and not launches and ep.execution_mode() is not ep.Mode.BODIES:
                 row = replace(row, problem="it has fused nodes, yet no kernel of ours ran")
             rows.append(row)
@@ -128,7 +136,7 @@ def validate(request: Request) -> list[Row]:
 def format_rows(rows: Sequence[Row]) -> str:
     headings = ["model", "weights", "precision", "inputs", ">nodes", ">error", ">ORT's", ">top-1"]
     table = format_table(
-        [*headings, "what ran", "result"],
+        [*headings, ">cosine", "what ran", "result"],
         [
             [
                 row.model,
@@ -139,6 +147,7 @@ def format_rows(rows: Sequence[Row]) -> str:
                 number(row.error, ".1e"),
                 number(row.stock_error, ".1e"),
                 number(row.top1_agreement, ".0%"),
+                number(row.cosine, ".7f"),
                 row.ran,
                 "FAILED" if row.problem else "ok",
             ]
@@ -153,13 +162,21 @@ def _forms(request: Request, folder: Path) -> Forms:
     if isinstance(request.model, Path):
         return forms_of_file(request.model, request.precision, folder)
     export = partial(exported, request.model, exporter=request.exporter)
-    if request.convert:
+    if request.convert or must_convert(request.model, request.exporter):
         return forms_of_file(export("fp32"), request.precision, folder)
     original = export(request.precision)
     return Forms(request.precision, original, original, export("fp32"))
 
 
 def _feed_sets(request: Request, model: onnx.ModelProto) -> list[Feeds]:
+    if request.inputs:
+        return [stored_feeds(model, path) for path in request.inputs]
+    if isinstance(zoo := request.model, ZooModel) and (text := zoo.architecture.text):
+        given = zoo.length or request.dims.get("sequence")
+        return [
+            text_feeds(text, batch, given or (None if index else USUAL_LENGTH), zoo.tokenizer)
+            for index, batch in enumerate(request.batches)
+        ]
     distinct = {}
     for index, batch in enumerate(request.batches):
         dims = dict(request.dims)

@@ -20,6 +20,10 @@ _BRANCH_SCALE = 0.25
 
 def build(model: ZooModel) -> nn.Module:
     """The fp32 torch module, ready for inference."""
+    if model.architecture.is_transformer:
+        folder = model.weights_file and model.weights_file.parent
+        module = model.architecture.create(attention=model.attention, folder=folder)
+        return module if folder else seed(module, model.architecture.sample_shape)
     module = model.architecture.create()
     if model.weights_file is None:
         return seed(module, model.architecture.sample_shape)
@@ -61,6 +65,8 @@ def _draw(layer: nn.Module, name: str, parameter: torch.Tensor, random: torch.Ge
         parameter.normal_(0, fan_in**-0.5, generator=random)
     elif isinstance(layer, nn.Conv2d | nn.Linear):
         parameter.normal_(0, parameter[0].numel() ** -0.5, generator=random)
+    elif parameter.ndim > 1 and parameter.shape[-1] > 1:  # Embeddings, and GPT-2's projections.
+        parameter.normal_(0, max(parameter.shape) ** -0.5, generator=random)
     else:
         scale = _BRANCH_SCALE if parameter.abs().max() < 1e-3 else 1.0
         parameter.uniform_(0.5 * scale, 1.5 * scale, generator=random)

@@ -66,8 +66,10 @@ SMALL = {
     "dcgan": lambda: networks.generator(width=8),
 }
 
+assert SMALL.keys() == {name for name in ZOO if not ZOO[name].is_transformer}
+
 # The dynamo exporter is slow, so it gets the models whose graphs it spells most differently.
-EXPORTS = [(name, "torchscript") for name in ZOO] + [
+EXPORTS = [(name, "torchscript") for name in SMALL] + [
     ("convnext_tiny", "dynamo"),
     ("unet", "dynamo"),
 ]

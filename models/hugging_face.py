@@ -1,0 +1,76 @@
+"""Models of the transformers library, as modules that take and return plain tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from .zoo import PLAIN
+
+
+class Transformer(nn.Module):
+    """Gives the model's first output. Its inputs are an image, or ids, a mask and maybe types."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self, x: torch.Tensor, mask: torch.Tensor | None = None, types: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        if mask is not None and self.model.config._attn_implementation == PLAIN:
+            mask = self._additive(mask)
+        optional = {"attention_mask": mask, "token_type_ids": types}
+        given = {name: tensor for name, tensor in optional.items() if tensor is not None}
+        return self.model(x, **given)[0]
+
+    def _additive(self, mask: torch.Tensor) -> torch.Tensor:
+        length, dtype = mask.shape[1], self.model.dtype
+        visible = torch.ones(length, length, dtype=dtype)
+        if self.model.can_generate():
+            visible = visible.tril()
+        return (1 - mask[:, None, None, :].to(dtype) * visible) * torch.finfo(dtype).min
+
+
+def create(
+    class_name: str,
+    config: Mapping[str, Any],
+    attention: str = "sdpa",
+    folder: Path | None = None,
+    **arguments: Any,
+) -> Transformer:
+    """The model saved in `folder`, or else one with `config` and arbitrary weights."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    transformers.AttentionInterface.register(PLAIN, _plain_attention)
+    kind = getattr(transformers, class_name)
+    if folder is None:
+        model = kind(kind.config_class(**config, attn_implementation=attention), **arguments)
+    else:
+        model, loading = kind.from_pretrained(
+            folder, attn_implementation=attention, output_loading_info=True, **arguments
+        )
+        if missing := sorted(loading["missing_keys"]):
+            raise ValueError(f"{folder} holds no {class_name} weights: {missing[0]} is missing")
+    model.config.use_cache = False
+    return Transformer(model).eval()
+
+
+def _plain_attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    """The library builds no mask for an attention function that is not its own."""
+    scores = query @ key.transpose(2, 3) * query.shape[-1] ** -0.5
+    if attention_mask is not None:
+        scores = scores + attention_mask
+    return (scores.softmax(-1) @ value).transpose(1, 2).contiguous(), None
