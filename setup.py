@@ -1,5 +1,6 @@
 """Builds the custom-op library: a plain shared object that links neither Python nor CUDA."""
 
+import subprocess
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -9,6 +10,13 @@ from setuptools.command.build_ext import build_ext
 class BuildLibrary(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         return str(Path(*fullname.split("."))) + ".so"
+
+    def build_extension(self, extension: Extension) -> None:
+        # Bundles take the library to hosts whose libstdc++ may be older, so it has its own.
+        query = [*self.compiler.compiler_cxx, "-print-file-name=libstdc++.a"]
+        if Path(subprocess.check_output(query, text=True).strip()).is_absolute():
+            extension.extra_link_args.append("-static-libstdc++")
+        super().build_extension(extension)
 
 
 def native_files(pattern: str) -> list[str]:
@@ -25,8 +33,12 @@ setup(
             language="c++",
             libraries=["dl"],
             extra_compile_args=["-std=c++17", "-O2", "-g0", "-fvisibility=hidden"],
-            # ORT unloads the library with its options, but sessions and Python still use it.
-            extra_link_args=["-Wl,-z,nodelete"],
+            extra_link_args=[
+                # ORT unloads the library with its options, but sessions and Python still use it.
+                "-Wl,-z,nodelete",
+                # Copies from several bundles share a process, and must share nothing else.
+                "-Wl,--exclude-libs,ALL,-Bsymbolic,--gc-sections",
+            ],
         )
     ],
 )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import functional
+    from .bundles import compile_model
     from .ep.eager import call
     from .ep.library import get_library_path
     from .graph_rewrites import ModelError, Report, RewriteResult, rewrite_model
@@ -26,6 +27,7 @@ __all__ = [
     "Tensor",
     "add_node",
     "call",
+    "compile_model",
     "functional",
     "get_library_path",
     "register_op",
@@ -43,6 +45,7 @@ _HOMES = {
     "Tensor": ".ops.tensor",
     "add_node": ".graph_rewrites.new_nodes",
     "call": ".ep.eager",
+    "compile_model": ".bundles",
     "get_library_path": ".ep.library",
     "register_op": ".ops.registry",
     "rewrite_model": ".graph_rewrites",

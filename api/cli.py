@@ -10,6 +10,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from . import bundle_shapes
+from .ep.targets import GPU_NAMES
 from .models.commands import add_commands
 from .models.feeds import add_shape_arguments, describe_shapes, random_feeds
 
@@ -45,15 +47,16 @@ def _parser() -> argparse.ArgumentParser:
     tune = commands.add_parser("tune", help="find and cache the fastest kernels for this GPU")
     _add_model_arguments(tune)
     add_shape_arguments(tune)
-    tune.add_argument(
-        "--import",
-        dest="imports",
-        action="append",
-        default=[],
-        metavar="FILE_OR_MODULE",
-        help="run this Python code first, to register your own ops; may be repeated",
-    )
+    _add_import_argument(tune)
     tune.set_defaults(run=_tune)
+
+    bundle = commands.add_parser("compile", help="write a folder that runs without Python")
+    _add_model_arguments(bundle)
+    bundle.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER")
+    bundle_shapes.add_arguments(bundle)
+    bundle.add_argument("--gpu", help=f"one of {', '.join(GPU_NAMES)} (default: this machine's)")
+    _add_import_argument(bundle)
+    bundle.set_defaults(run=_compile)
 
     add_commands(commands)
     return parser
@@ -66,6 +69,17 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--initializers-as-constants",
         action="store_true",
         help="treat initializers that are listed as inputs as constants",
+    )
+
+
+def _add_import_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="FILE_OR_MODULE",
+        help="run this Python code first, to register your own ops; may be repeated",
     )
 
 
@@ -105,6 +119,26 @@ def _tune(args: argparse.Namespace) -> int:
             f"from {before:.0f} us to {after:.0f} us in all"
         )
     print(f"Took {time.perf_counter() - started:.0f} s. The winners are in {cache.folder()}")
+    return 0
+
+
+def _compile(args: argparse.Namespace) -> int:
+    from .bundles import compile_model
+
+    for source in args.imports:
+        _import(source)
+    manifest = compile_model(
+        args.model,
+        args.output,
+        **bundle_shapes.given(args),
+        gpu=args.gpu,
+        precision=args.precision,
+        initializers_as_constants=args.initializers_as_constants,
+    )
+    print(
+        f"Wrote {args.output} for {manifest['gpu']['name']}: {manifest['plans']} plans and "
+        f"{manifest['kernels']} kernels for {manifest['shapes']}"
+    )
     return 0
 
 

@@ -20,7 +20,7 @@ _ON_CUDA, _IN_INTERPRETER, _NOWHERE = range(3)
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 # The op exists on the CPU as well, only to explain why it cannot run there.
-_PLACEMENTS = {
+PLACEMENTS = {
     Mode.CUDA: [(_CUDA, _ON_CUDA), (_CPU, _NOWHERE)],
     Mode.INTERPRETER: [(_CPU, _IN_INTERPRETER)],
 }
@@ -37,11 +37,15 @@ def answer(question: int, details: bytes) -> bytes:
 
 def _list_ops(details: wire.Reader) -> bytes:
     _interpreted_plan.cache_clear()  # A new session must see newer tuning results.
+    return listing(execution_mode())
+
+
+def listing(mode: Mode) -> bytes:
     return wire.encode(
         [
             (op.domain, op.name, provider, executor, [*names_to_read(op)])
             for op in registered_ops().values()
-            for provider, executor in _PLACEMENTS[execution_mode()]
+            for provider, executor in PLACEMENTS[mode]
         ]
     )
 

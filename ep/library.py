@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dis
 import functools
 import sys
 import traceback
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from types import FrameType
@@ -30,6 +33,9 @@ _PROTOTYPES = {
     "launch_count": (c_int64,),
 }
 
+Answerer = Callable[[int, bytes], bytes]
+_stand_in: ContextVar[Answerer | None] = ContextVar("stand_in", default=None)
+
 
 def get_library_path() -> str:
     """The custom-op library, for `SessionOptions.register_custom_ops_library`.
@@ -44,6 +50,16 @@ def launch_count() -> int:
     """How many kernels this process has launched. Replays of a CUDA graph are not seen."""
     interpreter = sys.modules.get(f"{__package__}.interpreter")
     return native_library().ort_triton_launch_count() + getattr(interpreter, "launch_count", 0)
+
+
+@contextlib.contextmanager
+def asking(answerer: Answerer) -> Iterator[None]:
+    """Have the library put the questions of this thread to `answerer`, and not to `bridge`."""
+    token = _stand_in.set(answerer)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
 
 
 @functools.cache
@@ -82,6 +98,8 @@ def _notice_interrupt(frame: FrameType, event: str, argument: object) -> None:
 
 
 def _answer(question: int, details: bytes) -> bytes:
+    if stand_in := _stand_in.get():
+        return stand_in(question, details)
     if execution_mode() is Mode.BODIES:
         return wire.encode([])  # No ops, and so no further questions.
     from . import bridge  # This imports Triton.

@@ -36,7 +36,11 @@ def names_to_read(op: Op) -> list[str]:
     """
     tag = f"op {id(op)}"
     _tagged_ops[tag] = op
-    return [tag, CONFIG_ATTRIBUTE, *op.attributes]
+    return [tag, *attribute_names(op)]
+
+
+def attribute_names(op: Op) -> list[str]:
+    return [CONFIG_ATTRIBUTE, *op.attributes]
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ std::optional<std::string> read_text(Getter get) {
   return std::string(text->begin(), text->end() - !text->empty());  // Less the final zero.
 }
 
-void write_attribute(Writer& out, const ort::KernelInfo* info, const char* name) {
+// Its name, kind and value, or nothing if the node lacks it.
+std::optional<std::string> read_attribute(const ort::KernelInfo* info, const char* name) {
   using namespace ort;
   const auto get_string = [&](char* to, size_t* size) {
     return KernelInfoGetAttribute_string(info, name, to, size);
@@ -40,6 +41,7 @@ void write_attribute(Writer& out, const ort::KernelInfo* info, const char* name)
   };
   std::vector<int64_t> integer(1);
   std::vector<float> real(1);
+  Writer out;
   out.bytes(name);
   if (const auto text = read_text(get_string)) {
     out.word(kString).bytes(*text);
@@ -52,11 +54,13 @@ void write_attribute(Writer& out, const ort::KernelInfo* info, const char* name)
   } else if (const auto reals = read_items<float>(get_floats)) {
     out.word(kFloats).array(*reals);
   } else {
-    out.word(kAbsent).bytes("");
+    return std::nullopt;
   }
+  return out.message();
 }
 
-void write_value(Writer& out, const ort::KernelInfo* info, size_t index, bool is_input) {
+void add_value(Writer& out, Interface& interface, const ort::KernelInfo* info, size_t index,
+               bool is_input) {
   using namespace ort;
   const auto get_name = [&](char* to, size_t* size) {
     return is_input ? KernelInfo_GetInputName(info, index, to, size)
@@ -80,6 +84,12 @@ void write_value(Writer& out, const ort::KernelInfo* info, size_t index, bool is
 
   out.bytes(read_text(get_name).value_or("")).word(is_constant).array(words);
   for (const char* symbol : symbols) out.bytes(symbol ? symbol : "");
+  if (is_input) {
+    interface.inputs.push_back({words[0], {words.begin() + 2, words.end()}});
+    interface.is_constant.push_back(is_constant != 0);
+  } else {
+    interface.output_elements.push_back(words[0]);
+  }
 }
 
 }  // namespace
@@ -93,19 +103,27 @@ Description::Description(const Op& op, const ort::KernelInfo* info) {
   subject = op.name + " node '" + name + "'";
   const Logger* logger = nullptr;
   if (succeeded(KernelInfo_GetLogger(info, &logger))) session = logger;
+  size_t input_count = 0, output_count = 0;
   check(KernelInfo_GetInputCount(info, &input_count));
   check(KernelInfo_GetOutputCount(info, &output_count));
 
-  Writer out;
+  Writer out, computation;
+  computation.bytes(op.domain).bytes(op.name);
   out.bytes(name);
   out.word(static_cast<int64_t>(op.attribute_names.size()));
   for (const std::string& attribute : op.attribute_names) {
-    write_attribute(out, info, attribute.c_str());
+    if (const auto found = read_attribute(info, attribute.c_str())) {
+      out.append(*found);
+      computation.append(*found);
+    } else {
+      out.bytes(attribute).word(kAbsent).bytes("");
+    }
   }
+  interface.computation = computation.message();
   out.word(static_cast<int64_t>(input_count));
-  for (size_t i = 0; i < input_count; ++i) write_value(out, info, i, true);
+  for (size_t i = 0; i < input_count; ++i) add_value(out, interface, info, i, true);
   out.word(static_cast<int64_t>(output_count));
-  for (size_t i = 0; i < output_count; ++i) write_value(out, info, i, false);
+  for (size_t i = 0; i < output_count; ++i) add_value(out, interface, info, i, false);
   message = out.message();
 }
 

@@ -4,20 +4,24 @@
 #include <string>
 #include <vector>
 
+#include "interface.h"
 #include "ort_abi.h"
 
 namespace ort_triton {
 
+class Bundle;
+
 // What runs an op's nodes.
 enum class Executor { kCuda, kInterpreter, kNone };
 
-// An op as Python registered it.
+// An op as Python, or a bundle, lists it.
 struct Op : ort::CustomOp {
   std::string domain;
   std::string name;
   std::string provider;
   Executor executor;
   std::vector<std::string> attribute_names;  // ORT cannot list a node's attributes.
+  const Bundle* bundle;                      // Where its plans are, or null to ask Python.
 };
 
 struct Description {
@@ -25,8 +29,7 @@ struct Description {
 
   std::string subject;  // Names the node in errors.
   std::string message;
-  size_t input_count = 0;
-  size_t output_count = 0;
+  Interface interface;
   const void* session = nullptr;  // The same for all nodes of one session.
 };
 

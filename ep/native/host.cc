@@ -20,13 +20,11 @@ std::atomic<Callback> callback{nullptr};
 
 }  // namespace
 
+bool is_attached() { return callback.load() != nullptr; }
+
 std::string ask(Question question, const Writer& details) {
   const Callback answer = callback.load();
-  if (!answer) {
-    throw std::runtime_error(
-        "the library needs its Python side: pass the result of ort_triton.get_library_path(), "
-        "called in this process");
-  }
+  if (!answer) throw std::runtime_error("only Python can do this, and it is not attached");
   Reply reply;
   answer(question, details.message().data(), details.message().size(), &reply);
   // Python cannot raise through ORT, so Ctrl-C is sent again for when the run has returned.

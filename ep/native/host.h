@@ -14,6 +14,9 @@ namespace ort_triton::host {
 
 enum Question { kListOps, kCheckNode, kPlan, kInterpret };
 
+// Whether Python has loaded this copy of the library.
+bool is_attached();
+
 // Returns the answer, or throws the host's error.
 std::string ask(Question question, const Writer& details);
 

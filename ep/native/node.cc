@@ -4,6 +4,7 @@
 #include <list>
 #include <optional>
 
+#include "bundle.h"
 #include "host.h"
 #include "ort_support.h"
 
@@ -61,8 +62,8 @@ class Scratch {
 
 }  // namespace
 
-Node::Node(Executor executor, Description description)
-    : executor_(executor), description_(std::move(description)) {
+Node::Node(const Op& op, Description description)
+    : executor_(op.executor), bundle_(op.bundle), description_(std::move(description)) {
   const std::lock_guard lock(live.mutex);
   live.descriptions.push_back(&description_);
 }
@@ -86,7 +87,8 @@ void Node::compute(ort::KernelContext* context) {
                  uses_tf32(context)};
   }
 
-  std::vector<void*> inputs(description_.input_count), outputs(description_.output_count);
+  const Interface& interface = description_.interface;
+  std::vector<void*> inputs(interface.inputs.size()), outputs(interface.output_elements.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     const ort::Value* input = nullptr;
     ort::ShapeInfo* type = nullptr;
@@ -131,11 +133,8 @@ std::shared_ptr<const Plan> Node::plan_for(const Signature& signature) {
       return found->second.plan;
     }
   }
-  Writer details;
-  details.bytes(description_.message).array(signature);
-  details.word(reinterpret_cast<intptr_t>(description_.session));
-  const auto plan =
-      std::make_shared<const Plan>(host::ask(host::kPlan, details), description_.input_count);
+  const std::string message = bundle_ ? look_up(signature) : ask_python(signature);
+  const auto plan = std::make_shared<const Plan>(message, description_.interface.inputs.size());
 
   const std::lock_guard lock(mutex_);
   if (plans_.size() >= kMaxPlansPerNode) {
@@ -145,6 +144,33 @@ std::shared_ptr<const Plan> Node::plan_for(const Signature& signature) {
   }
   plans_[signature] = {plan, ++uses_};
   return plan;
+}
+
+std::string Node::ask_python(const Signature& signature) const {
+  Writer details;
+  details.bytes(description_.message).array(signature);
+  details.word(reinterpret_cast<intptr_t>(description_.session));
+  return host::ask(host::kPlan, details);
+}
+
+std::string Node::look_up(const Signature& signature) const {
+  const Interface& interface = description_.interface;
+  auto word = signature.begin() + 3;
+  const auto require_aligned = [&](const char* role, size_t index) {
+    if (*word++) return;
+    throw std::runtime_error(role + std::to_string(index) +
+                             " does not start at a multiple of 16 bytes, which a bundle's kernels "
+                             "need: bind memory that does");
+  };
+  TensorTypes inputs;
+  for (size_t i = 0; i < interface.inputs.size(); ++i) {
+    const int64_t element = *word++, rank = *word++;
+    inputs.push_back({element, {word, word + rank}});
+    word += rank;
+    require_aligned("input ", i);
+  }
+  for (size_t i = 0; i < interface.output_elements.size(); ++i) require_aligned("output ", i);
+  return bundle_->plan(interface, inputs, static_cast<int>(signature[0]), signature[2]);
 }
 
 // Lets Python compile a session's kernels together, when the first of them turns out to be needed.

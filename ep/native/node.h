@@ -13,7 +13,7 @@ namespace ort_triton {
 
 class Node {
  public:
-  Node(Executor executor, Description description);
+  Node(const Op& op, Description description);
   ~Node();
 
   const std::string& subject() const { return description_.subject; }
@@ -31,8 +31,11 @@ class Node {
   };
 
   std::shared_ptr<const Plan> plan_for(const Signature& signature);
+  std::string ask_python(const Signature& signature) const;
+  std::string look_up(const Signature& signature) const;
 
   const Executor executor_;
+  const Bundle* const bundle_;
   const Description description_;
   std::mutex mutex_;
   std::map<Signature, Entry> plans_;

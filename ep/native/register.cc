@@ -1,7 +1,8 @@
-// ORT's entry point: declares each op that Python has registered.
+// ORT's entry point: declares each op that Python has registered, or that a bundle lists.
 #include <map>
 #include <mutex>
 
+#include "bundle.h"
 #include "host.h"
 #include "node.h"
 #include "ort_support.h"
@@ -13,6 +14,21 @@ using ort::CustomOp;
 
 const Op& as_op(const CustomOp* op) { return *static_cast<const Op*>(op); }
 
+void check_node(const Op& op, const Description& description) {
+  if (!op.bundle) {
+    Writer details;
+    details.bytes(description.message).word(static_cast<int64_t>(op.executor));
+    host::ask(host::kCheckNode, details.bytes(description.interface.computation));
+  } else if (op.executor == Executor::kCuda) {
+    op.bundle->check(description.interface);
+  } else {
+    throw std::runtime_error(
+        "ONNX Runtime placed this node on the CPU, where a bundle's kernels cannot run. Either add "
+        "the CUDA provider, or do not register the library, so that the node's standard ONNX body "
+        "runs");
+  }
+}
+
 ort::Status* create_node(const CustomOp* custom_op, const ort::Api*, const ort::KernelInfo* info,
                          void** node) {
   const Op& op = as_op(custom_op);
@@ -20,10 +36,8 @@ ort::Status* create_node(const CustomOp* custom_op, const ort::Api*, const ort::
   return ort::guarded(subject, [&] {
     Description description(op, info);
     subject = description.subject;
-    Writer details;
-    details.bytes(description.message).word(static_cast<int64_t>(op.executor));
-    host::ask(host::kCheckNode, details);
-    *node = new Node(op.executor, std::move(description));
+    check_node(op, description);
+    *node = new Node(op, std::move(description));
   });
 }
 
@@ -57,13 +71,13 @@ struct Registration {
   std::map<std::string, ort::Domain*> domains;
 };
 
-Registration read_registration(std::string_view listing) {
+Registration read_registration(std::string_view listing, const Bundle* bundle) {
   Reader in(listing);
   const auto text = [&] { return std::string(in.bytes()); };
   Registration registration;
   registration.ops = in.list([&] {
     return Op{variadic_op(), text(), text(), text(), static_cast<Executor>(in.word()),
-              in.list(text)};
+              in.list(text), bundle};
   });
   for (const Op& op : registration.ops) {
     ort::Domain*& domain = registration.domains[op.domain];
@@ -75,13 +89,23 @@ Registration read_registration(std::string_view listing) {
 
 // ORT keeps pointers into a registration and never says when it is done with them, so one is
 // kept for good for each distinct set of ops.
-const Registration& registration_for(const std::string& listing) {
+const Registration& registration_for(std::string_view listing, const Bundle* bundle) {
+  using Key = std::pair<std::string, const Bundle*>;
   static std::mutex mutex;
-  static auto& known = *new std::map<std::string, Registration>;
+  static auto& known = *new std::map<Key, Registration>;
   const std::lock_guard lock(mutex);
-  const auto found = known.find(listing);
+  const Key key(listing, bundle);
+  const auto found = known.find(key);
   if (found != known.end()) return found->second;
-  return known.emplace(listing, read_registration(listing)).first->second;
+  return known.emplace(key, read_registration(listing, bundle)).first->second;
+}
+
+// With no GPU it has no ops, so that ORT runs the nodes' bodies.
+const Registration& current_registration() {
+  if (host::is_attached()) return registration_for(host::ask(host::kListOps, {}), nullptr);
+  const Bundle& bundle = Bundle::beside_library();
+  if (cuda::device_count() == 0) return registration_for(Writer().word(0).message(), nullptr);
+  return registration_for(bundle.ops(), &bundle);
 }
 
 // ORT rejects a domain that is added twice, so the options are marked with what they were given.
@@ -97,8 +121,8 @@ bool claim(ort::SessionOptions* options, const Registration& registration) {
   }
   if (mark == existing) return false;
   throw std::runtime_error(
-      "these SessionOptions were given the library before the latest op was registered: "
-      "create new SessionOptions");
+      "these SessionOptions were given another bundle or library, or this one before the latest "
+      "op was registered: create new SessionOptions");
 }
 
 }  // namespace
@@ -108,7 +132,7 @@ ORT_TRITON_EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options,
   ort::api = base->GetApi(ort::kApiVersion);
   if (!ort::api) return nullptr;  // Too old to take even an error. ORT has printed why.
   return ort::guarded("ort-triton", [&] {
-    const Registration& registration = registration_for(host::ask(host::kListOps, {}));
+    const Registration& registration = current_registration();
     if (!claim(options, registration)) return;
     for (const auto& [name, domain] : registration.domains) {
       ort::check(ort::AddCustomOpDomain(options, domain));

@@ -19,8 +19,12 @@ class Writer {
   }
 
   Writer& bytes(std::string_view value) {
-    word(static_cast<int64_t>(value.size()));
-    message_ += value;
+    return word(static_cast<int64_t>(value.size())).append(value);
+  }
+
+  // Continues with what another Writer wrote.
+  Writer& append(std::string_view part) {
+    message_ += part;
     return *this;
   }
 

@@ -1,0 +1,81 @@
+"""A bundle's folder: its manifest, and writing it so that nobody ever meets half of one."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+MANIFEST = "manifest.json"
+
+_FORMAT = "ort-triton bundle"
+_WORKING_FOLDER, _EXCHANGE = -100, 2
+
+
+def write_manifest(folder: Path, facts: Mapping[str, Any]) -> dict[str, Any]:
+    """The manifest holds `facts`, and the SHA-256 of each file that the folder has by now."""
+    files = {}
+    for path in sorted(folder.iterdir()):
+        with path.open("rb") as file:
+            files[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    manifest = {"format": _FORMAT, **facts, "files": files}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    return manifest
+
+
+@contextmanager
+def replacing_bundle(folder: Path) -> Iterator[Path]:
+    """An empty folder, which takes the place of `folder` if the block succeeds."""
+    _check_replaceable(folder)
+    destination = folder.resolve()
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".partial-") as scratch:
+        draft = Path(scratch, "new")
+        draft.mkdir()
+        yield draft
+        for path in draft.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        _check_replaceable(folder)  # Compiling may have taken minutes.
+        if not destination.exists():
+            draft.rename(destination)
+        elif not _exchange(draft, destination):
+            old = destination.rename(Path(scratch, "old"))
+            try:
+                draft.rename(destination)
+            except BaseException:
+                old.rename(destination)
+                raise
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swap two folders in one step, which some file systems cannot do."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    places = _WORKING_FOLDER, bytes(one), _WORKING_FOLDER, bytes(other)
+    return rename is not None and rename(*places, _EXCHANGE) == 0
+
+
+def _check_replaceable(folder: Path) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise NotADirectoryError(f"cannot write a bundle to {folder}: it is not a folder")
+    if others := sorted({path.name for path in folder.iterdir()} - _files_of_bundle(folder)):
+        raise FileExistsError(
+            f"cannot write a bundle to {folder}: it would replace the whole folder, and "
+            f"{others[0]!r} there is not part of a bundle"
+        )
+
+
+def _files_of_bundle(folder: Path) -> set[str]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        return {MANIFEST, *manifest["files"]} if manifest["format"] == _FORMAT else set()
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        return set()

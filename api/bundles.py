@@ -1,0 +1,131 @@
+"""Compiles a model into a bundle: a folder that any ONNX Runtime host runs without Python."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import itertools
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+import triton
+
+from . import bundle_shapes
+from .bundle_folder import replacing_bundle, write_manifest
+from .bundle_shapes import Shapes
+from .ep import bundle, library
+from .ep.compiler import progress
+from .ep.dry_run import DryRun
+from .ep.targets import target
+from .graph_rewrites import load_model, rewrite_model
+from .graph_rewrites.model_files import ModelSource
+from .graph_rewrites.saving import save_model
+from .graph_rewrites.widening import widen
+from .models.feeds import element_type, random_feeds
+from .ops.plan import Device
+
+MODEL_FILE = "model.onnx"
+
+
+def compile_model(
+    model: ModelSource,
+    folder: str | os.PathLike[str],
+    *,
+    batches: Sequence[int] | None = None,
+    dims: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[Sequence[int]]] | None = None,
+    feeds: Sequence[Mapping[str, np.ndarray]] = (),
+    gpu: str | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Write the rewritten model, the library and its plans to `folder`, and return the manifest.
+
+    Args:
+        model: A path, the bytes of a file, or a ModelProto. It may be rewritten already.
+        folder: A new or empty folder, or an older bundle, which is replaced atomically.
+        batches: Sizes for an open leading axis. The default is 1.
+        dims: Sizes for named axes. Every combination with `batches` is compiled.
+        shapes: Whole shapes for inputs. The first of each go together, then the second.
+        feeds: Real inputs, for a model whose shapes or branches depend on their values.
+        gpu: The GPU to compile for, such as "h100". The default is this machine's first.
+        options: Those of `rewrite_model`.
+    """
+    device = target(gpu)
+    sizings = []
+    if batches is not None or dims or shapes or not feeds:
+        batches = [1] if batches is None else batches
+        sizings = bundle_shapes.combinations(batches, dims or {}, shapes or {})
+
+    with replacing_bundle(Path(folder)) as draft:
+        rewrite_model(model, draft / MODEL_FILE, **options)
+        calls, runs = _dry_run(draft / MODEL_FILE, device, sizings, feeds)
+        summary = bundle_shapes.summary(runs)
+        plans = bundle.encode(calls, device, summary)
+        (draft / bundle.FILE_NAME).write_bytes(plans.content)
+        shutil.copy(library.get_library_path(), draft)
+        facts = {
+            "version": bundle.VERSION,
+            "made_with": {
+                "ort-triton": importlib.metadata.version("ort-triton"),
+                "triton": triton.__version__,
+            },
+            "gpu": {
+                "name": device.name,
+                "capability": device.capability,
+                "shared_memory": device.shared_memory,
+            },
+            "shapes": summary,
+            "plans": plans.plan_count,
+            "kernels": plans.kernel_count,
+        }
+        return write_manifest(draft, facts)
+
+
+def _dry_run(
+    path: Path,
+    device: Device,
+    sizings: Sequence[Mapping[str, Any]],
+    feeds: Sequence[Mapping[str, np.ndarray]],
+) -> tuple[bundle.Calls, list[Shapes]]:
+    model = load_model(path)
+    dry_run, runs = DryRun(device, widen(model)), []
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch, library.asking(dry_run.answer):
+        save_model(model, Path(scratch, path.name))
+        session = _unoptimised_session(Path(scratch, path.name))
+        made_up = (random_feeds(session, **sizing) for sizing in sizings)
+        every = itertools.chain(made_up, (_widened(feed, session) for feed in feeds))
+        for feed in progress(every, "Planning shapes", len(sizings) + len(feeds)):
+            session.run(None, feed)
+            runs.append({name: array.shape for name, array in feed.items()})
+    if idle := dry_run.never_ran():
+        warnings.warn(
+            f"{len(idle)} node(s), such as {idle[0]!r}, ran for none of these inputs and have no "
+            "plans: give compile_model feeds that reach them",
+            stacklevel=3,
+        )
+    return dry_run.calls, runs
+
+
+def _unoptimised_session(path: Path) -> ort.InferenceSession:
+    """Plans may rely only on what holds at every level of optimisation that a host can choose."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_pattern = False  # It keeps one for each shape.
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.register_custom_ops_library(library.get_library_path())
+    return ort.InferenceSession(str(path), options, ["CPUExecutionProvider"], enable_fallback=0)
+
+
+def _widened(
+    feed: Mapping[str, np.ndarray], session: ort.InferenceSession
+) -> dict[str, np.ndarray]:
+    inputs = (*session.get_inputs(), *session.get_overridable_initializers())
+    types = {each.name: element_type(each.type) for each in inputs}
+    return {name: np.asarray(array, types.get(name)) for name, array in feed.items()}

@@ -1,0 +1,106 @@
+"""The file of plans that lets the library run without Python. native/bundle.cc reads it."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from onnx.helper import np_dtype_to_tensor_dtype
+
+from ..ops.plan import Device, Plan
+from ..ops.registry import Call, registered_ops
+from . import compiler, executable, wire
+from .bridge import PLACEMENTS
+from .choices import best_plan
+from .devices import Mode
+from .nodes import attribute_names
+
+FILE_NAME = "plans.bin"
+VERSION = 1
+"""Covers the layout of the file, and that of the messages of `executable` within it."""
+
+_MAGIC = b"ort-triton plans"
+
+TensorTypes = tuple[tuple[int, tuple[int, ...]], ...]
+"""For each tensor its ONNX element type and its shape."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What the library recognises a node by. Names are left out: ORT's optimiser changes them."""
+
+    computation: bytes
+    is_constant: tuple[bool, ...]
+    output_elements: tuple[int, ...]
+
+
+Calls = Mapping[Kind, Mapping[TensorTypes, tuple[str, Call]]]
+"""For each kind of node and each set of inputs, the name and call of one such node."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    content: bytes
+    plan_count: int
+    kernel_count: int
+
+
+def types_of(call: Call) -> TensorTypes:
+    return tuple((np_dtype_to_tensor_dtype(t.dtype), tuple(map(int, t.shape))) for t in call.inputs)
+
+
+def encode(calls: Calls, gpu: Device, shapes: str) -> Encoded:
+    """Plan and compile every call, with and without TF32. `shapes` is quoted in errors."""
+    plans = {
+        (kind, types): (name, [_plan(call, tf32) for tf32 in (False, True)])
+        for kind, of_kind in calls.items()
+        for types, (name, call) in of_kind.items()
+    }
+    variants = {
+        variant.key: variant
+        for _, pair in plans.values()
+        for plan in pair
+        for variant in executable.variants_of(plan)
+    }
+    compiler.compile_ahead(variants.values())
+
+    pieces: dict[bytes, int] = {}
+    entries: dict[Kind, list[wire.Item]] = {kind: [] for kind in calls}
+    for (kind, types), (name, pair) in plans.items():
+        try:
+            numbered = [[pieces.setdefault(p, len(pieces)) for p in _pieces(plan)] for plan in pair]
+        except RuntimeError as error:
+            raise RuntimeError(f"{name}: {error}") from None
+        entries[kind].append(([(element, [*shape]) for element, shape in types], *numbered))
+
+    ops = [
+        (op.domain, op.name, provider, executor, [*attribute_names(op)])
+        for op in registered_ops().values()
+        for provider, executor in PLACEMENTS[Mode.CUDA]
+    ]
+    # A node takes the first entry that serves it, and those that know of more constants are faster.
+    nodes = [
+        (kind.computation, [*kind.is_constant], [*kind.output_elements], entries[kind])
+        for kind in sorted(entries, key=lambda kind: -sum(kind.is_constant))
+    ]
+    target = gpu.name, gpu.capability, gpu.shared_memory
+    payload = wire.encode((wire.encode([*ops]), shapes, target, [*pieces], [*nodes]))
+    return Encoded(sealed(payload), len(plans), len(variants))
+
+
+def sealed(payload: bytes) -> bytes:
+    return _MAGIC + wire.encode((VERSION, len(payload), zlib.crc32(payload))) + payload
+
+
+def _plan(call: Call, tf32: bool) -> Plan:
+    return best_plan(replace(call, device=replace(call.device, tf32=tf32)))
+
+
+def _pieces(plan: Plan) -> Iterator[bytes]:
+    """The plan's message, cut around its cubins so that each of them is stored only once."""
+    rest, _ = executable.encode(plan)
+    for variant in executable.variants_of(plan):
+        before, cubin, rest = rest.partition(compiler.compiled(variant).cubin)
+        yield from (before, cubin)
+    yield rest
