@@ -124,6 +124,7 @@ def _tune(args: argparse.Namespace) -> int:
 
 def _compile(args: argparse.Namespace) -> int:
     from .bundles import compile_model
+    from .graph_rewrites.report import printable
 
     for source in args.imports:
         _import(source)
@@ -137,7 +138,7 @@ def _compile(args: argparse.Namespace) -> int:
     )
     print(
         f"Wrote {args.output} for {manifest['gpu']['name']}: {manifest['plans']} plans and "
-        f"{manifest['kernels']} kernels for {manifest['shapes']}"
+        f"{manifest['kernels']} kernels for {printable(manifest['shapes'])}"
     )
     return 0
 

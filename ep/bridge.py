@@ -60,6 +60,7 @@ def _check_node(details: wire.Reader) -> bytes:
             "TRITON_INTERPRET=1 to debug in Triton's interpreter"
         )
     node.op.check_input_count(len(node.inputs))
+    node.config.check_views(len(node.inputs), len(node.outputs))
     node.op.check_attributes(node.config.attributes)
     return b""
 

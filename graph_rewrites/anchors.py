@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..ops.node_format import MAX_NORMALISED, View
+from ..ops.node_format import MAX_NORMALISED, MAX_PHASES, View
 from ..ops.program import ANCHOR, Step, input_name, step_name
 from .description import FLOATS, Operand, Operation, Source, stored_name
 from .pad_folding import same_padding
@@ -174,6 +174,8 @@ def _conv_integer(node: ir.Node) -> Anchor:
 
 def _conv_transpose(node: ir.Node) -> Anchor:
     anchor, along_channels = _convolution("FusedConvTranspose", node, FLOATS)
+    phases = math.prod(anchor.attributes.get("strides", ()))
+    _require(phases <= MAX_PHASES, f"its strides multiply to more than {MAX_PHASES}")
     if shape := list(node.attributes.get_ints("output_shape", [])):
         spatial = len(along_channels) - 1
         is_valid = len(shape) in (spatial, spatial + 2) and min(shape[-spatial:]) > 0

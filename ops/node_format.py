@@ -19,6 +19,9 @@ MAX_NORMALISED = 16384
 MAX_HEAD_SIZE = 256
 """The same for a head of FusedAttention."""
 
+MAX_PHASES = 4096
+"""The most that FusedConvTranspose's strides may multiply to: each phase is compiled in."""
+
 View = tuple[int | None, ...]
 """How an op sees a stored tensor: for each axis it sees, the stored axis, or None for a new one.
 
@@ -65,11 +68,19 @@ class Config:
             present, default=Program.to_json, allow_nan=False, sort_keys=True, separators=(",", ":")
         )
 
+    def check_views(self, input_count: int, output_count: int) -> None:
+        for role, views, count in (
+            ("input", self.input_views, input_count),
+            ("output", self.output_views, output_count),
+        ):
+            for index in sorted(views.keys() - range(count)):
+                raise ValueError(f"there is a view for {role} {index}, of {count} {role}s")
+
     @classmethod
     def from_json(cls, text: str) -> Config:
         """Parse a saved config. Programs stay lists until the op's signature names them."""
         try:
-            fields = json.loads(text)
+            fields = json.loads(text, parse_int=_parse_integer)
             version = fields["version"]
             if version == FORMAT_VERSION:
                 return cls(
@@ -83,6 +94,12 @@ class Config:
             f"the node has format version {version!r} and this ort-triton reads version "
             f"{FORMAT_VERSION}: upgrade ort-triton, or rewrite the original model again"
         )
+
+
+def _parse_integer(text: str) -> int:
+    if len(text) > 20 or not -(2**63) <= int(text) < 2**63:
+        raise ValueError("an integer needs more than 64 bits")
+    return int(text)
 
 
 def _parse_views(views: Mapping[str, Sequence[int | None]]) -> dict[int, View]:

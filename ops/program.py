@@ -13,6 +13,9 @@ from .formulas import FORMULAS, Expr, constant
 MAX_STEPS = 64
 """Compile time grows with a program's length, so longer chains become several nodes."""
 
+MAX_ARGUMENTS = 64
+"""The same for one step, such as a Sum."""
+
 ANCHOR = "anchor"
 """Names the anchor's result. `input3` names a node input and `step0` an earlier step's result."""
 
@@ -41,6 +44,11 @@ class Step:
         """Expand the step into primitives. Raises ValueError if no formula can express it."""
         if self.op not in FORMULAS:
             raise ValueError(f"{self.op!r} is not an elementwise op that can be fused")
+        if len(self.args) > MAX_ARGUMENTS:
+            raise ValueError(f"{self.op} has {len(self.args)} inputs, more than {MAX_ARGUMENTS}")
+        for name, default in (FORMULAS[self.op].__kwdefaults__ or {}).items():
+            if isinstance(self.attributes.get(name), str) and not isinstance(default, str):
+                raise ValueError(f"attribute {name!r} of {self.op} must be a number")
         try:
             args = [values[a] if isinstance(a, str) else constant(float(a)) for a in self.args]
             return FORMULAS[self.op](*args, **self.attributes)
@@ -67,7 +75,7 @@ class Program:
     def inputs(self) -> tuple[int, ...]:
         """The node inputs that the program reads, in order."""
         names = {arg for step in self.steps for arg in step.args if isinstance(arg, str)}
-        matches = (re.fullmatch(r"input(\d+)", name) for name in names)
+        matches = (re.fullmatch(r"input(0|[1-9][0-9]{0,8})", name) for name in names)
         return tuple(sorted(int(match[1]) for match in matches if match))
 
     def lower(self, anchored: bool) -> tuple[Instruction, ...]:

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from .node_format import MAX_PHASES
 from .sizes import ceil_div
 from .tensor import Tensor
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+_MAX_MARGIN = 2**29
+"""Bounds pads and a window's reach, so that positions outside the input still fit 32 bits."""
+_MAX_IDLE_TAPS = 2**24
+"""A pool visits taps outside its input too, so a far larger window would hang the GPU."""
 
 
 class Window(NamedTuple):
@@ -71,6 +78,8 @@ def slide(
         if positions < 0 or (slack < 0 and ceil_mode is None):
             raise ValueError(f"a window of {window.reach} does not fit an input of size {size}")
         windows.append(window._replace(positions=positions))
+    if ceil_mode is not None and math.prod(kernel_shape) > math.prod(sizes) + _MAX_IDLE_TAPS:
+        raise ValueError(f"attribute 'kernel_shape' {list(kernel_shape)} dwarfs the input")
     return tuple(windows)
 
 
@@ -102,6 +111,8 @@ def slide_transposed(
         if size < 0:
             raise ValueError(f"attribute 'pads' {pads} leaves no output")
         windows.append(window._replace(size=size, positions=sizes[axis]))
+    if math.prod(strides or ()) > MAX_PHASES:
+        raise ValueError(f"attribute 'strides' must multiply to at most {MAX_PHASES}")
     return tuple(windows)
 
 
@@ -122,10 +133,15 @@ def _unplaced(
     strides = _per_axis("strides", strides, rank, least=1)
     dilations = _per_axis("dilations", dilations, rank, least=1)
     pads = _per_axis("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, least=0)
-    return [
+    windows = [
         Window(sizes[axis], 0, taps[axis], strides[axis], dilations[axis], *pads[axis::rank])
         for axis in range(rank)
     ]
+    if max(pads) > _MAX_MARGIN:
+        raise ValueError(f"attribute 'pads' must not exceed {_MAX_MARGIN}")
+    if any(window.reach > max(window.size, _MAX_MARGIN) for window in windows):
+        raise ValueError(f"attribute 'dilations' makes a window wider than {_MAX_MARGIN}")
+    return windows
 
 
 def _padded(window: Window, total: int, extra_at_end: bool) -> Window:

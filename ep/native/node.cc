@@ -105,7 +105,7 @@ void Node::compute(ort::KernelContext* context) {
   std::shared_ptr<const Plan> plan = plan_for(signature);
   ort::Value* output = nullptr;
   for (size_t i = 0; i < outputs.size(); ++i) {
-    const std::vector<int64_t>& shape = plan->output_shapes().at(i);
+    const std::vector<int64_t>& shape = plan->output_shapes()[i];
     ort::check(ort::KernelContext_GetOutput(context, i, shape.data(), shape.size(), &output));
     if (!output) throw std::runtime_error("output " + std::to_string(i) + " is missing");
     outputs[i] = data_of(output);
@@ -135,6 +135,9 @@ std::shared_ptr<const Plan> Node::plan_for(const Signature& signature) {
   }
   const std::string message = bundle_ ? look_up(signature) : ask_python(signature);
   const auto plan = std::make_shared<const Plan>(message, description_.interface.inputs.size());
+  if (plan->output_shapes().size() != description_.interface.output_elements.size()) {
+    throw std::runtime_error("the plan and the node differ in their number of outputs");
+  }
 
   const std::lock_guard lock(mutex_);
   if (plans_.size() >= kMaxPlansPerNode) {

@@ -21,6 +21,7 @@ REASONS = [
     ("(float[2,2] x) => (float[2,2] y) { u = other.Op(x) y = MatMul(u, x) }", "type is unknown"),
     (IMAGE + "{ y = Conv<strides=[0,1]>(x, w) }", "strides=[0, 1] is invalid"),
     (IMAGE + "{ y = Conv<pads=[1,1]>(x, w) }", "pads=[1, 1] is invalid"),
+    (IMAGE + "{ y = ConvTranspose<strides=[100,100]>(x, w) }", "multiply to more than 4096"),
     (IMAGE + "{ y = Conv<group=0>(x, w) }", "group=0 is invalid"),
     (IMAGE + '{ y = Conv<auto_pad="SAME">(x, w) }', "auto_pad='SAME' is invalid"),
     (IMAGE + '{ y = Conv<auto_pad="VALID", pads=[1,1,1,1]>(x, w) }', "both auto_pad and pads"),

@@ -40,6 +40,9 @@ def call(op, shapes=None, dtype=torch.float32, **attributes):
         ("FusedConv", "stride", [1, 1]),
         ("FusedConv", "dilations", [1, -1]),
         ("FusedConv", "pads", [0, 0, -1, 0]),
+        ("FusedConv", "pads", [2**31 - 1, 0, 0, 0]),
+        ("FusedConv", "dilations", [2**30, 1]),
+        ("FusedConvTranspose", "strides", [2**16, 2**16]),
         ("FusedConv", "auto_pad", "SAME"),
         ("FusedConv", "group", 0),
         ("FusedConv", "group", 2),
@@ -78,6 +81,8 @@ def test_an_invalid_attribute_is_named(op, name, value):
         ([step("Relu", "step3")], "'step3', which is not defined"),
         ([step("Relu", "input5")], "reads input 5"),
         ([step("Gelu", "input0", approximate="fast")], "approximate"),
+        ([step("Sum", *["input0"] * 2000)], "2000 inputs, more than 64"),
+        ([step("Elu", "input0", alpha="1")], "'alpha' of Elu must be a number"),
         ([], "no steps"),
         ("Relu", "a program is a list"),
     ],
@@ -105,6 +110,11 @@ def test_an_invalid_program(tail, message):
 def test_shapes_that_do_not_fit(op, shapes, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         call(op, shapes)
+
+
+def test_a_pool_that_would_take_years_is_refused():
+    with pytest.raises(ValueError, match="dwarfs the input"):
+        call("FusedPool", kernel_shape=[2**28] * 2, strides=[2**28] * 2)
 
 
 @pytest.mark.parametrize("op", VALID)
