@@ -28,7 +28,7 @@ MAX_GROWTH = 2**26
 MAX_GENERATED_WEIGHTS = 2**30
 """Bytes that folding may add to a model: by one node, in all, and as weights of Conv and Gemm."""
 
-_NEVER_FOLDED = {
+NEVER_FOLDED = {
     *("Bernoulli", "Dropout", "Multinomial"),
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
     # Runtimes recognise a quantized model by these.
@@ -64,6 +64,15 @@ class ConstantFolder:
         return True
 
 
+def evaluate(value: ir.Value) -> np.ndarray | None:
+    """The data of a node's only output, if its inputs are constant and it is small."""
+    node = value.producer()
+    if node is None or not _is_foldable(node) or _bytes(value) > MAX_GROWTH_PER_NODE:
+        return None
+    arrays = _evaluate(node)
+    return arrays[0] if arrays else None
+
+
 def _known_elements(node: ir.Node) -> list[np.ndarray] | None:
     elements = elements_of(node.outputs[0]) if len(node.outputs) == 1 else None
     if elements is None or not elements.size or static(elements.flat) is None:
@@ -74,7 +83,7 @@ def _known_elements(node: ir.Node) -> list[np.ndarray] | None:
 def _is_foldable(node: ir.Node) -> bool:
     return (
         node.domain == ""
-        and node.op_type not in _NEVER_FOLDED
+        and node.op_type not in NEVER_FOLDED
         and all(constant_of(value) is not None for value in node.inputs if value)
         and all(static(dims_of(value)) is not None for value in node.outputs)
         and all(

@@ -65,6 +65,16 @@ def quotient(dividend: Dim, divisor: Dim) -> Dim:
     return symbol(dividend, "//", divisor)
 
 
+def cancel(left: Dim, right: Dim, is_positive: bool) -> tuple[str, Dim] | None:
+    """Solve left = right for a symbol on the left. Only positive symbols can be cancelled."""
+    (number, symbols), (other_number, other_symbols) = _factors(left), _factors(right)
+    common = symbols & other_symbols
+    unknowns = list((symbols - common).elements())
+    if len(unknowns) != 1 or (common and not is_positive) or other_number % number:
+        return None
+    return unknowns[0], _from_factors(other_number // number, other_symbols - common)
+
+
 def total(dims: Sequence[Dim]) -> Dim:
     terms = [dim for dim in dims if dim != 0]
     if (numbers := static(terms)) is not None:
@@ -75,6 +85,11 @@ def total(dims: Sequence[Dim]) -> Dim:
 def broadcast(*shapes: Dims) -> Dims:
     columns = zip_longest(*map(reversed, shapes), fillvalue=1)
     return tuple(reduce(_broadcast_pair, column) for column in columns)[::-1]
+
+
+def alternatives(dim: Dim) -> list[Dim]:
+    """The dims that were broadcast together to give this one."""
+    return [dim] if isinstance(dim, int) or "*" in dim else [*dim.split("|")]
 
 
 def _broadcast_pair(left: Dim, right: Dim) -> Dim:

@@ -24,8 +24,7 @@ def is_step(node: ir.Node) -> bool:
         return False
     result = node.outputs[0].dtype
     tensors = tensor_inputs(node)
-    from_integer = node.op_type == "Cast" and result in FLOATS
-    allowed = _PROGRAM_TYPES + _INTEGERS * from_integer
+    allowed = _PROGRAM_TYPES + _INTEGERS * (node.op_type == "Cast")
     if result not in _PROGRAM_TYPES or not tensors:
         return False
     if any(v.dtype not in allowed or not isinstance(v.type, ir.TensorType) for v in tensors):

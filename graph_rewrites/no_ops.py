@@ -1,8 +1,8 @@
-"""Recognise and remove the nodes that return their first input unchanged."""
+"""Recognise and remove the nodes that return an input unchanged."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -17,15 +17,53 @@ from .values import (
     input_of,
     insert_node,
     integers_of,
+    is_op,
     is_read,
     replace_node,
+    sole_reader,
 )
+
+_NEUTRAL = {"Add": 0, "And": True, "Div": 1, "Mul": 1, "Or": False}
 
 
 def remove_no_op(node: ir.Node) -> bool:
     check = _IS_NO_OP.get(node.op_type) if node.domain == "" else None
     source = input_of(node, 0)
+    if node.domain == "" and node.op_type in (*_NEUTRAL, "Where"):
+        source = passed_through(node.op_type, node.inputs, _ignores_sign_of_zero(node))
+        return bool(source and _has_shape_of(node, source) and bypass(node, source))
     return bool(check and source and check(node) and bypass(node, source))
+
+
+def passed_through(
+    op_type: str, inputs: Sequence[ir.Value | None], signless_zero: bool = False
+) -> ir.Value | None:
+    """The input that an elementwise op only broadcasts, as x in `x * 1` and `x and True`."""
+    scalars = [_scalar(value) for value in inputs]
+    if op_type == "Where":
+        return None if scalars[0] is None else inputs[1 if scalars[0] else 2]
+    if op_type not in _NEUTRAL or len(inputs) != 2:
+        return None
+    for kept in (0,) if op_type == "Div" else (0, 1):
+        scalar = scalars[1 - kept]
+        if scalar is not None and scalar == _NEUTRAL[op_type]:
+            is_exact = op_type != "Add" or scalar.dtype.kind in "iu"  # -0.0 + 0.0 is 0.0.
+            return inputs[kept] if is_exact or signless_zero else None
+    return None
+
+
+def _scalar(value: ir.Value | None) -> np.ndarray | None:
+    is_single = value and value.const_value is not None and value.const_value.size == 1
+    return constant_of(value) if is_single else None
+
+
+def _ignores_sign_of_zero(node: ir.Node) -> bool:
+    return is_op(sole_reader(node.outputs[0]), "Softmax")
+
+
+def _has_shape_of(node: ir.Node, source: ir.Value | None) -> bool:
+    dims = dims_of(source)
+    return dims is not None and dims == dims_of(node.outputs[0])
 
 
 def bypass(node: ir.Node, source: ir.Value) -> bool:
@@ -48,8 +86,7 @@ def bypass(node: ir.Node, source: ir.Value) -> bool:
 
 
 def _keeps_shape(node: ir.Node) -> bool:
-    dims = dims_of(node.inputs[0])
-    return dims is not None and dims == dims_of(node.outputs[0])
+    return _has_shape_of(node, node.inputs[0])
 
 
 def _keeps_type(node: ir.Node) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from .broadcasts import narrow_broadcasts
 from .canonical_form import (
     freeze_initializers,
     inline_functions,
@@ -45,6 +46,8 @@ def passes(precision: str | None = None, initializers_as_constants: bool = False
         set_declared_shapes_aside,
         simplify,
         move_shape_readers,
+        remove_dead_code,
+        narrow_broadcasts,
         remove_dead_code,  # The passes below count readers.
         unflatten_gemms,  # Before its Reshapes are merged with their neighbours.
         merge_reshapes,

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from ..ops.node_format import DOMAIN
 from .dims import dims_of, is_negative, symbol
+from .equal_dims import EqualDims
 from .shape_arithmetic import Element, track_elements
 from .shape_rules import SHAPE_RULES
-from .values import constant_of, nested_nodes
+from .values import constant_of, insert_node, nested_nodes
 
 _MAX_DATA_SIZE = 1024  # Inference reads axes, pads and splits, never weights.
 
@@ -35,7 +37,8 @@ def schema_of(node: ir.Node) -> onnx.defs.OpSchema | None:
 
 def infer_node(node: ir.Node) -> None:
     """Set the types and shapes of a node's outputs from those of its inputs."""
-    types = _ask_onnx(node)
+    assert node.graph is not None
+    types, equal = _ask_onnx(node), EqualDims.of(node.graph)
     rule = SHAPE_RULES.get(node.op_type) if types and node.domain == "" else None
     for output in node.outputs:
         shape = None
@@ -45,17 +48,29 @@ def infer_node(node: ir.Node) -> None:
         elif node.domain == DOMAIN and output.shape is not None:
             # Nothing else describes these ops. Editing a model's sizes leaves their ranks right.
             shape = [None] * len(output.shape)
-        _set_shape(output, rule(node, shape) if rule else shape)
+        _set_shape(output, rule(node, shape) if rule else shape, equal)
     if types:
         track_elements(node)
+        equal.learn_from(node)
 
 
-def _set_shape(value: ir.Value, shape: Sequence[Element] | None) -> None:
+def insert_inferred(
+    before: ir.Node, op_type: str, inputs: Sequence[ir.Value], **attributes: Any
+) -> ir.Value:
+    """Add a standard node to the main graph and return its output, with its type and shape."""
+    output = insert_node(before, op_type, inputs, op_type.lower(), **attributes)
+    node = output.producer()
+    assert node is not None
+    infer_node(node)
+    return output
+
+
+def _set_shape(value: ir.Value, shape: Sequence[Element] | None, equal: EqualDims) -> None:
     if shape is None or not isinstance(value.type, ir.TensorType):
         value.shape = None
         return
     value.shape = ir.Shape(
-        symbol(value.name, axis) if dim is None or is_negative(dim) else dim
+        equal.simplest(symbol(value.name, axis) if dim is None or is_negative(dim) else dim)
         for axis, dim in enumerate(shape)
     )
 

@@ -12,22 +12,29 @@ import onnx_ir as ir
 from .dims import Dim, Dims, dims_of
 from .report import Report
 from .shape_arithmetic import shape_window
-from .values import WEIGHTED, add_constant, insert_node, is_op, replace_node
+from .values import RESHAPES, WEIGHTED, add_constant, insert_node, is_op, replace_node
 
 
 def move_shape_readers(model: ir.Model, report: Report) -> None:
-    """Rebuild each Shape of a float intermediate from the first stored tensors with its dims."""
+    """Rebuild each Shape of an intermediate from the first stored tensors with its dims."""
     origins = _Origins(model.graph)
     for node in model.graph:
         for value in node.inputs if is_op(node, *WEIGHTED) else ():
             origins.offer(value)
+        if is_op(node, *RESHAPES) and node.inputs[0] and node.inputs[0].is_graph_input():
+            origins.offer(node.outputs[0])
         if not is_op(node, "Shape") or (source := node.inputs[0]) is None:
             continue
         dims = (dims_of(source) or ())[shape_window(node)]
-        is_activation = source.producer() and source.dtype and source.dtype.is_floating_point()
-        if is_activation and dims and origins.can_replace(source, dims):
+        if _is_computed_on_device(source) and dims and origins.can_replace(source, dims):
             replace_node(node, origins.assemble(dims, node))
             report.simplified["Shape moved to an earlier tensor"] += 1
+
+
+def _is_computed_on_device(value: ir.Value) -> bool:
+    """An activation, or a grid of indices that may be needed for nothing but its shape."""
+    is_float = value.dtype is not None and value.dtype.is_floating_point()
+    return value.producer() is not None and (is_float or len(dims_of(value) or ()) > 1)
 
 
 class _Origins:

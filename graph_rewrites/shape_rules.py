@@ -176,13 +176,13 @@ def _pads_itself(node: ir.Node) -> bool:
     return attribute_of(node, "auto_pad") in ("SAME_UPPER", "SAME_LOWER")
 
 
-_BROADCASTING = (
+BROADCASTING = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sum", "Mean", "Where"),
     *("And", "Or", "Xor", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
 )
 
 SHAPE_RULES: dict[str, Callable[[ir.Node, Shape], Shape]] = {
-    **dict.fromkeys(_BROADCASTING, _broadcasting),
+    **dict.fromkeys(BROADCASTING, _broadcasting),
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     **dict.fromkeys(("Conv", "ConvTranspose"), _convolution),
     **dict.fromkeys(("Resize", "Upsample"), _resize),

@@ -8,21 +8,28 @@ import numpy as np
 import onnx_ir as ir
 
 from .constant_folding import ConstantFolder
+from .equal_dims import EqualDims
 from .no_ops import remove_no_op
+from .repeats import RepeatRemover
 from .report import Report
 from .reshapes import make_target_constant
 from .shape_inference import infer_node
 from .strided_gathers import remove_strided_copy
 from .values import (
     HALVES,
+    RESHAPES,
     add_constant,
     attribute_of,
     constant_of,
     discard_unread,
+    input_of,
     is_op,
     remove_node,
     replace_with_constants,
+    unique_name,
 )
+
+_MAX_SWEEPS = 4
 
 
 def simplify(model: ir.Model, report: Report) -> None:
@@ -30,17 +37,28 @@ def simplify(model: ir.Model, report: Report) -> None:
 
     Afterwards its values have the types and shapes that `shape_inference` describes.
     """
+    equal_dims = EqualDims.of(model.graph)
+    for _ in range(_MAX_SWEEPS):
+        known = len(equal_dims)
+        _sweep(model, report)
+        if len(equal_dims) == known:
+            break
+
+
+def _sweep(model: ir.Model, report: Report) -> None:
     rules: dict[str, Callable[[ir.Node], bool]] = {
         "no-op removed": remove_no_op,
         "strided copy removed": remove_strided_copy,
         "constant folded": ConstantFolder(model),
         "Reshape target made constant": make_target_constant,
         "If on a constant replaced by its branch": _inline_branch,
+        "repeated node removed": RepeatRemover(),
     }
     for node in model.graph:
         if _lift_constant(node):
             continue
         _skip_widening(node)
+        _delay_mask_cast(node)
         _make_bounds_scalar(node)
         infer_node(node)
         if applied := next((name for name, rule in rules.items() if rule(node)), None):
@@ -69,6 +87,24 @@ def _skip_widening(node: ir.Node) -> None:
     if narrow and narrow.dtype in HALVES and narrow.dtype == attribute_of(node, "to"):
         node.replace_input_with(0, narrow)
         discard_unread(wide)
+
+
+def _delay_mask_cast(node: ir.Node) -> None:
+    """Cast an integer mask to bool after it is rearranged, where the Cast can be fused."""
+    mask = input_of(node, 0) if is_op(node, *RESHAPES, "Gather", "GatherND", "Shape") else None
+    cast = mask.producer() if mask and mask.dtype == ir.DataType.BOOL else None
+    source = cast.inputs[0] if cast and is_op(cast, "Cast") else None
+    if node.graph is None or source is None or source.dtype != ir.DataType.INT64:
+        return
+    node.replace_input_with(0, source)
+    discard_unread(mask)
+    if node.op_type != "Shape":
+        moved = node.outputs[0]
+        result = ir.Value(name=moved.name, type=ir.TensorType(ir.DataType.BOOL))
+        moved.replace_all_uses_with(result, replace_graph_outputs=True)
+        moved.name, moved.type = unique_name(node.graph, f"{moved.name}_int64"), source.type
+        later = ir.node("Cast", [moved], {"to": int(ir.DataType.BOOL)}, outputs=[result])
+        node.graph.insert_after(node, later)
 
 
 def _make_bounds_scalar(node: ir.Node) -> None:

@@ -55,9 +55,10 @@ def test_folding_does_not_blow_the_model_up(call):
 
 def test_many_small_expansions_share_one_budget(monkeypatch):
     monkeypatch.setattr(constant_folding, "MAX_GROWTH", 10_000)
-    fills = " ".join(f"c{i} = ConstantOfShape(shape)" for i in range(5))
+    fills = " ".join(f"c{i} = Range(start{i}, stop{i}, one)" for i in range(5))
+    bounds = {f"start{i}": float(i) for i in range(5)} | {f"stop{i}": i + 1e3 for i in range(5)}
     text = f"(float[1000] x) => (y) {{ {fills}  y = Sum(x, c0, c1, c2, c3, c4) }}"
-    check_normalised(parse_model(text, shape=ints(1000)), "ConstantOfShape " * 3 + "Sum")
+    check_normalised(parse_model(text, one=1.0, **bounds), "Range " * 3 + "Sum")
 
 
 def test_a_large_shared_weight_is_not_copied():

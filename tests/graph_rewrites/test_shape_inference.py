@@ -118,7 +118,7 @@ def test_shape_of_an_activation_is_read_from_the_input():
         p = MatMul(x, w)  g = Tanh(p)  shape = Shape(g)  y = Neg(g)
     }"""
     model = parse_model(text, w=(4, 6))
-    ops = "MatMul Tanh Shape Gather Shape Gather Concat Neg"
+    ops = "MatMul Tanh Shape Gather Gather Concat Neg"
     nodes = check_normalised(model, ops, [random_feed(model, B=2, S=3)]).model.graph.node
     assert {node.input[0] for node in nodes if node.op_type == "Shape"} == {"x"}
 
