@@ -15,6 +15,7 @@ from ..ops.program import ANCHOR, Step, input_name, step_name
 from .description import FLOATS, Operand, Operation, Source, stored_name
 from .pad_folding import same_padding
 from .shape_inference import schema_of
+from .stand_ins import is_stand_in
 from .values import input_of, integers_of, is_read
 from .views import rank_of
 
@@ -279,7 +280,8 @@ def _reduce(kind: str) -> Callable[[ir.Node], Anchor]:
 
 
 def _layer_norm(node: ir.Node) -> Anchor:
-    anchor = _start("FusedLayerNorm", node, 3 if input_of(node, 2) else 2, FLOATS)
+    count = 1 if is_stand_in(node) else 3 if input_of(node, 2) else 2
+    anchor = _start("FusedLayerNorm", node, count, FLOATS)
     _require(not any(map(is_read, node.outputs[1:])), "its statistics are used")
     _require(node.attributes.get_int("stash_type", 1) == 1, "it does not compute in float32")
     x, *affine = (operand.value.shape for operand in anchor.operands)
@@ -291,6 +293,8 @@ def _layer_norm(node: ir.Node) -> Anchor:
     _require(is_short, f"its rows may be longer than {MAX_NORMALISED}")
     _require(all(shape == sizes for shape in affine), "its scale or bias is not shaped as a row")
     anchor.attributes = {"axis": axis, "epsilon": node.attributes.get_float("epsilon", 1e-5)}
+    if node.op_type == "RMSNormalization":
+        anchor.attributes["centred"] = False
     for index, op in enumerate(("Mul", "Add")[: len(affine)], start=1):
         anchor.steps.append(Step(op, (anchor.result, input_name(index))))
     return anchor
@@ -308,6 +312,7 @@ ANCHORS: dict[str, Callable[[ir.Node], Anchor]] = {
     "MatMul": _matmul,
     "MatMulInteger": _matmul_integer,
     "MaxPool": _pool("max"),
+    "RMSNormalization": _layer_norm,
     "ReduceMax": _reduce("max"),
     "ReduceMean": _reduce("mean"),
     "ReduceSum": _reduce("sum"),
@@ -316,6 +321,8 @@ ANCHORS: dict[str, Callable[[ir.Node], Anchor]] = {
 
 def anchor_for(node: ir.Node) -> Anchor:
     """Describe a node whose type is in `ANCHORS`. Raises Refusal."""
+    if is_stand_in(node):
+        return ANCHORS[node.op_type](node)
     schema = schema_of(node)
     if schema is None:
         raise Refusal("the model's opset does not have it")

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ..ops.formulas import FORMULAS, Expr
 from ..ops.program import Argument, Step
 from .description import FLOATS, Operation, Source, given_inputs, standard_op
+from .stand_ins import TYPE_ATTRIBUTES, is_stand_in
 from .values import constant_of, input_of
 from .views import rank_of
 
@@ -58,6 +59,8 @@ def translate(
     sources = tuple(map(source, node.inputs))
     operation = Operation(result, node.op_type, sources, tuple(node.attributes.values()))
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    for name in TYPE_ATTRIBUTES if is_stand_in(node) else ():
+        del attributes[name]
     args = [_argument(arg) for arg in sources if arg is not None]
     if node.op_type == "Clip":
         assert node.outputs[0].dtype is not None

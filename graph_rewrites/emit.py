@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ..ops.node_format import CONFIG_ATTRIBUTE, DOMAIN, FORMAT_VERSION, Config, View
 from ..ops.program import input_name
 from .description import Fusion, Fusions, Source, stored_name
+from .stand_ins import spell_out
 from .views import inverse, is_identity
 
 _IR_VERSION_WITH_OVERLOADS = 10
@@ -71,7 +72,7 @@ class _Body:
         for index, (value, view) in enumerate(zip(inputs, fusion.input_views, strict=True)):
             self.values[stored_name(index)] = value
             self.unseen[input_name(index)] = value, view or ()
-        for operation in fusion.body:
+        for operation in spell_out(fusion.body, self.opset):
             args = [self.read(arg) for arg in operation.args]
             result = self.add(operation.op_type, args, operation.attributes)
             self.values[operation.result] = result

@@ -20,6 +20,7 @@ from .canonical_form import (
 )
 from .capture import note_capture_obstacle
 from .channel_affines import fold_channel_affines
+from .composites import collapse_composites
 from .declared_shapes import restore_declared_shapes, set_declared_shapes_aside
 from .fusion import fuse
 from .model_files import ModelSource, load_model
@@ -56,6 +57,7 @@ def passes(precision: str | None = None, initializers_as_constants: bool = False
         simplify,  # Gives the new values their types and shapes.
         *([convert_to_fp16, remove_dead_code, simplify] if precision else []),
         remove_dead_code,
+        collapse_composites,
         fuse,
         restore_declared_shapes,
         note_capture_obstacle,

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ..ops.formulas import FORMULAS
 from .anchors import Refusal, reduced_axes
 from .description import given_inputs, standard_op
+from .stand_ins import is_stand_in
 from .values import sole_reader
 from .views import rank_of
 
@@ -31,11 +32,17 @@ _LONGEST_DETOUR = 5
 
 def reserved_nodes(graph: ir.Graph) -> dict[ir.Node, str]:
     """Each node that no custom node may absorb, with the reason."""
+    reason = "it is part of a last-axis normalisation that has no kernel, and is left whole"
+    found = unfusable_nodes(graph) | dict.fromkeys(_normalisations(graph), reason)
+    return {node: reason for node, reason in found.items() if not is_stand_in(node)}
+
+
+def unfusable_nodes(graph: ir.Graph) -> dict[ir.Node, str]:
+    """Those that must stay standard nodes, whatever kernels there are."""
     finders = {
         "it reads a size, which ONNX Runtime keeps on the CPU": _from_shapes,
         "it computes a size, which ONNX Runtime needs on the CPU": _for_sizes,
         "it is part of a QuantizeLinear/DequantizeLinear pattern": _quantized,
-        "it is part of a last-axis normalisation, which is left whole": _normalisations,
     }
     return {node: reason for reason, find in finders.items() for node in find(graph)}
 
@@ -90,7 +97,7 @@ def _quantized(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 def _normalisations(graph: ir.Graph) -> Iterator[ir.Node]:
-    """Decomposed LayerNorm, RMSNorm and Softmax: a reduction that is applied to its own source."""
+    """A reduction applied to its own source: a spelled-out Softmax, or an unfused norm."""
     for node in graph:
         if not _reduces_last_axis(node):
             continue

@@ -54,10 +54,11 @@ def test_each_anchor_left_alone_has_a_reason(text, reason):
 
 
 NORMALISATIONS = {
-    "LayerNorm": """m = ReduceMean(x, last)  d = Sub(x, m)  q = Pow(d, two)  v = ReduceMean(q, last)
-        e = Add(v, eps)  s = Sqrt(e)  n = Div(d, s)  k = Mul(n, g)  y = Add(k, b)""",
-    "RMSNorm": """q = Pow(x, two)  v = ReduceMean(q, last)  e = Add(v, eps)  s = Sqrt(e)
-        r = Reciprocal(s)  n = Mul(x, r)  y = Mul(g, n)""",
+    "epsilon outside the root": """m = ReduceMean(x, last)  d = Sub(x, m)  q = Pow(d, two)
+        v = ReduceMean(q, last)  s = Sqrt(v)  e = Add(s, eps)  n = Div(d, e)
+        k = Mul(n, g)  y = Add(k, b)""",
+    "no root": """q = Pow(x, two)  v = ReduceMean(q, last)  e = Add(v, eps)
+        r = Reciprocal(e)  n = Mul(x, r)  y = Mul(g, n)""",
     "Softmax": """m = ReduceMax(x, last)  d = Sub(x, m)  e = Exp(d)  s = ReduceSum(e, last)
         y = Div(e, s)""",
 }

@@ -1,6 +1,7 @@
 """Run the rewriter without fusion, so that a test sees the standard nodes that its pass made."""
 
 from ort_triton.graph_rewrites import Report, RewriteResult, load_model
+from ort_triton.graph_rewrites.composites import collapse_composites
 from ort_triton.graph_rewrites.fusion import fuse
 from ort_triton.graph_rewrites.pipeline import passes
 from ort_triton.graph_rewrites.saving import to_proto
@@ -11,7 +12,7 @@ from .graphs import assert_equivalent
 def normalise(source, **options):
     model, report = load_model(source), Report()
     for run_pass in passes(**options):
-        if run_pass is not fuse:
+        if run_pass not in (collapse_composites, fuse):
             run_pass(model, report)
     return RewriteResult(to_proto(model), report)
 

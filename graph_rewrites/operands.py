@@ -1,0 +1,54 @@
+"""Look at what a value is computed from, ignoring the float Casts that exporters put in between."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from .rounding import rounded
+from .values import FLOATS, constant_of, is_op
+
+
+def uncast(value: ir.Value) -> ir.Value:
+    while (cast := value.producer()) and is_op(cast, "Cast") and value.dtype in FLOATS:
+        source = cast.inputs[0]
+        if source is None or source.dtype not in FLOATS:
+            break
+        value = source
+    return value
+
+
+def operands(value: ir.Value, *op_types: str) -> list[ir.Value]:
+    """The inputs of the node that makes a value, or none if it is another op."""
+    node = uncast(value).producer()
+    return [v for v in node.inputs if v is not None] if node and is_op(node, *op_types) else []
+
+
+def either_order(value: ir.Value, op_type: str) -> list[tuple[ir.Value, ir.Value]]:
+    pair = operands(value, op_type)
+    return [(pair[0], pair[1]), (pair[1], pair[0])] if len(pair) == 2 else []
+
+
+def number_of(value: ir.Value) -> float | None:
+    """The one element of a constant, if it is finite."""
+    array = constant_of(value) if value.const_value and value.const_value.size == 1 else None
+    if (
+        array is None
+        or array.dtype.kind in "OSUc"
+        or not np.isfinite(number := float(array.item()))
+    ):
+        return None
+    return number
+
+
+def is_rounded(number: float | None, exact: float, dtype: ir.DataType | None) -> bool:
+    """Whether a constant is what the type makes of the exact number."""
+    if dtype is None or dtype not in FLOATS:
+        return number == exact
+    return number == float(rounded(np.array(exact), dtype.numpy()))
+
+
+def base_of(value: ir.Value, exponent: float) -> ir.Value | None:
+    """The x of Pow(x, exponent)."""
+    pair = operands(value, "Pow")
+    return pair[0] if len(pair) == 2 and number_of(pair[1]) == exponent else None
