@@ -9,11 +9,10 @@ from collections.abc import Iterator
 
 from ..ops.plan import Plan
 from ..ops.registry import Call, registered_ops
-from . import compiler, executable, wire
+from . import planning, wire
 from .choices import best_plan
 from .devices import Mode, execution_mode
 from .library import native_library
-from .lookahead import predicted_plans
 from .nodes import Node, names_to_read
 
 _ON_CUDA, _IN_INTERPRETER, _NOWHERE = range(3)
@@ -52,6 +51,7 @@ def listing(mode: Mode) -> bytes:
 
 def _check_node(details: wire.Reader) -> bytes:
     node, executor = _read_node(details.blob()), details.word()
+    planning.forget_plans()  # A new session must see newer tuning results.
     if executor == _NOWHERE:
         raise RuntimeError(
             "ONNX Runtime placed this node on the CPU, where Triton kernels cannot run. Either "
@@ -67,14 +67,10 @@ def _check_node(details: wire.Reader) -> bytes:
 
 def _plan(details: wire.Reader) -> bytes:
     node, signature, session = _read_node(details.blob()), details.words(), details.word()
-    call = node.call_for(signature)
-    plan = best_plan(call)
+    message = planning.encoded_plan(node, signature, _nodes_of(session))
     for recording in recordings:
-        recording.append((node.name, call))
-    if not all(map(compiler.cached, executable.variants_of(plan))):
-        plans = [plan, *predicted_plans(node, call, _nodes_of(session))]
-        compiler.compile_ahead(v for each in plans for v in executable.variants_of(each))
-    return executable.encode(plan)[0]
+        recording.append((node.name, node.call_for(signature)))
+    return message
 
 
 def _nodes_of(session: int) -> Iterator[Node]:

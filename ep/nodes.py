@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -97,6 +98,15 @@ class Node:
         inputs = tuple(Declared.read(message) for _ in range(message.word()))
         outputs = tuple(Declared.read(message) for _ in range(message.word()))
         return cls(op, name, config, inputs, outputs)
+
+    @functools.cached_property
+    def layer(self) -> Hashable:
+        """Nodes with equal layers have equal plans for equal inputs."""
+        inputs = [
+            (x.constant, x.dtype, [dim if isinstance(dim, int) else None for dim in x.dims])
+            for x in self.inputs
+        ]
+        return id(self.op), repr((self.config, inputs, [y.dtype for y in self.outputs]))
 
     def call(self, shapes: Sequence[Shape], device: Device) -> Call:
         """The call for inputs of these shapes, with every tensor aligned."""

@@ -1,0 +1,40 @@
+"""Makes the plan that a node asks for: once for identical layers, and compiling ahead."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Iterable, Sequence
+
+from . import compiler, executable
+from .choices import best_plan
+from .lookahead import predicted_plans
+from .nodes import Node
+
+MAX_SHARED = 64
+"""Each node keeps its own plans, so these need to last for only one run."""
+
+_shared: dict[Hashable, bytes] = {}
+_sharing = threading.Lock()
+
+
+def encoded_plan(node: Node, signature: Sequence[int], session: Iterable[Node]) -> bytes:
+    """`session` is read only if a kernel has to be compiled."""
+    key = node.layer, tuple(signature)
+    if message := _shared.get(key):
+        return message
+    call = node.call_for(signature)
+    plan = best_plan(call)
+    if not all(map(compiler.cached, executable.variants_of(plan))):
+        plans = [plan, *predicted_plans(node, call, session)]
+        compiler.compile_ahead(v for each in plans for v in executable.variants_of(each))
+    message, _ = executable.encode(plan)
+    with _sharing:
+        _shared[key] = message
+        if len(_shared) > MAX_SHARED:
+            del _shared[next(iter(_shared))]
+    return message
+
+
+def forget_plans() -> None:
+    with _sharing:
+        _shared.clear()
