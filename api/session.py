@@ -23,8 +23,8 @@ from .graph_rewrites import Report, load_model
 from .graph_rewrites.capture import capture_obstacle
 from .graph_rewrites.model_files import ModelSource
 from .graph_rewrites.new_nodes import ADDED
-from .graph_rewrites.pipeline import rewrite_loaded
-from .graph_rewrites.saving import needs_external_data
+from .graph_rewrites.pipeline import passes, run_passes
+from .graph_rewrites.saving import needs_external_data, save_model, to_bytes
 from .ops.node_format import CONFIG_ATTRIBUTE, DOMAIN
 from .ops.registry import find_op, registered_ops
 
@@ -91,13 +91,13 @@ class InferenceSession(ort.InferenceSession):
         model, source, self.report = load_model(path_or_bytes), path_or_bytes, None
         _check_custom_nodes(model, mode)
         if precision or initializers_as_constants or not _is_rewritten(model):
-            path = None
+            self.report = run_passes(model, passes(precision, initializers_as_constants))
             if needs_external_data(model):
                 self._folder = tempfile.TemporaryDirectory(prefix="ort-triton-")
-                path = Path(self._folder.name, "model.onnx")
-            result = rewrite_loaded(model, path, precision, initializers_as_constants)
-            source, self.report = path or result.model, result.report
-            del result
+                source = Path(self._folder.name, "model.onnx")
+                save_model(model, source)
+            else:
+                source = to_bytes(model)
         self._obstacle = capture_obstacle(model, _ORT_VERSION)
         self._unread = {value.name for value in model.graph.inputs if not value.uses()}
         self._wants_graphs = cuda_graph

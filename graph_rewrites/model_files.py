@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from .report import printable
 from .values import values_in
+from .wire_format import INLINE, without_weights
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -32,7 +33,7 @@ class _Unusable(Exception):
 
 
 def load_model(source: ModelSource) -> ir.Model:
-    """A topologically sorted model that shares nothing with `source`.
+    """A topologically sorted model that shares nothing changeable with `source`.
 
     External data is memory-mapped, and must lie in or below the model's folder.
     """
@@ -43,22 +44,27 @@ def load_model(source: ModelSource) -> ir.Model:
     else:
         raise TypeError(f"expected a path, bytes or a ModelProto, not {type(source).__name__}")
     try:
-        model = _deserialize(source if isinstance(source, onnx.ModelProto) else _parse(source))
-        _load_tensors(model, _DataFolder(path))
+        content = b"" if isinstance(source, onnx.ModelProto) else _read(source)
+        model = _deserialize(source if isinstance(source, onnx.ModelProto) else _parse(content))
+        _load_tensors(model, _DataFolder(path, content))
         _sort(model)
     except _Unusable as cause:
         raise ModelError(printable(f"{label}: {cause}")) from None
     return model
 
 
-def _parse(source: str | os.PathLike[str] | bytes) -> onnx.ModelProto:
+def _read(source: str | os.PathLike[str] | bytes) -> bytes:
     try:
         content = source if isinstance(source, bytes) else Path(source).read_bytes()
     except OSError as error:
         raise _Unusable(f"cannot be read: {error.strerror}") from None
     _check_not_placeholder(content, "it")
+    return content
+
+
+def _parse(content: bytes) -> onnx.ModelProto:
     try:
-        return onnx.ModelProto.FromString(content)
+        return onnx.ModelProto.FromString(without_weights(content))
     except DecodeError:
         raise _Unusable("it is truncated or not an ONNX model") from None
 
@@ -123,10 +129,11 @@ def _sort(model: ir.Model) -> None:
 
 
 class _DataFolder:
-    """The external data files beside a model."""
+    """The external data files beside a model, and the weights in its own file."""
 
-    def __init__(self, model_path: Path | None) -> None:
+    def __init__(self, model_path: Path | None, content: bytes) -> None:
         self._model_path = model_path
+        self._content = content
         self.files: dict[Path, mmap.mmap] = {}
 
     def read(self, tensor: ir.ExternalTensor) -> memoryview:
@@ -135,14 +142,16 @@ class _DataFolder:
             content = self._map(os.fspath(tensor.location), subject)
         except OSError as error:
             raise _Unusable(f"{subject} cannot be read: {error.strerror}") from None
+        if tensor.length and tensor.length != tensor.nbytes:
+            raise ValueError(f"its shape needs {tensor.nbytes} bytes, not {tensor.length}")
         start = tensor.offset or 0
         if not 0 <= start <= len(content) - tensor.nbytes:
             raise _Unusable(f"{subject} is too short to hold the tensor '{tensor.name}'")
-        if tensor.length and tensor.length != tensor.nbytes:
-            raise ValueError(f"its shape needs {tensor.nbytes} bytes, not {tensor.length}")
         return memoryview(content)[start : start + tensor.nbytes]
 
-    def _map(self, location: str, subject: str) -> mmap.mmap:
+    def _map(self, location: str, subject: str) -> mmap.mmap | bytes:
+        if location == INLINE:
+            return self._content
         if self._model_path is None:
             raise _Unusable(f"{subject} was not loaded; pass the model's path instead")
         path = Path(os.path.realpath(self._model_path.parent / location))

@@ -38,6 +38,8 @@ PRECISIONS = (None, "fp16")
 
 
 def passes(precision: str | None = None, initializers_as_constants: bool = False) -> list[Pass]:
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be None or 'fp16', not {precision!r}")
     return [
         *([freeze_initializers] if initializers_as_constants else []),
         settle_initializers,
@@ -90,28 +92,22 @@ def rewrite_model(
     Raises:
         ModelError: The model cannot be read, or the result cannot be written.
     """
-    return rewrite_loaded(load_model(model), output_path, precision, initializers_as_constants)
-
-
-def rewrite_loaded(
-    working: ir.Model,
-    output_path: str | os.PathLike[str] | None,
-    precision: str | None,
-    initializers_as_constants: bool,
-) -> RewriteResult:
-    """Rewrite the result of `load_model` in place. Afterwards it has its nodes, but no weights."""
-    if precision not in PRECISIONS:
-        raise ValueError(f"precision must be None or 'fp16', not {precision!r}")
+    pipeline = passes(precision, initializers_as_constants)
+    working = load_model(model)
     if output_path is not None:
         check_destination(working, Path(output_path))
-
-    report = Report(nodes_before=len(working.graph))
-    for run_pass in passes(precision, initializers_as_constants):
-        run_pass(working, report)
-    report.nodes_after = len(working.graph)
-
+    report = run_passes(working, pipeline)
     if output_path is not None:
         return RewriteResult(save_model(working, Path(output_path)), report)
     if needs_external_data(working):
         report.notes.append("The model is too large to serialize whole: give an output path.")
     return RewriteResult(to_proto(working), report)
+
+
+def run_passes(model: ir.Model, pipeline: list[Pass]) -> Report:
+    """Rewrite what `load_model` returned, in place."""
+    report = Report(nodes_before=len(model.graph))
+    for run_pass in pipeline:
+        run_pass(model, report)
+    report.nodes_after = len(model.graph)
+    return report

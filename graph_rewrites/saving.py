@@ -10,11 +10,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from .model_files import DATA_FILES, ModelError
 from .report import printable
+from .wire_format import MIN_WEIGHT_BYTES, Chunk, with_weights
 
 MAX_INLINE_BYTES = 2**31 - 2**26
 """Protobuf stops at 2 GiB; the margin is for the graph itself."""
@@ -47,58 +49,46 @@ def save_model(model: ir.Model, path: Path) -> onnx.ModelProto:
     with _blamed_on(path), ExitStack() as undo:
         if needs_external_data(model):
             _move_weights_out(model, path, undo)
-        proto = to_proto(model)
-        _write_atomically(path, _encode(proto))
+        proto, weights = _serialize(model)
+        _write_atomically(path, with_weights(proto, weights))
         undo.pop_all()
-    return proto
+    return _filled(proto, weights)
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """Serialize a model, using it up: each weight is released as soon as it has been copied."""
+    return _filled(*_serialize(model))
+
+
+def to_bytes(model: ir.Model) -> bytes:
+    """The content of the model's file. This uses `model` up."""
+    return b"".join(with_weights(*_serialize(model)))
+
+
+def _serialize(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
+    """The model without the raw data of its large weights, and that data."""
     weights = {}
-    for value in model.graph.initializers.values():
-        if isinstance(tensor := value.const_value, ir.Tensor):
-            weights[value.name] = tensor
-            value.const_value = ir.serde.TensorProtoTensor(onnx.TensorProto())
-    proto = ir.serde.serialize_model(model)
+    for name, value in model.graph.initializers.items():
+        tensor = value.const_value
+        if isinstance(tensor, ir.Tensor) and tensor.nbytes >= MIN_WEIGHT_BYTES:
+            array = np.ascontiguousarray(tensor.numpy())
+            if array.nbytes != tensor.nbytes:  # Several elements share a byte.
+                array = np.frombuffer(tensor.tobytes(), np.uint8)
+            weights[name] = array.ravel().view(np.uint8).data
+            empty = onnx.TensorProto(
+                dims=tensor.shape.numpy(),
+                data_type=tensor.dtype.value,
+                doc_string=tensor.doc_string or None,
+            )
+            value.const_value = ir.serde.TensorProtoTensor(empty)
+    return ir.serde.serialize_model(model), weights
+
+
+def _filled(proto: onnx.ModelProto, weights: dict[str, memoryview]) -> onnx.ModelProto:
     for slot in proto.graph.initializer:
         if slot.name in weights:
-            tensor = weights.pop(slot.name)
-            tensor.name = slot.name
-            ir.serde.serialize_tensor_into(slot, tensor)
+            slot.raw_data = bytes(weights.pop(slot.name))
     return proto
-
-
-def _encode(proto: onnx.ModelProto) -> Iterator[bytes]:
-    """The bytes of `SerializeToString`, a weight at a time: at once it takes two more copies."""
-    model_head, model_tail = _encode_around(proto, proto.GRAPH_FIELD_NUMBER)
-    graph = proto.graph
-    graph_head, graph_tail = _encode_around(graph, graph.INITIALIZER_FIELD_NUMBER)
-    sizes = [tensor.ByteSize() for tensor in graph.initializer]
-    headers = [_field_header(graph.INITIALIZER_FIELD_NUMBER, size) for size in sizes]
-    graph_size = sum(map(len, (graph_head, *headers, graph_tail))) + sum(sizes)
-
-    yield model_head + _field_header(proto.GRAPH_FIELD_NUMBER, graph_size) + graph_head
-    for header, tensor in zip(headers, graph.initializer, strict=True):
-        yield header
-        yield tensor.SerializeToString()
-    yield graph_tail + model_tail
-
-
-def _encode_around(message: onnx.ModelProto | onnx.GraphProto, number: int) -> tuple[bytes, bytes]:
-    """The fields that come before the given one, and those that come after."""
-    before = {field.name: value for field, value in message.ListFields() if field.number < number}
-    after = {field.name: value for field, value in message.ListFields() if field.number > number}
-    return type(message)(**before).SerializeToString(), type(message)(**after).SerializeToString()
-
-
-def _field_header(number: int, size: int) -> bytes:
-    """Protobuf's tag for a nested message, then its size in groups of seven bits."""
-    header = bytearray([number << 3 | 2])
-    while size >= 0x80:
-        header.append(size & 0x7F | 0x80)
-        size >>= 7
-    return bytes([*header, size])
 
 
 def _initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
@@ -134,7 +124,7 @@ def _move_weights_out(model: ir.Model, path: Path, undo: ExitStack) -> None:
         offset += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
 
 
-def _write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
+def _write_atomically(path: Path, chunks: Iterable[Chunk]) -> None:
     draft = path.with_name(f".ort-triton-{secrets.token_hex(8)}.tmp")
     try:
         with draft.open("xb") as file:
