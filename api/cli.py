@@ -58,6 +58,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_import_argument(bundle)
     bundle.set_defaults(run=_compile)
 
+    doctor = commands.add_parser("doctor", help="check the driver, GPU, packages and cache")
+    doctor.set_defaults(run=_doctor)
+
     add_commands(commands)
     return parser
 
@@ -141,6 +144,12 @@ def _compile(args: argparse.Namespace) -> int:
         f"{manifest['kernels']} kernels for {printable(manifest['shapes'])}"
     )
     return 0
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    from .doctor import run_doctor
+
+    return run_doctor()
 
 
 def _import(source: str) -> None:

@@ -46,5 +46,15 @@ def write(section: str, key: str, data: bytes) -> None:
             draft.unlink()
 
 
+def usage(section: str) -> tuple[int, int]:
+    """How many entries there are, and their size in bytes."""
+    sizes = []
+    with contextlib.suppress(OSError):
+        for entry in (folder() / section).iterdir():
+            with contextlib.suppress(OSError):  # Another process's draft comes and goes.
+                sizes.append(entry.stat().st_size)
+    return len(sizes), sum(sizes)
+
+
 def _checksum(key: str, data: bytes) -> bytes:
     return hashlib.sha256(key.encode() + data).digest()

@@ -8,6 +8,9 @@ import importlib
 from .devices import Mode, execution_mode
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
+REPAIR_ONNXRUNTIME = (
+    "Repair it with: pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+)
 
 
 @functools.cache
@@ -20,8 +23,7 @@ def preload_cuda_libraries() -> None:
     if CUDA_PROVIDER not in onnxruntime.get_available_providers():
         raise RuntimeError(
             "the installed onnxruntime has no CUDA provider, most likely because the CPU package "
-            "overwrote onnxruntime-gpu. Repair it with: pip uninstall -y onnxruntime "
-            "onnxruntime-gpu && pip install onnxruntime-gpu"
+            f"overwrote onnxruntime-gpu. {REPAIR_ONNXRUNTIME}"
         )
     # A CUDA build of torch brings those libraries and loads them, in versions that match.
     if not importlib.import_module("torch").version.cuda:
