@@ -64,7 +64,7 @@ def compile_model(
 
     with replacing_bundle(Path(folder)) as draft:
         rewrite_model(model, draft / MODEL_FILE, **options)
-        calls, runs = _dry_run(draft / MODEL_FILE, device, sizings, feeds)
+        calls, runs = dry_run(draft / MODEL_FILE, device, sizings, feeds)
         summary = bundle_shapes.summary(runs)
         plans = bundle.encode(calls, device, summary)
         (draft / bundle.FILE_NAME).write_bytes(plans.content)
@@ -87,15 +87,16 @@ def compile_model(
         return write_manifest(draft, facts)
 
 
-def _dry_run(
+def dry_run(
     path: Path,
     device: Device,
     sizings: Sequence[Mapping[str, Any]],
     feeds: Sequence[Mapping[str, np.ndarray]],
 ) -> tuple[bundle.Calls, list[Shapes]]:
+    """The calls that the model's nodes make, and its inputs' shapes, in each of these runs."""
     model = load_model(path)
-    dry_run, runs = DryRun(device, widen(model)), []
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch, library.asking(dry_run.answer):
+    recorder, runs = DryRun(device, widen(model)), []
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch, library.asking(recorder.answer):
         save_model(model, Path(scratch, path.name))
         session = _unoptimised_session(Path(scratch, path.name))
         made_up = (random_feeds(session, **sizing) for sizing in sizings)
@@ -103,13 +104,13 @@ def _dry_run(
         for feed in progress(every, "Planning shapes", len(sizings) + len(feeds)):
             session.run(None, feed)
             runs.append({name: array.shape for name, array in feed.items()})
-    if idle := dry_run.never_ran():
+    if idle := recorder.never_ran():
         warnings.warn(
             f"{len(idle)} node(s), such as {idle[0]!r}, ran for none of these inputs and have no "
             "plans: give compile_model feeds that reach them",
             stacklevel=3,
         )
-    return dry_run.calls, runs
+    return recorder.calls, runs
 
 
 def _unoptimised_session(path: Path) -> ort.InferenceSession:

@@ -23,6 +23,7 @@ LAYERS = """(float16[N,16] x) => (float16[M,16] y) {
     p = MatMul(x, w)  r = Relu(p)  twice = Tile(r, repeats)  picked = Slice(twice, one, end)
     ["second"] q = MatMul(picked, u)  y = Relu(q)
 }"""
+HOSTILE = "../escaped\n\x1b[2J'\"; $(touch escaped) {0} %s "
 BRANCHES = """(float[N] x, bool flag) => (float[N] y) {
     y = If(flag) <
         then_branch = yes () => (float[N] a) { ["taken"] a = user.Scale<factor=2.0>(x) },
@@ -51,6 +52,7 @@ def command(line):
 said = {
     "layers": command("layers.onnx -o layers --gpu h100 --batch 1-2 4"),
     "again": command("layers/model.onnx -o again --gpu h100 --batch 1-2 4"),
+    "named": command("named.onnx -o named --gpu h100 --batch 1-2 4"),
     "user": command("user.onnx -o user --gpu h100 --dim N=100,300 --import my_op.py"),
     "no GPU": command("layers.onnx -o layers"),
     "unknown GPU": command("layers.onnx -o layers --gpu abacus"),
@@ -71,6 +73,14 @@ ort_triton.compile_model("user.onnx", "tuned", batches=[600], gpu="h100")
 print(json.dumps(said))"""
 
 
+def renamed(model):
+    """Every node, value and axis gets a name that could be read as a path or as code."""
+    model = onnx.compose.add_prefix(model, HOSTILE)
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param += HOSTILE
+    return model
+
+
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
     """A folder of bundles, and what each command said. One process makes them all."""
@@ -81,6 +91,7 @@ def compiled(tmp_path_factory):
         "user": one_node("Scale<factor=2.0>"),
         "branches": parse_model(BRANCHES, domains=["user"]),
     }
+    models["named"] = renamed(models["layers"])
     for name, model in models.items():
         onnx.save(model, folder / f"{name}.onnx")
     (folder / "my_op.py").write_text(USERS_OP)
@@ -148,6 +159,15 @@ def test_bundles_launch_what_python_would_and_share_a_process_with_it(compiled, 
     assert alone["launch"] == usual["launch"] == beside["launch"]
     assert alone["load"] == usual["load"] and beside["load"] == []
     assert [line.split()[2] for line in other["launch"]] == ["1", "3"]  # Blocks of 128.
+
+
+def test_names_in_a_model_reach_neither_kernels_nor_paths(compiled):
+    folder, said = compiled
+    assert said["named"][0] == 0 and "\x1b" not in said["named"][1]
+    plain, named = ((folder / name / "plans.bin").read_bytes() for name in ("layers", "named"))
+    assert named.count(HOSTILE.encode()) == 1  # The input's name, for errors to quote.
+    assert named.partition(b"x16")[2] == plain.partition(b"x16")[2]
+    assert not [*folder.parent.rglob("*escaped*")]
 
 
 def test_a_tuned_winner_is_used(compiled):
