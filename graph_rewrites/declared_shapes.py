@@ -53,6 +53,17 @@ def set_declared_shapes_aside(model: ir.Model, report: Report) -> None:
             value.shape = ir.Shape(value.const_value.shape.numpy())
 
 
+def declared_names(model: ir.Model) -> dict[str, str]:
+    """What the file calls each dynamic dim of an input. Dims that should be equal share a name."""
+    shapes = model.meta[_KEY].shapes
+    return {
+        dim: declared.value
+        for value in model.graph.inputs
+        for dim, declared in zip(dims_of(value) or (), shapes.get(value.name) or (), strict=False)
+        if isinstance(dim, str) and isinstance(declared, ir.SymbolicDim) and declared.value
+    }
+
+
 def restore_declared_shapes(model: ir.Model, report: Report) -> None:
     """Inputs, outputs and the results of unknown ops look as they did, unless that was wrong.
 

@@ -10,6 +10,9 @@ import onnx_ir as ir
 
 from ..ops.node_format import View
 
+OLDEST_OPSET = 9
+"""In older ones nothing is fused."""
+
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 Source: TypeAlias = str | np.ndarray | None

@@ -11,8 +11,17 @@ from ..ops.formulas import FORMULAS
 from ..ops.node_format import DOMAIN, View
 from ..ops.program import Program, Step, input_name, step_name
 from .anchors import ANCHORS, Anchor, Refusal, anchor_for
+from .attention import fuse_attention
 from .canonical_form import remove_dead_code
-from .description import Fusion, Fusions, Operand, Operation, given_inputs, standard_op
+from .description import (
+    OLDEST_OPSET,
+    Fusion,
+    Fusions,
+    Operand,
+    Operation,
+    given_inputs,
+    standard_op,
+)
 from .elementwise import translate
 from .emit import emit
 from .groups import Frame, Group, find_groups, operand_view
@@ -20,9 +29,8 @@ from .labels import label
 from .layout import assign_layouts
 from .report import LeftAlone, Report
 from .reserved import reserved_nodes
+from .reshapes import merge_reshapes
 from .weights import repack_constants
-
-OLDEST_OPSET = 9
 
 
 def fuse(model: ir.Model, report: Report) -> None:
@@ -31,14 +39,15 @@ def fuse(model: ir.Model, report: Report) -> None:
     Its inputs, its outputs and the values that subgraphs capture keep their names and layouts.
     """
     graph = model.graph
-    reserved = reserved_nodes(graph)
-    if graph.opset_imports.get("", 0) < OLDEST_OPSET:
-        reserved = dict.fromkeys(graph, f"the model's opset is older than {OLDEST_OPSET}")
+    reserved = _reserved(graph)
+    if fusions := fuse_attention(graph, reserved, report):
+        merge_reshapes(model, report)  # What is left of a mask may have lost readers.
+        reserved = _reserved(graph)
     groups = find_groups(graph, _find_anchors(graph, reserved, report), reserved.keys())
-    if not groups:
+    if not groups and not fusions:
         return
     # Last first, so that the values which a group reads have not been replaced yet.
-    fusions = dict(_replace(graph, group, report) for group in reversed(groups))
+    fusions.update(_replace(graph, group, report) for group in reversed(groups))
     graph.remove({n for group in groups for n in (*group.head, group.root, *group.tail)}, safe=True)
     assign_layouts(graph, fusions)
     remove_dead_code(model, report)
@@ -47,6 +56,12 @@ def fuse(model: ir.Model, report: Report) -> None:
     emit(model, live)
     if changes := sum(node.op_type == "LayoutChange" for node in live):
         report.fused["layout change"] += changes
+
+
+def _reserved(graph: ir.Graph) -> dict[ir.Node, str]:
+    if graph.opset_imports.get("", 0) < OLDEST_OPSET:
+        return dict.fromkeys(graph, f"the model's opset is older than {OLDEST_OPSET}")
+    return reserved_nodes(graph)
 
 
 def _find_anchors(

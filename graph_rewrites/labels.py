@@ -82,6 +82,11 @@ def label(
     return " + ".join(parts) or "Cast"
 
 
+def attention_label(attributes: Mapping[str, Any]) -> str:
+    is_masked = bool(attributes.get("scores", Program()).inputs)
+    return "causal " * attributes.get("causal", False) + "Attention" + " + mask" * is_masked
+
+
 def _name_steps(steps: Sequence[Step], parameters: set[str], anchored: bool) -> list[str]:
     unnamed, parameters = {}, set(parameters)
     for index, step in enumerate(steps):

@@ -74,6 +74,8 @@ def _output_view(node: ir.Node, fusion: Fusion) -> View:
 
 def _aligned_inputs(node: ir.Node, fusion: Fusion) -> Iterator[tuple[ir.Value, View]]:
     """The inputs whose axes all correspond to those of the node's result, with their views."""
+    if node.op_type == "FusedAttention":
+        return
     rank = len(_output_view(node, fusion))
     others = (0, 1) if node.op_type == "FusedMatMul" else (1,) * (node.op_type in _CONVOLUTIONS)
     for index, (value, view) in enumerate(zip(given_inputs(node), fusion.input_views, strict=True)):

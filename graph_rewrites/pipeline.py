@@ -10,6 +10,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from .attention_spellings import split_heads
 from .broadcasts import narrow_broadcasts
 from .canonical_form import (
     freeze_initializers,
@@ -23,6 +24,7 @@ from .channel_affines import fold_channel_affines
 from .composites import collapse_composites
 from .declared_shapes import restore_declared_shapes, set_declared_shapes_aside
 from .fusion import fuse
+from .implied_sizes import settle_reshapes
 from .model_files import ModelSource, load_model
 from .pad_folding import fold_pads
 from .precision import convert_to_fp16
@@ -30,6 +32,7 @@ from .report import Report
 from .reshapes import merge_reshapes, unflatten_gemms
 from .saving import check_destination, needs_external_data, save_model, to_proto
 from .shape_readers import move_shape_readers
+from .siblings import merge_siblings
 from .simplify import simplify
 
 Pass = Callable[[ir.Model, Report], None]
@@ -48,6 +51,7 @@ def passes(precision: str | None = None, initializers_as_constants: bool = False
         remove_dead_code,
         set_declared_shapes_aside,
         simplify,
+        settle_reshapes,
         move_shape_readers,
         remove_dead_code,
         narrow_broadcasts,
@@ -60,6 +64,8 @@ def passes(precision: str | None = None, initializers_as_constants: bool = False
         *([convert_to_fp16, remove_dead_code, simplify] if precision else []),
         remove_dead_code,
         collapse_composites,
+        split_heads,
+        merge_siblings,
         fuse,
         restore_declared_shapes,
         note_capture_obstacle,

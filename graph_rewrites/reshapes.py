@@ -45,7 +45,7 @@ def make_target_constant(node: ir.Node) -> bool:
         return False
     target = constant_target(source, dims_of(node.outputs[0])) or _own_spelling(node, source)
     if target is not None:
-        _replace_by_reshape(node, source, target)
+        replace_by_reshape(node, source, target)
     return target is not None
 
 
@@ -67,7 +67,7 @@ def _insert_reshape(before: ir.Node, source: ir.Value, target: list[int]) -> ir.
     return insert_node(before, "Reshape", [source, shape], "reshaped")
 
 
-def _replace_by_reshape(node: ir.Node, source: ir.Value, target: list[int]) -> None:
+def replace_by_reshape(node: ir.Node, source: ir.Value, target: list[int]) -> None:
     inputs = node.inputs
     replace_node(node, _insert_reshape(node, source, target))
     discard_unread(*inputs)
@@ -97,7 +97,7 @@ def _merge_reshapes(node: ir.Node, source: ir.Value) -> bool:
     if wanted is not None and wanted == dims_of(source):
         return bypass(node, source)
     if (target := constant_target(source, wanted)) is not None:
-        _replace_by_reshape(node, source, target)
+        replace_by_reshape(node, source, target)
         return True
     if node.op_type == "Reshape" and attribute_of(node, "allowzero"):
         node.replace_input_with(0, source)  # Its target does not refer to the dims in between.
@@ -138,7 +138,7 @@ def _unflatten(gemm: ir.Node) -> bool:
     before, after = rows.producer() if rows else None, sole_reader(gemm.outputs[0])
     if before is None or after is None or weight is None:
         return False
-    if not (is_op(before, *RESHAPES) and is_op(after, *RESHAPES) and _is_plain(gemm)):
+    if not (is_op(before, *RESHAPES) and is_op(after, *RESHAPES) and is_plain(gemm)):
         return False
     source, wanted, matrix = before.inputs[0], dims_of(after.outputs[0]), static(dims_of(weight))
     if source is None or not wanted or matrix is None or len(matrix) != 2:
@@ -150,9 +150,12 @@ def _unflatten(gemm: ir.Node) -> bool:
 
     have, flat = dims_of(source), dims_of(rows)
     if not (have and flat and have[:-1] == wanted[:-1] and have[-1] in (depth, flat[-1])):
-        if (target := constant_target(source, (*wanted[:-1], depth))) is None:
+        if (target := constant_target(source, (*wanted[:-1], depth))) is not None:
+            source = _insert_reshape(after, source, target)
+        elif depth == columns and (shape := _own_target(after)):
+            source = insert_node(after, "Reshape", [source, shape], "reshaped")
+        else:
             return False
-        source = _insert_reshape(after, source, target)
     if transposed:
         weight = insert_node(after, "Transpose", [weight], f"{weight.name}_transposed", perm=[1, 0])
     result = insert_node(after, "MatMul", [source, weight], f"{gemm.outputs[0].name}_product")
@@ -164,6 +167,13 @@ def _unflatten(gemm: ir.Node) -> bool:
     return True
 
 
-def _is_plain(gemm: ir.Node) -> bool:
+def _own_target(node: ir.Node) -> ir.Value | None:
+    """A Reshape's target, if it would give any other source of that size the same shape."""
+    target = input_of(node, 1) if is_op(node, "Reshape") else None
+    elements = listed_elements(target)
+    return target if elements and not {0, None} & set(elements) else None
+
+
+def is_plain(gemm: ir.Node) -> bool:
     defaults = {"alpha": 1, "beta": 1, "transA": 0}
     return all(attribute_of(gemm, name, value) == value for name, value in defaults.items())

@@ -62,7 +62,7 @@ def _best_layout(node: ir.Node, fusion: Fusion, index: int, shape: tuple[int, ..
             return follow(view, first_axis_last)
         case "FusedMatMul", 1 if rank == 2:
             return follow(view, first_axis_last)
-        case "FusedMatMul", 0 | 1:
+        case ("FusedMatMul", 0 | 1) | ("FusedAttention", _):
             return identity(rank)
     frame = fusion.output_view or identity(len(view))
     layout = follow(view, frame) if len(view) <= len(frame) else identity(rank)
