@@ -14,6 +14,7 @@ from . import bundle_shapes
 from .ep.targets import GPU_NAMES
 from .models.commands import add_commands
 from .models.feeds import add_shape_arguments, describe_shapes, random_feeds
+from .serving_command import add_serving_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor.set_defaults(run=_doctor)
 
     add_commands(commands)
+    add_serving_command(commands)
     return parser
 
 

@@ -171,14 +171,7 @@ def add_shape_arguments(parser: argparse.ArgumentParser, batches: Sequence[int] 
         metavar="SIZE",
         help="sizes for an open leading axis (default: %(default)s)",
     )
-    parser.add_argument(
-        "--dim",
-        action=_Collect,
-        type=_named_size,
-        default={},
-        metavar="NAME=SIZE",
-        help="the size of a named axis; may be repeated",
-    )
+    add_dim_argument(parser)
     parser.add_argument(
         "--shape",
         action=_Collect,
@@ -186,6 +179,17 @@ def add_shape_arguments(parser: argparse.ArgumentParser, batches: Sequence[int] 
         default={},
         metavar="INPUT=1x3x224x224",
         help="the whole shape of an input; may be repeated",
+    )
+
+
+def add_dim_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dim",
+        action=_Collect,
+        type=_named_size,
+        default={},
+        metavar="NAME=SIZE",
+        help="the size of a named axis; may be repeated",
     )
 
 

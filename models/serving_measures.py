@@ -1,0 +1,230 @@
+"""What the workers of the serving benchmark measure. Each returns plain figures."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from .. import ep
+from ..ep import cache
+from ..graph_rewrites import rewrite_model
+from ..ops.registry import registered_ops
+from .feeds import random_feeds
+from .sessions import default_device, open_session
+from .workers import ask_for_quiet, wait_for_turn
+
+Figures = dict[str, Any]
+SessionClass = Callable[..., Any]
+"""`ort_triton.InferenceSession`, which lies above this folder."""
+
+SOAK_SHAPES = 500
+_SWEEPS = 5
+_TIMED_RUNS = 200
+_MIB = 2**20
+_WIDTH = 32
+
+
+@dataclass(frozen=True)
+class Served:
+    """A model, and the size that changes between its requests."""
+
+    path: Path
+    dims: Mapping[str, int]
+    lengths: Sequence[str]
+    """Its open axes besides the batch, which change together. If there is none, the batch does."""
+
+    @property
+    def sizes(self) -> range:
+        return range(1, 513 if self.lengths else 65)
+
+    @property
+    def usual(self) -> int:
+        return 128 if self.lengths else 1
+
+    @property
+    def neighbours(self) -> Sequence[int]:
+        """Sizes that are likely to share their kernels."""
+        return range(127, 120, -1) if self.lengths else range(15, 8, -1)
+
+    def sizing(self, size: int) -> dict[str, Any]:
+        dims = {**self.dims, **dict.fromkeys(self.lengths, size)}
+        return {"dims": dims, "batch": 1 if self.lengths else size}
+
+
+def first_answer(served: Served, session_class: SessionClass | None) -> Figures:
+    """Without a class, stock ONNX Runtime's."""
+    return _first_answer(served, session_class)[0]
+
+
+def warm_serving(served: Served, session_class: SessionClass) -> Figures:
+    """The first answer, then new sizes, then steady runs with and without a graph."""
+    figures, session = _first_answer(served, session_class)
+    new_sizes = []
+    for size in served.neighbours:
+        feeds, kernels = random_feeds(session, **served.sizing(size)), cache.usage("kernels")
+        milliseconds = _seconds(session.run, None, feeds) * 1e3
+        if size != served.neighbours[0] and cache.usage("kernels") == kernels:
+            new_sizes.append(milliseconds)
+
+    feeds = random_feeds(session, **served.sizing(served.usual))
+    with warnings.catch_warnings(record=True, action="always") as said:
+        graphed = session_class(served.path, cuda_graph=True)
+        run_ms, graph_run_ms = (_steady_ms(each, feeds) for each in (session, graphed))
+    if not all(map(np.array_equal, session.run(None, feeds), graphed.run(None, feeds))):
+        raise RuntimeError("the answers with and without cuda_graph differ")
+    replayed = graphed.cuda_graphs is not None and graphed.cuda_graphs.replays > _TIMED_RUNS
+    return figures | {
+        "slowest_new_size_ms": max(new_sizes, default=None),
+        "run_ms": run_ms,
+        "graph_run_ms": graph_run_ms if replayed else None,
+        "warnings": [str(warning.message) for warning in said],
+    }
+
+
+def _first_answer(served: Served, session_class: SessionClass | None) -> tuple[Figures, Any]:
+    ep.preload_cuda_libraries()
+    importlib.import_module(".bridge", ep.__name__)
+    registered_ops()
+    feeds = random_feeds(
+        onnx.load(served.path, load_external_data=False), **served.sizing(served.usual)
+    )
+    wait_for_turn()
+    ask_for_quiet()
+    kernels, _ = cache.usage("kernels")
+    start = time.perf_counter()
+    session = (
+        session_class(served.path) if session_class else open_session(served.path, default_device())
+    )
+    opened = time.perf_counter()
+    session.run(None, feeds)
+    figures = {"first_answer_s": time.perf_counter() - start, "opening_s": opened - start}
+    if session_class and default_device() == "cuda" and not ep.launch_count():
+        raise RuntimeError("no kernel of ours ran")
+    return figures | {"kernels_compiled": cache.usage("kernels")[0] - kernels}, session
+
+
+def count_variants(
+    served: Served, folder: Path, gpu: str | None, plan: Callable[..., Any]
+) -> Figures:
+    """By planning alone: `plan` is the dry run that bundles are made from."""
+    from ..ep.executable import variants_of
+    from ..ep.targets import target
+
+    device, path = target(gpu), folder / "planned.onnx"
+    rewrite_model(served.path, path)
+    calls, _ = plan(path, device, [served.sizing(size) for size in served.sizes], ())
+    # Layers that compute alike are one kind. Their weights tell them apart.
+    layers: dict[object, set[str]] = {}
+    for kind, of_kind in calls.items():
+        for _, call in of_kind.values():
+            fixed = tuple(tuple(n for n in x.shape if type(n) is int) for x in call.inputs)
+            layers.setdefault((kind, fixed), set()).update(v.key for v in variants_of(call.plan()))
+    counts = [len(keys) for keys in layers.values()]
+    return {
+        "gpu": device.name,
+        "sizes": f"{'lengths' if served.lengths else 'batches'} 1 to {served.sizes[-1]}",
+        "most_per_layer": max(counts, default=0),
+        "median_per_layer": statistics.median(counts or [0]),
+        "in_all": len(set().union(*layers.values())),
+    }
+
+
+def soak(session_class: SessionClass, runs: int, shapes: int = SOAK_SHAPES) -> Figures:
+    """Sweep a small model over many shapes, with and without graphs, and watch memory.
+
+    The first two sweeps fill the caches, so growth counts from the end of the second.
+    """
+    model = _chain(4, "batch, length")
+    sessions = [session_class(model, cuda_graph=graph) for graph in (False, True)]
+    sizes = [(1 + i // 25, 1 + i % 25) for i in range(shapes)]
+    inputs = [np.ones((*size, _WIDTH), np.float32) for size in sizes[::-1]]
+    repeats, host, gpu = -(-runs // (_SWEEPS * shapes)), [], []
+    for _ in range(_SWEEPS):
+        for x, session, _ in itertools.product(inputs, sessions, range(repeats)):
+            session.run(None, {"x": x})
+        host.append(_memory("VmRSS") / _MIB)
+        gpu.append(_gpu_memory() / _MIB)
+    graphs = sessions[1].cuda_graphs
+    return {
+        "runs_of_each_session": repeats * _SWEEPS * shapes,
+        "shapes": shapes,
+        "replays": 0 if graphs is None else graphs.replays,
+        "host_mib": host,
+        "gpu_mib": gpu,
+        "host_growth_mib": host[-1] - host[1],
+        "gpu_growth_mib": gpu[-1] - gpu[1],
+    }
+
+
+def rewriting(path: Path, folder: Path) -> Figures:
+    before, start = _memory("VmRSS"), time.process_time()
+    rewrite_model(path, folder / "rewritten.onnx")
+    seconds, peak = time.process_time() - start, _memory("VmHWM") - before
+    size = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
+    return {"cpu_s": seconds, "peak_memory_over_model": peak / size}
+
+
+def rewriting_growth(counts: Sequence[int] = (1_000, 10_000)) -> Figures:
+    rewrite_model(_chain(4, "1"))  # Loads ONNX's schemas.
+    figures = {}
+    for count in counts:
+        model, start = _chain(count, "1"), time.process_time()
+        rewrite_model(model)
+        figures[f"cpu_s_for_{count}_nodes"] = time.process_time() - start
+    return figures
+
+
+def _chain(nodes: int, leading_dims: str) -> onnx.ModelProto:
+    """Residual layers of four nodes, each with weights of its own."""
+    layers, names = range(nodes // 4), ["x", *(f"h{i}" for i in range(nodes // 4 - 1)), "y"]
+    body = "".join(
+        f"p{i} = MatMul({names[i]}, w{i}) q{i} = Add(p{i}, b{i}) r{i} = Tanh(q{i}) "
+        f"{names[i + 1]} = Add(r{i}, {names[i]}) "
+        for i in layers
+    )
+    kind = f"float[{leading_dims}, {_WIDTH}]"
+    header = '<ir_version: 10, opset_import: ["": 18]>'
+    model = onnx.parser.parse_model(f"{header} chain ({kind} x) => ({kind} y) {{ {body} }}")
+    random = np.random.default_rng(0)
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(random.standard_normal(shape, np.float32), f"{name}{i}")
+        for i in layers
+        for name, shape in (("w", (_WIDTH, _WIDTH)), ("b", (_WIDTH,)))
+    )
+    return model
+
+
+def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
+def _steady_ms(session: Any, feeds: Mapping[str, np.ndarray]) -> float:
+    """The median of the later half of the runs."""
+    seconds = [_seconds(session.run, None, feeds) for _ in range(2 * _TIMED_RUNS)]
+    return statistics.median(seconds[_TIMED_RUNS:]) * 1e3
+
+
+def _memory(field: str) -> int:
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) * 1024
+
+
+def _gpu_memory() -> int:
+    if default_device() != "cuda":
+        return 0
+    import torch
+
+    free, total = torch.cuda.mem_get_info()
+    return total - free

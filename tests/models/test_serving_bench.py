@@ -1,0 +1,61 @@
+import json
+
+import onnx
+import pytest
+
+from ort_triton import InferenceSession
+from ort_triton.cli import main
+from ort_triton.models import serving_measures as measures
+
+from support.graphs import parse_model
+from support.kernels import ON_GPU
+from support.sessions import small_gemm
+
+pytestmark = pytest.mark.filterwarnings("ignore:ort-triton is not using a GPU")
+
+
+def bench(model, folder, *options):
+    path, report = folder / "my modèl.onnx", folder / "résults.json"
+    onnx.save(model, path)
+    code = main(["bench-serving", str(path), "--json", str(report), "--precision=fp32", *options])
+    results = json.loads(report.read_text())
+    return code, results["figures"].get(str(path)), [*results["failures"].values()]
+
+
+def test_start_up_and_variants_of_a_file(tmp_path, monkeypatch, capsys):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    options = "--gpu", "h100", "--parts", "start", "variants"
+    code, figures, failures = bench(small_gemm(), tmp_path, *options)
+    assert (code, failures) == (0, [])
+    starts = [figures[name] for name in ("empty cache", "stock", "warm, rewritten file", "warm")]
+    assert all(0 < start["opening_s"] < start["first_answer_s"] for start in starts)
+    assert [start["kernels_compiled"] > 0 for start in starts] == [ON_GPU, False, False, False]
+    assert (figures["warm"]["graph_run_ms"] is not None) == ON_GPU
+    assert figures["variants"]["sizes"] == "batches 1 to 64"
+    assert 1 <= figures["variants"]["most_per_layer"] <= 16
+    assert "slowest_new_size_ms" in capsys.readouterr().out
+
+
+def test_a_model_with_no_open_size_is_refused(tmp_path):
+    model = parse_model("(float[2,4] x) => (y) { y = Relu(x) }")
+    code, _, failures = bench(model, tmp_path, "--parts", "start")
+    assert (code, failures) == (1, ["the model's inputs have no open size"])
+
+
+def test_the_soak_sees_a_leak():
+    kept = []
+
+    class Leaking(InferenceSession):
+        def run(self, *arguments):
+            kept.append(b"x" * 2**22)
+            return super().run(*arguments)
+
+    figures = measures.soak(Leaking, runs=10, shapes=2)
+    assert figures["runs_of_each_session"] == len(kept) // 2 == 10
+    assert figures["host_growth_mib"] > 24
+
+
+def test_rewriting_is_measured(tmp_path):
+    onnx.save(small_gemm(), path := tmp_path / "model.onnx")
+    assert measures.rewriting(path, tmp_path)["cpu_s"] > 0
+    assert list(measures.rewriting_growth([8])) == ["cpu_s_for_8_nodes"]
