@@ -37,7 +37,7 @@ def add_serving_command(commands: argparse._SubParsersAction) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from .bundles import planned_calls
+    from .bundles import dry_run
     from .models.serving_bench import (
         ServingBenchmark,
         format_serving_results,
@@ -61,7 +61,7 @@ def _run(args: argparse.Namespace) -> int:
         gpu=args.gpu,
         soak_runs=args.soak_runs,
         session_class=InferenceSession,
-        dry_run=planned_calls,
+        dry_run=dry_run,
     )
     results = run_serving_benchmark(benchmark, args.json)
     print(format_serving_results(results))
