@@ -95,6 +95,13 @@ def embedding_cosine(result: Any, reference: Any, mask: np.ndarray | None) -> fl
     return float(min(cosines)) if cosines else None
 
 
+def cosine_problem(cosine: float | None, precision: str) -> str | None:
+    least = LEAST_COSINE.get(precision)
+    if cosine is None or least is None or cosine >= least:
+        return None
+    return f"its embeddings have a cosine of {cosine:.6f} with the reference's, below {least}"
+
+
 def _compare(
     name: str, ours: np.ndarray, stock: np.ndarray, reference: np.ndarray, floor: float
 ) -> Comparison:

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import argparse
 import os
+import shlex
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .contenders import CONTENDERS, choose
 from .export import EXPORTERS
 from .feeds import add_shape_arguments, positive_integer
 from .zoo import ATTENTIONS, ZOO, ZooModel, find_model
+
+if TYPE_CHECKING:
+    from .bench import Suite
 
 _PRECISIONS = ("fp32", "fp16")
 _MOST_JOBS = 16
@@ -21,7 +27,8 @@ def add_commands(subparsers: argparse._SubParsersAction) -> None:
         return subparsers.add_parser(name, help=summary, description=f"{summary}.")
 
     validate = command("validate", "check rewritten models against the originals")
-    _add_model_arguments(validate, "every zoo model", "fp32", batches=(1, 3), cores_per_job=2)
+    _add_model_arguments(validate, "every zoo model", "fp32", batches=(1, 3))
+    _add_run_arguments(validate, cores_per_job=2)
     validate.add_argument(
         "--convert",
         action="store_true",
@@ -33,7 +40,8 @@ def add_commands(subparsers: argparse._SubParsersAction) -> None:
     validate.set_defaults(run=_validate)
 
     bench = command("bench", "time models beside stock ONNX Runtime and torch.compile")
-    _add_model_arguments(bench, "resnet50", "fp16", batches=(1, 32), cores_per_job=1)
+    _add_suite_arguments(bench)
+    _add_run_arguments(bench, cores_per_job=1)
     _add_bench_arguments(bench)
     bench.set_defaults(run=_bench)
 
@@ -51,17 +59,13 @@ def add_commands(subparsers: argparse._SubParsersAction) -> None:
 
 
 def _add_model_arguments(
-    parser: argparse.ArgumentParser,
-    default_models: str,
-    precision: str,
-    batches: tuple[int, ...],
-    cores_per_job: int,
+    parser: argparse.ArgumentParser, default_models: str, precision: str, batches: tuple[int, ...]
 ) -> None:
     add = parser.add_argument
     models_help = f"an .onnx file or one of {', '.join(ZOO)} (default: {default_models})"
     models_help += "; bert@512 also gives a sequence length"
     add("models", nargs="*", metavar="MODEL", help=models_help)
-    add("--precision", nargs="+", choices=_PRECISIONS, default=[precision])
+    add("--precision", nargs="+", choices=_PRECISIONS, help=f"default: {precision}")
     add_shape_arguments(parser, batches)
     add(
         "--inputs",
@@ -80,17 +84,22 @@ def _add_model_arguments(
     )
     add("--seeded", action="store_true", help="use seeded weights even where trained ones exist")
     add("--exporter", choices=EXPORTERS, default=EXPORTERS[0], help="how zoo models are exported")
+
+
+def _add_run_arguments(parser: argparse.ArgumentParser, cores_per_job: int) -> None:
+    add = parser.add_argument
     add("--json", type=Path, metavar="FILE", help="write the results here, as they come")
     add(
         "--jobs",
         type=positive_integer,
         default=max(1, min(_MOST_JOBS, len(os.sched_getaffinity(0)) // cores_per_job)),
-        help="how many worker processes may be alive at once (default: %(default)s)",
+        help="how many worker processes may compute at once (default: %(default)s)",
     )
     add("--verbose", action="store_true", help="show all that a failed worker printed")
 
 
-def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_suite_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_model_arguments(parser, "resnet50", "fp16", batches=(1, 32))
     add = parser.add_argument
     add(
         "--contenders",
@@ -101,7 +110,19 @@ def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
         help="any of %(choices)s (default: all)",
     )
     add("--nodes", action="store_true", help="also time each fused node against its roofline")
-    add("--runs", type=positive_integer, default=200, help="timed runs (default: %(default)s)")
+
+
+def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--also",
+        action="append",
+        default=[],
+        metavar="'MODEL... OPTION...'",
+        help="more models for the same run, with their own sizes and contenders; may be repeated",
+    )
+    add("--runs", type=positive_integer, default=200, help="most timed runs (default: %(default)s)")
+    add("--time-limit", type=positive_integer, metavar="SECONDS", help="stop after this long")
     add(
         "--timeout",
         type=positive_integer,
@@ -112,12 +133,21 @@ def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add("--keep-caches", action="store_true", help="use and fill the usual caches, not empty ones")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu only rehearses a run")
     add("--chart", type=Path, metavar="FILE", help="draw the results, as PNG, SVG or PDF")
-    add("--from", dest="stored", type=Path, metavar="FILE", help="show stored results; run nothing")
+    add(
+        "--from",
+        dest="stored",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="run nothing, and print these stored results as Markdown; --verbose adds every row",
+    )
 
 
 def _find_models(args: argparse.Namespace, default: list[str]) -> list[ZooModel | Path]:
     models: list[ZooModel | Path] = []
     for name in dict.fromkeys(args.models or default):
+        if name in ZOO and ZOO[name].text and "sequence" in args.dim:
+            name += f"@{args.dim['sequence']}"
         model = find_model(name, seeded=args.seeded)
         if isinstance(model, Path) or not model.architecture.is_transformer or model.published:
             models.append(model)
@@ -151,7 +181,7 @@ def _validate(args: argparse.Namespace) -> int:
             inputs=args.inputs,
         )
         for model in _find_models(args, list(ZOO))
-        for precision in args.precision
+        for precision in args.precision or ["fp32"]
     ]
     if args.rewritten and len(requests) > 1:
         raise ValueError("--rewritten goes with one model and one precision")
@@ -162,35 +192,55 @@ def _validate(args: argparse.Namespace) -> int:
 
 def _bench(args: argparse.Namespace) -> int:
     from .chart import draw_chart
+    from .markdown import format_markdown
     from .results import Results
     from .summary import has_failed, summarise
 
     if args.stored:
-        results = Results.load(args.stored)
+        results = reduce(Results.updated, map(Results.load, args.stored))
+        results = results.select(args.models, args.precision)
+        print(format_markdown(results) + f"\n\n{summarise(results)}" * args.verbose)
     else:
         from .bench import Benchmark, run_benchmark
 
+        parser = argparse.ArgumentParser("--also")
+        _add_suite_arguments(parser)
+        parser.set_defaults(json=args.json, seeded=args.seeded)
+        others = [parser.parse_args(shlex.split(text)) for text in args.also]
         benchmark = Benchmark(
-            _find_models(args, ["resnet50"]),
-            choose(args.contenders),
-            precisions=args.precision,
-            batches=args.batch,
-            dims=args.dim,
-            shapes=args.shape,
-            exporter=args.exporter,
+            [_suite(each) for each in (args, *others)],
             device=args.device,
             runs=args.runs,
             jobs=args.jobs,
             timeout=args.timeout,
-            profile_nodes=args.nodes,
+            time_limit=args.time_limit,
             keep_caches=args.keep_caches,
             verbose=args.verbose,
         )
         results = run_benchmark(benchmark, args.json)
-    print(summarise(results))
+        print(summarise(results))
     if args.chart:
         draw_chart(results, args.chart)
-    return int(not args.stored and has_failed(results))
+    return int(not args.stored and (has_failed(results) or not results.timings))
+
+
+def _suite(args: argparse.Namespace) -> Suite:
+    from .bench import Suite
+
+    models = _find_models(args, ["resnet50"])
+    if args.inputs and any(isinstance(model, ZooModel) for model in models):
+        raise ValueError("bench takes --inputs for .onnx files, but not for zoo models")
+    return Suite(
+        models,
+        choose(args.contenders),
+        precisions=args.precision or ["fp16"],
+        batches=args.batch,
+        dims=args.dim,
+        shapes=args.shape,
+        inputs=args.inputs,
+        exporter=args.exporter,
+        profile_nodes=args.nodes,
+    )
 
 
 def _bench_ops(args: argparse.Namespace) -> int:

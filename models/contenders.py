@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+USUAL, REWRITTEN = "usual", "rewritten"
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -13,27 +15,41 @@ class Contender:
     """"ours", "ort" or "torch"."""
     cuda_options: Mapping[str, str] = field(default_factory=dict)
     tuned: bool = False
+    form: str = USUAL
+    """Which of `forms.FORMS` makes its file."""
+
+    @property
+    def is_for_convolutions(self) -> bool:
+        return "prefer_nhwc" in self.cuda_options
 
 
 _GRAPH = {"enable_cuda_graph": "1"}
 _NHWC = _GRAPH | {"prefer_nhwc": "1"}
+_SETTINGS = {"": _GRAPH, "-nhwc": _NHWC, "-nhwc-fused": _NHWC | {"fuse_conv_bias": "1"}}
+
+_ORT_VARIANTS = [
+    *(
+        Contender(f"ort-graph{form_suffix}{suffix}", "ort", options, form=form)
+        for form, form_suffix in {USUAL: "", "optimized": "-optimized", "plain": "-plain"}.items()
+        for suffix, options in _SETTINGS.items()
+    ),
+    Contender("ort-graph-transformers", "ort", _GRAPH, form="transformers"),
+]
 
 CONTENDERS = {
     contender.name: contender
     for contender in (
-        Contender("ours-graph", "ours", _GRAPH, tuned=True),
-        Contender("ours", "ours", tuned=True),
-        Contender("untuned-graph", "ours", _GRAPH),
-        Contender("untuned", "ours"),
+        Contender("ours-graph", "ours", _GRAPH, tuned=True, form=REWRITTEN),
+        Contender("ours", "ours", tuned=True, form=REWRITTEN),
+        Contender("untuned-graph", "ours", _GRAPH, form=REWRITTEN),
+        Contender("untuned", "ours", form=REWRITTEN),
         Contender("ort-default", "ort"),
-        Contender("ort-graph", "ort", _GRAPH),
-        Contender("ort-graph-nhwc", "ort", _NHWC),
-        Contender("ort-graph-nhwc-fused", "ort", _NHWC | {"fuse_conv_bias": "1"}),
+        *_ORT_VARIANTS,
         Contender("torch-compile", "torch"),
     )
 }
 
-ORT_BEST = ("ort-graph", "ort-graph-nhwc", "ort-graph-nhwc-fused")
+ORT_BEST = tuple(contender.name for contender in _ORT_VARIANTS)
 """ORT best is the fastest of these."""
 
 

@@ -1,128 +1,127 @@
-"""What a benchmark's workers do. Each prepares alongside others, then takes its turn alone."""
+"""What a benchmark's workers do. They share the machine, except while they time something."""
 
 from __future__ import annotations
 
 import gc
-import importlib
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
 from .. import ep
-from ..graph_rewrites import rewrite_model
+from ..ep import compiler, tuning
+from ..ep.executable import variants_of
 from .cases import Case
 from .contenders import Contender
-from .feeds import Feeds
 from .roofline import measure_ceilings
 from .runners import BoundSession, CompiledModule, Runner
 from .sessions import open_session
-from .workers import ask_for_quiet, wait_for_turn
-from .zoo import ZooModel
+from .turns import Need, clock, holding, in_background
 
 WRONG = 0.1
 """No rounding explains this relative error, so such a contender's time does not count."""
 
 _WARM_UP_RUNS = 5
-_WARM_UP_SECONDS = 0.15
-_TUNING_TIME = "tuning-seconds"
+_WARM_UP_SECONDS = 0.1
+_ENOUGH_SECONDS = 0.2
+_FEWEST_RUNS = 30
 
 
 def time_contender(
-    contender: Contender, case: Case, device: str, runs: int, folder: Path, tuning_folder: Path
+    contender: Contender, case: Case, model: Path, device: str, runs: int
 ) -> dict[str, Any]:
     """The measured fields of a `results.Timing`."""
-    # Warming up on other inputs proves that the timed runs are what wrote the checked outputs.
-    decoys = {name: _decoy(array) for name, array in case.feeds.items()}
-    runner: Runner
-    if contender.runtime == "torch":
-        assert isinstance(case.model, ZooModel)
-        runner = module = CompiledModule(case.model, case.precision, device, decoys)
-        fields: dict[str, Any] = {"first_run_seconds": module.first_run_seconds}
-    else:
-        runner, fields = _start_session(contender, case, device, decoys, folder, tuning_folder)
-
-    for _ in range(_WARM_UP_RUNS):
-        runner.run()
-    ask_for_quiet()
-    runner.load(case.feeds)
-    low, median, high = np.percentile(_time_runs(runner, runs), [10, 50, 90]) * 1e3
-    error = case.error_of(runner.outputs())
-    if error > WRONG:
+    with _sharing_gpu(device):
+        # Warming up on other inputs proves that the timed runs are what wrote the checked outputs.
+        runner, first_run_seconds = _start(contender, case, model, device)
+        for _ in range(_WARM_UP_RUNS):
+            runner.run()
+        runner.load(case.feeds)
+        with holding(Need.WHOLE_MACHINE):
+            seconds = _time_runs(runner, runs)
+        outputs = runner.outputs()
+    _kept.append(runner)
+    if (error := case.error_of(outputs)) > WRONG:
         raise RuntimeError(f"its output is wrong: the error against fp32 is {error:.2g}")
-    return fields | {"median_ms": median, "p10_ms": low, "p90_ms": high, "error": error}
+    low, median, high = np.percentile(seconds, [10, 50, 90]) * 1e3
+    times = {"median_ms": median, "p10_ms": low, "p90_ms": high, "runs": len(seconds)}
+    accuracy = {"error": error, "cosine": case.cosine_of(outputs)}
+    return times | accuracy | {"first_run_seconds": first_run_seconds}
 
 
-def tune_case(case: Case, device: str, folder: Path, tuning_folder: Path) -> float:
+def tune_case(case: Case, model: Path, device: str) -> float:
     """Fill the cache for the tuned contenders. The time covers all that `ort-triton tune` does."""
-    model = _prepare_ours(case, folder)
-    wait_for_turn()
-    ask_for_quiet()
-    start = time.perf_counter()
-    ep.tune(_planned_nodes(model, case, device))
-    seconds = time.perf_counter() - start
-    (tuning_folder / _TUNING_TIME).write_text(str(seconds))
-    return seconds
+    with _sharing_gpu(device):
+        start = clock()
+        nodes = _planned_nodes(model, case, device)
+        _compile_candidates(nodes)
+        with holding(Need.WHOLE_GPU):
+            ep.tune(nodes)
+        return clock() - start
 
 
-def profile_case(case: Case, device: str, folder: Path, tuning_folder: Path) -> dict[str, Any]:
+def profile_case(case: Case, model: Path, device: str, tuned: bool) -> dict[str, Any]:
     """The measured fields of a `results.Profile`."""
-    model = _prepare_ours(case, folder)
-    wait_for_turn()
-    ask_for_quiet()
-    nodes = [asdict(node) for node in ep.profile(_planned_nodes(model, case, device))]
-    tuned = (tuning_folder / _TUNING_TIME).exists()
-    return {"tuned": tuned, "nodes": nodes, **measure_ceilings(device, case.precision)}
+    with _sharing_gpu(device):
+        nodes = _planned_nodes(model, case, device)
+        with holding(Need.WHOLE_MACHINE):
+            profiles = [asdict(node) for node in ep.profile(nodes)]
+            return {"tuned": tuned, "nodes": profiles, **measure_ceilings(device, case.precision)}
 
 
-def _start_session(
-    contender: Contender, case: Case, device: str, feeds: Feeds, folder: Path, tuning_folder: Path
-) -> tuple[Runner, dict[str, Any]]:
-    """Create and first run a session, waiting for the turn as late as is harmless."""
-    ours = contender.runtime == "ours"
-    model = _prepare_ours(case, folder) if ours else case.stock
-    fields: dict[str, Any] = {}
-    if device == "cuda":
-        ep.preload_cuda_libraries()
-    if contender.tuned:
-        wait_for_turn()  # Tuning has an earlier turn.
-        if not (tuning_folder / _TUNING_TIME).exists():
-            raise RuntimeError("tuning failed")
-        fields["tuning_seconds"] = float((tuning_folder / _TUNING_TIME).read_text())
+_kept: list[Runner] = []
+"""A runner's memory stays taken until the pool has read it and ends the process."""
 
-    start = time.perf_counter()
+
+@contextmanager
+def _sharing_gpu(device: str) -> Iterator[None]:
+    """A session's first run mostly compiles, and others' turns on the GPU need not pause that."""
+    compile_ahead = partial(in_background, compiler.compile_ahead)
+    with holding(Need.SHARED_GPU), patch.object(compiler, "compile_ahead", compile_ahead):
+        if device == "cuda":
+            ep.preload_cuda_libraries()
+        yield
+
+
+def _start(contender: Contender, case: Case, model: Path, device: str) -> tuple[Runner, float]:
+    """A runner that has run once on the decoys, and how long that took."""
+    decoys = case.decoys()
+    if contender.runtime == "torch":
+        assert case.module
+        module = CompiledModule(case.module, case.precision, device, decoys)
+        return module, module.first_run_seconds
+
+    ours, start = contender.runtime == "ours", clock()
     session = open_session(model, device, with_library=ours, cuda_options=contender.cuda_options)
-    runner = BoundSession(session, device, feeds, case.output_shapes)
-    waited = 0.0 if ours else wait_for_turn()  # cuDNN times its kernels in the first run.
-    runner.run()
-    fields["first_run_seconds"] = time.perf_counter() - start - waited
-    if ours:
-        if device == "cuda" and not ep.launch_count():
-            raise RuntimeError("no kernel of ours ran")
-        if not contender.tuned:
-            wait_for_turn()
-    return runner, fields
+    runner = BoundSession(session, device, decoys, case.output_shapes)
+    # Conv asks cuDNN's heuristics for a kernel, but FusedConv times the candidates.
+    with holding(Need.WHOLE_GPU if "FusedConv" in case.op_types else Need.SHARED_GPU):
+        runner.run()
+    if ours and device == "cuda" and not ep.launch_count():
+        raise RuntimeError("no kernel of ours ran")
+    return runner, clock() - start
 
 
-def _prepare_ours(case: Case, folder: Path) -> Path:
-    """Rewrite the model, and get the slow imports done before the turn and any clock."""
-    importlib.import_module(".tuning", ep.__name__)
-    path = folder / "rewritten.onnx"
-    rewrite_model(case.original, path, precision=case.conversion)
-    return path
-
-
-def _planned_nodes(model: Path, case: Case, device: str) -> Any:
+def _planned_nodes(model: Path, case: Case, device: str) -> tuning.Recording:
     session = open_session(model, device, with_library=True)
     with ep.record_nodes() as nodes:
         session.run(None, case.feeds)
     return nodes
 
 
-def _decoy(array: np.ndarray) -> np.ndarray:
-    return np.asarray(array / -2, array.dtype) if array.dtype.kind == "f" else array
+def _compile_candidates(nodes: tuning.Recording) -> None:
+    compiler.compile_ahead(
+        variant
+        for _, call in nodes
+        for candidate in call.plan().candidates
+        for variant in variants_of(call.plan(repr(candidate)))
+    )
 
 
 def _time_runs(runner: Runner, runs: int) -> list[float]:
@@ -131,9 +130,12 @@ def _time_runs(runner: Runner, runs: int) -> list[float]:
         warm_at = time.perf_counter() + _WARM_UP_SECONDS  # An idle GPU's clocks are low.
         while time.perf_counter() < warm_at:
             runner.run()
-        seconds = []
+        seconds: list[float] = []
+        enough_at = time.perf_counter() + _ENOUGH_SECONDS
         for _ in range(runs):
             start = time.perf_counter()
+            if start > enough_at and len(seconds) >= _FEWEST_RUNS:
+                break
             runner.run()
             seconds.append(time.perf_counter() - start)
         return seconds

@@ -40,10 +40,10 @@ def forms_of_file(path: Path, precision: str, folder: Path) -> Forms:
     for dtype, name in _NARROW.items():
         if dtype in types:
             _widen(model)
-            return Forms(name, path, path, _save(model, folder / "fp32.onnx"))
+            return Forms(name, path, path, save_beside_weights(model, folder / "fp32.onnx"))
     if precision == "fp32":
         return Forms(precision, path, path, path)
-    return Forms(precision, path, _save(_narrow(path), folder / "fp16.onnx"), path)
+    return Forms(precision, path, save_beside_weights(_narrow(path), folder / "fp16.onnx"), path)
 
 
 def _narrow(path: Path) -> ir.Model:
@@ -54,7 +54,7 @@ def _narrow(path: Path) -> ir.Model:
         return load_model(convert_float_to_float16(onnx.load(path), keep_io_types=True))
 
 
-def _save(model: ir.Model, path: Path) -> Path:
+def save_beside_weights(model: ir.Model, path: Path) -> Path:
     # Shapes and axes must stay inline for ONNX Runtime's shape inference.
     ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=1024)
     return path

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import time
+import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
+from unittest.mock import patch
 
 import numpy as np
 
 from .feeds import Feeds, element_type
-from .workers import wait_for_turn
+from .turns import Need, clock, holding
 from .zoo import ZooModel
 
 if TYPE_CHECKING:
@@ -68,37 +69,41 @@ class BoundSession:
 class CompiledModule:
     """torch.compile with freezing, channels-last and cudnn.benchmark, replayed as a CUDA graph.
 
-    Compiling counts as preparation. The turn starts just before the compiled code first runs,
-    which is when cuDNN and Inductor time their kernels to choose among them.
+    It has the GPU to itself whenever it times kernels to choose among them. Inductor does that to
+    decide on padding while it compiles, and both it and cuDNN do when the code first runs.
     """
 
     def __init__(self, model: ZooModel, precision: str, device: str, feeds: Feeds) -> None:
         import torch
         import torch._inductor.config
+        from torch._inductor.runtime.benchmarking import benchmarker
 
         from .weights import DTYPES, build
 
         torch.set_grad_enabled(False)
         torch._inductor.config.freezing = True
+        torch._inductor.config.compile_threads = len(os.sched_getaffinity(0))
         torch.backends.cudnn.benchmark = True
         if device == "cuda":
             torch.set_float32_matmul_precision("high")  # TF32, as ONNX Runtime uses.
-        placement: dict[str, Any] = {
-            "device": device,
-            "dtype": DTYPES[precision],
-            "memory_format": torch.channels_last,
-        }
-        module = build(model).to(**placement)
-        (images,) = feeds.values()
-        self._input = torch.tensor(images).to(**placement)
-        self._synchronize = torch.cuda.synchronize if device == "cuda" else torch.cpu.synchronize
-        self._waited: float | None = None
+        module = build(model).to(device, DTYPES[precision], memory_format=torch.channels_last)
 
-        start = time.perf_counter()
+        def placed(array: np.ndarray) -> torch.Tensor:
+            tensor = torch.tensor(array, device=device)
+            if tensor.is_floating_point():
+                return tensor.to(DTYPES[precision], memory_format=torch.channels_last)
+            return tensor
+
+        self._inputs = {name: placed(array) for name, array in feeds.items()}
+        self._synchronize = torch.cuda.synchronize if device == "cuda" else torch.cpu.synchronize
+
+        start = clock()
         self._compiled = torch.compile(module, backend=self._pausing_inductor(), fullgraph=True)
         self._step: Callable[[], None] = self._call
-        self.run()
-        self.first_run_seconds = time.perf_counter() - start - (self._waited or 0.0)
+        alone = holding(Need.WHOLE_GPU)(benchmarker.benchmark_gpu)
+        with patch.object(benchmarker, "benchmark_gpu", alone):
+            self.run()
+        self.first_run_seconds = clock() - start
         if device == "cuda":
             self._step = self._capture()
 
@@ -107,19 +112,23 @@ class CompiledModule:
 
         def backend(graph: Any, example_inputs: Any) -> Callable[..., Any]:
             compiled = lookup_backend("inductor")(graph, example_inputs)
+            has_run = False
 
             def run(*inputs: Any) -> Any:
-                if self._waited is None:
-                    self._synchronize()
-                    self._waited = wait_for_turn()
-                return compiled(*inputs)
+                nonlocal has_run
+                if has_run:
+                    return compiled(*inputs)
+                has_run = True
+                self._synchronize()
+                with holding(Need.WHOLE_GPU):
+                    return compiled(*inputs)
 
             return run
 
         return backend
 
     def _call(self) -> None:
-        self._output = self._compiled(self._input)
+        self._output = self._compiled(*self._inputs.values())
 
     def _capture(self) -> Callable[[], None]:
         import torch
@@ -140,8 +149,8 @@ class CompiledModule:
     def load(self, feeds: Feeds) -> None:
         import torch
 
-        (images,) = feeds.values()
-        self._input.copy_(torch.from_numpy(images))
+        for name, array in feeds.items():
+            self._inputs[name].copy_(torch.from_numpy(array))
 
     def outputs(self) -> list[np.ndarray]:
         outputs = self._output if isinstance(self._output, tuple) else [self._output]

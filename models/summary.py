@@ -6,9 +6,9 @@ from dataclasses import replace
 from statistics import geometric_mean
 
 from ..graph_rewrites.report import printable
-from .accuracy import ROUNDOFF, error_limit
+from .accuracy import ROUNDOFF, cosine_problem, error_limit
 from .contenders import CONTENDERS, ORT_BEST
-from .results import CaseName, Results, Timing
+from .results import NOT_REACHED, CaseName, Results, Timing
 from .roofline import format_profile
 from .table import format_table, number
 
@@ -44,13 +44,15 @@ def problems(results: Results) -> list[str]:
     """Every failure, and every time that our error was too far above stock ONNX Runtime's."""
     found = [f"{each.case}, nodes: {each.failure}" for each in results.profiles if each.failure]
     for timing in results.timings:
-        if problem := timing.failure or _inaccuracy(results, timing):
+        if timing.failure == NOT_REACHED:
+            found.append(f"{timing.case}: the run ended before all its contenders were timed")
+        elif problem := timing.failure or _inaccuracy(results, timing):
             found.append(f"{timing.case}, {timing.contender}: {problem}")
-    return [printable(problem) for problem in found]
+    return [printable(problem) for problem in dict.fromkeys(found)]
 
 
 def has_failed(results: Results) -> bool:
-    """cuDNN does not support every variant of ORT best on every model, so one of them is enough."""
+    """Not every variant of ORT best runs every model, so one of them is enough."""
     needed = [
         timing
         for timing in results.timings
@@ -63,9 +65,13 @@ def has_failed(results: Results) -> bool:
 def _inaccuracy(results: Results, timing: Timing) -> str | None:
     ours = [name for name, contender in CONTENDERS.items() if contender.runtime == "ours"]
     stock = results.fastest(timing.case, ["ort-default"]) or results.fastest(timing.case, ORT_BEST)
-    if timing.contender not in ours or timing.error is None or not stock or stock.error is None:
-        return None
     precision = timing.case.precision
+    if timing.contender not in ours or timing.error is None:
+        return None
+    if problem := cosine_problem(timing.cosine, precision):
+        return problem
+    if not stock or stock.error is None:
+        return None
     limit = error_limit(stock.error, ROUNDOFF["tf32" if precision == "fp32" else precision])
     if timing.error <= limit:
         return None
@@ -75,7 +81,7 @@ def _inaccuracy(results: Results, timing: Timing) -> str | None:
 def _timings(results: Results) -> str:
     headings = ["model", "weights", "precision", ">batch", "contender", ">ms", ">p10-p90"]
     return format_table(
-        [*headings, ">error", ">first run", ">tuning", ">GPU MiB"],
+        [*headings, ">error", ">cosine", ">first run", ">tuning", ">GPU MiB"],
         [
             [
                 timing.case.model,
@@ -86,11 +92,13 @@ def _timings(results: Results) -> str:
                 "FAILED" if timing.failure else number(timing.median_ms, ".3f"),
                 "-" if timing.failure else f"{timing.p10_ms:.3f}-{timing.p90_ms:.3f}",
                 number(timing.error, ".1e"),
+                number(timing.cosine, ".6f"),
                 number(timing.first_run_seconds, ".1f", " s"),
                 number(timing.tuning_seconds, ".0f", " s"),
                 number(timing.peak_bytes and timing.peak_bytes / 2**20, ".0f"),
             ]
             for timing in results.timings
+            if timing.failure != NOT_REACHED
         ],
     )
 

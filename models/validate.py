@@ -16,7 +16,7 @@ from .. import ep
 from ..graph_rewrites import load_model, rewrite_model
 from ..graph_rewrites.report import printable
 from ..ops.node_format import DOMAIN
-from .accuracy import LEAST_COSINE, ROUNDOFF, compare, embedding_cosine, top1_agreement
+from .accuracy import ROUNDOFF, compare, cosine_problem, embedding_cosine, top1_agreement
 from .export import exported, must_convert
 from .feeds import MASK, Feeds, describe_shapes, random_feeds, stored_feeds
 from .files import write_json
@@ -25,7 +25,7 @@ from .sessions import default_device, open_reference, open_session, run_referenc
 from .table import format_table, number
 from .text import text_feeds
 from .workers import Job, run_together
-from .zoo import USUAL_LENGTH, Architecture, ZooModel, name_and_weights
+from .zoo import USUAL_LENGTH, Architecture, ZooModel, name_and_weights, slow_imports
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,9 @@ def validate_all(
     """Validate each model in a process of its own. The JSON file is current after each one."""
     finished: dict[int, list[Row]] = {}
     rows: list[Row] = []
-    for index, outcome in run_together([Job(partial(validate, each)) for each in requests], jobs):
+    work = [Job(partial(validate, request)) for request in requests]
+    imports = slow_imports([request.model for request in requests]) if len(work) > jobs else []
+    for index, outcome in run_together(work, jobs, imports=imports):
         request = requests[index]
         name, weights = name_and_weights(request.model)
         failed = Row(name, weights, request.precision, problem=outcome.failure)
@@ -124,9 +126,7 @@ def validate(request: Request) -> list[Row]:
                 ran=what_ran(launches),
                 problem=comparison.problem,
             )
-            least = LEAST_COSINE.get(forms.precision, -1.0)
-            if not row.problem and row.cosine is not None and row.cosine < least:
-                row = replace(row, problem=f"a cosine of {row.cosine:.6f} is below {least}")
+            row = replace(row, problem=row.problem or cosine_problem(row.cosine, forms.precision))
             if DOMAIN in domains and not launches and ep.execution_mode() is not ep.Mode.BODIES:
                 row = replace(row, problem="it has fused nodes, yet no kernel of ours ran")
             rows.append(row)
@@ -172,9 +172,8 @@ def _feed_sets(request: Request, model: onnx.ModelProto) -> list[Feeds]:
     if request.inputs:
         return [stored_feeds(model, path) for path in request.inputs]
     if isinstance(zoo := request.model, ZooModel) and (text := zoo.architecture.text):
-        given = zoo.length or request.dims.get("sequence")
         return [
-            text_feeds(text, batch, given or (None if index else USUAL_LENGTH), zoo.tokenizer)
+            text_feeds(text, batch, zoo.length or (None if index else USUAL_LENGTH), zoo.tokenizer)
             for index, batch in enumerate(request.batches)
         ]
     distinct = {}

@@ -1,220 +1,171 @@
 """Runs functions in processes of their own, so that a fault in one costs only its own result.
 
 After a CUDA fault a process cannot use the GPU again, and ONNX Runtime then falls back to the CPU.
+The pool keeps every core busy, and pauses whatever would disturb the worker whose turn it is.
 """
 
 from __future__ import annotations
 
+import math
 import os
-import pickle
-import signal
-import subprocess
-import sys
-import tempfile
 import time
-import traceback
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field, replace
-from multiprocessing.connection import Connection, Pipe, wait
-from pathlib import Path
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from multiprocessing.connection import wait
+from typing import Generic, TypeVar
 
-_POLL_SECONDS = 0.01
-_FEWEST_CORES = 4
-# Through PYTHONPATH, files beside the user's script could shadow what Python imports as it starts.
-_START = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as w; w._serve(sys.argv[1])"
+from .forks import ForkServer
+from .gpu_memory import Gauge
+from .turns import Need, Outcome
+from .worker import Job, Pause, Worker
 
-_parent: Connection | None = None
+__all__ = ["Job", "Outcome", "Pool", "run_together"]
 
+Tag = TypeVar("Tag")
 
-@dataclass(frozen=True)
-class Job:
-    work: Callable[[], Any]
-    """Must pickle, as must its result."""
-    environment: Mapping[str, str] = field(default_factory=dict)
+_POLL_SECONDS = 0.05
+_ENDED_TOGETHER = 4
+"""No turn starts while a process frees its GPU memory, so several do that at once."""
 
-
-@dataclass(frozen=True)
-class Outcome:
-    value: Any = None
-    failure: str | None = None
-    log: str = ""
-    """What a failed worker printed, with its traceback."""
-    peak_bytes: int | None = None
-
-
-def wait_for_turn() -> float:
-    """End a job's preparation. Returns the seconds waited, once no other worker is active."""
-    start = time.perf_counter()
-    if _parent is not None:
-        _parent.send(None)
-        _parent.recv()
-    return time.perf_counter() - start
-
-
-def ask_for_quiet() -> None:
-    """Stop the parent from watching memory for the rest of the turn, ahead of any timing."""
-    wait_for_turn()
+_ALONGSIDE = {
+    None: (Need.CPU, Need.SHARED_GPU),
+    Need.WHOLE_GPU: (Need.CPU,),
+    Need.WHOLE_MACHINE: (),
+}
+"""What may be granted during each kind of turn."""
 
 
 def run_together(
-    jobs: Sequence[Job], limit: int, timeout: float | None = None
+    jobs: Sequence[Job], limit: int, timeout: float | None = None, imports: Sequence[str] = ()
 ) -> Iterator[tuple[int, Outcome]]:
     """Run up to `limit` jobs at a time, and yield each one's index and outcome as it ends."""
-    waiting = deque(enumerate(jobs))
-    running: dict[int, _Worker] = {}
-    with ExitStack() as stack:
-        while waiting or running:
-            while waiting and len(running) < limit:
-                index, job = waiting.popleft()
-                cores = _share_of_cores(index, min(limit, len(jobs)))
-                running[index] = stack.enter_context(closing(_Worker(job, cores, timeout)))
-            wait([worker.connection for worker in running.values()], 0.2)
-            for index, worker in list(running.items()):
-                if not worker.has_stopped(0):
-                    continue
-                if worker.outcome is None:
-                    worker.resume()
-                else:
-                    running.pop(index).close()
-                    yield index, worker.outcome
+    with closing(Pool[int](limit, timeout, imports)) as pool:
+        for index, job in enumerate(jobs):
+            pool.submit(job, index)
+        yield from pool.outcomes()
 
 
-def run_in_turns(
-    jobs: Sequence[Job],
-    limit: int,
-    timeout: float | None = None,
-    bytes_in_use: Callable[[], int] | None = None,
-) -> Iterator[tuple[int, Outcome]]:
-    """Let `limit` jobs at a time prepare together, then finish them one by one, in order.
+class Pool(Generic[Tag]):
+    """Up to `limit` workers compute at a time, and half as many again may be waiting."""
 
-    A turn starts when every live worker is blocked in `wait_for_turn`, and the worker is gone
-    before the next one starts. So the device's peak use in a turn, less its use afterwards,
-    belongs to that worker alone.
-    """
-    for first in range(0, len(jobs), limit):
-        with ExitStack() as stack:
-            together = jobs[first : first + limit]
-            group = [
-                stack.enter_context(
-                    closing(_Worker(job, _share_of_cores(index, len(together)), timeout))
-                )
-                for index, job in enumerate(together)
-            ]
-            for worker in group:
-                worker.wait()
-                if worker.outcome is not None:
-                    worker.close()
-            for index, worker in enumerate(group, first):
-                yield index, worker.outcome or _take_turn(worker, bytes_in_use)
+    def __init__(
+        self,
+        limit: int,
+        timeout: float | None = None,
+        imports: Sequence[str] = (),
+        gauge: Gauge | None = None,
+    ) -> None:
+        self._limit, self._timeout, self._gauge = limit, timeout, gauge
+        self._server = ForkServer(imports)
+        self._queue: list[tuple[Job, Tag]] = []
+        self._workers: dict[Worker, Tag] = {}
+        self._sampled_at = 0.0
 
+    def submit(self, job: Job, tag: Tag) -> None:
+        self._queue.append((job, tag))
+        self._queue.sort(key=lambda entry: entry[0].rank)
 
-def _share_of_cores(index: int, workers: int) -> list[int]:
-    """Compilers start a process for each core that they may use, which adds up over workers."""
-    cores = sorted(os.sched_getaffinity(0))
-    count = max(_FEWEST_CORES, len(cores) // workers)
-    return [cores[(index * count + offset) % len(cores)] for offset in range(count)]
-
-
-def _take_turn(worker: _Worker, bytes_in_use: Callable[[], int] | None) -> Outcome:
-    read = bytes_in_use or (lambda: 0)
-    peak = 0
-    worker.confine(os.sched_getaffinity(0))
-    worker.resume()
-    while not worker.has_stopped(_POLL_SECONDS):
-        peak = max(peak, read())
-    peak = max(peak, read())
-    while worker.outcome is None:
-        worker.resume()
-        worker.wait()
-    peak = max(peak, read())
-    worker.close()
-    return replace(worker.outcome, peak_bytes=peak - read() if bytes_in_use else None)
-
-
-class _Worker:
-    def __init__(self, job: Job, cores: Collection[int], timeout: float | None) -> None:
-        self.outcome: Outcome | None = None
-        self.connection, theirs = Pipe()
-        self._timeout = timeout
-        self._resumed_at = time.monotonic()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the worker)
-        with theirs, tempfile.TemporaryFile() as work:
-            pickle.dump(job.work, work)
-            work.seek(0)
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
-                env={**os.environ, **job.environment},
-                stdin=work,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                process_group=0,  # So that closing it ends its compiler processes too.
-            )
-        self.confine(cores)
-
-    def confine(self, cores: Collection[int]) -> None:
-        with suppress(OSError):  # It may have died.
-            for thread in Path(f"/proc/{self._process.pid}/task").iterdir():
-                with suppress(OSError):
-                    os.sched_setaffinity(int(thread.name), cores)
-
-    def resume(self) -> None:
-        self._resumed_at = time.monotonic()
-        with suppress(OSError):  # If it has died, `has_stopped` says so.
-            self.connection.send(None)
-
-    def wait(self) -> None:
-        while not self.has_stopped(1):
-            pass
-
-    def has_stopped(self, patience: float) -> bool:
-        """Whether it has reached a pause or its end. At the end, `outcome` is set."""
-        # Its own children can keep the connection open after it has died.
-        if self.connection.poll(patience) or self._process.poll() is not None:
-            try:
-                if self.connection.poll():
-                    self.outcome = self.connection.recv()
-                    if self.outcome and self.outcome.failure:
-                        self._fail(self.outcome.failure)
-                    return True
-            except (EOFError, OSError):
-                pass
-            code = self._process.wait()
-            cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-            last_words = self._printed().strip().splitlines()[-1:]
-            self._fail(": ".join([f"its process died ({cause})", *last_words]))
-        elif self._timeout and time.monotonic() - self._resumed_at > self._timeout:
-            self._fail(f"no answer in {self._timeout:g} s")
-        return self.outcome is not None
-
-    def _fail(self, failure: str) -> None:
-        self.outcome = Outcome(failure=failure, log=self._printed())
-
-    def _printed(self) -> str:
-        self._log.seek(0)
-        return self._log.read().decode(errors="replace")
+    def outcomes(self, deadline: float = math.inf) -> Iterator[tuple[Tag, Outcome]]:
+        """Run the jobs, and any submitted meanwhile, until `time.monotonic()` passes `deadline`."""
+        while (self._queue or self._workers) and time.monotonic() < deadline:
+            if self._turn() is not Need.WHOLE_MACHINE:
+                self._sample_memory()
+                yield from self._retire()
+                self._start_workers()
+            self._arbitrate()
+            if lines := [w.connection for w in self._workers if w.active and not w.paused]:
+                wait(lines, _POLL_SECONDS)
+            for worker in self._workers:
+                worker.listen(self._timeout)
+        for worker, tag in self._workers.items():
+            if worker.outcome:
+                yield tag, replace(worker.outcome, peak_bytes=worker.peak_bytes)
 
     def close(self) -> None:
-        if not self.connection.closed:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-            self.connection.close()
-            self._log.close()
+        self._server.close()
 
+    def _turn(self) -> Need | None:
+        """What one worker now has to itself."""
+        needs = (worker.need for worker in self._workers if worker.active)
+        return next((need for need in needs if need >= Need.WHOLE_GPU), None)
 
-def _serve(descriptor: str) -> None:
-    global _parent
-    _parent = Connection(int(descriptor))
-    try:
-        outcome = Outcome(pickle.load(sys.stdin.buffer)())
-    except Exception as error:
-        traceback.print_exc()
-        outcome = Outcome(failure=" ".join(str(error).split()) or type(error).__name__)
-    sys.stdout.flush()
-    with suppress(EOFError, OSError):
-        _parent.send(outcome)
-        _parent.recv()  # Keep hold of the device's memory until the parent has measured it.
+    def _next_in_turn(self) -> Worker | None:
+        asking = (w for w in self._workers if w.waiting and w.need >= Need.WHOLE_GPU)
+        return min(asking, key=lambda worker: worker.job.rank, default=None)
+
+    def _arbitrate(self) -> None:
+        turn = self._turn()
+        for worker in self._workers:
+            if worker.waiting and worker.need in _ALONGSIDE[turn]:
+                worker.grant()
+        if not turn and (chosen := self._next_in_turn()):
+            self._make_way(chosen.need, chosen)
+            chosen.confine(os.sched_getaffinity(0))
+            chosen.grant()
+        elif not turn:
+            self._make_way(None)
+
+    def _make_way(self, turn: Need | None, holder: Worker | None = None) -> None:
+        for worker in self._workers:
+            if worker is holder or turn is None:
+                worker.pause(Pause.NONE)
+            elif turn is Need.WHOLE_MACHINE:
+                worker.pause(Pause.GROUP)
+            else:
+                on_gpu = worker.active and worker.need is Need.SHARED_GPU
+                worker.pause(Pause.PROCESS if on_gpu else Pause.NONE)
+        for worker in self._workers:
+            if worker.used_gpu:
+                worker.await_pause()
+
+    def _start_workers(self) -> None:
+        while (
+            self._queue
+            and sum(worker.active for worker in self._workers) < self._limit
+            and len(self._workers) < self._limit + self._limit // 2
+        ):
+            job, tag = self._queue.pop(0)
+            self._workers[Worker(self._server, job, self._least_busy_cores(job))] = tag
+
+    def _least_busy_cores(self, job: Job) -> list[int]:
+        load = Counter(core for worker in self._workers if worker.active for core in worker.cores)
+        cores = sorted(os.sched_getaffinity(0), key=lambda core: (load[core], core))
+        rivals = min(self._limit, len(self._workers) + len(self._queue) + 1)
+        return cores[: max(job.cores, len(cores) // rivals)]
+
+    def _sample_memory(self) -> None:
+        due = time.monotonic() > self._sampled_at + _POLL_SECONDS
+        users = [worker for worker in self._workers if worker.used_gpu]
+        if self._gauge and users and (due or any(worker.outcome for worker in users)):
+            uses = self._gauge.by_process()
+            self._sampled_at = time.monotonic()
+            for worker in users:
+                if worker.pid in uses:
+                    worker.peak_bytes = max(worker.peak_bytes or 0, uses[worker.pid])
+
+    def _retire(self) -> Iterator[tuple[Tag, Outcome]]:
+        done = [worker for worker in self._workers if worker.outcome]
+        on_gpu = [worker for worker in done if worker.used_gpu]
+        if self._turn() or (self._next_in_turn() and len(on_gpu) < _ENDED_TOGETHER):
+            done = [worker for worker in done if not worker.used_gpu]
+        elif on_gpu:
+            self._weigh_unlisted(on_gpu)
+            self._make_way(None)
+        for worker in done:
+            worker.kill()
+        for worker in done:
+            worker.close()
+        for worker in done:
+            assert worker.outcome
+            yield self._workers.pop(worker), replace(worker.outcome, peak_bytes=worker.peak_bytes)
+
+    def _weigh_unlisted(self, done: Sequence[Worker]) -> None:
+        """In a sandbox the driver may not know our process ids. Then see what each one frees."""
+        for worker in done:
+            if self._gauge and worker.peak_bytes is None:
+                self._make_way(Need.WHOLE_GPU)
+                before = self._gauge.in_all()
+                worker.close()
+                worker.peak_bytes = max(0, before - self._gauge.in_all()) or None

@@ -157,6 +157,20 @@ def name_and_weights(model: ZooModel | Path) -> tuple[str, str]:
     return name if model.attention == ATTENTIONS[0] else f"{name} {model.attention}", model.weights
 
 
+def slow_imports(models: Sequence[ZooModel | Path]) -> list[str]:
+    """What most workers for these models will import."""
+    ours = __name__.partition(".")[0]
+    modules = ["torch", f"{ours}.graph_rewrites", f"{ours}.ep.tuning"]
+    built = [each for each in models if isinstance(each, ZooModel) and not each.published]
+    if built:
+        modules += ["torch._dynamo", "torch.onnx", "onnxscript.function_libs.torch_lib.ops"]
+    if any(not model.architecture.is_transformer for model in built):
+        modules += ["torchvision", "timm"]
+    if any(model.architecture.is_transformer for model in built):
+        modules += ["transformers.modeling_utils", "transformers.generation.utils"]
+    return modules
+
+
 def require_extra(*modules: str) -> None:
     """Fail early, and in one line, when the `zoo` extra is not installed."""
     if missing := [module for module in modules if find_spec(module) is None]:

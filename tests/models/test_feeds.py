@@ -5,7 +5,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from ort_triton.models.feeds import add_shape_arguments, random_feeds
+from ort_triton.models.feeds import add_shape_arguments, random_feeds, stored_feeds
 
 MODEL = onnx.parser.parse_model("""
     <ir_version: 10, opset_import: ["" : 20]>
@@ -53,3 +53,22 @@ def test_shape_options():
     for bad in ("--batch=0", "--dim=a", "--dim=a=1x2", "--shape=x=1xx3", "--shape=x=-1"):
         with pytest.raises(argparse.ArgumentError):
             parser.parse_args([bad])
+
+
+def test_stored_feeds_are_checked_against_the_model(tmp_path):
+    feeds, path = random_feeds(MODEL, {"length": 5}), tmp_path / "feeds.npz"
+    np.savez(path, **feeds | {"x": feeds["x"].astype(np.float64)})
+    assert stored_feeds(MODEL, path)["x"].dtype == np.float16
+    np.testing.assert_equal(stored_feeds(MODEL, path), feeds)
+    for arrays, message in [
+        (feeds | {"z": 1}, "no input named 'z'"),
+        (feeds | {"ids": np.ones((1, 5))}, "'ids' is int64"),
+        (feeds | {"x": np.ones((1, 4, 5))}, "does not fit"),
+        ({"x": feeds["x"]}, "no array for input 'ids'"),
+    ]:
+        np.savez(path, **arrays)
+        with pytest.raises(ValueError, match=message):
+            stored_feeds(MODEL, path)
+    path.write_text("text")
+    with pytest.raises(ValueError, match=r"not an \.npz file"):
+        stored_feeds(MODEL, path)
