@@ -35,6 +35,7 @@ def draw_chart(results: Results, path: Path) -> None:
     """A panel for each precision and batch size. The last series that ran has a speed of 1."""
     require_extra("matplotlib")
     from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
     from matplotlib.patches import Patch
 
     rows = standings(results)
@@ -46,8 +47,8 @@ def draw_chart(results: Results, path: Path) -> None:
     titles = list(dict.fromkeys(row.title for row in rows))
     panels = list(dict.fromkeys((row.case.precision, row.case.batch) for row in rows))
 
-    size = (max(8.0, 5.0 * len(panels)), 1.5 + 0.17 * len(titles) * (len(series) + 0.9))
-    figure = Figure(figsize=size, dpi=160, layout="constrained")
+    size = (max(8.0, 5.0 * len(panels)), 2.0 + 0.17 * len(titles) * (len(series) + 0.9))
+    figure = Figure(figsize=size, dpi=160, layout=ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.12))
     all_axes = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)[0]
     for axes, panel in zip(all_axes, panels, strict=True):
         shown = [row for row in rows if (row.case.precision, row.case.batch) == panel]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,15 @@ def create(
         if missing := sorted(loading["missing_keys"]):
             raise ValueError(f"{folder} holds no {class_name} weights: {missing[0]} is missing")
     model.config.use_cache = False
+    for layer in model.modules():
+        if attention == PLAIN and isinstance(layer, transformers.Conv1D):
+            layer.forward = partial(_project, layer)
     return Transformer(model).eval()
+
+
+def _project(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    """GPT-2's projection without its Reshapes, one of which `optimize_for_ort` would lose."""
+    return x @ layer.weight + layer.bias
 
 
 def _plain_attention(
