@@ -19,16 +19,18 @@ import triton
 from . import bundle_shapes
 from .bundle_folder import replacing_bundle, write_manifest
 from .bundle_shapes import Shapes
-from .ep import bundle, library
+from .ep import Mode, bundle, library
 from .ep.compiler import progress
 from .ep.dry_run import DryRun
 from .ep.targets import target
 from .graph_rewrites import load_model, rewrite_model
 from .graph_rewrites.model_files import ModelSource
+from .graph_rewrites.report import printable
 from .graph_rewrites.saving import save_model
 from .graph_rewrites.widening import widen
 from .models.feeds import element_type, random_feeds
 from .ops.plan import Device
+from .session import check_custom_nodes
 
 MODEL_FILE = "model.onnx"
 
@@ -95,15 +97,23 @@ def dry_run(
 ) -> tuple[bundle.Calls, list[Shapes]]:
     """The calls that the model's nodes make, and its inputs' shapes, in each of these runs."""
     model = load_model(path)
-    recorder, runs = DryRun(device, widen(model)), []
+    check_custom_nodes(model, Mode.CUDA)
+    recorder = DryRun(device, widen(model))
+    runs: list[Shapes] = []
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch, library.asking(recorder.answer):
         save_model(model, Path(scratch, path.name))
         session = _unoptimised_session(Path(scratch, path.name))
         made_up = (random_feeds(session, **sizing) for sizing in sizings)
         every = itertools.chain(made_up, (_widened(feed, session) for feed in feeds))
         for feed in progress(every, "Planning shapes", len(sizings) + len(feeds)):
-            session.run(None, feed)
             runs.append({name: array.shape for name, array in feed.items()})
+            try:
+                session.run(None, feed)
+            except Exception as error:  # ORT's exceptions share no base class.
+                shapes = bundle_shapes.summary(runs[-1:])
+                raise ValueError(
+                    printable(f"the model does not run on {shapes}: {error}")
+                ) from None
     if idle := recorder.never_ran():
         warnings.warn(
             f"{len(idle)} node(s), such as {idle[0]!r}, ran for none of these inputs and have no "
@@ -121,7 +131,14 @@ def _unoptimised_session(path: Path) -> ort.InferenceSession:
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.register_custom_ops_library(library.get_library_path())
-    return ort.InferenceSession(str(path), options, ["CPUExecutionProvider"], enable_fallback=0)
+    try:
+        return ort.InferenceSession(str(path), options, ["CPUExecutionProvider"], enable_fallback=0)
+    except Exception as error:
+        cause = str(error).rpartition(f"{path} failed:")[2]
+        advice = " (import your own ops first)" * ("not a registered function/op" in cause)
+        raise ValueError(
+            printable(f"the model does not load on the CPU: {cause}{advice}")
+        ) from None
 
 
 def _widened(

@@ -89,7 +89,7 @@ class InferenceSession(ort.InferenceSession):
         self._mode = mode
 
         model, source, self.report = load_model(path_or_bytes), path_or_bytes, None
-        _check_custom_nodes(model, mode)
+        check_custom_nodes(model, mode)
         if precision or initializers_as_constants or not _is_rewritten(model):
             self.report = run_passes(model, passes(precision, initializers_as_constants))
             if needs_external_data(model):
@@ -281,7 +281,7 @@ def _is_rewritten(model: ir.Model) -> bool:
     )
 
 
-def _check_custom_nodes(model: ir.Model, mode: Mode) -> None:
+def check_custom_nodes(model: ir.Model, mode: Mode) -> None:
     """Report what ORT would report obscurely or, for a misspelt attribute, not at all."""
     for node in model.graph.all_nodes():
         if not node.domain or node.op_identifier() in model.functions:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..ops.plan import Plan
-from ..ops.registry import Call, registered_ops
+from ..ops.registry import Call, Op, registered_ops
 from . import planning, wire
 from .choices import best_plan
 from .devices import Mode, execution_mode
@@ -39,10 +39,11 @@ def _list_ops(details: wire.Reader) -> bytes:
     return listing(execution_mode())
 
 
-def listing(mode: Mode) -> bytes:
+def listing(mode: Mode, attributes: Callable[[Op], list[str]] = names_to_read) -> bytes:
+    """The ops for the library to register, each with the attributes to read from its nodes."""
     return wire.encode(
         [
-            (op.domain, op.name, provider, executor, [*names_to_read(op)])
+            (op.domain, op.name, provider, executor, [*attributes(op)])
             for op in registered_ops().values()
             for provider, executor in PLACEMENTS[mode]
         ]

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from ..ops.plan import Device, Plan
-from ..ops.registry import Call, registered_ops
+from ..ops.registry import Call
 from . import compiler, executable, wire
-from .bridge import PLACEMENTS
+from .bridge import listing
 from .choices import best_plan
 from .devices import Mode
 from .nodes import attribute_names
@@ -68,29 +68,24 @@ def encode(calls: Calls, gpu: Device, shapes: str) -> Encoded:
     pieces: dict[bytes, int] = {}
     entries: dict[Kind, list[wire.Item]] = {kind: [] for kind in calls}
     for (kind, types), (name, pair) in plans.items():
+        inputs: list[wire.Item] = [(element, [*shape]) for element, shape in types]
         try:
-            numbered = [[pieces.setdefault(p, len(pieces)) for p in _pieces(plan)] for plan in pair]
+            numbered: list[wire.Item] = [
+                [pieces.setdefault(piece, len(pieces)) for piece in _pieces(plan)] for plan in pair
+            ]
         except RuntimeError as error:
             raise RuntimeError(f"{name}: {error}") from None
-        entries[kind].append(([(element, [*shape]) for element, shape in types], *numbered))
+        entries[kind].append((inputs, *numbered))
 
-    ops = [
-        (op.domain, op.name, provider, executor, [*attribute_names(op)])
-        for op in registered_ops().values()
-        for provider, executor in PLACEMENTS[Mode.CUDA]
-    ]
     # A node takes the first entry that serves it, and those that know of more constants are faster.
-    nodes = [
+    nodes: list[wire.Item] = [
         (kind.computation, [*kind.is_constant], [*kind.output_elements], entries[kind])
         for kind in sorted(entries, key=lambda kind: -sum(kind.is_constant))
     ]
     target = gpu.name, gpu.capability, gpu.shared_memory
-    payload = wire.encode((wire.encode([*ops]), shapes, target, [*pieces], [*nodes]))
-    return Encoded(sealed(payload), len(plans), len(variants))
-
-
-def sealed(payload: bytes) -> bytes:
-    return _MAGIC + wire.encode((VERSION, len(payload), zlib.crc32(payload))) + payload
+    payload = wire.encode((listing(Mode.CUDA, attribute_names), shapes, target, [*pieces], nodes))
+    header = _MAGIC + wire.encode((VERSION, len(payload), zlib.crc32(payload)))
+    return Encoded(header + payload, len(plans), len(variants))
 
 
 def _plan(call: Call, tf32: bool) -> Plan:

@@ -53,7 +53,10 @@ said = {
     "layers": command("layers.onnx -o layers --gpu h100 --batch 1-2 4"),
     "again": command("layers/model.onnx -o again --gpu h100 --batch 1-2 4"),
     "named": command("named.onnx -o named --gpu h100 --batch 1-2 4"),
+    "not imported": command("user.onnx -o user --gpu h100"),
     "user": command("user.onnx -o user --gpu h100 --dim N=100,300 --import my_op.py"),
+    "misspelt": command("misspelt.onnx -o user --gpu h100"),
+    "misfit": command("misfit.onnx -o user --gpu h100 --batch 4-5"),
     "no GPU": command("layers.onnx -o layers"),
     "unknown GPU": command("layers.onnx -o layers --gpu abacus"),
     "unknown axis": command("layers.onnx -o layers --gpu h100 --dim length=3"),
@@ -89,6 +92,8 @@ def compiled(tmp_path_factory):
     models = {
         "layers": parse_model(LAYERS, dtype="float16", w=(16, 16), u=(16, 16), **constants),
         "user": one_node("Scale<factor=2.0>"),
+        "misspelt": one_node("Scale<factor=2.0, facter=3.0>"),
+        "misfit": parse_model("(float[N] x) => (y) { y = Reshape(x, s) }", s=ints(2, -1)),
         "branches": parse_model(BRANCHES, domains=["user"]),
     }
     models["named"] = renamed(models["layers"])
@@ -130,6 +135,9 @@ def test_compiling_a_bundles_model_gives_the_same_bundle(compiled):
     [
         ("no GPU", "there is no GPU here: name the one to compile for, among .*h100"),
         ("unknown GPU", "the GPU 'abacus' is not known"),
+        ("not imported", "user:Scale.* not a registered function/op .import your own ops first"),
+        ("misspelt", "Scale has no attribute 'facter'"),
+        ("misfit", "the model does not run on x=5: .*Reshape"),
         ("unknown axis", "no dimension named 'length'"),
     ],
 )
