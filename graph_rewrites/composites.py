@@ -27,7 +27,7 @@ def collapse_composites(model: ir.Model, report: Report) -> None:
     unfusable = unfusable_nodes(graph).keys()
     for node in graph:
         found = normalisation_at(node) or gelu_around(node)
-        if found is None or found.x.dtype not in FLOATS or node in unfusable:
+        if found is None or node in unfusable:
             continue
         if not unfusable.isdisjoint(found.x.consumers()):
             continue
@@ -39,8 +39,8 @@ def collapse_composites(model: ir.Model, report: Report) -> None:
 
 def _collapse_gelu(gelu: Gelu) -> None:
     x, last, dtype = gelu.x, gelu.last, gelu.last.outputs[0].dtype
-    assert dtype is not None
-    _replace(last, insert_stand_in(last, "Gelu", x, dtype, approximate=gelu.approximate))
+    if x.dtype in FLOATS and dtype is not None and dtype in FLOATS:
+        _replace(last, insert_stand_in(last, "Gelu", x, dtype, approximate=gelu.approximate))
 
 
 def _has_kernel(norm: Normalisation) -> bool:
@@ -54,16 +54,17 @@ def _has_kernel(norm: Normalisation) -> bool:
 
 
 def _collapse_normalisation(norm: Normalisation, last: ir.Node) -> None:
-    """It takes the Casts to fp32 and back, so that its neighbours store half precision."""
+    """It takes the Casts to a wider type and back, so that its neighbours store half precision."""
     x, name, reader = norm.x, last.name, sole_reader(last.outputs[0])
-    widening = x.producer() if x.dtype == ir.DataType.FLOAT else None
+    widening = x.producer() if x.dtype not in HALVES else None
     narrow = widening.inputs[0] if widening and is_op(widening, "Cast") else None
     if narrow and narrow.dtype in HALVES:
         x = narrow
     if reader and is_op(reader, "Cast") and reader.outputs[0].dtype in HALVES:
         last = reader
     dtype, rank = last.outputs[0].dtype, len(dims_of(x) or ())
-    assert dtype is not None
+    if x.dtype not in FLOATS or dtype is None or dtype not in FLOATS:
+        return
 
     perm = [axis for axis in range(rank) if axis not in norm.axes] + norm.axes
     if is_moved := perm != sorted(perm):  # Both Transposes become views.

@@ -8,11 +8,13 @@ import onnx_ir as ir
 from .rounding import rounded
 from .values import FLOATS, constant_of, is_op
 
+_REAL = (*FLOATS, ir.DataType.DOUBLE)
+
 
 def uncast(value: ir.Value) -> ir.Value:
-    while (cast := value.producer()) and is_op(cast, "Cast") and value.dtype in FLOATS:
+    while (cast := value.producer()) and is_op(cast, "Cast") and value.dtype in _REAL:
         source = cast.inputs[0]
-        if source is None or source.dtype not in FLOATS:
+        if source is None or source.dtype not in _REAL:
             break
         value = source
     return value

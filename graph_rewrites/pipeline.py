@@ -27,6 +27,7 @@ from .fusion import fuse
 from .implied_sizes import settle_reshapes
 from .model_files import ModelSource, load_model
 from .pad_folding import fold_pads
+from .patches import write_patches_as_tokens
 from .precision import convert_to_fp16
 from .report import Report
 from .reshapes import merge_reshapes, unflatten_gemms
@@ -60,6 +61,7 @@ def passes(precision: str | None = None, initializers_as_constants: bool = False
         merge_reshapes,
         fold_pads,
         fold_channel_affines,
+        write_patches_as_tokens,
         simplify,  # Gives the new values their types and shapes.
         *([convert_to_fp16, remove_dead_code, simplify] if precision else []),
         remove_dead_code,

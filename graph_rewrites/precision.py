@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ..ops.formulas import FORMULAS
 from ..ops.node_format import CONFIG_ATTRIBUTE, DOMAIN
 from .report import Report
 from .rounding import overflows, rounded, underflows
@@ -47,7 +48,7 @@ _HAS_FP16_KERNEL = {
     *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "ArgMax", "ArgMin"),
     *("Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"),
     *("Identity", "Pad", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile"),
-    *("Transpose", "Trilu", "Unsqueeze"),
+    *("RotaryEmbedding", "ScatterElements", "ScatterND", "Transpose", "Trilu", "Unsqueeze"),
 }
 _RANGE_WIDENING = {
     *("CumSum", "Exp", "Pow", "Range", "Reciprocal"),
@@ -76,6 +77,7 @@ def convert_to_fp16(model: ir.Model, report: Report) -> None:
     converted = kept = 0
     if any(_is_fused(node) and _is_fp32(node.outputs[0]) for node in model.graph):
         report.notes.append("Nodes that are already fused keep their precision.")
+    _keep_what_is_rounded(model.graph)
     for node in list(model.graph):
         if is_op(node, "Shape", "Size", "Cast") and (source := node.inputs[0]):
             half = halves.get(source)  # These take any type, so they need no Cast back to fp32.
@@ -91,6 +93,18 @@ def convert_to_fp16(model: ir.Model, report: Report) -> None:
         report.simplified["node converted to fp16"] += converted
     if kept:
         report.notes.append(f"Nodes kept in fp32 because fp16 cannot hold their values: {kept}.")
+
+
+def _keep_what_is_rounded(graph: ir.Graph) -> None:
+    """An error in the last digit of a computed index or bucket would select another one."""
+    for node in reversed(graph):
+        dtype = node.outputs[0].dtype
+        truncates = is_op(node, "Cast") and dtype is not None and dtype.is_integer()
+        if truncates or is_op(node, "Ceil", "Floor", "Round") or KEEP_FP32 in node.meta:
+            for value in filter(_is_fp32, node.inputs):
+                producer = value.producer() if value else None
+                if producer and is_op(producer, *FORMULAS):
+                    producer.meta[KEEP_FP32] = producer.outputs[0].meta[KEEP_FP32] = True
 
 
 def _judge(node: ir.Node, needs: dict[ir.Value, _Need]) -> tuple[bool, _Need]:

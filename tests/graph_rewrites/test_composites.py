@@ -126,6 +126,16 @@ def test_a_half_precision_norm_between_casts_is_one_node():
     assert_kernels_agree(result, model, [feed])
 
 
+@pytest.mark.parametrize(("element", "to", "fuses"), [("float16", 10, True), ("float", 1, False)])
+def test_only_a_half_precision_norm_gives_up_float64(element, to, fuses):
+    text = f"""({element}[5,12] x) => (y) {{
+        m = ReduceMean<axes=[-1]>(x)  narrow = Sub(x, m)  d = Cast<to=11>(narrow)
+        {VARIANCE}  {DIVIDE}  y = Cast<to={to}>(n)
+    }}"""
+    result = rewritten(text, opset=13, dtype=np.float64, **NUMBERS).model
+    assert (op_types(result) == ["FusedLayerNorm"]) == fuses
+
+
 def test_a_norm_over_channels_stays_channels_last():
     text = f"""(float[N,3,4,4] a) => (y) {{
         x = Conv(a, w)  {LAYER_NORM.replace("[-1]", "[1]")}  h = Mul(g, n)  y = Conv(h, u)

@@ -99,6 +99,15 @@ def test_positions_keep_their_digits():
     assert convert(model, [feed])[:2] == ("Mul", "Mul Sin")
 
 
+def test_a_bucket_is_computed_in_fp32_until_it_is_an_integer():
+    text = """(int64[2000] distance) => (y) {
+        real = Cast<to=1>(distance)  log = Log(real)  scaled = Mul(log, per_octave)
+        bucket = Cast<to=7>(scaled)  row = Gather(table, bucket)  y = Neg(row)
+    }"""
+    model = parse_model(text, per_octave=2.886, table=(32,))
+    assert convert(model, [{"distance": np.arange(1, 2001)}])[:2] == ("Gather Neg", "Log Mul")
+
+
 def test_a_bound_that_is_never_reached_affects_only_its_node():
     text = "(float[3] x) => (y) { c = Clip(x, low, high)  y = Neg(c) }"
     assert convert(parse_model(text, low=0.0, high=3e38))[:2] == ("Neg", "Clip")

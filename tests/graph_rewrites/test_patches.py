@@ -1,0 +1,57 @@
+import pytest
+
+from ort_triton.graph_rewrites import rewrite_model
+
+from support.fused import op_types
+from support.graphs import assert_equivalent, ints, parse_model, random_feed
+from support.sessions import assert_kernels_agree
+
+EXPANDED = "n = Shape<end=1>(x)  wide = Concat<axis=0>(n, ones)  first = Expand(token, wide)"
+
+
+def embedding(batch, rest, outputs="y", rows=7):
+    text = f"""(float[{batch},3,4,6] x) => ({outputs}) {{
+        grid = Conv<strides=[2,2]>(x, w, b)  flat = Reshape(grid, shape)
+        patches = Transpose<perm=[0,2,1]>(flat)  {rest}
+    }}"""
+    weights = {"w": (8, 3, 2, 2), "b": (8,), "token": (1, 1, 8), "places": (1, rows, 8)}
+    return parse_model(text, shape=ints(0, 8, 6), ones=ints(1, 1), **weights)
+
+
+@pytest.mark.parametrize(
+    ("batch", "rest", "rows", "left"),
+    [
+        ("N", "y = Add(places, patches)", 6, "FusedConv Reshape"),
+        (1, "all = Concat<axis=1>(token, patches)  y = Add(all, places)", 7, "Concat"),
+        (
+            "N",
+            EXPANDED + " all = Concat<axis=1>(first, patches)  y = Add(all, places)",
+            7,
+            "Concat",
+        ),
+    ],
+)
+def test_the_convolution_writes_tokens_with_their_positions(batch, rest, rows, left):
+    model = embedding(batch, rest, rows=rows)
+    result = rewrite_model(model).model
+    assert " ".join(op_types(result)).endswith(left)
+    assert not {"Transpose", "LayoutChange", "FusedElementwise"} & set(op_types(result))
+    assert_equivalent(result, model)
+    assert_kernels_agree(result, model, [random_feed(model)])
+
+
+@pytest.mark.parametrize(
+    ("rest", "outputs"),
+    [
+        ("all = Concat<axis=1>(patches, first)  y = Add(all, places)", "y"),
+        ("all = Concat<axis=1>(first, patches)  y = Add(all, places)", "y, all"),
+        ("all = Concat<axis=1>(first, patches)  y = Add(all, places)", "y, first"),
+        ("all = Concat<axis=1>(first, patches)  y = Add(all, places)", "y, patches"),
+        ("all = Concat<axis=1>(first, patches)  y = Add(all, token)", "y"),
+    ],
+)
+def test_positions_stay_where_they_are_unless_only_the_sum_is_read(rest, outputs):
+    model = embedding("N", f"{EXPANDED} {rest}", outputs)
+    result = rewrite_model(model).model
+    assert "FusedElementwise" in op_types(result)
+    assert_equivalent(result, model)
