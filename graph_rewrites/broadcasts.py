@@ -20,6 +20,7 @@ from .shape_inference import insert_inferred
 from .shape_rules import BROADCASTING
 from .values import RESHAPES, add_constant, attribute_of, constant_of, is_op, sole_reader
 
+_ALL_BROADCAST_SINCE = 8
 _ELEMENTWISE = {*BROADCASTING, *FORMULAS} - {"Clip", "PRelu"}  # Those two broadcast one way only.
 _SELECTING = (*RESHAPES, "Gather", "GatherElements", "GatherND", "Slice", "Tile", "Transpose")
 
@@ -33,6 +34,8 @@ _COMPARISONS = {
 
 def narrow_broadcasts(model: ir.Model, report: Report) -> None:
     """Shapes must be inferred. The cores that nothing came of are left as dead code."""
+    if model.graph.opset_imports.get("", 0) < _ALL_BROADCAST_SINCE:
+        return
     cores = _Cores(model.graph)
     for node in model.graph:
         output = node.outputs[0]

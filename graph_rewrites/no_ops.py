@@ -40,7 +40,7 @@ def passed_through(
 ) -> ir.Value | None:
     """The input that an elementwise op only broadcasts, as x in `x * 1` and `x and True`."""
     scalars = [_scalar(value) for value in inputs]
-    if op_type == "Where":
+    if op_type == "Where" and len(inputs) == 3:
         return None if scalars[0] is None else inputs[1 if scalars[0] else 2]
     if op_type not in _NEUTRAL or len(inputs) != 2:
         return None
