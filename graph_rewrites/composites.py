@@ -7,8 +7,8 @@ import math
 import onnx_ir as ir
 
 from ..ops.node_format import MAX_NORMALISED
+from .description import OLDEST_OPSET
 from .dims import dims_of, static
-from .fusion import OLDEST_OPSET
 from .gelus import Gelu, gelu_around
 from .normalisations import Normalisation, normalisation_at
 from .report import Report

@@ -35,6 +35,7 @@ from .saving import check_destination, needs_external_data, save_model, to_proto
 from .shape_readers import move_shape_readers
 from .siblings import merge_siblings
 from .simplify import simplify
+from .uploads import upload_sizes
 
 Pass = Callable[[ir.Model, Report], None]
 
@@ -65,6 +66,7 @@ def passes(precision: str | None = None, initializers_as_constants: bool = False
         simplify,  # Gives the new values their types and shapes.
         *([convert_to_fp16, remove_dead_code, simplify] if precision else []),
         remove_dead_code,
+        upload_sizes,
         collapse_composites,
         split_heads,
         merge_siblings,

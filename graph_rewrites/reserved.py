@@ -47,23 +47,31 @@ def unfusable_nodes(graph: ir.Graph) -> dict[ir.Node, str]:
     return {node: reason for reason, find in finders.items() for node in find(graph)}
 
 
+def host_values(graph: ir.Graph) -> set[ir.Value]:
+    """The values that ONNX Runtime keeps on the host because they come from a Shape."""
+    on_host: set[ir.Value] = set()
+    for node in graph:
+        op, inputs = standard_op(node), given_inputs(node)
+        is_held = op == "Expand" and not all(map(_is_movable, inputs[1:]))  # By a computed size.
+        follows = _reads(node, on_host) and all(v in on_host or _is_movable(v) for v in inputs)
+        if (follows and not is_held) or op in ("SequenceLength", "Shape", "Size"):
+            on_host.update(node.outputs)
+    return on_host
+
+
 def _from_shapes(graph: ir.Graph) -> Iterator[ir.Node]:
-    """The readers of values that are on the host because they come from a Shape.
+    """The readers of values on the host.
 
     ONNX Runtime moves such a reader to the CPU unless another input holds it on the device, and
     fusing could take that input away.
     """
-    on_host: set[ir.Value] = set()
-    for node in graph:
-        op, inputs = standard_op(node), given_inputs(node)
-        data = [v for i, v in enumerate(node.inputs) if v and not _is_size(node, i)]
-        reads_host = not on_host.isdisjoint(data)
-        if reads_host:
-            yield node
-        is_held = op == "Expand" and not all(map(_is_movable, inputs[1:]))  # By a computed size.
-        follows = reads_host and all(v in on_host or _is_movable(v) for v in inputs)
-        if (follows and not is_held) or op in ("SequenceLength", "Shape", "Size"):
-            on_host.update(node.outputs)
+    on_host = host_values(graph)
+    return (node for node in graph if _reads(node, on_host))
+
+
+def _reads(node: ir.Node, values: set[ir.Value]) -> bool:
+    """Whether one of them is the node's data, as opposed to its sizes."""
+    return any(v in values and not _is_size(node, i) for i, v in enumerate(node.inputs))
 
 
 def _is_movable(value: ir.Value) -> bool:

@@ -97,7 +97,11 @@ def _merge_reshapes(node: ir.Node, source: ir.Value) -> bool:
     if wanted is not None and wanted == dims_of(source):
         return bypass(node, source)
     if (target := constant_target(source, wanted)) is not None:
-        replace_by_reshape(node, source, target)
+        merged = _insert_reshape(node, source, target)
+        node.append(merged.producer() or ())  # The sweep reaches it next, and may merge it again.
+        inputs = node.inputs
+        replace_node(node, merged)
+        discard_unread(*inputs)
         return True
     if node.op_type == "Reshape" and attribute_of(node, "allowzero"):
         node.replace_input_with(0, source)  # Its target does not refer to the dims in between.

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from .dims import Dim, broadcast, dims_of, is_negative, product, quotient, static, symbol, total
 from .shape_arithmetic import Element, listed_elements, slices_of
-from .values import attribute_of, constant_of, input_of
+from .values import attribute_of, constant_of, input_of, is_op
 
 Shape = Sequence[Element] | None
 
@@ -73,7 +73,16 @@ def _range(node: ir.Node, inferred: Shape) -> Shape:
     start, limit, step = map(listed_elements, node.inputs)
     if start == [0] and step == [1] and limit and isinstance(limit[0], str):
         return limit
-    return inferred
+    return [1] if _counts_one(node) else inferred
+
+
+def _counts_one(node: ir.Node) -> bool:
+    """Range(n, n + 1, 1)"""
+    start, limit, step = node.inputs
+    add = limit.producer() if limit else None
+    if add is None or not is_op(add, "Add") or add.inputs[0] is not start:
+        return False
+    return listed_elements(add.inputs[1]) == listed_elements(step) == [1]
 
 
 def _slice(node: ir.Node, inferred: Shape) -> Shape:

@@ -1,9 +1,11 @@
 """Masks and positions as the transformers library builds them, and their look-alikes."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
+from ort_triton.graph_rewrites.reserved import host_values
 
 from support.fused import op_types, rewritten
 from support.graphs import assert_equivalent, ints, op_counts, parse_model, random_feed
@@ -150,7 +152,7 @@ def test_positions_and_token_types_need_no_lookup():
     tables = {"counting": np.arange(8)[None], "zeros": np.zeros((1, 8), np.int64)}
     model = parse_model(text, types=(2, 4), places=(8, 4), **tables, **CONSTANTS)
     feeds = [random_feed(model, L=length) for length in (0, 1, 5, 8)]
-    check_normalised(model, "Add Shape Gather Slice Reshape Add", feeds)
+    check_normalised(model, "Add Shape Gather Slice Unsqueeze Add", feeds)
 
 
 def test_a_head_count_follows_from_the_product_that_comes_later():
@@ -173,3 +175,17 @@ def test_only_equal_and_repeatable_nodes_are_shared():
     }"""
     left = op_counts(normalise(parse_model(text, plus=0.0, minus=-0.0)).model)
     assert left == {"Elu": 2, "Mul": 2, "RandomUniformLike": 2, "Sum": 1}
+
+
+@pytest.mark.parametrize("axis", ["one", "second"])
+def test_a_size_reaches_the_gpu_through_a_range(axis):
+    text = f"""(int64[N,L] ids) => (y, count) {{
+        s = Shape(ids)  l = Gather(s, {axis})  count = Mul(l, l)
+        top = ArgMax<axis=1, keepdims=0>(ids)  y = Mul(top, l)
+    }}"""
+    result = rewritten(text, **CONSTANTS).model
+    graph = ir.from_proto(result).graph
+    on_host = host_values(graph)
+    y, count = graph.outputs
+    assert count in on_host and on_host.isdisjoint(y.producer().inputs)
+    assert rewrite_model(result).model.graph.node == result.graph.node
