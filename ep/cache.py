@@ -18,7 +18,10 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 def folder() -> Path:
     if chosen := os.environ.get("ORT_TRITON_CACHE"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ort-triton")
+    home = Path("/")
+    with contextlib.suppress(RuntimeError):  # A container's user may have none.
+        home = Path.home()
+    return Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache", "ort-triton")
 
 
 def key_of(*parts: object) -> str:

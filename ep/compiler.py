@@ -38,7 +38,8 @@ _compiling = threading.Lock()
 
 def cached(variant: Variant) -> Binary | None:
     if variant.key not in _binaries and (data := cache.read(_SECTION, variant.key)):
-        _binaries[variant.key] = Binary.from_bytes(data)
+        with contextlib.suppress(TypeError, ValueError):  # Another release wrote it.
+            _binaries[variant.key] = Binary.from_bytes(data)
     return _binaries.get(variant.key)
 
 

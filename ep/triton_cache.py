@@ -17,7 +17,7 @@ _redirecting = threading.Lock()
 
 def compile_kernel(*arguments: Any) -> Any:
     """`triton.compile`, repeated with an empty cache if the usual one is damaged or read-only."""
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         if _is_whole(compiled := triton.compile(*arguments)):
             return compiled
     with (

@@ -21,7 +21,11 @@ ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 DATA_FILES = "data_files"
 """The key in `model.meta` of the external data files that a loaded model was read from."""
 
+MAX_NESTING = 31
+"""Protobuf parses no deeper subgraphs, so no runtime could load them."""
+
 _MAX_DENSE_BYTES = 2**30
+_TOO_DEEP = f"its subgraphs are nested more than {MAX_NESTING} deep"
 
 
 class ModelError(ValueError):
@@ -65,8 +69,9 @@ def _read(source: str | os.PathLike[str] | bytes) -> bytes:
 def _parse(content: bytes) -> onnx.ModelProto:
     try:
         return onnx.ModelProto.FromString(without_weights(content))
-    except DecodeError:
-        raise _Unusable("it is truncated or not an ONNX model") from None
+    except DecodeError as error:
+        cause = _TOO_DEEP if "MaxDepth" in str(error) else "it is truncated or not an ONNX model"
+        raise _Unusable(cause) from None
 
 
 def _check_not_placeholder(content: bytes, subject: str) -> None:
@@ -79,6 +84,7 @@ def _check_not_placeholder(content: bytes, subject: str) -> None:
 def _deserialize(proto: onnx.ModelProto) -> ir.Model:
     if not (proto.HasField("graph") and proto.opset_import):
         raise _Unusable("it is truncated or not an ONNX model: it has no graph or no opset")
+    _check_nesting(proto)
     if proto.graph.sparse_initializer:
         proto = _with_dense_initializers(proto)
     try:
@@ -91,6 +97,15 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     return model
+
+
+def _check_nesting(proto: onnx.ModelProto) -> None:
+    bodies = [proto.graph, *proto.functions]
+    for _ in range(MAX_NESTING + 1):
+        attributes = (each for body in bodies for node in body.node for each in node.attribute)
+        bodies = [graph for each in attributes for graph in (each.g, *each.graphs) if graph.node]
+    if bodies:
+        raise _Unusable(_TOO_DEEP)
 
 
 def _with_dense_initializers(source: onnx.ModelProto) -> onnx.ModelProto:

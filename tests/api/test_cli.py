@@ -3,7 +3,7 @@ import pytest
 
 from ort_triton import InferenceSession, ep
 from ort_triton.cli import main
-from ort_triton.ep import cache, choices
+from ort_triton.ep import cache, choices, targets
 
 from support.graphs import assert_equivalent, op_counts, random_feed
 from support.sessions import assert_runs_like, run_python, small_cnn, small_gemm
@@ -42,14 +42,34 @@ def test_rewrite_to_a_named_file_in_fp16(path):
     assert any(w.data_type == onnx.TensorProto.FLOAT16 for w in model.graph.initializer)
 
 
-@pytest.mark.parametrize("command", ["rewrite", "tune"])
-@pytest.mark.parametrize("content", [None, b"", b"not a model"], ids=["missing", "empty", "text"])
-def test_a_bad_model_is_one_line(command, content, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(ep, "execution_mode", lambda: ep.Mode.CUDA)
-    path = tmp_path / "bad.onnx"
-    if content is not None:
-        path.write_bytes(content)
-    assert "bad.onnx" in error_line(capsys, command, path)
+def with_data_at(location):
+    model = small_gemm()
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], location)
+    model.graph.initializer[0].ClearField("raw_data")
+    return model.SerializeToString()
+
+
+BAD_FILES = {
+    "No such file": None,
+    "is empty": b"",
+    "not an ONNX model": b"not a model",
+    "truncated": small_gemm().SerializeToString()[:-100],
+    "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
+    "is missing": with_data_at("absent.data"),
+    "outside the model's folder": with_data_at("../weights.data"),
+}
+
+
+@pytest.mark.parametrize("command", ["rewrite", "tune", "compile -o bundle --gpu h100"])
+@pytest.mark.parametrize("cause", BAD_FILES)
+def test_a_bad_model_is_one_line(command, cause, tmp_path, capsys, monkeypatch):
+    for module in (ep, targets):
+        monkeypatch.setattr(module, "execution_mode", lambda: ep.Mode.CUDA)
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path / "bad modèl.onnx"
+    if BAD_FILES[cause] is not None:
+        path.write_bytes(BAD_FILES[cause])
+    assert cause in error_line(capsys, *command.split(), path).partition(f"{path}: ")[2]
     assert list(tmp_path.iterdir()) == [path] * path.exists()
 
 
@@ -67,7 +87,7 @@ def test_tune_without_a_gpu_is_one_line(path, capsys, monkeypatch):
 @pytest.mark.gpu
 def test_tune_stores_winners_that_new_sessions_use(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("ORT_TRITON_CACHE", str(tmp_path / "cache"))
-    model, path = small_gemm(), tmp_path / "gemm.onnx"
+    model, path = small_gemm(), tmp_path / "my modèl.onnx"
     onnx.save(model, path)
     assert main(["tune", str(path), "--batch", "4", "--precision", "fp16"]) == 0
     assert str(tmp_path / "cache") in capsys.readouterr().out

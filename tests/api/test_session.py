@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -7,6 +9,7 @@ import ort_triton
 from ort_triton import InferenceSession, ep, rewrite_model
 from ort_triton import session as session_module
 from ort_triton.ep import runtime
+from ort_triton.graph_rewrites import saving
 
 from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
 from support.sessions import assert_runs_like, library_options, providers, run_python, small_gemm
@@ -46,6 +49,17 @@ def test_the_default_providers_and_fp16():
     with ep.record_nodes() as nodes:
         assert_runs_like(session, model, random_feed(model), np.float16)
     assert any(x.dtype == np.float16 for _, call in nodes for x in call.inputs)
+
+
+def test_a_model_too_large_for_one_file(monkeypatch):
+    monkeypatch.setattr(saving, "MAX_INLINE_BYTES", 0)
+    model = parse_model("(float[N,32] x) => (y) { y = MatMul(x, w) }", w=(32, 32))
+    session = InferenceSession(model, providers=providers())
+    folder = Path(session._folder.name)
+    assert len(list(folder.glob("*.data"))) == 1
+    assert_runs_like(session, model, random_feed(model))
+    del session
+    assert not folder.exists()
 
 
 def test_options_can_serve_several_sessions():

@@ -1,12 +1,15 @@
 """A cache that is damaged or cannot be written costs time, and nothing else."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from ort_triton.ep import cache, compiler
-from ort_triton.ep.variants import Binary
+from ort_triton.ep.variants import Binary, Variant
+
+from support.sessions import run_python
 
 BINARY = Binary("kernel", 4, 1024, 0, b"\x7fELF\n\x00code")
 
@@ -38,6 +41,35 @@ def test_a_damaged_entry_is_compiled_again_and_mended(compiles, damage):
     assert [compiles(), compiles()] == [True, False]
 
 
+@pytest.mark.parametrize("data", [b'{"name": "kernel", "colour": 3}\ncode', b"\x80\x04pickle"])
+def test_an_entry_in_another_releases_format_is_compiled_again(compiles, data):
+    cache.write("kernels", "first", data)
+    assert [compiles(), compiles()] == [True, False]
+
+
+def test_processes_that_share_an_entry_never_see_half_of_it(compiles):
+    script = """import sys
+from ort_triton.ep import cache
+
+for _ in range(200):
+    cache.write("kernels", "shared", sys.argv[1].encode() * 100_000)
+    assert len(set(cache.read("kernels", "shared"))) == 1"""
+    with ThreadPoolExecutor() as threads:
+        results = list(threads.map(lambda letter: run_python("-c", script, letter), "abc"))
+    assert [result.stderr for result in results] == [""] * 3
+    assert [entry.name for entry in (cache.folder() / "kernels").iterdir()] == ["shared"]
+
+
+def test_the_key_covers_the_source_the_version_of_triton_and_the_gpu(monkeypatch):
+    def key(source="first", capability=90):
+        return Variant(mock.Mock(cache_key=source), capability, {}, {}, {}, {}).key
+
+    keys = [key(), key(source="second"), key(capability=80)]
+    assert key() == keys[0]
+    monkeypatch.setattr("triton.__version__", "9.9")
+    assert len({*keys, key()}) == 4
+
+
 def test_an_entry_under_another_name_is_not_trusted(compiles):
     compiles("first")
     (cache.folder() / "kernels" / "first").rename(cache.folder() / "kernels" / "second")
@@ -58,6 +90,8 @@ def test_where_the_cache_is(monkeypatch):
     assert cache.folder() == Path("/caches/ort-triton")
     monkeypatch.delenv("XDG_CACHE_HOME")
     assert cache.folder() == Path("/home/me/.cache/ort-triton")
+    monkeypatch.setattr(Path, "home", mock.Mock(side_effect=RuntimeError))
+    assert cache.folder() == Path("/.cache/ort-triton")
 
 
 @pytest.mark.parametrize(("module", "count"), [("ort_triton.ops.conv", 3), ("__main__", 8)])

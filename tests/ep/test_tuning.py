@@ -70,6 +70,24 @@ def test_the_fastest_right_candidate_is_stored_and_used(chosen, tmp_path):
     assert choice_for(100) == "default"
 
 
+def test_ctrl_c_stops_tuning_and_keeps_the_winners_so_far(chosen, monkeypatch, tmp_path):
+    session, timed = open_session(one_node("Tunable")), []
+    feeds = [{"x": np.ones(size, np.float32)} for size in (4, 100, 1000)]
+    nodes = [node for feed in feeds for node in recorded(session, feed)]
+
+    def seconds(bench, plan):
+        timed.append(plan)
+        if len(timed) == len(SECONDS) + 2:
+            raise KeyboardInterrupt
+        return SECONDS["default"] + (plan.choice != "'default'")
+
+    monkeypatch.setattr(Workbench, "seconds", seconds)
+    with pytest.raises(KeyboardInterrupt):
+        ep.tune(nodes)
+    assert len(timed) == len(SECONDS) + 2
+    assert len(list((tmp_path / "tuning").iterdir())) == 1
+
+
 def test_a_default_that_is_wrong_is_outvoted(register, monkeypatch):
     @register("Tunable")
     def tunable(plan, x):

@@ -89,6 +89,25 @@ def test_invalid_graph(body, cause):
     assert_refused(parse_model(f"(float[2] x) => (float[2] y) {{ {body} }}"), cause)
 
 
+def nested(depth):
+    model = parse_model("(float[1] x, bool[1] c) => (float[1] y) { y = Neg(x) }")
+    graph = model.graph
+    for level in range(depth):
+        other = onnx.parser.parse_graph(f"g () => (z{level}) {{ z{level} = Abs(x) }}")
+        inner = onnx.parser.parse_graph(f"g () => (y{level}) {{ y{level} = Neg(x) }}")
+        node, branches = graph.node[0], {"else_branch": other, "then_branch": inner}
+        node.CopyFrom(onnx.helper.make_node("If", ["c"], [*node.output], **branches))
+        graph = node.attribute[1].g
+    return model
+
+
+def test_subgraphs_nest_as_deep_as_a_file_can_hold():
+    for source in (nested(31), nested(31).SerializeToString()):
+        assert rewrite_model(source).report.nodes_after == 1
+    for source in (nested(32), nested(400), nested(40).SerializeToString()):
+        assert_refused(source, "nested more than 31 deep")
+
+
 def test_damaged_tensor():
     model = make_model()
     model.graph.initializer[0].raw_data = bytes(8)

@@ -30,15 +30,24 @@ def test_rewriting_is_pure_and_idempotent(name):
     assert_equivalent(twice, case.model, case.feeds)
 
 
-def test_other_processes_get_the_same_bytes_without_torch_or_triton(tmp_path):
-    source, output = tmp_path / "in.onnx", tmp_path / "out.onnx"
-    source.write_bytes(CASES["conv_same_upper_and_lower"]().model.SerializeToString())
-    script = """import sys
+def test_other_processes_get_the_same_bytes_without_torch_or_triton(tmp_path, monkeypatch):
+    for name, make in CASES.items():
+        (tmp_path / name).write_bytes(make().model.SerializeToString())
+    script = """import hashlib, sys
 from ort_triton.graph_rewrites import rewrite_model
-rewrite_model(*sys.argv[1:])
+for path in sys.argv[1:]:
+    for precision in (None, "fp16"):
+        result = rewrite_model(path, precision=precision)
+        content = result.model.SerializeToString() + str(result.report).encode()
+        print(path, precision, hashlib.sha256(content).hexdigest())
 assert not {"torch", "triton"} & sys.modules.keys()"""
-    subprocess.run([sys.executable, "-c", script, source, output], check=True)
-    assert output.read_bytes() == rewrite_model(source).model.SerializeToString()
+    printed = []
+    for seed in ("1", "2"):
+        monkeypatch.setenv("PYTHONHASHSEED", seed)
+        command = [sys.executable, "-c", script, *CASES]
+        printed.append(subprocess.check_output(command, cwd=tmp_path, text=True).splitlines())
+    assert len(printed[0]) == 2 * len(CASES)
+    assert printed[0] == printed[1]
 
 
 def test_chains_longer_than_the_recursion_limit():
