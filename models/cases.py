@@ -122,6 +122,6 @@ def _case_of_file(model: ZooModel | Path, forms: Forms, feeds: Feeds) -> Case:
 
 def _facts(forms: Forms) -> tuple[str, Path, Path, str | None, frozenset[str]]:
     model = load_model(forms.original)
-    graphs = [model.graph, *model.functions.values()]
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
     op_types = frozenset(node.op_type for graph in graphs for node in graph.all_nodes())
     return forms.precision, forms.original, forms.stock, forms.conversion, op_types

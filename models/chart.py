@@ -67,8 +67,8 @@ def draw_chart(results: Results, path: Path) -> None:
     legend = figure.legend(
         handles=handles, loc="outside lower center", ncols=len(series), frameon=False
     )
-    legend.set_title(f"Median latency with CUDA graphs on {results.card}", {"size": 9})
-    legend.get_title().set(color=_FAINT, parse_math=False)
+    legend.set_title(f"Median latency with CUDA graphs on {results.card}")
+    legend.get_title().set(color=_FAINT, fontsize=9, parse_math=False)
     with replacing(path) as partial:
         figure.savefig(partial)
 

@@ -73,7 +73,8 @@ class ForkServer:
 
 def serve(descriptor: str, modules: str) -> None:
     _import_ahead(modules.split())
-    parent, children = Connection(int(descriptor)), set()
+    parent = Connection(int(descriptor))
+    children: set[int] = set()
     with suppress(EOFError, OSError):
         while True:
             if isinstance(request := parent.recv(), int):

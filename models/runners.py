@@ -86,7 +86,7 @@ class CompiledModule:
         torch.backends.cudnn.benchmark = True
         if device == "cuda":
             torch.set_float32_matmul_precision("high")  # TF32, as ONNX Runtime uses.
-        module = build(model).to(device, DTYPES[precision], memory_format=torch.channels_last)
+        module = build(model).to(device, DTYPES[precision]).to(memory_format=torch.channels_last)
 
         def placed(array: np.ndarray) -> torch.Tensor:
             tensor = torch.tensor(array, device=device)
