@@ -7,6 +7,9 @@ padding mask stays [batch, 1, 1, keys] until it meets the scores, and one that h
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 
@@ -24,11 +27,11 @@ _ALL_BROADCAST_SINCE = 8
 _ELEMENTWISE = {*BROADCASTING, *FORMULAS} - {"Clip", "PRelu"}  # Those two broadcast one way only.
 _SELECTING = (*RESHAPES, "Gather", "GatherElements", "GatherND", "Slice", "Tile", "Transpose")
 
-_COMPARISONS = {
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
+_COMPARISONS: dict[str, Callable[..., bool]] = {
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
 }
 
 
@@ -120,6 +123,6 @@ def _foregone_comparison(node: ir.Node) -> bool | None:
         bound = constant_of(other)
         if bound is not None and bound.size == 1 and strides_of(positions) is not None:
             compare, limit = _COMPARISONS[node.op_type], bound.item()
-            first, second = (bool(compare(*(at, limit)[::order])) for at in (0, 1))
+            first, second = (compare(*(at, limit)[::order]) for at in (0, 1))
             return first if limit <= 0 and first == second else None
     return None

@@ -66,9 +66,9 @@ def _under_root(value: ir.Value) -> ir.Value | None:
 
 
 def _under_inverse_root(value: ir.Value) -> ir.Value | None:
-    *tops, bottom = operands(value, "Div", "Reciprocal") or [None]
-    if bottom and all(number_of(top) == 1 for top in tops):
-        return _under_root(bottom)
+    terms = operands(value, "Div", "Reciprocal")
+    if terms and all(number_of(top) == 1 for top in terms[:-1]):
+        return _under_root(terms[-1])
     return base_of(value, -0.5)
 
 

@@ -76,8 +76,8 @@ def _flat_walk(data: ir.Value, strides: Strides, grid: Dims) -> tuple[ir.Value, 
 
 def _corner(node: ir.Node, data: ir.Value, lengths: list[Dim], walk: _Walk) -> ir.Value | None:
     """The first `lengths` elements along the leading axes. None if that would be no gain."""
-    graph, dims = node.graph, dims_of(data)
-    assert graph is not None
+    graph, dims, indices = node.graph, dims_of(data), node.inputs[1]
+    assert graph is not None and indices is not None
     if dims is None:
         return None
     cut = [axis for axis, length in enumerate(lengths) if length != dims[axis]]
@@ -85,14 +85,14 @@ def _corner(node: ir.Node, data: ir.Value, lengths: list[Dim], walk: _Walk) -> i
         return data
     origins = {d: (v, i) for v in graph.inputs for i, d in enumerate(dims_of(v) or ())}
     is_at_hand = all(isinstance(lengths[axis], int) or lengths[axis] in origins for axis in cut)
-    is_faster = is_at_hand and constant_of(node.inputs[1]) is None
+    is_faster = is_at_hand and constant_of(indices) is None
     if graph.opset_imports[""] < 10 or not (is_faster or node.op_type == "GatherND"):
         return None
 
     def size(axis: int) -> ir.Value:
         if axis not in cut or isinstance(lengths[axis], int):
             return _integers(node, [lengths[axis] if axis in cut else 0])
-        value, at = origins.get(lengths[axis]) or (node.inputs[1], (walk[axis] or 0) - 1)
+        value, at = origins.get(lengths[axis]) or (indices, (walk[axis] or 0) - 1)
         shape = insert_inferred(node, "Shape", [value])
         return insert_inferred(node, "Gather", [shape, _integers(node, [at])])
 
