@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -21,7 +21,7 @@ from .serving_measures import Figures, Served, SessionClass
 from .sessions import default_device
 from .table import format_table
 from .versions import library_versions
-from .workers import Job, Outcome, run_in_turns, run_together
+from .workers import Job, run_together
 from .zoo import ZooModel, name_and_weights
 
 _TIMEOUT_SECONDS = 900
@@ -44,11 +44,12 @@ class ServingBenchmark:
 
 
 def run_serving_benchmark(benchmark: ServingBenchmark, json_path: Path | None) -> dict[str, Any]:
-    """Only the part `start` is timed by the clock, and its processes take turns."""
-    results: dict[str, Any] = {"figures": {}, "failures": {}}
+    """Only the part `start` is timed by the clock, and its processes run one at a time."""
+    results: dict[str, Any] = {"host": _describe_host(), "figures": {}, "failures": {}}
 
-    def collect(jobs: _Jobs, outcomes: Iterable[tuple[int, Outcome]]) -> dict[str, Served]:
+    def run(jobs: _Jobs, limit: int, imports: Sequence[str] = ()) -> dict[str, Served]:
         prepared = {}
+        outcomes = run_together([*jobs.values()], limit, _TIMEOUT_SECONDS, imports) if jobs else ()
         for index, outcome in outcomes:
             model, label = list(jobs)[index]
             if outcome.failure:
@@ -61,17 +62,14 @@ def run_serving_benchmark(benchmark: ServingBenchmark, json_path: Path | None) -
                 write_json(json_path, results)
         return prepared
 
-    def together(jobs: _Jobs) -> dict[str, Served]:
-        limit = len(os.sched_getaffinity(0))
-        return collect(jobs, run_together([*jobs.values()], limit, _TIMEOUT_SECONDS))
-
-    results["host"] = _describe_host()
-    with tempfile.TemporaryDirectory(prefix="ort-triton-") as scratch:
-        served = together(dict(_opening_jobs(benchmark, Path(scratch))))
+    cores = len(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory(prefix="ort-triton-") as folder:
+        scratch = Path(folder)
+        served = run(dict(_opening_jobs(benchmark, scratch)), cores)
         if "start" in benchmark.parts:
-            jobs = dict(_start_jobs(benchmark, served, Path(scratch)))
-            collect(jobs, run_in_turns([*jobs.values()], len(jobs) or 1, _TIMEOUT_SECONDS))
-        together(dict(_cpu_jobs(benchmark, served, Path(scratch))))
+            imports = "torch", benchmark.session_class.__module__, "triton"
+            run(dict(_start_jobs(benchmark, served, scratch)), 1, imports)
+        run(dict(_cpu_jobs(benchmark, served, scratch)), cores)
     return results
 
 

@@ -21,7 +21,6 @@ from ..graph_rewrites import rewrite_model
 from ..ops.registry import registered_ops
 from .feeds import random_feeds
 from .sessions import default_device, open_session
-from .workers import ask_for_quiet, wait_for_turn
 
 Figures = dict[str, Any]
 SessionClass = Callable[..., Any]
@@ -98,8 +97,6 @@ def _first_answer(served: Served, session_class: SessionClass | None) -> tuple[F
     feeds = random_feeds(
         onnx.load(served.path, load_external_data=False), **served.sizing(served.usual)
     )
-    wait_for_turn()
-    ask_for_quiet()
     kernels, _ = cache.usage("kernels")
     start = time.perf_counter()
     session = (
