@@ -7,7 +7,7 @@ spelling of one rearrangement ends in the same description, and a view may repla
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from ..ops.node_format import View
 from .description import standard_op
-from .dims import Dim, Dims, dims_of, product, quotient, static
+from .dims import Dim, Dims, alternatives, dims_of, product, quotient, static
 from .shape_arithmetic import slices_of
 from .values import RESHAPES, attribute_of, constant_of
 from .views import permutation_of
@@ -127,7 +127,8 @@ class Arrangement:
                 starts = tuple(0 if i == axis else start for i, start in enumerate(self.starts))
                 row = (Run(self.source[axis], axis),)
                 view = Arrangement(self.source, (batch, sequence, row), starts).as_view()
-                return view and (view, (self.starts[axis], self.starts[axis] + width))
+                if view is not None:
+                    return view, (self.starts[axis], self.starts[axis] + width)
         return None
 
 
@@ -139,16 +140,23 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 
 
 def _in_terms_of(before: Dims, after: Dims) -> Dims:
-    """A reshape keeps the number of elements, which settles one size that only `after` names."""
+    """A reshape keeps the number of elements. That settles one size, or all if none can grow."""
     old, new = (Counter(str(product(dims)).split("*")) for dims in (before, after))
-    match list((old - new).elements()), list((new - old).elements()):
-        case [known], [other] if not known.isdigit() and not other.isdigit() and new[other] == 1:
-            return tuple(substituted(dim, {other: known}) for dim in after)
-    return after
-
-
-def substituted(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
-    return dim if isinstance(dim, int) else product(sizes.get(f, f) for f in dim.split("*"))
+    lost, found = (list(names.elements()) for names in (old - new, new - old))
+    if any(name.isdigit() for name in lost + found) or any(new[name] > 1 for name in found):
+        return after
+    equal = {
+        name: other
+        for name in found
+        for other in lost
+        if len(found) == 1 or set(alternatives(name)) <= set(alternatives(other))
+    }
+    if len(equal) != len(found) or sorted(equal.values()) != sorted(lost):
+        return after
+    return tuple(
+        dim if isinstance(dim, int) else product(equal.get(name, name) for name in dim.split("*"))
+        for dim in after
+    )
 
 
 def _joined(runs: Iterable[Run]) -> Axis:

@@ -15,16 +15,14 @@ from .arrangements import Arrangement
 from .attention_node import Attention, Factor
 from .attention_spellings import Spelling, resembles_attention, spelling_at
 from .description import Fusions, Operand
-from .dims import Dims, dims_of, product, static
+from .dims import Dim, Dims, dims_of, product, static
 from .labels import attention_label
 from .origins import destinations, origins
 from .report import LeftAlone, Report
 from .scores import Terms, apply, scores_from, unfolded
 from .triangles import Triangles
 from .values import discard_unread, replace_node
-from .views import identity, inverse
-
-_HEADS_FIRST = (0, 2, 1, 3)
+from .views import HEADS_FIRST, identity, inverse
 
 
 def fuse_attention(graph: ir.Graph, reserved: Mapping[ir.Node, str], report: Report) -> Fusions:
@@ -100,13 +98,13 @@ class _Reading:
     def attention(self, triangles: Triangles) -> Attention:
         spelling = self.spelling
         q, q_scale = self._factor(spelling.q)
-        k, k_scale = self._factor(spelling.k, spelling.k_is_transposed, may_repeat=True)
-        v, _ = self._factor(spelling.v, may_repeat=True, through_scales=False)
+        k, k_scale = self._factor(spelling.k, spelling.k_is_transposed, q.heads)
+        v, _ = self._factor(spelling.v, query_heads=q.heads, through_scales=False)
         if k.repeats != v.repeats:
             k, k_scale = self._factor(spelling.k, spelling.k_is_transposed)
             v, _ = self._factor(spelling.v, through_scales=False)
         if self.folded_heads and not (q.columns or k.columns or v.columns):
-            raise Refusal("nothing is gained")
+            raise Refusal("none of its inputs is packed")
         terms = Terms(triangles, spelling.dims, self.folded_heads)
         start = apply("Mul", ANCHOR, float(q_scale * k_scale))
         scores = scores_from(lambda side: spelling.scores(replace(terms, side=side), start))
@@ -138,30 +136,32 @@ class _Reading:
         self,
         value: ir.Value,
         is_transposed: bool = False,
+        query_heads: Dim | None = None,
         *,
-        may_repeat: bool = False,
         through_scales: bool = True,
     ) -> tuple[Factor, float]:
-        """The earliest tensor in which the kernel can find `value`, and the scale between them."""
-        heads = (self._seen(self.spelling.dims) or (0, 0))[1] if self._has_heads else None
+        """The earliest tensor in which the kernel can find `value`, and the scale between them.
+
+        Given `query_heads`, a head that is repeated for a group of them is found just once.
+        """
         for source, arrangement, scale in origins(value, through_scales=through_scales):
             dims = self._seen(arrangement.dims)
             if dims is None or (seen := arrangement.reshaped(dims)) is None:
                 continue
             if is_transposed:
                 seen = seen.transposed((*identity(len(dims) - 2), len(dims) - 1, len(dims) - 2))
-            repeats = 1
-            if isinstance(heads, int) and may_repeat and isinstance(dims[1], int):
-                if dims[1] == heads > 1 and seen.axes[1][-1].axis is None:
-                    seen = seen.with_axis(1, seen.axes[1][:-1])
-                repeats = max(heads // int(seen.dims[1]), 1)
-            has_columns = self._has_heads and seen.dims[-1] == self._head_size
-            if has_columns and (packed := seen.as_columns()):
-                view, columns = packed
-                return Factor(Operand(source, view), columns, seen.dims[1], repeats), scale
-            if (whole := seen.as_view()) is not None:
-                own_heads = seen.dims[1] if self._has_heads else 1
-                return Factor(Operand(source, whole), None, own_heads, repeats), scale
+            heads: Dim = 1
+            repeats, packed = 1, None
+            if self._has_heads:
+                if isinstance(query_heads, int) and isinstance(dims[1], int):
+                    if dims[1] == query_heads > 1 and seen.axes[1][-1].axis is None:
+                        seen = seen.with_axis(1, seen.axes[1][:-1])
+                    repeats = max(query_heads // int(seen.dims[1]), 1)
+                heads = seen.dims[1]
+                packed = seen.as_columns() if seen.dims[-1] == self._head_size else None
+            view, columns = packed or (seen.as_view(), None)
+            if view is not None:
+                return Factor(Operand(source, view), columns, heads, repeats), scale
         raise Refusal("its heads cannot be told apart")
 
     def _output(self) -> tuple[ir.Value, View | None, int | None]:
@@ -175,7 +175,7 @@ class _Reading:
             batch, heads, length, size = dims
             merged = Arrangement.of((batch, length, product(sizes)))
             split = merged.reshaped((batch, length, heads, size))
-            starts.append((split and split.transposed(_HEADS_FIRST), sizes[0] * sizes[1]))
+            starts.append((split and split.transposed(HEADS_FIRST), sizes[0] * sizes[1]))
         options = []
         for start, width in starts:
             if start := start and start.reshaped(own):

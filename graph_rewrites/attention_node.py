@@ -13,12 +13,11 @@ from ..ops.program import ANCHOR, Argument, Step, input_name, step_name
 from .description import Fusion, Operand, Operation, Source
 from .dims import Dim
 from .scores import Scores
-from .views import identity, rank_of
+from .views import HEADS_FIRST, identity, rank_of
 
 _FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
 _LOGIC = ("And", "Not", "Or")
 _TESTS = ("Equal", "Greater", "GreaterOrEqual", "IsNaN", "Less", "LessOrEqual")
-_HEADS_FIRST = [0, 2, 1, 3]
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ class _Body:
             weights = self.add("Where", self.add("IsNaN", weights), self.read(0.0), weights)
         result = self.add("MatMul", weights, v)
         if attention.merged_width is not None:
-            result = self.add("Transpose", result, perm=_HEADS_FIRST)
+            result = self.add("Transpose", result, perm=HEADS_FIRST)
             result = self.add("Reshape", result, _integers(0, 0, attention.merged_width))
         self.read(result, attention.result.dtype or _FLOAT)
         return self.operations
@@ -130,7 +129,7 @@ class _Body:
             else:
                 value = self.add("Slice", value, *map(_integers, (start, stop, 2)))
             shape = _integers(0, 0, int(factor.heads), self.attention.head_size)
-            value = self.add("Transpose", self.add("Reshape", value, shape), perm=_HEADS_FIRST)
+            value = self.add("Transpose", self.add("Reshape", value, shape), perm=HEADS_FIRST)
         if factor.repeats > 1:
             shared = _integers(*range(int(factor.heads))).repeat(factor.repeats)
             value = self.add("Gather", value, shared, axis=1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -18,18 +19,19 @@ from .dims import Dims, broadcast, dims_of
 from .elementwise import is_step
 from .report import Report
 from .scores import Term, Terms, apply
-from .shape_inference import infer_node
+from .shape_inference import insert_inferred
+from .stand_ins import is_stand_in
 from .values import (
     add_constant,
     attribute_of,
     constant_of,
     input_of,
-    insert_node,
     is_op,
     is_read,
     replace_node,
     sole_reader,
 )
+from .views import HEADS_FIRST
 
 _LONGEST_DETOUR = 5
 """The most nodes between a Softmax and a product, for it to be worth a line in the report."""
@@ -98,6 +100,8 @@ def _around_softmax(softmax: ir.Node) -> Spelling:
     default_axis = -1 if softmax.graph.opset_imports[""] >= 13 else 1
     if attribute_of(softmax, "axis", default_axis) not in (-1, rank - 1):
         raise Refusal("it is not over the last axis")
+    if softmax.outputs[0].dtype not in FLOATS:
+        raise Refusal("it is not in float32, float16 or bfloat16")
     second, is_guarded = _weighted_sum(softmax)
     first, steps = _product_before(softmax)
     (q, k), v, product = given_inputs(first), given_inputs(second)[1], first.outputs[0]
@@ -159,7 +163,7 @@ def _product_before(softmax: ir.Node) -> tuple[ir.Node, list[ir.Node]]:
 
     def visit(value: ir.Value) -> None:
         node = value.producer()
-        if node is None or node in seen or len(seen) > MAX_STEPS:
+        if node is None or node in seen or is_stand_in(node) or len(seen) > MAX_STEPS:
             return
         seen.add(node)
         if is_op(node, "Reshape"):
@@ -265,31 +269,25 @@ def _head_shapes(node: ir.Node) -> list[tuple[int, int]]:
 
 def split_heads(model: ir.Model, report: Report) -> None:
     """Give a 3-D Attention the Reshapes and Transposes that every other spelling has."""
-    graph = model.graph
+    for node in model.graph:
+        if is_op(node, "Attention"):
+            with suppress(Refusal):
+                _split_heads(node, _head_shapes(node))
 
-    def insert(before: ir.Node, value: ir.Value, target: tuple[int, ...] | None) -> ir.Value:
-        if target is None:
-            value = insert_node(before, "Transpose", [value], "heads", perm=[0, 2, 1, 3])
-        else:
-            shape = add_constant(graph, "shape", np.array([0, 0, *target], np.int64))
-            value = insert_node(before, "Reshape", [value, shape], "heads")
-        infer_node(value.producer() or before)
-        return value
 
-    for node in [node for node in graph if is_op(node, "Attention")]:
-        try:
-            shapes = _head_shapes(node)
-        except Refusal:
-            continue
-        inputs = given_inputs(node)
-        inputs[:3] = (
-            insert(node, insert(node, x, s), None) for x, s in zip(inputs, shapes, strict=False)
-        )
-        kept = {name: a.value for name, a in node.attributes.items() if "num_heads" not in name}
-        result = insert_node(node, "Attention", inputs, "attended", **kept)
-        split = result.producer()
-        assert split is not None
-        infer_node(split)
-        merged = insert(node, insert(node, result, None), (shapes[0][0] * shapes[2][1],))
-        split.name = node.name
-        replace_node(node, merged)
+def _split_heads(node: ir.Node, shapes: list[tuple[int, int]]) -> None:
+    def swapped(value: ir.Value) -> ir.Value:
+        return insert_inferred(node, "Transpose", [value], perm=HEADS_FIRST)
+
+    def regrouped(value: ir.Value, *trailing: int) -> ir.Value:
+        assert node.graph is not None
+        target = add_constant(node.graph, "shape", np.array([0, 0, *trailing], np.int64))
+        return insert_inferred(node, "Reshape", [value, target])
+
+    inputs = given_inputs(node)
+    for index, shape in enumerate(shapes):
+        inputs[index] = swapped(regrouped(inputs[index], *shape))
+    kept = {name: a.value for name, a in node.attributes.items() if "num_heads" not in name}
+    result = insert_inferred(node, "Attention", inputs, **kept)
+    (result.producer() or node).name = node.name
+    replace_node(node, regrouped(swapped(result), shapes[0][0] * shapes[2][1]))

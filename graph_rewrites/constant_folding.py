@@ -90,7 +90,15 @@ def _is_foldable(node: ir.Node) -> bool:
             value.dtype != ir.DataType.STRING for value in (*node.inputs, *node.outputs) if value
         )
         and next(subgraphs_of(node), None) is None
+        and not _transposes_tied_weight(node)
     )
+
+
+def _transposes_tied_weight(node: ir.Node) -> bool:
+    """A product reads a language model's embedding through a view, so a copy would gain nothing."""
+    table = node.inputs[0] if is_op(node, "Transpose") else None
+    is_tied = table is not None and any(is_op(reader, "Gather") for reader in table.consumers())
+    return is_tied and all(is_op(reader, "MatMul") for reader in node.outputs[0].consumers())
 
 
 def _generates_weight(node: ir.Node) -> bool:

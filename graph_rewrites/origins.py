@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from .arrangements import REARRANGING, Arrangement
 from .dims import dims_of
-from .values import constant_of, is_op, sole_reader
+from .operands import number_of
+from .values import is_op, sole_reader
 
 _LONGEST_CHAIN = 16
 
@@ -65,10 +66,7 @@ def _scaling(node: ir.Node) -> tuple[ir.Value, float] | None:
     if not is_op(node, "Mul", "Div"):
         return None
     for source, other in (node.inputs, node.inputs[::-1])[: 2 if node.op_type == "Mul" else 1]:
-        array = constant_of(other)
-        if source is None or array is None or array.size != 1:
-            continue
-        number = float(array.reshape(()))
-        if dims_of(source) == dims_of(node.outputs[0]) and 0 < abs(number) < math.inf:
+        number = number_of(other) if other else None
+        if source and number and dims_of(source) == dims_of(node.outputs[0]):
             return source, number if node.op_type == "Mul" else 1 / number
     return None

@@ -24,7 +24,7 @@ from .channel_affines import fold_channel_affines
 from .composites import collapse_composites
 from .declared_shapes import restore_declared_shapes, set_declared_shapes_aside
 from .fusion import fuse
-from .implied_sizes import settle_reshapes
+from .head_counts import count_heads
 from .model_files import ModelSource, load_model
 from .pad_folding import fold_pads
 from .patches import write_patches_as_tokens
@@ -53,7 +53,7 @@ def passes(precision: str | None = None, initializers_as_constants: bool = False
         remove_dead_code,
         set_declared_shapes_aside,
         simplify,
-        settle_reshapes,
+        count_heads,
         move_shape_readers,
         remove_dead_code,
         narrow_broadcasts,

@@ -14,16 +14,15 @@ from .description import FLOATS, OLDEST_OPSET, given_inputs
 from .dims import dims_of
 from .elementwise import is_step
 from .report import Report
-from .reserved import reserved_nodes
+from .reserved import unfusable_nodes
 from .reshapes import is_plain
-from .shape_inference import infer_node
+from .shape_inference import insert_inferred
 from .values import (
     add_constant,
     attribute_of,
     constant_of,
     discard_unread,
     input_of,
-    insert_node,
     is_op,
     replace_node,
     sole_reader,
@@ -67,7 +66,7 @@ def merge_siblings(model: ir.Model, report: Report) -> None:
     families = [family for family in by_input.values() if len(family) > 1]
     if not families or graph.opset_imports[""] < OLDEST_OPSET:
         return
-    reserved = reserved_nodes(graph)
+    reserved = unfusable_nodes(graph)
     in_place = {
         factor.operand.value
         for _, found in find_attention(graph, reserved)
@@ -138,22 +137,17 @@ def _merge(
     graph: ir.Graph, family: list[_Projection], weight: ir.Value, bias: ir.Value | None
 ) -> None:
     first = family[0].node
-    inputs = [insert_node(first, "MatMul", [given_inputs(first)[0], weight], "projections")]
-    if bias:
-        inputs.append(insert_node(first, "Add", [inputs[0], bias], "biased_projections"))
-    added = [node for value in inputs if (node := value.producer())]
+    merged = insert_inferred(first, "MatMul", [given_inputs(first)[0], weight])
+    (merged.producer() or first).name = first.name
+    sources = [insert_inferred(first, "Add", [merged, bias]) if bias else merged]
     widths = [projection.matrix.shape[1] for projection in family]
     attributes: dict[str, int | list[int]] = {"axis": len(dims_of(family[0].result) or ()) - 1}
-    sources = inputs[-1:]
     if graph.opset_imports[""] < 13:
         attributes["split"] = widths
     else:
         sources.append(add_constant(graph, "widths", np.array(widths, np.int64)))
     parts = [ir.Value(name=unique_name(graph, "projection")) for _ in family]
     graph.insert_before(first, ir.node("Split", sources, attributes, outputs=parts))
-    for node in added:
-        infer_node(node)
-    added[0].name = first.name
     for projection, part in zip(family, parts, strict=True):
         last = projection.result.producer()
         assert last is not None

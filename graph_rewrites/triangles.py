@@ -138,5 +138,5 @@ def _triangle_in(array: np.ndarray) -> Triangle | None:
     lower, upper = matrices[..., -1, 0].flat[0], matrices[..., 0, -1].flat[0]
     if array.dtype.kind in "iu" and max(abs(int(lower)), abs(int(upper))) > _LARGEST_EXACT:
         return None
-    fits = matrices == np.where(np.tri(*matrices.shape[-2:], dtype=bool), lower, upper)
+    fits = matrices == np.where(np.tri(*matrices.shape[-2:], dtype=np.bool_), lower, upper)
     return Triangle(float(lower), float(upper)) if fits.all() else None

@@ -15,6 +15,9 @@ from ..ops.node_format import View
 Layout: TypeAlias = tuple[int, ...]
 Dim: TypeAlias = int | ir.SymbolicDim
 
+HEADS_FIRST: Layout = (0, 2, 1, 3)
+"""Takes [batch, sequence, heads, size] to [batch, heads, sequence, size], and back."""
+
 
 def rank_of(value: ir.Value) -> int | None:
     return None if value.shape is None else len(value.shape)
