@@ -69,7 +69,7 @@ class CudaGraphs:
         self._seen: set[_Key] = set()
         self._largest: list[tuple[int, ...]] = []
         self._failures = 0
-        weakref.finalize(self, self.stream.close).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, self.stream.close).atexit = False
 
     def __len__(self) -> int:
         return len(self._captured)

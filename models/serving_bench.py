@@ -97,8 +97,8 @@ def _opening_jobs(
         work = partial(measures.soak, benchmark.session_class, benchmark.soak_runs)
         yield ("one layer", "soak"), Job(work, _empty_caches(scratch))
     for model in benchmark.models if set(benchmark.parts) - {"soak"} else ():
-        work = partial(_prepare, model, benchmark, _new(scratch))
-        yield (name_and_weights(model)[0], "export"), Job(work)
+        prepare = partial(_prepare, model, benchmark, _new(scratch))
+        yield (name_and_weights(model)[0], "export"), Job(prepare)
 
 
 def _start_jobs(
