@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -31,11 +32,18 @@ def minilm():
     return model
 
 
+def assert_fused(model, layers):
+    ops = Counter(node.op_type for node in model.graph.node)
+    assert (ops["FusedAttention"], ops["FusedLayerNorm"]) == (layers, 2 * layers + 1), ops
+    assert not ops.keys() & {"Erf", "Gelu", "Softmax", "Tanh"}, ops
+
+
 @pytest.mark.parametrize(("exporter", "attention"), EXPORTS)
 @pytest.mark.parametrize("name", ["bert", "vit", "gpt2"])
 def test_small_versions_keep_pytorchs_answers(name, exporter, attention, tmp_path):
     model = ZooModel(name, attention=attention)
-    rewrite_model(exported(model, exporter=exporter), rewritten := tmp_path / "rewritten.onnx")
+    rewritten = tmp_path / "rewritten.onnx"
+    assert_fused(rewrite_model(exported(model, exporter=exporter), rewritten).model, layers=2)
     session, module, text = open_reference(rewritten), build(model), model.architecture.text
     for batch, length in ((1, 16), (3, None)):
         feeds = text_feeds(text, batch, length) if text else random_feeds(session, batch=batch)
@@ -45,7 +53,8 @@ def test_small_versions_keep_pytorchs_answers(name, exporter, attention, tmp_pat
 
 @pytest.mark.parametrize(("precision", "least"), [(None, 0.9999), ("fp16", 0.999)])
 def test_the_published_minilm_keeps_its_embeddings(minilm, precision, least, tmp_path):
-    rewrite_model(minilm.published, rewritten := tmp_path / "rewritten.onnx", precision=precision)
+    rewritten = tmp_path / "rewritten.onnx"
+    assert_fused(rewrite_model(minilm.published, rewritten, precision=precision).model, layers=6)
     feeds = text_feeds(minilm.architecture.text, 4, None, minilm.tokenizer)
     ours, expected = (open_reference(f).run(None, feeds)[0] for f in (rewritten, minilm.published))
     assert embedding_cosine(ours, expected, feeds["attention_mask"]) > least
