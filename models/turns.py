@@ -54,16 +54,6 @@ def holding(need: Need) -> Iterator[None]:
         _ask_for(before)
 
 
-def wait_for_turn() -> None:
-    """Have the GPU for the rest of the job."""
-    _ask_for(Need.WHOLE_GPU)
-
-
-def ask_for_quiet() -> None:
-    """Have the whole machine for the rest of the job."""
-    _ask_for(Need.WHOLE_MACHINE)
-
-
 def clock() -> float:
     """Seconds, not counting those for which this worker was paused or waiting."""
     if _need >= Need.WHOLE_GPU:

@@ -18,18 +18,10 @@ from typing import Generic, TypeVar
 
 from .forks import ForkServer
 from .gpu_memory import Gauge
-from .turns import Need, Outcome, ask_for_quiet, wait_for_turn
+from .turns import Need, Outcome
 from .worker import Job, Pause, Worker
 
-__all__ = [
-    "Job",
-    "Outcome",
-    "Pool",
-    "ask_for_quiet",
-    "run_in_turns",
-    "run_together",
-    "wait_for_turn",
-]
+__all__ = ["Job", "Outcome", "Pool", "run_together"]
 
 Tag = TypeVar("Tag")
 
@@ -53,13 +45,6 @@ def run_together(
         for index, job in enumerate(jobs):
             pool.submit(job, index)
         yield from pool.outcomes()
-
-
-def run_in_turns(
-    jobs: Sequence[Job], limit: int = 1, timeout: float | None = None
-) -> Iterator[tuple[int, Outcome]]:
-    """Run jobs alone and in order. With torch imported ahead, none need overlap within `limit`."""
-    return run_together(jobs, min(limit, 1), timeout, imports=["torch"])
 
 
 class Pool(Generic[Tag]):
