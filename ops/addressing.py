@@ -53,6 +53,8 @@ class Mode(NamedTuple):
     """Offsets need 64 bits."""
     overlap: bool
     """The kernel may start while the one before it finishes (programmatic dependent launch)."""
+    backwards: bool
+    """Programs take their tiles from the last to the first."""
 
 
 def axes_of(shape: Sequence[int], strides: Sequence[int]) -> Axes:
@@ -81,11 +83,17 @@ def image_of(tensor: Tensor) -> Image:
     return Image(tensor, *tensor.strides)
 
 
-def launch(plan: Plan, kernel: Any, programs: int, *args: Any, **kwargs: Any) -> None:
-    """Launch a kernel that takes a `mode`, and calls `await_inputs` before it touches memory."""
+def launch(
+    plan: Plan, kernel: Any, programs: int, *args: Any, backwards: bool = False, **kwargs: Any
+) -> None:
+    """Launch a kernel that takes a `mode`, and calls `await_inputs` before it touches memory.
+
+    A kernel that shrinks its input goes `backwards`. It then starts on what the kernel before
+    wrote last, which is still in the L2 cache, and ends where the next one starts.
+    """
     tensors = tensors_in((*args, *kwargs.values()))
     wide = any(max(tensor.span, math.prod(tensor.shape)) > _NARROW_LIMIT for tensor in tensors)
-    mode = Mode(wide, overlap=plan.device.capability >= 90)
+    mode = Mode(wide, plan.device.capability >= 90, backwards)
     plan.launch(kernel, programs, *args, mode=mode, launch_pdl=mode.overlap, **kwargs)
 
 
@@ -94,6 +102,12 @@ def widen(index: tl.tensor, mode: Mode) -> tl.tensor:
     if mode.wide:
         index = tl.cast(index, tl.int64)
     return index
+
+
+@triton.jit
+def program_index(mode: Mode) -> tl.tensor:
+    index = tl.num_programs(0) - 1 - tl.program_id(0) if mode.backwards else tl.program_id(0)
+    return widen(index, mode)
 
 
 @triton.jit
@@ -119,6 +133,16 @@ def offsets(index: tl.tensor, axes: "Axes") -> tl.tensor:
             total += index % axes[i].size * axes[i].stride
             index = index // axes[i].size
     return total
+
+
+@triton.jit
+def tile_at(
+    index: tl.tensor, row_tiles: tl.tensor, col_tiles: tl.tensor, BAND: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Tiles run across bands of rows, so programs that run together share operands in L2."""
+    first, inside = index // (BAND * col_tiles) * BAND, index % (BAND * col_tiles)
+    height = tl.minimum(row_tiles - first, BAND) if BAND > 1 else 1
+    return first + inside % height, inside // height
 
 
 @triton.jit

@@ -18,7 +18,7 @@ from .addressing import (
     launch,
     offsets,
     operand,
-    widen,
+    program_index,
 )
 from .elementwise import repacked
 from .epilogue import Epilogue, Result, finish
@@ -53,7 +53,7 @@ def _conv_grad_weight(
     tile: Tile,
     mode: Mode,
 ) -> None:
-    program = widen(tl.program_id(0), mode)
+    program = program_index(mode)
     patch = down.taps * across.taps * extent.channels
     col_tiles, row_tiles = (patch + tile.n - 1) // tile.n, (extent.filters + tile.m - 1) // tile.m
     cols = program % col_tiles * tile.n + tl.arange(0, tile.n)[None, :]

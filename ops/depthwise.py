@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .addressing import Image, Mode, await_inputs, image_of, launch, widen
+from .addressing import Image, Mode, await_inputs, image_of, launch, program_index
 from .epilogue import Epilogue, Result, finish
 from .plan import Plan
 from .sizes import Dynamic, ceil_div, round_up
@@ -49,7 +49,7 @@ def _depthwise(
     ROWS_READ: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    index = widen(tl.program_id(0), mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    index = program_index(mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
     channel, pixel = index % CHANNELS, index // CHANNELS
     out_x, band = pixel % across.positions, pixel // across.positions
     bands = (down.positions + HEIGHT - 1) // HEIGHT
@@ -123,6 +123,7 @@ def launch_depthwise(
         across,
         result.epilogue(result.output.ndim - 1),
         Dynamic(x.shape[0]),
+        backwards=True,
         CHANNELS=x.shape[1],
         HEIGHT=column.height,
         ROWS_READ=(column.height - 1) * down.stride + down.reach,

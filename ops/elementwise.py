@@ -11,7 +11,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from .addressing import Axis, Mode, await_inputs, launch, widen
+from .addressing import Axis, Mode, await_inputs, launch, program_index
 from .epilogue import NO_CODE, Code, Epilogue, Result, load_operands, store_result
 from .plan import Plan
 from .program import NO_STEPS, Program
@@ -36,7 +36,7 @@ class Block(NamedTuple):
 def _elementwise(
     epilogue: Epilogue, extent: _Extent, mode: Mode, ROWS: tl.constexpr, COLS: tl.constexpr
 ) -> None:
-    tile = widen(tl.program_id(0), mode)
+    tile = program_index(mode)
     col_tiles = (extent.cols + COLS - 1) // COLS
     rows = tile // col_tiles * ROWS + tl.arange(0, ROWS)[:, None]
     cols = tile % col_tiles * COLS + tl.arange(0, COLS)[None, :]
@@ -98,6 +98,16 @@ def fused_tail(
         unfinished = plan.scratch(shape, np.float32)
         yield Result(unfinished)
         launch_elementwise(plan, _bind(output, code, [unfinished, *operands]))
+
+
+def computed(
+    plan: Plan, head: Code, sources: Sequence[Tensor], order: Sequence[int], dtype: np.dtype
+) -> Tensor:
+    """Run a head as a launch of its own, into scratch memory with its axes stored in `order`."""
+    stored = plan.scratch(sources[0].view(*order).shape, dtype)
+    tensor = stored.view(*map(order.index, range(stored.ndim)))
+    launch_elementwise(plan, _bind(tensor, head, sources))
+    return tensor
 
 
 def repacked(plan: Plan, tensor: Tensor, order: Sequence[int], dtype: np.dtype) -> Tensor:

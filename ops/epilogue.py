@@ -50,7 +50,7 @@ class Result:
 
 
 @triton.constexpr_function
-def _length(code: Code) -> int:
+def length_of(code: Code) -> int:
     return len(code.instructions)
 
 
@@ -118,7 +118,7 @@ def evaluate(code: "Code", given: "tuple[tl.tensor, ...]") -> tl.tensor:
     values: "tuple[tl.tensor, ...]" = ()
     for i in tl.static_range(len(given)):
         values = values + (given[i].to(tl.float32),)
-    for i in tl.static_range(_length(code)):
+    for i in tl.static_range(length_of(code)):
         if _field(code, i, 0) == "constant":
             value = tl.full((1, 1), _constant(code, i), tl.float32)
         else:
@@ -155,7 +155,7 @@ def store_result(
     mask: tl.tensor,
 ) -> None:
     # Without a program the value skips fp32, which keeps int32 sums exact.
-    value = given[0] if _length(epilogue.code) == 0 else evaluate(epilogue.code, given)
+    value = given[0] if length_of(epilogue.code) == 0 else evaluate(epilogue.code, given)
     pointers = epilogue.output.pointer + offsets(rows, epilogue.output.rows)
     pointers = pointers + offsets(cols, epilogue.output.cols)
     tl.store(pointers, value.to(pointers.dtype.element_ty), mask)

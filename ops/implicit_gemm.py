@@ -8,18 +8,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from .addressing import Mode, await_inputs, launch, release_successor, widen, within
+from .addressing import (
+    Axis,
+    Mode,
+    await_inputs,
+    axes_of,
+    launch,
+    program_index,
+    release_successor,
+    within,
+)
 from .elementwise import repacked
 from .epilogue import Epilogue, Result, load_operands, store_result
 from .plan import Plan
 from .reduce import summed_in_parts
 from .sizes import ceil_div
-from .tensor import Tensor
+from .tensor import FLOATS, Tensor, TensorMap
 from .tensor_core import (
     Arithmetic,
     Prefetch,
@@ -114,6 +124,7 @@ def _gather(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 def _conv(
     x: _Strided,
     w: _Strided,
+    w_map: "tuple[tl.tensor, ...]",
     down: Walk,
     across: Walk,
     epilogue: Epilogue,
@@ -126,9 +137,10 @@ def _conv(
     GATHERED_STEPS: tl.constexpr,
 ) -> None:
     # Programs that read the same pixels are neighbours, so they share them in the L2 cache.
-    program = widen(tl.program_id(0), mode)
+    program = program_index(mode)
     filter_tiles = (extent.filters + tile.n - 1) // tile.n
-    filters = program % filter_tiles * tile.n + tl.arange(0, tile.n)[None, :]
+    first_filter = program % filter_tiles * tile.n
+    filters = first_filter + tl.arange(0, tile.n)[None, :]
     program //= filter_tiles
     group, program = program % extent.groups, program // extent.groups
     phase_x, program = program % len(across.phases), program // len(across.phases)
@@ -199,7 +211,11 @@ def _conv(
             x_tile = _gather(corners + x_at[None, :], x_mask)
         else:
             x_tile = tl.load(corners + x_at[None, :], x_mask, other=x_zero)
-        w_tile = tl.load(kernels + (w_at + channel * w.channel)[:, None], w_mask, other=0)
+        if tile.streamed:
+            row = (group * extent.filters + first_filter).to(tl.int32)
+            w_tile = tl.trans(w_map[0].load([row, (block * tile.k).to(tl.int32)]))
+        else:
+            w_tile = tl.load(kernels + (w_at + channel * w.channel)[:, None], w_mask, other=0)
         sums = multiply_add(sums, x_tile, w_tile, arithmetic)
     if tile.early:
         release_successor(mode)
@@ -255,9 +271,24 @@ def launch_implicit_gemm(
         splittable=not arithmetic.integer,
         gathers=not (x.loads_wide_along(2) and w.loads_wide_along(2)),
         few_channels=x.shape[2] <= 4 and groups == 1,
-    )
+        a_loads=x.dtype.itemsize / w.dtype.itemsize,
+    ).finishing(result)
+    is_transposed = min(down.tap_advance, across.tap_advance) < 0
+    if arithmetic.tf32 and (x.shape[2] * groups <= 32 or (is_transposed and product.flops < 1e9)):
+        # cuDNN keeps such layers in fp32, and they leave the tensor cores time to spare.
+        arithmetic, product = arithmetic._replace(thrice=True), replace(product, thrice=True)
     plan.flops += product.flops
-    tile = plan.choose(tile_candidates(product, plan.device))
+    tiles = tile_candidates(product, plan.device)
+    matrix = None if is_transposed or product.gathers or product.thrice else _filter_rows(plan, w)
+    if matrix and arithmetic.tf32:  # The copy engine rounds to TF32 for nothing.
+        tiles = tuple(tile._replace(streamed=True) for tile in tiles)
+    elif matrix:
+        tiles = (*tiles, *(tile._replace(streamed=True) for tile in tiles[:2]))
+    tile = plan.choose(tiles)
+    maps = []
+    if tile.streamed and matrix:
+        maps.append(TensorMap(matrix, (tile.n, tile.k), arithmetic.tf32))
+        arithmetic = arithmetic._replace(rounds=(arithmetic.tf32, False))
 
     weights = prefetch_of(plan, w)
     if tile.repack:
@@ -277,6 +308,7 @@ def launch_implicit_gemm(
             product.programs(tile),
             _Strided(x, *x.strides),
             _Strided(w, *w.strides),
+            tuple(maps),
             down,
             across,
             part.epilogue(1 + row_axes),
@@ -289,3 +321,13 @@ def launch_implicit_gemm(
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
+
+
+def _filter_rows(plan: Plan, w: Tensor) -> Tensor | None:
+    """The weight as a matrix of filters by taps and channels, if Hopper's copy engine reads it."""
+    rows = w.view(0, 1, 3, 4, 2)
+    is_packed = axes_of(rows.shape, rows.strides) == (Axis(0, 1),) and w.size < 2**31
+    if plan.device.capability != 90 or w.dtype not in FLOATS or not is_packed:
+        return None
+    depth = math.prod(rows.shape[2:])
+    return replace(w, shape=(w.size // depth, depth), strides=(depth, 1))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .addressing import Mode, Operand, await_inputs, launch, operand, widen
+from .addressing import Mode, Operand, await_inputs, launch, operand, program_index
 from .elementwise import fused_tail, head_of
 from .epilogue import Code, Epilogue, evaluate, finish, load_operands
 from .node_format import MAX_NORMALISED
@@ -41,7 +41,7 @@ def _layer_norm(
     block: Block,
     mode: Mode,
 ) -> None:
-    rows = widen(tl.program_id(0), mode) * block.rows + tl.arange(0, block.rows)[:, None]
+    rows = program_index(mode) * block.rows + tl.arange(0, block.rows)[:, None]
     # Full-size columns load the scale and bias in the tile's own layout, with no conversion.
     cols = tl.arange(0, block.cols)[None, :] + tl.zeros_like(rows)
     row_mask, col_mask = rows < extent.rows, cols < extent.cols
@@ -91,7 +91,7 @@ def layer_norm(
 def _block_candidates(plan: Plan, rows: int, cols: int) -> list[Block]:
     """Whole rows, in blocks that are small until there are enough of them to fill the GPU."""
     sizes = [(1024, 4), (2048, 4), (4096, 4), (512, 2), (1024, 1)]
-    if rows * cols > 16 * plan.device.multiprocessors * 2048:
+    if rows * cols > 4 * plan.device.multiprocessors * 2048:
         sizes[:2] = sizes[1::-1]
     blocks = (Block(max(1, size // cols), cols, max(warps, cols // 1024)) for size, warps in sizes)
     return list(dict.fromkeys(blocks))

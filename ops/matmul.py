@@ -9,14 +9,34 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .addressing import Axes, Mode, await_inputs, axes_of, launch, offsets, release_successor, widen
-from .elementwise import fused_tail, repacked
-from .epilogue import Epilogue, Result, load_operands, store_result
+from .addressing import (
+    Axes,
+    Mode,
+    await_inputs,
+    axes_of,
+    launch,
+    offsets,
+    program_index,
+    release_successor,
+    tile_at,
+)
+from .elementwise import computed, fused_tail, repacked
+from .epilogue import (
+    NO_CODE,
+    Code,
+    Epilogue,
+    Result,
+    evaluate,
+    length_of,
+    load_operands,
+    store_result,
+)
 from .plan import Plan
 from .program import NO_STEPS, Program
 from .reduce import summed_in_parts
 from .registry import register_op
 from .sizes import ceil_div, known_multiple, noting_alignment
+from .streamed_matmul import launch_streamed, suits_streaming
 from .tensor import Tensor, broadcast_shapes
 from .tensor_core import (
     Arithmetic,
@@ -35,6 +55,14 @@ from .tensor_core import (
 from .tiles import Product, Tile, tile_candidates
 
 
+class Term(NamedTuple):
+    """A product whose first factor is the one tensor in `a`, or else `head` of them all."""
+
+    a: tuple[Tensor, ...]
+    b: Tensor
+    head: Code = NO_CODE
+
+
 class _Factor(NamedTuple):
     pointer: Tensor
     batch: Axes
@@ -44,21 +72,46 @@ class _Factor(NamedTuple):
     """The stride along K."""
 
 
+class _Term(NamedTuple):
+    a: tuple[_Factor, ...]
+    b: _Factor
+    k: int
+
+
 class _Extent(NamedTuple):
     batches: int
     m: int
     n: int
-    k: int
     steps: int
     """Blocks of K for each program."""
     ragged: bool
-    """The last of them may run past K."""
+    """A block may run past its term's K."""
+    band: int
+
+
+@triton.jit
+def _start(factor: _Factor, batch: tl.tensor, outer: tl.tensor) -> tl.tensor:
+    return factor.pointer + offsets(batch, factor.batch) + offsets(outer, factor.outer)
+
+
+@triton.jit
+def _head(
+    head: "Code", term: _Term, batch: tl.tensor, rows: tl.tensor, k: tl.tensor, row_mask: tl.tensor
+) -> tl.tensor:
+    tiles: "tuple[tl.tensor, ...]" = ()
+    for i in tl.static_range(len(term.a)):
+        if len(term.a[i].outer) > 0:
+            start, mask = _start(term.a[i], batch, rows), row_mask & (k < term.k)
+        else:
+            start, mask = term.a[i].pointer + offsets(batch, term.a[i].batch), k < term.k
+        tiles = tiles + (tl.load(start + k * term.a[i].step, mask, other=0),)
+    return tl.broadcast_to(evaluate(head, tiles), rows.shape[0], k.shape[1])
 
 
 @triton.jit
 def _matmul(
-    a: _Factor,
-    b: _Factor,
+    head: "Code",
+    terms: "tuple[_Term, ...]",
     epilogue: Epilogue,
     extent: _Extent,
     arithmetic: Arithmetic,
@@ -66,32 +119,45 @@ def _matmul(
     tile: Tile,
     mode: Mode,
 ) -> None:
-    # Columns vary fastest, so programs that run together share rows of A in the L2 cache.
-    program = widen(tl.program_id(0), mode)
+    program = program_index(mode)
     col_tiles, row_tiles = (extent.n + tile.n - 1) // tile.n, (extent.m + tile.m - 1) // tile.m
-    cols = program % col_tiles * tile.n + tl.arange(0, tile.n)[None, :]
-    rows = program // col_tiles % row_tiles * tile.m + tl.arange(0, tile.m)[:, None]
-    matrix = program // col_tiles // row_tiles
+    matrix = program // (col_tiles * row_tiles)
+    row_tile, col_tile = tile_at(
+        program % (col_tiles * row_tiles), row_tiles, col_tiles, extent.band
+    )
+    rows = row_tile * tile.m + tl.arange(0, tile.m)[:, None]
+    cols = col_tile * tile.n + tl.arange(0, tile.n)[None, :]
     batch, split = matrix % extent.batches, matrix // extent.batches % tile.splits
     row_mask, col_mask = rows < extent.m, cols < extent.n
     out_rows = matrix * extent.m + rows
-    a_rows = a.pointer + offsets(batch, a.batch) + offsets(rows, a.outer)
-    b_cols = b.pointer + offsets(batch, b.batch) + offsets(cols, b.outer)
 
     prefetch(weights, 32 * tile.warps)
     await_inputs(mode)
     if tile.early:
         operands = load_operands(epilogue.operands, out_rows, cols, row_mask, col_mask)
-    a_zero = load_zero(arithmetic.a_zero, a.pointer, out_rows, cols, row_mask, col_mask)
-    b_zero = load_zero(arithmetic.b_zero, b.pointer, out_rows, cols, row_mask, col_mask)
+    a_zero = load_zero(arithmetic.a_zero, terms[0].a[0].pointer, out_rows, cols, row_mask, col_mask)
+    b_zero = load_zero(arithmetic.b_zero, terms[0].b.pointer, out_rows, cols, row_mask, col_mask)
     sums = zero_sums(arithmetic, tile.m, tile.n)
     for step in range(extent.steps):
         k = (split * extent.steps + step) * tile.k + tl.arange(0, tile.k)
-        a_mask, b_mask = row_mask, col_mask
-        if extent.ragged:
-            a_mask, b_mask = a_mask & (k[None, :] < extent.k), b_mask & (k[:, None] < extent.k)
-        a_tile = tl.load(a_rows + k[None, :] * a.step, a_mask, other=a_zero)
-        b_tile = tl.load(b_cols + k[:, None] * b.step, b_mask, other=0)
+        exists = k < terms[0].k if extent.ragged else tl.full((tile.k,), True, tl.int1)
+        a_at = _start(terms[0].a[0], batch, rows) + k[None, :] * terms[0].a[0].step
+        b_at = _start(terms[0].b, batch, cols) + k[:, None] * terms[0].b.step
+        if len(terms) > 1:  # One loop runs through both terms, so its pipeline fills only once.
+            beyond = split * extent.steps + step - (terms[0].k + tile.k - 1) // tile.k
+            k = beyond * tile.k + tl.arange(0, tile.k)
+            if extent.ragged:
+                exists = tl.where(beyond < 0, exists, k < terms[1].k)
+            a_next = _start(terms[1].a[0], batch, rows) + k[None, :] * terms[1].a[0].step
+            b_next = _start(terms[1].b, batch, cols) + k[:, None] * terms[1].b.step
+            a_at, b_at = tl.where(beyond < 0, a_at, a_next), tl.where(beyond < 0, b_at, b_next)
+        if length_of(head) > 0:
+            a_tile = tl.where(
+                exists[None, :], _head(head, terms[0], batch, rows, k[None, :], row_mask), 0
+            )
+        else:
+            a_tile = tl.load(a_at, row_mask & exists[None, :], other=a_zero)
+        b_tile = tl.load(b_at, col_mask & exists[:, None], other=0)
         sums = multiply_add(sums, a_tile, b_tile, arithmetic)
     if tile.early:
         release_successor(mode)
@@ -123,67 +189,105 @@ def matmul(
         a_zero, b_zero = (
             p and p.view(*as_matrices) for p in zero_points_of(plan, zero_points, shape)
         )
-        launch_matmul(plan, a, b, result.view(*as_matrices), (a_zero, b_zero))
+        launch_matmul(plan, [Term((a,), b)], result.view(*as_matrices), (a_zero, b_zero))
 
 
 def launch_matmul(
-    plan: Plan, a: Tensor, b: Tensor, result: Result, zero_points: ZeroPoints
+    plan: Plan, terms: Sequence[Term], result: Result, zero_points: ZeroPoints
 ) -> None:
-    """Multiply `a` of [..., M, K] by `b` of [..., K, N] into `result`."""
+    """Add up one or two products of [..., M, K] by [..., K, N]. Only a lone one has a head."""
     *outer, n = result.output.shape
+    a, b, head = terms[0]
     # Batch axes along which B repeats are just more rows of A, which fills tiles better.
     b_batch = (1,) * (len(outer) + 1 - b.ndim) + b.shape[:-2]
     batch_axes = max((axis + 1 for axis, size in enumerate(b_batch) if size != 1), default=0)
+    if head.instructions and math.prod(outer[1:]) >= 32 and any(map(_is_per_image, a)):
+        batch_axes = 1  # A tile that stays within one image reads its gate as a vector.
     batches, m = math.prod(outer[:batch_axes]), math.prod(outer[batch_axes:])
-    arithmetic = arithmetic_for(plan, a, b, zero_points, len(outer))
-    gathers = not (_suits_tensor_cores(a, -1, -2) and _suits_tensor_cores(b, -2, -1))
-    product = Product(m, n, a.shape[-1], batches, b.dtype.itemsize, not arithmetic.integer, gathers)
+    arithmetic = arithmetic_for(plan, a[0], b, zero_points, len(outer))
+    k = sum(term.b.shape[-2] for term in terms)
+    product = Product(
+        *(m, n, k, batches, b.dtype.itemsize),
+        splittable=not arithmetic.integer,
+        gathers=not all(map(_suits_tensor_cores, terms)),
+        streams=len(terms) == 1 and not head.instructions and suits_streaming(plan, a[0], b),
+        a_loads=sum(_share_loaded(x, batch_axes) for x in a) / b.dtype.itemsize,
+    ).finishing(result)
     plan.flops += product.flops
-    tile = plan.choose(tile_candidates(product, plan.device))
+    tiles = tile_candidates(product, plan.device)
+    if head.instructions and not product.gathers:  # The head may be quicker as a launch of its own.
+        tiles = (*tiles, *(tile._replace(repack=True) for tile in tiles[:2]))
+    tile = plan.choose(tiles)
+    if tile.streamed:
+        launch_streamed(plan, a[0], b, result, product, tile)
+        return
 
-    weights = prefetch_of(plan, b)
+    weights = tuple(region for term in terms for region in prefetch_of(plan, term.b))
     if tile.repack:
-        a, b = _depth_innermost(plan, a, b)
-    k = a.shape[-1]
-    a, b = a.broadcast_to((*outer, k)), b.broadcast_to((*outer[:-1], k, n))
-    a_factor, b_factor = (
-        _Factor(
-            t, axes_of(t.shape[:batch_axes], t.strides[:batch_axes]), outer_axes, t.strides[along]
-        )
-        for t, outer_axes, along in (
-            (a, axes_of(a.shape[batch_axes:-1], a.strides[batch_axes:-1]), -1),
-            (b, axes_of(b.shape[-1:], b.strides[-1:]), -2),
-        )
-    )
-    depth = tile.k * tile.splits
-    steps, ragged = ceil_div(k, depth), known_multiple(k) % depth != 0
+        terms = [_depth_innermost(plan, term) for term in terms]
+
+    def factor(x: Tensor, outer_axes: slice, along: int) -> _Factor:
+        batch = axes_of(x.shape[:batch_axes], x.strides[:batch_axes])
+        inner = axes_of(x.shape[outer_axes], x.strides[outer_axes])
+        return _Factor(x, batch, inner, x.strides[along])
+
+    def addressed(term: Term) -> _Term:
+        k = term.b.shape[-2]
+        a = tuple(factor(x.broadcast_to((*outer, k)), slice(batch_axes, -1), -1) for x in term.a)
+        b = factor(term.b.broadcast_to((*outer[:-1], k, n)), slice(-1, None), -2)
+        return _Term(a, b, k)
+
+    depths = [term.b.shape[-2] for term in terms]  # Repacking may have padded them.
+    blocks = sum(ceil_div(depth, tile.k) for depth in depths)
+    ragged = any(known_multiple(depth) % tile.k for depth in depths)
+    ragged |= known_multiple(blocks) % tile.splits != 0
+    steps = ceil_div(blocks, tile.splits)
     with summed_in_parts(plan, result, tile.splits) as part:
         launch(
             plan,
             _matmul,
             product.programs(tile),
-            a_factor,
-            b_factor,
+            terms[0].head,
+            tuple(map(addressed, terms)),
             part.epilogue(1 + len(outer)),
-            _Extent(batches, m, noting_alignment(n), k, steps, ragged),
+            _Extent(batches, m, noting_alignment(n), steps, ragged, product.band),
             arithmetic,
             weights,
             tile,
+            backwards=k > n,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
 
 
-def _suits_tensor_cores(factor: Tensor, depth_axis: int, outer_axis: int) -> bool:
+def _share_loaded(x: Tensor, batch_axes: int) -> float:
+    """In bytes for each element of A. A vector is read once for all of a tile's 16 or more rows."""
+    is_vector = math.prod(x.shape[batch_axes:-1]) > 1 and not any(x.strides[batch_axes:-1])
+    return x.dtype.itemsize / (16 if is_vector else 1)
+
+
+def _is_per_image(x: Tensor) -> bool:
+    return x.shape[0] > 1 and x.strides[0] != 0 and not any(x.strides[1:-1])
+
+
+def _suits_tensor_cores(term: Term) -> bool:
     """Tensor cores can transpose an operand on the way in only if it is 16 bits wide."""
-    transposable = factor.dtype.itemsize == 2 and factor.loads_wide_along(outer_axis)
-    return factor.loads_wide_along(depth_axis) or transposable
+
+    def suits(factor: Tensor, depth_axis: int, outer_axis: int) -> bool:
+        transposable = factor.dtype.itemsize == 2 and factor.loads_wide_along(outer_axis)
+        return factor.loads_wide_along(depth_axis) or transposable
+
+    return suits(max(term.a, key=lambda x: x.span), -1, -2) and suits(term.b, -2, -1)
 
 
-def _depth_innermost(plan: Plan, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Copy whichever factors need it. If K must be padded, that is both."""
+def _depth_innermost(plan: Plan, term: Term) -> Term:
+    """Copy whichever factors need it, and run any head. If K must be padded, that is both."""
+    (a, *_), b, head = term
+    if head.instructions:
+        a = computed(plan, head, term.a, range(a.ndim), b.dtype)
     if not b.loads_wide_along(-2):
         b = repacked(plan, b, (*range(b.ndim - 2), b.ndim - 1, b.ndim - 2), b.dtype)
-    if not a.loads_wide_along(-1) or a.shape[-1] != b.shape[-2]:
-        a = repacked(plan, a, range(a.ndim), a.dtype if a.dtype.kind in "iu" else b.dtype)
-    return a, b
+    dtype = a.dtype if a.dtype.kind in "iu" else b.dtype
+    if not a.loads_wide_along(-1) or (a.shape[-1], a.dtype) != (b.shape[-2], dtype):
+        a = repacked(plan, a, range(a.ndim), dtype)
+    return Term((a,), b)

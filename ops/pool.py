@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import triton
 import triton.language as tl
 
-from .addressing import Axes, Mode, await_inputs, axes_of, launch, offsets, widen
+from .addressing import Axes, Mode, await_inputs, axes_of, launch, offsets, program_index
 from .elementwise import block_candidates, fused_tail
 from .epilogue import Epilogue, Result, finish
 from .plan import Plan
@@ -84,7 +84,7 @@ def _pool(
     BLOCK: tl.constexpr,
     MAX: tl.constexpr,
 ) -> None:
-    index = widen(tl.program_id(0), mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    index = program_index(mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
     in_range = index < source.outputs
     plane = source.pointer + offsets(index, source.plane)
     down = offsets(index, source.down.coordinate)
@@ -124,7 +124,7 @@ def _average_pool_grad(
     mode: Mode,
     BLOCK: tl.constexpr,
 ) -> None:
-    index = widen(tl.program_id(0), mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    index = program_index(mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
     in_range = index < source.outputs
     plane = source.pointer + offsets(index, source.plane)
     row = offsets(index, source.down.coordinate)
@@ -237,6 +237,7 @@ def _launch(
         ceil_div(outputs, block.elements),
         _Source(x, walk(*x.strides[:2], 0, 0), down, across, divisor, outputs),
         result.epilogue(0),
+        backwards=result.output.size < x.size,
         BLOCK=block.elements,
         num_warps=block.warps,
         **constants,

@@ -14,7 +14,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from .addressing import Axis, Mode, Operand, await_inputs, launch, operand, widen
+from .addressing import Axis, Mode, Operand, await_inputs, launch, operand, program_index
 from .elementwise import fused_tail, head_of
 from .epilogue import NO_CODE, Code, Epilogue, Result, evaluate, finish, load_operands
 from .plan import Plan
@@ -66,7 +66,7 @@ def _reduce(
     KEPT: tl.constexpr,
     REDUCED: tl.constexpr,
 ) -> None:
-    tile = widen(tl.program_id(0), mode)
+    tile = program_index(mode)
     row_tiles = (extent.kept + KEPT - 1) // KEPT
     part = tile // row_tiles
     rows = tile % row_tiles * KEPT + tl.arange(0, KEPT)[:, None]

@@ -62,6 +62,12 @@ def noting_alignment(size: int) -> int:
     return size
 
 
+def rounded(size: int) -> int:
+    """What choices are made for, so that a dynamic size leads to few kernels."""
+    step = known_multiple(size) if isinstance(size, Dynamic) else 0
+    return step * next_power_of_2(int(size) // step) if step and size else int(size)
+
+
 def ceil_div(dividend: int, divisor: int) -> int:
     return (dividend + divisor - 1) // divisor
 

@@ -23,6 +23,10 @@ ZeroPoints = tuple[Tensor | None, Tensor | None]
 class Arithmetic(NamedTuple):
     integer: bool
     tf32: bool
+    rounds: tuple[bool, bool]
+    """Which factors have yet to be rounded to TF32."""
+    thrice: bool
+    """Split each TF32 factor in two and multiply three times, for nearly fp32's accuracy."""
     in_fp32: bool
     """Multiply in IEEE fp32: on request, and for bf16 in the interpreter, which lacks it."""
     a_offset: bool
@@ -73,6 +77,8 @@ def arithmetic_for(
     return Arithmetic(
         integer=b.dtype in BYTES,
         tf32=tf32,
+        rounds=(tf32, tf32),
+        thrice=False,
         in_fp32=not tf32 and (b.dtype == np.float32 or not plan.device.capability),
         a_offset=bool(a_zero) or a.dtype == np.uint8,
         b_offset=bool(b_zero) or b.dtype == np.uint8,
@@ -151,8 +157,13 @@ def _round_to_tf32(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def float_dot(a: tl.tensor, b: tl.tensor, products: tl.tensor, arithmetic: Arithmetic) -> tl.tensor:
     """`products + a @ b`, with `a` rounded to the type of `b`."""
-    if arithmetic.tf32:
-        a, b = _round_to_tf32(a.to(tl.float32)), _round_to_tf32(b)
+    if arithmetic.thrice:
+        products = tl.dot(a.to(tl.float32), b, products, input_precision="tf32x3")
+    elif arithmetic.tf32:
+        if arithmetic.rounds[0]:
+            a = _round_to_tf32(a.to(tl.float32))
+        if arithmetic.rounds[1]:
+            b = _round_to_tf32(b)
         products = tl.dot(a, b, products, input_precision="tf32")
     elif arithmetic.in_fp32:
         a, b = a.to(b.dtype).to(tl.float32), b.to(tl.float32)

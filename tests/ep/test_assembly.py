@@ -13,7 +13,7 @@ from ort_triton.ops.formulas import FORMULAS
 from ort_triton.ops.plan import Device
 
 from support import assembly
-from support.candidates import detours
+from support.candidates import STREAMED, detours
 from support.kernels import ON_GPU, Trial, channels_last, step
 from support.trials import BIAS_RESIDUAL_RELU
 
@@ -22,6 +22,7 @@ HOPPER = Device("H100", 90, 132, 227 * 1024, tf32=False)
 HALF, BF16, FLOAT = torch.float16, torch.bfloat16, torch.float32
 SAME = {"pads": [1, 1, 1, 1]}
 WINDOW = {"kernel_shape": [3, 3], "strides": [2, 2], **SAME}
+GATE = step("Mul", "input0", "input2")
 
 devices = pytest.mark.parametrize("device", [AMPERE, HOPPER], ids=["sm_80", "sm_90"])
 
@@ -51,6 +52,8 @@ def trial(op, shapes, dtype, **attributes):
 
 def each_op(dtype=HALF, batch=33):
     x, w = (batch, 64, 28, 28), (64, 64, 3, 3)
+    pointwise, gated = (64, 64, 1, 1), [(batch, 256, 14, 14), (64, 256, 1, 1), (batch, 256, 1, 1)]
+    stem = trial("FusedConv", [(batch, 3, 128, 128), (64, 3, 7, 7)], dtype, strides=[2, 2])
     tail = {"tail": BIAS_RESIDUAL_RELU}
     return {
         "conv": trial("FusedConv", [x, w, (64, 1, 1), x], dtype, **SAME, **tail),
@@ -59,6 +62,9 @@ def each_op(dtype=HALF, batch=33):
         "weight gradient": trial("ConvGradWeight", [x, x], dtype, kernel_shape=[3, 3], **SAME),
         "depthwise": trial("FusedConv", [x, (64, 1, 3, 3)], dtype, group=64, **SAME),
         "narrow groups": trial("FusedConv", [x, (64, 4, 3, 3)], dtype, group=16, **SAME),
+        "head": trial("FusedConv", gated, dtype, head=[GATE]),
+        "shortcut": trial("FusedConv", [x, pointwise, x, pointwise], dtype, shortcut=[2, 3]),
+        "stem": replace(stem, inputs=[tensor.contiguous() for tensor in stem.inputs]),
         "attention": trial(
             "FusedAttention",
             [(batch, 197, 192)] * 3 + [(batch, 1, 1, 197)],
@@ -77,9 +83,11 @@ def each_op(dtype=HALF, batch=33):
     }
 
 
-PRODUCTS = ["conv", "matmul", "transposed", "weight gradient", "narrow groups", "attention"]
+PRODUCTS = ["conv", "matmul", "transposed", "weight gradient", "attention", "head", "shortcut"]
+IN_REGISTERS = ["narrow groups", "stem"]
 OPS = list(each_op())
 VECTOR_LOAD = r"ld\.global\S*\.v[24]\.[bf](32|64)"
+PAIRED_LOAD = r"ld\.global\S*\.b32"
 WIDE_ASYNC_LOAD = r"cp\.async\.cg\.shared\.global"
 
 
@@ -103,11 +111,38 @@ def tensor_core_instruction(device, element):
 @pytest.mark.parametrize("name", OPS)
 def test_each_op_in_fp16(compiling, name, device):
     ptx = ptx_of(compiling, each_op()[name], device)
-    if name in PRODUCTS:
+    if name in PRODUCTS + IN_REGISTERS:
         assert re.search(tensor_core_instruction(device, "f16"), ptx)
-        assert re.search(WIDE_ASYNC_LOAD, ptx)
-    else:
-        assert re.search(VECTOR_LOAD, ptx)
+    wide_load = {"stem": PAIRED_LOAD}.get(
+        name, WIDE_ASYNC_LOAD if name in PRODUCTS else VECTOR_LOAD
+    )
+    assert re.search(wide_load, ptx)
+
+
+@pytest.mark.parametrize("tile", STREAMED.values(), ids=STREAMED)
+def test_streamed_products_use_the_copy_engine(compiling, tile):
+    product = trial("FusedMatMul", [(33, 128, 256), (256, 256)], HALF)
+    product.inputs[1] = product.inputs[1].T
+    assert "cp.async.bulk.tensor" in ptx_of(compiling, product, HOPPER, tile)
+
+
+@devices
+@pytest.mark.parametrize("name", ["attention", "head", "three passes"])
+def test_the_hungriest_default_tiles_fit_in_shared_memory(compiling, name, device):
+    x, where = (64, 512, 14, 14), step("Where", "input3", "anchor", "-inf")
+    hungry = {
+        "attention": trial("FusedAttention", [(64, 512, 128)] * 3, FLOAT, scores=[where]),
+        "head": trial(
+            "FusedConv",
+            [x, (256, 512, 1, 1), x, x, x],
+            FLOAT,
+            head=[step("Sum", "input0", "input2", "input3", "input4")],
+        ),
+        "three passes": trial("FusedConv", [(64, 32, 56, 56), (256, 32, 3, 3)], FLOAT),
+    }[name]
+    if name == "attention":
+        hungry.inputs.append(torch.empty(512, 512, dtype=torch.int64, device="meta"))
+    ptx_of(compiling, replace(hungry, tf32=True), device)
 
 
 @devices

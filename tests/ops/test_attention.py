@@ -99,6 +99,14 @@ def test_nan_and_infinity_spoil_only_their_own_rows():
     trial([q, k, v], attend(q, k, v)).check()
 
 
+def test_zeroing_masked_rows_keeps_nan():
+    q, k, v = factors((3, 16), (20, 16))
+    q[1, 2], mask = torch.nan, torch.tensor([[0], [0], [-torch.inf]])
+    expected = attend(q, k, v, mask)
+    expected[2] = 0
+    trial([q, k, v, mask], expected, scores=ADDITIVE, zero_masked_rows=True).check()
+
+
 def test_tf32():
     inputs = factors((2, 70, 64))
     error = replace(trial(inputs, None), tf32=True).run() / attend(*inputs) - 1

@@ -2,8 +2,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from support.kernels import Trial, every_float, random, step
+from support.candidates import detours
+from support.kernels import Trial, channels_last, every_float, random, step
 from support.trials import conv, conv_grad_weight, conv_transpose, convolve
 
 SAME = [1, 1, 1, 1]
@@ -171,3 +173,58 @@ def test_empty_batch():
     conv((0, 4, 5, 5), (4, 4, 3, 3)).check()
     conv_transpose((0, 4, 5, 5), (4, 4, 3, 3)).check()
     conv_grad_weight((0, 4, 5, 5), (4, 4, 3, 3)).check()
+
+
+GATED = [step("Mul", "input0", "input2")]
+
+
+@every_float
+@pytest.mark.parametrize("channels", [64, 24, 13])
+def test_a_gate_as_the_head(channels, dtype):
+    x, gate = (random(3, channels, n, n, dtype=dtype) for n in (11, 1))
+    w = random(20, channels, 1, 1, dtype=dtype, scale=0.2)
+    expected = F.conv2d((x * gate).double(), w.double(), stride=2)
+    attributes = {"head": GATED, "strides": [2, 2]}
+    trial = Trial("FusedConv", [channels_last(x), w, gate], attributes, expected)
+    trial.check_every_path()
+    trial.check_split_and_repacked()
+
+
+def test_a_head_that_is_infinite_past_the_last_channel():
+    x, w, shift = random(1, 24, 3, 3).abs() + 1, random(8, 24, 1, 1), random(24, 1, 1)
+    head = [step("Div", "input2", "input0")]
+    expected = F.conv2d((shift / x).double(), w.double())
+    Trial("FusedConv", [channels_last(x), w, shift], {"head": head}, expected).check_every_path()
+
+
+@every_float
+@pytest.mark.parametrize(("channels", "others"), [(64, 128), (24, 72), (7, 13)])
+def test_a_shortcut(channels, others, dtype):
+    x, skip = random(2, channels, 3, 3, dtype=dtype), random(2, others, 5, 6, dtype=dtype)
+    w, projection = (random(20, n, 1, 1, dtype=dtype, scale=0.2) for n in (channels, others))
+    expected = F.conv2d(x.double(), w.double()) + F.conv2d(
+        skip.double(), projection.double(), None, 2
+    )
+    attributes = {"shortcut": [2, 3], "shortcut_strides": [2, 2], "tail": [step("Relu", "anchor")]}
+    inputs = [channels_last(x), w, channels_last(skip), projection]
+    trial = Trial("FusedConv", inputs, attributes, expected.relu(), channels_last=True)
+    for tile in (None, *detours(trial.call())):
+        trial.check(tile)
+
+
+@pytest.mark.parametrize(
+    ("taps", "attributes"),
+    [
+        (3, {"head": GATED}),
+        (3, {"shortcut": [0, 1]}),
+        (1, {"shortcut": [0, 1], "head": GATED}),
+        (1, {"shortcut": [0, 3]}),
+        (1, {"shortcut": [0, 2]}),
+        (1, {"shortcut": [0, 1], "shortcut_strides": [2, 2]}),
+    ],
+    ids=str,
+)
+def test_a_head_or_shortcut_that_does_not_fit(taps, attributes):
+    inputs = [random(1, 8, 4, 4), random(8, 8, taps, taps), random(1, 8, 1, 1)]
+    with pytest.raises(ValueError, match="shortcut"):
+        Trial("FusedConv", inputs, attributes).run()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.kernels import Trial, every_float, random, step
-from support.trials import conv, conv_grad_weight, convolve, integer_product, matmul
+from support.trials import conv, conv_grad_weight, conv_transpose, convolve, integer_product, matmul
 
 I8, U8 = torch.int8, torch.uint8
 
@@ -80,7 +80,7 @@ def test_sums_beyond_the_range_of_fp16():
     ("make", "reference"),
     [
         (lambda: matmul((32, 64), (64, 32)), torch.matmul),
-        (lambda: conv((1, 16, 6, 6), (16, 16, 2, 2)), convolve),
+        (lambda: conv((1, 40, 6, 6), (16, 40, 2, 2)), convolve),
         (
             lambda: conv_grad_weight((1, 16, 8, 8), (16, 16, 1, 1)),
             lambda dy, x: torch.einsum("nfyx,ncyx->fc", dy, x)[..., None, None],
@@ -95,6 +95,19 @@ def test_tf32_rounds_its_factors(make, reference):
     error = trial.run() / exact - 1
     assert error.mean().abs() < 5e-5
     assert 1e-5 < error.abs().max() < 5e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: conv((1, 32, 6, 6), (16, 32, 3, 3)),
+        lambda: conv_transpose((1, 64, 4, 4), (64, 16, 4, 4), strides=[2, 2]),
+    ],
+    ids=["narrow", "transposed"],
+)
+def test_layers_that_cudnn_keeps_in_fp32_are_as_exact(make):
+    replace(make(), tf32=True).check()
 
 
 def test_tf32_keeps_nan_and_inf():

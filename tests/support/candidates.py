@@ -3,6 +3,14 @@
 from unittest import mock
 
 from ort_triton.ops.plan import Plan
+from ort_triton.ops.tiles import Tile
+
+STREAMED = {
+    "small": Tile(64, 16, 128, 4, 4, early=True, streamed=True),
+    "small panels": Tile(64, 96, 64, 4, 4, early=True, streamed=True),
+    "panels": Tile(128, 160, 64, 8, 3, streamed=True),
+    "resident": Tile(128, 128, 64, 4, 3, streamed=True, resident=2),
+}
 
 
 def plan_with(call, choice=None):
