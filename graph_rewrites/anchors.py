@@ -39,11 +39,21 @@ class Anchor:
     steps: list[Step] = field(default_factory=list)
     """The start of the tail, which the standard node computes itself: a bias, say."""
     output_view: View | None = None
+    earlier: dict[ir.Node, Operation] = field(default_factory=dict)
+    """Other standard nodes that the anchor stands for, as the body runs them."""
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether this is a lone float convolution that is a matrix product of pixels."""
+        if self.op_type != "FusedConv" or self.attributes.keys() - {"strides"}:
+            return False
+        weight = self.operands[1].value
+        return weight.dtype in FLOATS and set((weight.shape or ())[2:]) == {1}
 
     @property
     def takes_head(self) -> bool:
         """Whether an elementwise program can stand in for its first input."""
-        return self.op_type in ("FusedReduce", "FusedLayerNorm")
+        return self.op_type in ("FusedReduce", "FusedLayerNorm") or self.is_pointwise
 
     @property
     def result(self) -> str:

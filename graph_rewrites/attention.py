@@ -113,7 +113,8 @@ class _Reading:
         return Attention(
             factors=(q, k, v),
             scores=replace(scores, causal=scores.causal or spelling.causal),
-            zero_nan_rows=spelling.zero_nan_rows or (spelling.zero_masked_rows and is_masked),
+            zero_nan_rows=spelling.zero_nan_rows,
+            zero_masked_rows=spelling.zero_masked_rows and is_masked,
             head_size=self._head_size,
             merged_width=merged_width,
             result=result,

@@ -41,6 +41,7 @@ class Attention:
     factors: tuple[Factor, Factor, Factor]
     scores: Scores
     zero_nan_rows: bool
+    zero_masked_rows: bool
     head_size: int
     merged_width: int | None
     """The size of the output's last axis, if that holds all the heads."""
@@ -60,6 +61,7 @@ class Attention:
             "scores": self.scores.program,
             "causal": self.scores.causal,
             "zero_nan_rows": self.zero_nan_rows,
+            "zero_masked_rows": self.zero_masked_rows,
             "merge_heads": self.merged_width is not None,
         }
         return Fusion(
@@ -99,6 +101,9 @@ class _Body:
         weights = self.add("Softmax", scores, axis=last_axis)
         if attention.zero_nan_rows:
             weights = self.add("Where", self.add("IsNaN", weights), self.read(0.0), weights)
+        elif attention.zero_masked_rows:
+            is_masked = self.add("Less", scores, self.read(float(np.finfo(np.float32).min)))
+            weights = self.add("Where", is_masked, self.read(0.0), weights)
         result = self.add("MatMul", weights, v)
         if attention.merged_width is not None:
             result = self.add("Transpose", result, perm=HEADS_FIRST)

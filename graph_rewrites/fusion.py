@@ -30,6 +30,7 @@ from .layout import assign_layouts
 from .report import LeftAlone, Report
 from .reserved import reserved_nodes
 from .reshapes import merge_reshapes
+from .shortcuts import join_shortcuts
 from .weights import repack_constants
 
 
@@ -43,12 +44,14 @@ def fuse(model: ir.Model, report: Report) -> None:
     if fusions := fuse_attention(graph, reserved, report):
         merge_reshapes(model, report)  # What is left of a mask may have lost readers.
         reserved = _reserved(graph)
-    groups = find_groups(graph, _find_anchors(graph, reserved, report), reserved.keys())
+    anchors = _find_anchors(graph, reserved, report)
+    join_shortcuts(anchors, reserved)
+    groups = find_groups(graph, anchors, reserved.keys())
     if not groups and not fusions:
         return
     # Last first, so that the values which a group reads have not been replaced yet.
     fusions.update(_replace(graph, group, report) for group in reversed(groups))
-    graph.remove({n for group in groups for n in (*group.head, group.root, *group.tail)}, safe=True)
+    graph.remove({node for group in groups for node in group.members}, safe=True)
     assign_layouts(graph, fusions)
     remove_dead_code(model, report)
     live: Fusions = {node: fusions[node] for node in graph if node in fusions}
@@ -132,7 +135,7 @@ def _describe(group: Group) -> tuple[list[ir.Value], Fusion]:
             for cast in group.head:
                 writer.operands[0] = Operand(given_inputs(cast)[0])
                 writer.body.append(translate(cast, input_name(0), lambda _: input_name(0))[0])
-        writer.body.append(anchor.operation(group.root))
+        writer.body += [*anchor.earlier.values(), anchor.operation(group.root)]
         writer.names = {group.root.outputs[0]: anchor.result}
     if tail := writer.program(group.tail, steps):
         attributes["tail"] = tail
@@ -145,6 +148,8 @@ def _replace(graph: ir.Graph, group: Group, report: Report) -> tuple[ir.Node, Fu
     """Put a custom node after the group, and move the group's readers to it."""
     inputs, fusion = _describe(group)
     anchor_type = group.root.op_type if group.anchor else None
+    if "shortcut" in fusion.attributes:
+        anchor_type = "Conv + shortcut"
     report.fused[label(anchor_type, fusion.attributes, inputs)] += 1
     old = group.last.outputs[0]
     new = ir.Value(name=old.name, type=old.type, shape=old.shape, doc_string=old.doc_string)

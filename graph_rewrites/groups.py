@@ -50,6 +50,10 @@ class Group:
     def last(self) -> ir.Node:
         return next(reversed(self.tail), self.root)
 
+    @property
+    def members(self) -> list[ir.Node]:
+        return [*self.head, *(self.anchor.earlier if self.anchor else ()), self.root, *self.tail]
+
 
 def find_groups(
     graph: ir.Graph, anchors: Mapping[ir.Node, Anchor], reserved: Set[ir.Node]
@@ -72,6 +76,7 @@ class _Grouper:
         }
 
     def run(self, anchors: Mapping[ir.Node, Anchor]) -> list[Group]:
+        self.free.difference_update(anchors)
         # Tails go first: a step is cheapest on an accumulator that is already in registers.
         groups = [Group(node, a, tail=self.take_tail(node, a)) for node, a in anchors.items()]
         for group in groups:
@@ -80,7 +85,7 @@ class _Grouper:
             group.tail = self.with_feeders(group.tail, room)
             if group.anchor.takes_head:
                 group.head = self.take_head(group.root)
-            elif group.anchor.op_type == "FusedConv":
+            elif group.root.op_type == "Conv":
                 group.head = self.take_narrowing_cast(group.root)
         for node in reversed(self.nodes):
             if self.is_free_step(node):

@@ -21,6 +21,9 @@ from .views import (
     moves_data,
 )
 
+_IMAGE_CHANNELS = 4
+"""So few channels come as planes, and the weight is best stored like them."""
+
 
 def repack_constants(fusions: Fusions) -> None:
     """A constant is repacked in place, for its first reader, and others see it through a view.
@@ -56,7 +59,10 @@ def _best_layout(node: ir.Node, fusion: Fusion, index: int, shape: tuple[int, ..
     first_axis_last: View = (rank - 1, *range(rank - 1))
     match node.op_type, index:
         case "FusedConv", 1:
-            is_depthwise = "group" in fusion.attributes and seen_through(view, shape, 1)[1] == 1
+            channels = seen_through(view, shape, 1)[1]
+            if "group" not in fusion.attributes and channels <= _IMAGE_CHANNELS:
+                return identity(rank)
+            is_depthwise = "group" in fusion.attributes and channels == 1
             return follow(view, first_axis_last if is_depthwise else channels_last(rank))
         case "FusedConvTranspose", 1:
             return follow(view, first_axis_last)
