@@ -21,10 +21,8 @@ OWN_TYPES = {"fp16_large_sums": np.float16}
 NO_BF16 = {
     # ONNX Runtime has no bf16 kernel for a node that these leave to it.
     *("maxpool_with_indices", "maxpool_all_negative", "weights_fed_at_run_time"),
-    "opset9_attribute_forms",  # That opset has no bf16.
-    # These convert, but have not run on a GPU. The CUDA provider may lack Neg and Resize in bf16.
-    *("if_captures_intermediate", "loop_captures_weight", "local_function_named_relu"),
     "layout_resize_between_convs",
+    "opset9_attribute_forms",  # That opset has no bf16.
 }
 
 
