@@ -20,6 +20,8 @@ _UNPAIRED = r"""
     \1.\2 half1, half1, half3;
     mov.b32 \3, {half0, half1};
     }"""
+REVISION = _PAIRED.pattern, _UNPAIRED
+"""Part of a kernel's key, so that a new repair reaches kernels that are already cached."""
 
 
 def repaired(ptx: str) -> str:

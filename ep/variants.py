@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from ..ops.plan import Launch
 from . import cache
 from .binding import Constant, Parameter, Path, bind
-from .ptx_repairs import repaired
+from .ptx_repairs import REVISION, repaired
 from .triton_cache import compile_kernel
 
 
@@ -72,7 +72,7 @@ class Variant:
         constants = {path: getattr(v, "cache_key", v) for path, v in self.constants.items()}
         specialisation = (self.signature, constants, self.divisors, self.options)
         return cache.key_of(
-            self.kernel.cache_key, triton.__version__, self.capability, *specialisation
+            self.kernel.cache_key, triton.__version__, REVISION, self.capability, *specialisation
         )
 
     def assemble(self) -> Any:

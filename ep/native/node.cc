@@ -11,7 +11,7 @@
 namespace ort_triton {
 namespace {
 
-constexpr size_t kMaxPlansPerNode = 256;
+constexpr size_t kMaxPlansPerNode = 1024;
 
 // The nodes that exist, in order of creation. Leaked, since sessions can outlive statics.
 struct LiveNodes {
