@@ -3,6 +3,8 @@
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m pytest tests/ops/test_odd_shapes.py
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -11,16 +13,40 @@ from ort_triton.ep.direct import LoadedPlan, torch_dtype
 
 from support import trials
 from support.candidates import detours, plan_with
-from support.kernels import DEVICE, assert_close
+from support.kernels import DEVICE, Trial, assert_close, random, step
 
 HALF = {"dtype": torch.float16}
 UNEVEN = {"pads": [0, 3, 2, 1], "strides": [2, 1], "dilations": [1, 3]}
 WINDOW = {"kernel_shape": [3, 2], "strides": [2, 3], "pads": [2, 0, 1, 1], "ceil_mode": True}
 BYTES = (torch.uint8, torch.int8)
 
+
+def pointwise(**attributes):
+    trial = trials.conv((2, 24, 7, 5), (9, 24, 1, 1), **HALF)
+    x, w = trial.inputs
+    combined = x * x if "head" in attributes else x.double() * 2
+    expected = trials.convolve(combined.double(), w.double())
+    return replace(trial, inputs=[x, w, x.clone()], attributes=attributes, expected=expected)
+
+
+def attention():
+    q, k, v, mask = (random(*s, **HALF) for s in [(2, 5, 20), (2, 71, 20), (2, 71, 7), (5, 71)])
+    expected = (q.double() @ k.double().mT + mask).softmax(-1) @ v.double()
+    scores = [step("Add", "anchor", "input3")]
+    return Trial("FusedAttention", [q, k, v, mask], {"scores": scores}, expected)
+
+
 TRIALS = {
     "conv": lambda: trials.conv((1, 67, 5, 6), (7, 67, 3, 2), tail=True, **UNEVEN, **HALF),
     "stem": lambda: trials.conv((1, 3, 13, 11), (9, 3, 7, 7), nhwc=False, pads=[3] * 4, **HALF),
+    "paired stem": lambda: trials.conv(
+        (1, 3, 13, 10), (9, 3, 7, 7), nhwc=False, pads=[3] * 4, strides=[2, 2], **HALF
+    ),
+    "patches": lambda: trials.conv((1, 3, 19, 9), (7, 3, 9, 9), nhwc=False, strides=[9, 9]),
+    "head": lambda: pointwise(head=[step("Mul", "input0", "input2")]),
+    "shortcut": lambda: pointwise(shortcut=[2, 1]),
+    "attention": attention,
+    "streamed": lambda: trials.matmul((67, 136), (136, 35), transposed="b", tail=True, **HALF),
     "wide conv": lambda: trials.conv((1, 24, 3, 5), (40, 24, 3, 3), pads=[1] * 4, tail=True),
     "depthwise": lambda: trials.conv((3, 5, 9, 7), (5, 1, 3, 2), group=5, tail=True, **UNEVEN),
     "narrow groups": lambda: trials.conv((1, 96, 5, 7), (96, 4, 3, 2), group=24, **UNEVEN, **HALF),
