@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .graph_rewrites.new_nodes import add_node
     from .ops.plan import Plan
     from .ops.registry import register_op
-    from .ops.tensor import Tensor
+    from .ops.tensor import Tensor, TensorMap
     from .session import InferenceSession
     from .tuning import tune
 
@@ -25,6 +25,7 @@ __all__ = [
     "Report",
     "RewriteResult",
     "Tensor",
+    "TensorMap",
     "add_node",
     "call",
     "compile_model",
@@ -43,6 +44,7 @@ _HOMES = {
     "Report": ".graph_rewrites",
     "RewriteResult": ".graph_rewrites",
     "Tensor": ".ops.tensor",
+    "TensorMap": ".ops.tensor",
     "add_node": ".graph_rewrites.new_nodes",
     "call": ".ep.eager",
     "compile_model": ".bundles",

@@ -19,9 +19,10 @@ import triton
 from . import bundle_shapes
 from .bundle_folder import replacing_bundle, write_manifest
 from .bundle_shapes import Shapes
+from .custom_nodes import check_custom_nodes
 from .ep import Mode, bundle, library
-from .ep.compiler import progress
 from .ep.dry_run import DryRun
+from .ep.progress import progress
 from .ep.targets import target
 from .graph_rewrites import load_model, rewrite_model
 from .graph_rewrites.model_files import ModelSource
@@ -30,7 +31,6 @@ from .graph_rewrites.saving import save_model
 from .graph_rewrites.widening import widen
 from .models.feeds import element_type, random_feeds
 from .ops.plan import Device
-from .session import check_custom_nodes
 
 MODEL_FILE = "model.onnx"
 

@@ -16,6 +16,9 @@ from .models.commands import add_commands
 from .models.feeds import add_shape_arguments, describe_shapes, random_feeds
 from .serving_command import add_serving_command
 
+_EXPLAINED = (ValueError, OSError, RuntimeError, MemoryError)
+"""Their messages are meant for users. Any other error is a bug, and keeps its traceback."""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
@@ -26,9 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         # ORT's exceptions share no base class.
         from_ort = type(error).__module__.startswith("onnxruntime")
-        if not from_ort and not isinstance(error, ValueError | OSError | RuntimeError):
+        if not from_ort and not isinstance(error, _EXPLAINED):
             raise
-        print(f"ort-triton: {str(error).strip()}", file=sys.stderr)
+        print(f"ort-triton: {str(error).strip() or type(error).__name__}", file=sys.stderr)
         return 1
 
 
@@ -168,5 +171,5 @@ def _import(source: str) -> None:
             spec.loader.exec_module(module)
         else:
             importlib.import_module(source.lstrip("."))
-    except (ImportError, FileNotFoundError) as error:
+    except (ImportError, OSError, SyntaxError) as error:
         raise ValueError(f"cannot import {source!r}: {error}") from None

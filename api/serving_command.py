@@ -11,11 +11,11 @@ from .models.export import EXPORTERS
 from .models.feeds import add_dim_argument, positive_integer
 from .models.zoo import ATTENTIONS, PLAIN, ZooModel, find_model
 
-_PARTS = ("start", "soak", "variants", "rewriting")
+_PARTS = ("start", "bundle", "soak", "variants", "rewriting")
 
 
 def add_serving_command(commands: argparse._SubParsersAction) -> None:
-    summary = "time start-up and new shapes, and watch memory over many runs"
+    summary = "time start-up, new shapes and bundles, and watch memory over many runs"
     parser = commands.add_parser("bench-serving", help=summary, description=f"{summary}.")
     parser.set_defaults(run=_run)
     add = parser.add_argument
@@ -37,7 +37,8 @@ def add_serving_command(commands: argparse._SubParsersAction) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from .bundles import dry_run
+    from .bundles import compile_model, dry_run
+    from .graph_rewrites import load_model
     from .models.serving_bench import (
         ServingBenchmark,
         format_serving_results,
@@ -52,6 +53,8 @@ def _run(args: argparse.Namespace) -> int:
                 models[index] = replace(model, attention=args.attention)
         elif args.json and args.json.resolve() == model.resolve():
             raise ValueError(f"--json would overwrite the model {args.json}")
+        else:
+            load_model(model)  # A bad file should not wait behind minutes of other work.
     benchmark = ServingBenchmark(
         models,
         args.parts,
@@ -61,6 +64,7 @@ def _run(args: argparse.Namespace) -> int:
         gpu=args.gpu,
         soak_runs=args.soak_runs,
         session_class=InferenceSession,
+        compile_model=compile_model,
         dry_run=dry_run,
     )
     results = run_serving_benchmark(benchmark, args.json)

@@ -13,25 +13,21 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import onnx_ir as ir
 import onnxruntime as ort
 
+from .custom_nodes import check_custom_nodes, is_rewritten
 from .ep import Mode, execution_mode, get_library_path, preload_cuda_libraries
 from .ep.replay import CudaGraphs, capturing, warn_of
 from .ep.runtime import CUDA_PROVIDER
 from .graph_rewrites import Report, load_model
 from .graph_rewrites.capture import capture_obstacle
 from .graph_rewrites.model_files import ModelSource
-from .graph_rewrites.new_nodes import ADDED
 from .graph_rewrites.pipeline import passes, run_passes
 from .graph_rewrites.saving import needs_external_data, save_model, to_bytes
-from .ops.node_format import CONFIG_ATTRIBUTE, DOMAIN
-from .ops.registry import find_op, registered_ops
 
 _CPU_PROVIDER = "CPUExecutionProvider"
 _ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 _ORT_VERSION = tuple(map(int, ort.__version__.split(".")[:2]))
-_READABLE_ATTRIBUTES = ("INT", "FLOAT", "STRING", "INTS", "FLOATS")
 
 Provider = str | tuple[str, Mapping[str, Any]]
 
@@ -90,7 +86,7 @@ class InferenceSession(ort.InferenceSession):
 
         model, source, self.report = load_model(path_or_bytes), path_or_bytes, None
         check_custom_nodes(model, mode)
-        if precision or initializers_as_constants or not _is_rewritten(model):
+        if precision or initializers_as_constants or not is_rewritten(model):
             self.report = run_passes(model, passes(precision, initializers_as_constants))
             if needs_external_data(model):
                 self._folder = tempfile.TemporaryDirectory(prefix="ort-triton-")
@@ -268,43 +264,3 @@ def _unsafe_capture(obstacle: str) -> ValueError:
 @functools.cache
 def _say_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=4)
-
-
-def _is_rewritten(model: ir.Model) -> bool:
-    """Neither a user's own op nor a node from `add_node` is a sign of that."""
-    return any(
-        node.domain == DOMAIN
-        and node.op_type.startswith("Fused")
-        and CONFIG_ATTRIBUTE in node.attributes
-        and not node.overload.startswith(ADDED)
-        for node in model.graph
-    )
-
-
-def check_custom_nodes(model: ir.Model, mode: Mode) -> None:
-    """Report what ORT would report obscurely or, for a misspelt attribute, not at all."""
-    for node in model.graph.all_nodes():
-        if not node.domain or node.op_identifier() in model.functions:
-            continue
-        if node.domain != DOMAIN and (node.domain, node.op_type) not in registered_ops():
-            continue
-        try:
-            op = find_op(node.op_type, node.domain)
-            if mode is Mode.BODIES:
-                raise ValueError(
-                    "it has no standard ONNX body, so it needs a GPU or TRITON_INTERPRET=1"
-                )
-            op.check_attribute_names(node.attributes.keys() - {CONFIG_ATTRIBUTE})
-            for name, attribute in node.attributes.items():
-                if attribute.type.name not in _READABLE_ATTRIBUTES:
-                    raise ValueError(
-                        f"attribute {name!r} is of type {attribute.type.name}, and a planner can "
-                        f"be given only {', '.join(_READABLE_ATTRIBUTES)}"
-                    )
-            for output in node.outputs:
-                if output.dtype is None:
-                    raise ValueError(
-                        f"its output {output.name!r} has no type: add a value_info for it"
-                    )
-        except ValueError as error:
-            raise ValueError(f"{node.op_type} node {node.name or ''!r}: {error}") from None

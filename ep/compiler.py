@@ -16,15 +16,11 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from subprocess import DEVNULL, PIPE
-from typing import TypeVar
-
-from tqdm import tqdm
 
 from .. import ops
 from . import cache
+from .progress import progress
 from .variants import Binary, CompileError, Variant
-
-T = TypeVar("T")
 
 _SECTION = "kernels"
 _MAX_WORKERS = 32
@@ -70,12 +66,6 @@ def compile_ahead(variants: Iterable[Variant]) -> None:
             with contextlib.closing(done):  # type: ignore[type-var]
                 for _ in progress(done, "Compiling kernels", len(missing)):
                     pass
-
-
-def progress(items: Iterable[T], label: str, total: int) -> Iterable[T]:
-    """A bar that shows only on a terminal, only after a second, and is erased at the end."""
-    layout = "{desc} {n}/{total} |{bar:20}| {remaining} left"
-    return tqdm(items, label, total, leave=False, disable=None, delay=1, bar_format=layout)
 
 
 def _stored(variant: Variant, binary: Binary) -> Binary:

@@ -51,6 +51,11 @@ def encode(plan: Plan) -> tuple[bytes, int]:
         kernel = (variant.key, binary.name, binary.cubin, binary.shared_bytes)
         shape = (launch.grid, 32 * binary.warps, launch.options.get("launch_pdl", False))
         arguments, maps = arguments_of(launch)
+        if maps and not binary.map_layouts:
+            raise CompileError(
+                f"kernel {binary.name} takes a TensorMap, and {plan.device.name} has no copy "
+                "engine for it: check that plan.device.capability is at least 90"
+            )
         layouts = [_map_item(*m, x) for m, x in zip(maps, binary.map_layouts, strict=True)]
         launches.append((kernel, shape, [*arguments, own_scratch, _NULL], layouts))
     shapes: list[wire.Item] = [list(output.shape) for output in plan.outputs]

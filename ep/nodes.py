@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,6 +42,14 @@ def names_to_read(op: Op) -> list[str]:
 
 def attribute_names(op: Op) -> list[str]:
     return [CONFIG_ATTRIBUTE, *op.attributes]
+
+
+def config_of(attributes: Mapping[str, Any]) -> Config:
+    """A node's saved configuration, if it has one, with its plain attributes on top."""
+    plain = dict(attributes)
+    saved = plain.pop(CONFIG_ATTRIBUTE, None)
+    config = Config() if saved is None else Config.from_json(saved)
+    return replace(config, attributes={**config.attributes, **plain})
 
 
 @dataclass(frozen=True)
@@ -92,12 +100,9 @@ class Node:
             for attribute, kind, data in found
             if kind in _ATTRIBUTE_DECODERS
         }
-        saved = attributes.pop(CONFIG_ATTRIBUTE, None)
-        config = Config() if saved is None else Config.from_json(saved)
-        config = replace(config, attributes={**config.attributes, **attributes})
         inputs = tuple(Declared.read(message) for _ in range(message.word()))
         outputs = tuple(Declared.read(message) for _ in range(message.word()))
-        return cls(op, name, config, inputs, outputs)
+        return cls(op, name, config_of(attributes), inputs, outputs)
 
     @functools.cached_property
     def layer(self) -> Hashable:

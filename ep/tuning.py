@@ -12,8 +12,9 @@ import torch
 from ..ops.plan import Plan
 from ..ops.registry import Call
 from . import bridge, choices
-from .compiler import compile_ahead, progress
+from .compiler import compile_ahead
 from .executable import variants_of
+from .progress import progress
 from .variants import CompileError
 from .workbench import Workbench, agree
 
@@ -58,6 +59,16 @@ def record_nodes() -> Iterator[Recording]:
 
 def tune(nodes: Sequence[tuple[str, Call]]) -> list[Tuned]:
     """Store the fastest correct candidate of each distinct node. New sessions then use it."""
+    contests = compiled_contests(nodes)
+    results = []
+    for key, contest in progress(contests.items(), "Timing nodes", len(contests)):
+        results.append(_find_winner(*contest))
+        choices.store(key, results[-1].choice)
+    return results
+
+
+def compiled_contests(nodes: Sequence[tuple[str, Call]]) -> dict[str, tuple[str, Call, list[Plan]]]:
+    """By key, each distinct node that has a choice, with a plan for every candidate."""
     contests: dict[str, tuple[str, Call, list[Plan]]] = {}
     for name, call in nodes:
         default = call.plan()
@@ -65,11 +76,7 @@ def tune(nodes: Sequence[tuple[str, Call]]) -> list[Tuned]:
         if len(default.candidates) > 1 and default.launches and key not in contests:
             contests[key] = name, call, [call.plan(repr(c)) for c in default.candidates]
     compile_ahead(v for _, _, plans in contests.values() for p in plans for v in variants_of(p))
-    results = []
-    for key, contest in progress(contests.items(), "Timing nodes", len(contests)):
-        results.append(_find_winner(*contest))
-        choices.store(key, results[-1].choice)
-    return results
+    return contests
 
 
 def profile(nodes: Sequence[tuple[str, Call]]) -> list[NodeProfile]:

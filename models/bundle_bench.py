@@ -1,27 +1,22 @@
-"""Times a bundle, in a process without ort-triton, against the library that asks Python.
-
-python -m ort_triton.models.bundle_bench FOLDER [--batch SIZE...] [--dim ...] [--shape ...]
-"""
+"""Times a bundle, in a process without ort-triton, against the library that asks Python."""
 
 from __future__ import annotations
 
-import argparse
 import json
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
-from .feeds import Feeds, add_shape_arguments, describe_shapes, random_feeds
+from .feeds import Feeds, describe_shapes
 
+_WARM_UP_ROUNDS = 3
 _ROUNDS = 15
 _ROUND_SECONDS = 0.04
 
@@ -59,8 +54,15 @@ def plain_host(model: Path, library: Path | None) -> Iterator[Host]:
         yield call
 
 
-def compare(bundle: Host, usual: Host, feeds: Feeds, scratch: Path) -> Iterator[dict[str, Any]]:
-    """A row without a CUDA graph and one with. The hosts take short turns, so drift hits both."""
+def time_bundle(folder: Path, feeds: Feeds, scratch: Path) -> dict[str, Any]:
+    """Both hosts open the bundle's model. `scratch` is a folder for their inputs and outputs."""
+    model = folder / "model.onnx"
+    with plain_host(model, folder / "libort_triton.so") as bundle, plain_host(model, None) as usual:
+        return compare(bundle, usual, feeds, scratch)
+
+
+def compare(bundle: Host, usual: Host, feeds: Feeds, scratch: Path) -> dict[str, Any]:
+    """Without a CUDA graph and with one. The hosts take short turns, so drift hits both."""
     inputs, ours, theirs = (scratch / f"{name}.npz" for name in ("feeds", "bundle", "usual"))
     arrays: Any = feeds
     np.savez(inputs, **arrays)
@@ -71,41 +73,18 @@ def compare(bundle: Host, usual: Host, feeds: Feeds, scratch: Path) -> Iterator[
     pairs = zip(np.load(ours).values(), np.load(theirs).values(), strict=True)
     identical = all(left.tobytes() == right.tobytes() for left, right in pairs)
 
-    for graph in (False, True):
-        options = {"enable_cuda_graph": int(graph)}
+    def times(prefix: str, options: dict[str, int]) -> dict[str, Any]:
         sessions = [(host, host("bind", inputs, ours, options)) for host in (bundle, usual)]
         rounds = [
             [host("time", number, _ROUND_SECONDS) * 1e3 for host, number in sessions]
-            for _ in range(3 + _ROUNDS)
-        ][-_ROUNDS:]
+            for _ in range(_WARM_UP_ROUNDS + _ROUNDS)
+        ][_WARM_UP_ROUNDS:]
         bundle_ms, usual_ms = map(statistics.median, zip(*rounds, strict=True))
-        yield {
-            "shapes": describe_shapes(feeds),
-            "cuda_graph": graph,
-            "bundle_ms": round(bundle_ms, 4),
-            "usual_ms": round(usual_ms, 4),
-            "ratio": round(bundle_ms / usual_ms, 3),
-            "identical": identical,
-        }
+        named = {"bundle_ms": bundle_ms, "usual_ms": usual_ms, "ratio": bundle_ms / usual_ms}
+        return {prefix + name: value for name, value in named.items()}
 
-
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path, help="what `ort-triton compile` wrote")
-    add_shape_arguments(parser)
-    args = parser.parse_args(argv)
-    model = args.folder.absolute() / "model.onnx"
-    declared = onnx.load(model, load_external_data=False)
-    for batch in args.batch:
-        feeds = random_feeds(declared, args.dim, batch, args.shape)
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            plain_host(model, model.with_name("libort_triton.so")) as bundle,
-            plain_host(model, None) as usual,
-        ):
-            for row in compare(bundle, usual, feeds, Path(scratch)):
-                print(json.dumps(row), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    figures = {"shapes": describe_shapes(feeds), "identical": identical, **times("", {})}
+    try:
+        return figures | times("graph_", {"enable_cuda_graph": 1})
+    except RuntimeError as error:  # ONNX Runtime cannot capture every model.
+        return figures | {"graph_failure": " ".join(str(error).split())}

@@ -244,8 +244,9 @@ def _suite(args: argparse.Namespace) -> Suite:
 
 
 def _bench_ops(args: argparse.Namespace) -> int:
-    from .op_bench import format_op_results, run_op_benchmark
+    from .op_bench import run_op_benchmark
     from .op_cases import cases_matching
+    from .op_results import format_op_results
     from .sessions import default_device
 
     cases = cases_matching(args.only)

@@ -16,7 +16,6 @@ import numpy as np
 
 from .. import ep
 from ..ep import compiler, tuning
-from ..ep.executable import variants_of
 from .cases import Case
 from .contenders import Contender
 from .roofline import measure_ceilings
@@ -60,7 +59,7 @@ def tune_case(case: Case, model: Path, device: str) -> float:
     with _sharing_gpu(device):
         start = clock()
         nodes = _planned_nodes(model, case, device)
-        _compile_candidates(nodes)
+        in_background(tuning.compiled_contests, nodes)
         with holding(Need.WHOLE_GPU):
             ep.tune(nodes)
         return clock() - start
@@ -113,15 +112,6 @@ def _planned_nodes(model: Path, case: Case, device: str) -> tuning.Recording:
     with ep.record_nodes() as nodes:
         session.run(None, case.feeds)
     return nodes
-
-
-def _compile_candidates(nodes: tuning.Recording) -> None:
-    compiler.compile_ahead(
-        variant
-        for _, call in nodes
-        for candidate in call.plan().candidates
-        for variant in variants_of(call.plan(repr(candidate)))
-    )
 
 
 def _time_runs(runner: Runner, runs: int) -> list[float]:

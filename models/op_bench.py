@@ -7,7 +7,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -20,61 +20,20 @@ from ..ep.choices import best_plan
 from ..ep.compiler import compile_ahead
 from ..ep.devices import INTERPRETER, device_at
 from ..ep.executable import variants_of
-from ..ep.nodes import Declared, Node
+from ..ep.nodes import Declared, Node, config_of
 from ..graph_rewrites import rewrite_model
-from ..ops.node_format import CONFIG_ATTRIBUTE, DOMAIN, Config
+from ..ops.node_format import DOMAIN
 from ..ops.registry import Call, find_op
 from .files import write_json
 from .op_cases import OpCase
+from .op_results import OpResults, Row, Timing
 from .op_runners import Runner, Tensors, random_inputs, session_runner, time_runs, torch_runner
 from .roofline import measure_ceilings
 from .sessions import default_device
-from .table import format_table, number
 from .versions import library_versions
 
 _ERROR_LIMITS = {torch.float16: 1e-2, torch.float32: 3e-3, torch.int32: 0.0}
 """For the worst element, over the largest. Unfused fp16 rounds often, and fp32 means TF32."""
-
-
-@dataclass(frozen=True)
-class Timing:
-    what: str
-    """The baseline's kernels, or our candidate."""
-    seconds: float
-    held_up: bool
-    """The GPU started before all runs were queued, so launch overhead may be included."""
-    error: float = 0.0
-
-
-@dataclass
-class Row:
-    name: str
-    shapes: dict[str, tuple[int, ...]]
-    bytes: int = 0
-    """The least that must cross memory: each input and the output once."""
-    flops: int = 0
-    baseline: Timing | None = None
-    untuned: Timing | None = None
-    tuned: Timing | None = None
-    failures: list[str] = field(default_factory=list)
-
-    @contextlib.contextmanager
-    def attempting(self, stage: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.failures.append(f"{stage}: {type(error).__name__}: {str(error).strip()}")
-
-
-@dataclass
-class OpResults:
-    card: str
-    date: str
-    versions: dict[str, str]
-    bytes_per_second: float
-    flops_per_second: float
-    rows: list[Row]
-    stage_seconds: dict[str, float] = field(default_factory=dict)
 
 
 class _Contest:
@@ -157,12 +116,10 @@ def _sole_call(model: onnx.ModelProto, device: str) -> Call:
         dims = tuple(dim.dim_value for dim in tensor.shape.dim)
         values[value.name] = Declared(value.name, False, to_numpy(tensor.elem_type), dims)
     plain = {a.name: a.s.decode() or onnx.helper.get_attribute_value(a) for a in node.attribute}
-    saved = Config.from_json(plain.pop(CONFIG_ATTRIBUTE, Config().to_json()))
-    config = Config({**saved.attributes, **plain}, saved.input_views, saved.output_views)
     inputs, outputs = (tuple(values[n] for n in names) for names in (node.input, node.output))
     shapes = [tuple(map(int, value.dims)) for value in inputs]
     ordinal = torch.cuda.current_device() if device == "cuda" else INTERPRETER
-    described = Node(find_op(node.op_type), node.name, config, inputs, outputs)
+    described = Node(find_op(node.op_type), node.name, config_of(plain), inputs, outputs)
     return described.call(shapes, device_at(ordinal, True))
 
 
@@ -241,37 +198,3 @@ def _empty_results(cases: Sequence[OpCase], device: str) -> OpResults:
         ceilings["flops_per_second"],
         [Row(case.name, {**case.stored_shapes(), **case.weights}) for case in cases],
     )
-
-
-def format_op_results(results: OpResults) -> str:
-    """Rates and the speed-up are those of the tuned time, if there is one."""
-    lines = []
-    for row in results.rows:
-        timings = (row.baseline, row.untuned, row.tuned)
-        cells = [
-            f"{'*' * timing.held_up}{timing.seconds * 1e6:.1f}" if timing else "-"
-            for timing in timings
-        ]
-        if ours := row.tuned or row.untuned:
-            bandwidth = row.bytes / ours.seconds
-            cells += [
-                number(row.baseline.seconds / ours.seconds if row.baseline else None, ".2f", "x"),
-                f"{bandwidth / 1e9:.0f}",
-                f"{bandwidth / results.bytes_per_second:.0%}",
-                number(row.flops / ours.seconds / 1e12 or None, ".0f"),
-            ]
-        else:
-            cells += ["-"] * 4
-        lines.append([row.name, *cells, *(t.what if t else "-" for t in (row.baseline, ours))])
-    headings = ["case", ">baseline us", ">untuned us", ">tuned us", ">speed-up", ">GB/s"]
-    headings += [">of copy", ">TFLOP/s", "baseline", "candidate"]
-    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
-    report = [
-        f"{results.card}; {versions}. Measured ceilings: {results.bytes_per_second / 1e9:.0f} GB/s "
-        f"copying, {results.flops_per_second / 1e12:.0f} TFLOP/s in fp16.",
-        format_table(headings, lines),
-    ]
-    if any(cell.startswith("*") for line in lines for cell in line):
-        report.append("* The host fell behind the GPU, so this may include launch overhead.")
-    report += [f"FAILED {row.name}, {why}" for row in results.rows for why in row.failures]
-    return "\n".join(report)

@@ -1,18 +1,18 @@
-"""`ort-triton bench-serving`: start-up, changing shapes, memory, and the cost of rewriting."""
+"""`ort-triton bench-serving`: start-up, changing shapes, bundles, memory and rewriting."""
 
 from __future__ import annotations
 
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..ep.devices import device_at
-from ..graph_rewrites import load_model, rewrite_model
+from ..graph_rewrites import load_model
 from . import serving_measures as measures
 from .export import exported, must_convert
 from .files import write_json
@@ -40,11 +40,12 @@ class ServingBenchmark:
     gpu: str | None
     soak_runs: int
     session_class: SessionClass
+    compile_model: Callable[..., Any]
     dry_run: Callable[..., Any]
 
 
 def run_serving_benchmark(benchmark: ServingBenchmark, json_path: Path | None) -> dict[str, Any]:
-    """Only the part `start` is timed by the clock, and its processes run one at a time."""
+    """The parts `start` and `bundle` are timed by the clock, so they run one at a time."""
     results: dict[str, Any] = {"host": _describe_host(), "figures": {}, "failures": {}}
 
     def run(jobs: _Jobs, limit: int, imports: Sequence[str] = ()) -> dict[str, Served]:
@@ -66,9 +67,8 @@ def run_serving_benchmark(benchmark: ServingBenchmark, json_path: Path | None) -
     with tempfile.TemporaryDirectory(prefix="ort-triton-") as folder:
         scratch = Path(folder)
         served = run(dict(_opening_jobs(benchmark, scratch)), cores)
-        if "start" in benchmark.parts:
-            imports = "torch", benchmark.session_class.__module__, "triton"
-            run(dict(_start_jobs(benchmark, served, scratch)), 1, imports)
+        imports = "torch", benchmark.session_class.__module__, "triton"
+        run(dict(_timed_jobs(benchmark, served, scratch)), 1, imports)
         run(dict(_cpu_jobs(benchmark, served, scratch)), cores)
     return results
 
@@ -98,21 +98,26 @@ def _opening_jobs(
         yield ("one layer", "soak"), Job(work, _empty_caches(scratch))
     for model in benchmark.models if set(benchmark.parts) - {"soak"} else ():
         prepare = partial(_prepare, model, benchmark, _new(scratch))
-        yield (name_and_weights(model)[0], "export"), Job(prepare)
+        yield (name_and_weights(model)[0], "preparing"), Job(prepare)
 
 
-def _start_jobs(
+def _timed_jobs(
     benchmark: ServingBenchmark, models: Mapping[str, Served], scratch: Path
 ) -> Iterator[tuple[tuple[str, str], Job]]:
     ours = benchmark.session_class
     for name, served in models.items():
-        caches, rewritten = _empty_caches(scratch), _new(scratch) / "rewritten.onnx"
-        works = {
-            "empty cache": partial(measures.first_answer, served, ours),
-            "stock": partial(measures.first_answer, served, None),
-            "warm, rewritten file": partial(_first_answer_of_file, served, rewritten, ours),
-            "warm": partial(measures.warm_serving, served, ours),
-        }
+        caches, folder = _empty_caches(scratch), _new(scratch)
+        works: dict[str, Callable[[], Figures]] = {}
+        if "start" in benchmark.parts:
+            file = folder / "rewritten.onnx"
+            works = {
+                "empty cache": partial(measures.first_answer, served, ours),
+                "stock": partial(measures.first_answer, served, None),
+                "warm, rewritten file": partial(measures.first_answer_of_file, served, file, ours),
+                "warm": partial(measures.warm_serving, served, ours),
+            }
+        if "bundle" in benchmark.parts:
+            works["bundle"] = partial(measures.bundle, served, folder, benchmark.compile_model)
         yield from (((name, label), Job(work, caches)) for label, work in works.items())
 
 
@@ -145,15 +150,10 @@ def _prepare(model: ZooModel | Path, benchmark: ServingBenchmark, folder: Path) 
         if not isinstance(dim, int)
     }
     dims = {name: size for name, size in benchmark.dims.items() if name in dict(axes)}
-    if all(name in dims for name, _ in axes):
+    if {"start", "variants"} & set(benchmark.parts) and all(name in dims for name, _ in axes):
         raise ValueError("the model's inputs have no open size")
     lengths = sorted(name for name, is_inner in axes if is_inner and name and name not in dims)
     return Served(path, dims, lengths)
-
-
-def _first_answer_of_file(served: Served, path: Path, session_class: SessionClass) -> Figures:
-    rewrite_model(served.path, path)
-    return measures.first_answer(replace(served, path=path), session_class)
 
 
 def _empty_caches(scratch: Path) -> dict[str, str]:

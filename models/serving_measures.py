@@ -8,7 +8,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from .. import ep
 from ..ep import cache
 from ..graph_rewrites import rewrite_model
 from ..ops.registry import registered_ops
-from .feeds import random_feeds
+from .bundle_bench import time_bundle
+from .feeds import Feeds, random_feeds
 from .sessions import default_device, open_session
 
 Figures = dict[str, Any]
@@ -52,12 +53,16 @@ class Served:
 
     @property
     def neighbours(self) -> Sequence[int]:
-        """Sizes that are likely to share their kernels."""
-        return range(127, 120, -1) if self.lengths else range(15, 8, -1)
+        """New sizes to time. They are close, so that few kernels must be compiled for them."""
+        return range(127, 123, -1) if self.lengths else range(15, 11, -1)
 
     def sizing(self, size: int) -> dict[str, Any]:
         dims = {**self.dims, **dict.fromkeys(self.lengths, size)}
         return {"dims": dims, "batch": 1 if self.lengths else size}
+
+    def usual_feeds(self) -> Feeds:
+        declared = onnx.load(self.path, load_external_data=False)
+        return random_feeds(declared, **self.sizing(self.usual))
 
 
 def first_answer(served: Served, session_class: SessionClass | None) -> Figures:
@@ -65,25 +70,32 @@ def first_answer(served: Served, session_class: SessionClass | None) -> Figures:
     return _first_answer(served, session_class)[0]
 
 
+def first_answer_of_file(served: Served, path: Path, session_class: SessionClass) -> Figures:
+    """From a file rewritten beforehand. It then caches the kernels that `warm_serving` needs."""
+    rewrite_model(served.path, path)
+    figures, session = _first_answer(replace(served, path=path), session_class)
+    _new_sizes_ms(served, session)
+    return figures
+
+
 def warm_serving(served: Served, session_class: SessionClass) -> Figures:
     """The first answer, then new sizes, then steady runs with and without a graph."""
     figures, session = _first_answer(served, session_class)
-    new_sizes = []
-    for size in served.neighbours:
-        feeds, kernels = random_feeds(session, **served.sizing(size)), cache.usage("kernels")
-        milliseconds = _seconds(session.run, None, feeds) * 1e3
-        if size != served.neighbours[0] and cache.usage("kernels") == kernels:
-            new_sizes.append(milliseconds)
+    kernels, _ = cache.usage("kernels")
+    new_sizes = _new_sizes_ms(served, session)
+    figures["kernels_compiled"] += cache.usage("kernels")[0] - kernels
 
     feeds = random_feeds(session, **served.sizing(served.usual))
     with warnings.catch_warnings(record=True, action="always") as said:
         graphed = session_class(served.path, cuda_graph=True)
         run_ms, graph_run_ms = (_steady_ms(each, feeds) for each in (session, graphed))
-    if not all(map(np.array_equal, session.run(None, feeds), graphed.run(None, feeds))):
+    usual, from_graph = ([y.tobytes() for y in s.run(None, feeds)] for s in (session, graphed))
+    if usual != from_graph:
         raise RuntimeError("the answers with and without cuda_graph differ")
     replayed = graphed.cuda_graphs is not None and graphed.cuda_graphs.replays > _TIMED_RUNS
     return figures | {
-        "slowest_new_size_ms": max(new_sizes, default=None),
+        "new_sizes_ms": new_sizes,
+        "slowest_new_size_ms": max(new_sizes),
         "run_ms": run_ms,
         "graph_run_ms": graph_run_ms if replayed else None,
         "warnings": [str(warning.message) for warning in said],
@@ -94,9 +106,7 @@ def _first_answer(served: Served, session_class: SessionClass | None) -> tuple[F
     ep.preload_cuda_libraries()
     importlib.import_module(".bridge", ep.__name__)
     registered_ops()
-    feeds = random_feeds(
-        onnx.load(served.path, load_external_data=False), **served.sizing(served.usual)
-    )
+    feeds = served.usual_feeds()
     kernels, _ = cache.usage("kernels")
     start = time.perf_counter()
     session = (
@@ -108,6 +118,18 @@ def _first_answer(served: Served, session_class: SessionClass | None) -> tuple[F
     if session_class and default_device() == "cuda" and not ep.launch_count():
         raise RuntimeError("no kernel of ours ran")
     return figures | {"kernels_compiled": cache.usage("kernels")[0] - kernels}, session
+
+
+def _new_sizes_ms(served: Served, session: Any) -> list[float]:
+    requests = (random_feeds(session, **served.sizing(size)) for size in served.neighbours)
+    return [_seconds(session.run, None, feeds) * 1e3 for feeds in requests]
+
+
+def bundle(served: Served, folder: Path, compile_model: Callable[..., Any]) -> Figures:
+    """Compile a bundle for the usual size on this GPU, and time it."""
+    feeds = served.usual_feeds()
+    compile_model(served.path, folder / "bundle", feeds=[feeds])
+    return time_bundle(folder / "bundle", feeds, folder)
 
 
 def count_variants(

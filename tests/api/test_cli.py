@@ -73,6 +73,32 @@ def test_a_bad_model_is_one_line(command, cause, tmp_path, capsys, monkeypatch):
     assert list(tmp_path.iterdir()) == [path] * path.exists()
 
 
+@pytest.mark.parametrize("command", ["validate", "bench --device cpu"])
+def test_commands_for_many_models_name_each_bad_one(command, tmp_path, capfd):
+    files = {cause: tmp_path / f"bad modèl {n}.onnx" for n, cause in enumerate(BAD_FILES) if n}
+    for cause, path in files.items():
+        path.write_bytes(BAD_FILES[cause])
+    name, *options = command.split()
+    assert main([name, *map(str, files.values()), *options]) == 1
+    printed = "".join(capfd.readouterr())
+    assert "Traceback" not in printed
+    for cause, path in files.items():
+        assert any(cause in line.partition(f"{path}: ")[2] for line in printed.splitlines())
+
+
+@pytest.mark.parametrize("cause", list(BAD_FILES)[1:])
+def test_bench_serving_stops_at_a_bad_model(cause, path, capsys):
+    path.write_bytes(BAD_FILES[cause])
+    assert cause in error_line(capsys, "bench-serving", "resnet50", path).partition(f"{path}: ")[2]
+
+
+def test_a_shape_too_large_for_memory_is_one_line(path, capsys, monkeypatch):
+    monkeypatch.setattr(targets, "execution_mode", lambda: ep.Mode.BODIES)
+    options = "-o", path.with_name("bundle"), "--gpu", "h100", "--batch", 10**15
+    assert "allocate" in error_line(capsys, "compile", path, *options)
+    assert list(path.parent.iterdir()) == [path]
+
+
 def test_an_output_that_cannot_be_written_is_one_line(path, capsys):
     before = path.read_bytes()
     assert path.name in error_line(capsys, "rewrite", path, "-o", path / "out.onnx")

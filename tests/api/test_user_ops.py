@@ -363,8 +363,10 @@ def test_the_tune_command_imports_ops(source, tmp_path, monkeypatch, capsys):
         assert (status, "this process has none" in printed.err) == (1, True)
 
 
-@pytest.mark.parametrize("source", ["no_such_module", "no/such/file.py"])
-def test_the_tune_command_names_what_it_cannot_import(source, capsys, monkeypatch):
+@pytest.mark.parametrize("source", ["no_such_module", "no/such/file.py", "misspelt.py"])
+def test_the_tune_command_names_what_it_cannot_import(source, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "misspelt.py").write_text("def (:")
     monkeypatch.setattr("sys.path", list(sys.path))
     assert main(["tune", "m.onnx", "--import", source]) == 1
     assert f"cannot import {source!r}" in capsys.readouterr().err

@@ -6,6 +6,7 @@ import pytest
 from ort_triton import ep
 from ort_triton.models import op_bench
 from ort_triton.models.op_cases import OpCase, all_cases, cases_matching
+from ort_triton.models.op_results import Row, format_op_results
 from ort_triton.models.sessions import default_device
 
 from support.commands import run_command
@@ -26,7 +27,7 @@ def test_every_case_runs_and_agrees_with_its_baseline(tmp_path):
     stored = json.loads((tmp_path / "ops.json").read_text())
     assert stored["card"] == results.card
     assert stored["rows"][-1]["untuned"]["seconds"] == results.rows[-1].untuned.seconds
-    table = op_bench.format_op_results(results)
+    table = format_op_results(results)
     assert all(case.name in table for case in SMALL)
     assert "ConvInteger+Transpose, on the CPU" in table
 
@@ -41,7 +42,7 @@ def test_traffic_and_arithmetic_are_counted_from_the_shapes():
 @without_gpu
 @pytest.mark.parametrize("case", small("ConvGradWeight 3x3 NHWC fp16", "Conv 3x3+ReLU NHWC fp16"))
 def test_the_kernels_compiled_ahead_are_those_that_a_session_plans(case):
-    contest = op_bench._Contest(case, op_bench.Row(case.name, {}), default_device())
+    contest = op_bench._Contest(case, Row(case.name, {}), default_device())
     contest.time_ours()
     assert contest.nodes[0][1].plan().launches == contest.plan.launches
 
@@ -55,7 +56,7 @@ def test_a_failing_case_is_reported_and_the_rest_go_on():
     assert results.rows[0].untuned is None
     assert "not one custom node" in results.rows[1].failures[0]
     assert not results.rows[2].failures
-    assert "FAILED Softmax fp16, planning" in op_bench.format_op_results(results)
+    assert "FAILED Softmax fp16, planning" in format_op_results(results)
 
 
 def test_cases_are_chosen_by_name():

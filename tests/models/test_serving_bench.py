@@ -1,11 +1,13 @@
 import json
 
+import numpy as np
 import onnx
 import pytest
 
 from ort_triton import InferenceSession
 from ort_triton.cli import main
 from ort_triton.models import serving_measures as measures
+from ort_triton.models.bundle_bench import compare
 
 from support.graphs import parse_model
 from support.kernels import ON_GPU
@@ -33,6 +35,7 @@ def test_start_up_and_variants_of_a_file(tmp_path, monkeypatch, capsys):
     assert (figures["warm"]["graph_run_ms"] is not None) == ON_GPU
     assert figures["variants"]["sizes"] == "batches 1 to 64"
     assert 1 <= figures["variants"]["most_per_layer"] <= 16
+    assert figures["warm"]["slowest_new_size_ms"] == max(figures["warm"]["new_sizes_ms"]) > 0
     assert "slowest_new_size_ms" in capsys.readouterr().out
 
 
@@ -40,6 +43,35 @@ def test_a_model_with_no_open_size_is_refused(tmp_path):
     model = parse_model("(float[2,4] x) => (y) { y = Relu(x) }")
     code, _, failures = bench(model, tmp_path, "--parts", "start")
     assert (code, failures) == (1, ["the model's inputs have no open size"])
+
+
+@pytest.mark.gpu
+def test_a_bundle_is_timed_beside_the_usual_library(tmp_path):
+    code, figures, failures = bench(small_gemm(), tmp_path, "--parts", "bundle")
+    assert (code, failures) == (0, [])
+    assert figures["bundle"]["identical"] and figures["bundle"]["graph_ratio"] > 0
+
+
+def stand_in_host(seconds, answer=0.0, imported=()):
+    def call(method, *arguments):
+        if method == "run":
+            np.savez(arguments[1], y=np.float32(answer))
+            return {"launches": 1, "imported": imported}
+        if method == "bind" and arguments[2].get("enable_cuda_graph"):
+            raise RuntimeError("cannot capture")
+        return seconds
+
+    return call
+
+
+def test_comparing_hosts_notices_other_bits_and_a_host_that_has_python(tmp_path):
+    feeds, usual = {"x": np.zeros(2)}, stand_in_host(0.5)
+    figures = compare(stand_in_host(1.0), usual, feeds, tmp_path)
+    assert (figures["identical"], figures["bundle_ms"], figures["ratio"]) == (True, 1000, 2)
+    assert figures["graph_failure"] == "cannot capture"
+    assert not compare(stand_in_host(1.0, answer=-0.0), usual, feeds, tmp_path)["identical"]
+    with pytest.raises(RuntimeError, match="did not run on their own"):
+        compare(stand_in_host(1.0, imported=["torch"]), usual, feeds, tmp_path)
 
 
 def test_the_soak_sees_a_leak():
