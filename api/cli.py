@@ -52,6 +52,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_model_arguments(tune)
     add_shape_arguments(tune)
     _add_import_argument(tune)
+    tune.add_argument(
+        "--compare-all", action="store_true", help="check every candidate's output, not only two"
+    )
     tune.set_defaults(run=_tune)
 
     bundle = commands.add_parser("compile", help="write a folder that runs without Python")
@@ -119,7 +122,7 @@ def _tune(args: argparse.Namespace) -> int:
     )
     for batch in dict.fromkeys(args.batch):
         feeds = random_feeds(session, args.dim, batch, args.shape)
-        results = tune_session(session, feeds)
+        results = tune_session(session, feeds, args.compare_all)
         before = sum(result.default_seconds for result in results) * 1e6
         after = sum(result.seconds for result in results) * 1e6
         print(

@@ -29,8 +29,10 @@ def open_for_tuning(model: ModelSource, **options: Any) -> InferenceSession:
     return InferenceSession(model, **options)
 
 
-def tune_session(session: InferenceSession, feeds: Mapping[str, Any]) -> list[Tuned]:
+def tune_session(
+    session: InferenceSession, feeds: Mapping[str, Any], compare_all: bool = False
+) -> list[Tuned]:
     """Only the nodes that have not yet run with these shapes are tuned."""
     with ep.record_nodes() as nodes:
         session.run(None, dict(feeds))
-    return ep.tune(nodes)
+    return ep.tune(nodes, compare_all)

@@ -57,12 +57,15 @@ def record_nodes() -> Iterator[Recording]:
         bridge.recordings[:] = [other for other in bridge.recordings if other is not recording]
 
 
-def tune(nodes: Sequence[tuple[str, Call]]) -> list[Tuned]:
-    """Store the fastest correct candidate of each distinct node. New sessions then use it."""
+def tune(nodes: Sequence[tuple[str, Call]], compare_all: bool = False) -> list[Tuned]:
+    """Store the fastest correct candidate of each distinct node. New sessions then use it.
+
+    With `compare_all` the losers' outputs are checked too, which finds a miscompiled one.
+    """
     contests = compiled_contests(nodes)
     results = []
     for key, contest in progress(contests.items(), "Timing nodes", len(contests)):
-        results.append(_find_winner(*contest))
+        results.append(_find_winner(*contest, compare_all))
         choices.store(key, results[-1].choice)
     return results
 
@@ -97,7 +100,7 @@ def profile(nodes: Sequence[tuple[str, Call]]) -> list[NodeProfile]:
     return profiles
 
 
-def _find_winner(name: str, call: Call, plans: Sequence[Plan]) -> Tuned:
+def _find_winner(name: str, call: Call, plans: Sequence[Plan], compare_all: bool) -> Tuned:
     """`plans` starts with the default."""
     bench = Workbench(call)
     times = {0: bench.seconds(plans[0])}
@@ -109,7 +112,7 @@ def _find_winner(name: str, call: Call, plans: Sequence[Plan]) -> Tuned:
     # The winner is checked against the default or, if it is the default, against the runner-up.
     pair = [ranked[0], 0 if ranked[0] else ranked[:2][-1]]
     right = pair
-    if not agree(*(bench.outputs(plans[index]) for index in pair)):
+    if compare_all or not agree(*(bench.outputs(plans[index]) for index in pair)):
         right = _majority(bench, {index: plans[index] for index in times})
         for index in (index for index in ranked if index not in right):
             warnings.warn(

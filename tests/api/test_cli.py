@@ -115,7 +115,7 @@ def test_tune_stores_winners_that_new_sessions_use(tmp_path, capsys, monkeypatch
     monkeypatch.setenv("ORT_TRITON_CACHE", str(tmp_path / "cache"))
     model, path = small_gemm(), tmp_path / "my modèl.onnx"
     onnx.save(model, path)
-    assert main(["tune", str(path), "--batch", "4", "--precision", "fp16"]) == 0
+    assert main(["tune", str(path), "--batch=4", "--precision=fp16", "--compare-all"]) == 0
     assert str(tmp_path / "cache") in capsys.readouterr().out
     with ep.record_nodes() as nodes:
         session = InferenceSession(path, precision="fp16")

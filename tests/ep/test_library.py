@@ -14,7 +14,7 @@ from ort_triton import ep, rewrite_model
 from ort_triton.ep import bridge
 from ort_triton.ops.registry import Call
 
-from support.graphs import assert_outputs_agree, random_feed, run_reference
+from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
 from support.kernels import DEVICE, to_numpy
 from support.sessions import (
     assert_runs_like,
@@ -37,6 +37,24 @@ def test_a_shape_is_planned_in_its_first_run_only(monkeypatch):
         planned.clear()
         assert_runs_like(session, model, random_feed(model, N=batch, seed=seed))
         assert bool(planned) == is_new
+
+
+def test_a_node_forgets_only_its_least_recent_plans(register):
+    @register("Idle")
+    def planner(plan, x):
+        plan.output([0])
+
+    text = "(float[N] x) => (float[M] y) { y = user.Idle(x) }"
+    session = open_session(parse_model(text, domains=["user"]))
+
+    def plans_made(*sizes):
+        with ep.record_nodes() as planned:
+            for size in sizes:
+                session.run(None, {"x": np.zeros(size, np.float32)})
+        return len(planned)
+
+    assert plans_made(*range(1, 1025), 1) == 1024
+    assert [plans_made(size) for size in (1025, 1, 2)] == [1, 0, 1]
 
 
 def test_bound_tensors_may_start_anywhere():

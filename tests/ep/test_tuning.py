@@ -88,6 +88,17 @@ def test_ctrl_c_stops_tuning_and_keeps_the_winners_so_far(chosen, monkeypatch, t
     assert len(list((tmp_path / "tuning").iterdir())) == 1
 
 
+def test_comparing_all_finds_a_wrong_loser(register, monkeypatch):
+    @register("Tunable")
+    def tunable(plan, x):
+        launch_scale(plan, x, plan.output(x.shape), 3 if plan.choose([1, 2, 3]) == 3 else 2)
+
+    monkeypatch.setattr(Workbench, "seconds", lambda bench, plan: int(plan.choice))
+    with pytest.warns(UserWarning, match="3 computes other values than 1"):
+        [result] = ep.tune(recorded(open_session(one_node("Tunable")), FEED), compare_all=True)
+    assert result.choice == "1"
+
+
 def test_a_default_that_is_wrong_is_outvoted(register, monkeypatch):
     @register("Tunable")
     def tunable(plan, x):
