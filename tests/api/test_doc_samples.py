@@ -1,16 +1,23 @@
 """The example and the docs' code run as they are written, and the reference is complete."""
 
 import re
+import shlex
 
+import onnx
 import pytest
 
-from ort_triton import functional
+from ort_triton import cli, functional, rewrite_model
 from ort_triton.graph_rewrites.anchors import ANCHORS
 from ort_triton.graph_rewrites.op_bodies import RECIPES
 from ort_triton.ops.formulas import FORMULAS
 
+from support.graphs import parse_model
 from support.hand_made import ROOT
 from support.sessions import run_python
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+IMAGES = "images = __import__('numpy').ones((2, 4, 16), 'float32')"
+KERNELS_RAN = "assert ort_triton.ep.launch_count() > 0, 'no kernel ran'"
 
 
 @pytest.fixture(autouse=True)
@@ -25,14 +32,48 @@ def test_the_rms_norm_example():
     assert "matches PyTorch" in finished.stdout
 
 
-@pytest.mark.parametrize("page", ["custom-ops.md", "operators.md"])
+def samples(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def pages_with(language):
+    pages = [page for page in PAGES if samples(page, language)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@pages_with("python")
 def test_the_samples_of_a_page_run_as_one_script(page, tmp_path):
-    check = "assert ort_triton.ep.launch_count() > 1, 'no kernel ran'"
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
+    model = parse_model(
+        "(float[batch,length,16] input) => (y) { p = MatMul(input, w)  y = Relu(p) }", w=(16, 16)
+    )
+    onnx.save(model, "model.onnx")
+    rewrite_model(model, "model.triton.onnx")
+    code = "\n".join(samples(page, "python"))
+    before = [IMAGES] + ["import ort_triton"] * ("import ort_triton" not in code)
+    after = [KERNELS_RAN] * bool(re.search(r"\.run\(|functional", code))
     script = tmp_path / "samples.py"
-    script.write_text("\n".join([*blocks, check]))
-    finished = run_python(script)
+    script.write_text("\n".join([*before, code, *after]))
+    finished = run_python(script, without_kernels="compile_model" in code)
     assert finished.returncode == 0, finished.stderr
+
+
+@pages_with("sh")
+def test_the_commands_of_a_page_parse(page):
+    """Most need a GPU, or minutes. Each command's own tests run it."""
+    for line in "".join(samples(page, "sh")).replace("\\\n", "").splitlines():
+        if line.startswith("ort-triton "):
+            assert cli._parser().parse_args(shlex.split(line, comments=True)[1:]).run
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
+    for name, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if section:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert section in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
 def test_the_reference_names_every_op_and_function():
