@@ -30,6 +30,7 @@ FIRST_OPERAND = 3
 
 _HIDING = -65504.0
 """A score this far below another has no weight."""
+_MODERATE = 256.0
 _DEEPEST_MASK = 6
 _FLOAT = int(ir.DataType.FLOAT)
 
@@ -98,7 +99,9 @@ class Terms:
                 if dims_of(node.outputs[0]) != self._like(node.outputs[0]).dims:
                     raise Refusal("its scores are reshaped, and not just to tell heads apart")
                 continue
-            term = _applied(node, term_of)
+            if all(rank_of(v) != rank_of(node.outputs[0]) for v in node.inputs if v in inside):
+                raise Refusal("a mask or bias is larger than its scores")
+            term = self._like(node.outputs[0])._applied(node, term_of)
             dtype = node.outputs[0].dtype
             adds = node.op_type in ("Add", "Sub", "Sum") and term not in inside.values()
             if adds and dtype in HALVES:  # A large mask absorbs the score only if it is rounded.
@@ -123,7 +126,7 @@ class Terms:
         if not any(map(self.triangles.get, given_inputs(node))) and node.op_type != "And":
             return operand
         try:
-            term = _applied(node, lambda source: self.outside(source, depth + 1))
+            term = self._applied(node, lambda source: self.outside(source, depth + 1))
         except Refusal:
             return operand
         # One choice between two numbers costs less than loading its result.
@@ -131,13 +134,30 @@ class Terms:
             return term if all(isinstance(arg, float) for arg in term.args[1:]) else operand
         return operand if isinstance(term, Applied) else term
 
+    def _applied(self, node: ir.Node, term_of: Callable[[ir.Value], Term]) -> Term:
+        """An input that makes no difference to the numbers may still decide the shape."""
+        inputs = given_inputs(node)
+        _, step = translate(node, "result", lambda value: str(inputs.index(value)))
+        terms = {arg: term_of(inputs[int(arg)]) for arg in step.args if isinstance(arg, str)}
+        args = (terms[arg] if isinstance(arg, str) else arg for arg in step.args)
+        result = apply(step.op, *args, **step.attributes)
+        kept = (result, *result.args) if isinstance(result, Applied) else (result,)
+        dropped = (inputs[int(arg)] for arg, term in terms.items() if term not in kept)
+        if self.side != "upper" and not all(map(self._covers, dropped)):
+            raise Refusal("a mask or bias is larger than its scores")
+        return result
+
+    def _covers(self, value: ir.Value) -> bool:
+        dims = dims_of(value)
+        return dims is not None and broadcast(self.dims, dims) == self.dims
+
     def _number(self, value: ir.Value) -> float | None:
-        triangle, dims = self.triangles.get(value), dims_of(value)
-        if triangle is None or dims is None or broadcast(self.dims, dims) != self.dims:
+        triangle = self.triangles.get(value)
+        if triangle is None or not self._covers(value):
             return None
         if triangle.is_uniform:
             return float(triangle.lower)
-        fits = self.side and dims[-2:] == self.dims[-2:]
+        fits = self.side and (dims_of(value) or ())[-2:] == self.dims[-2:]
         return float(getattr(triangle, self.side or "")) if fits else None
 
     def _operand(self, value: ir.Value) -> Operand:
@@ -173,13 +193,6 @@ def unfolded(dims: Dims, heads: int) -> Dims | None:
     return None if batch is None else (batch, heads, *dims[1:])
 
 
-def _applied(node: ir.Node, term_of: Callable[[ir.Value], Term]) -> Term:
-    inputs = given_inputs(node)
-    _, step = translate(node, "result", lambda value: str(inputs.index(value)))
-    args = (term_of(inputs[int(arg)]) if isinstance(arg, str) else arg for arg in step.args)
-    return apply(step.op, *args, **step.attributes)
-
-
 @dataclass(frozen=True)
 class Scores:
     program: Program
@@ -192,7 +205,7 @@ def scores_from(term_on: Callable[[Side], Term]) -> Scores:
     with suppress(Refusal):
         lower, upper = _written(term_on("lower")), term_on("upper")
         # A finite mask hides the future only from a row that nothing else can mask as heavily.
-        if upper == -math.inf or (not lower.operands and _is_hidden(upper, lower)):
+        if upper == -math.inf or (_is_moderate(lower) and _is_hidden(upper, lower)):
             return replace(lower, causal=True)
     return _written(term_on(None))
 
@@ -203,9 +216,14 @@ def _is_hidden(upper: Term, lower: Scores) -> bool:
             return _is_hidden(rounded, lower)
         case Applied("Add", (score, float(mask))):
             return mask <= _HIDING and _written(score) == lower
-    # Unless the diagonal holds a mask too, which would be one of the program's numbers.
-    numbers = [a for step in lower.program.steps for a in step.args if isinstance(a, float)]
-    return isinstance(upper, float) and upper <= _HIDING < min(numbers, default=0) * 2
+    return isinstance(upper, float) and upper <= _HIDING
+
+
+def _is_moderate(scores: Scores) -> bool:
+    """Whether no operand and no number of the program could rival a mask."""
+    steps = scores.program.steps
+    numbers = (arg for step in steps for arg in step.args if isinstance(arg, float))
+    return not scores.operands and all(abs(number) <= _MODERATE for number in numbers)
 
 
 def _written(result: Term) -> Scores:

@@ -368,3 +368,34 @@ def test_sizes_of_an_unrelated_input_are_not_trusted():
     inputs, outputs = "float[B,S,32] x, float[C,T] other", "float[C,H,T,8] o"
     model = model_of(body, inputs=inputs, outputs=outputs, eight=ints(8))
     checked(model, [random_feed(model, B=2, S=6, C=c, T=t) for c, t in ((2, 6), (3, 4), (2, 3))])
+
+
+WHOLE, PAST = np.ones((3, 3), bool), np.tri(3, dtype=bool)
+
+
+@pytest.mark.parametrize(
+    "steps, constants",
+    [
+        ("m = Where(c, s, wide)", {"c": WHOLE}),
+        ("t = Cast<to=9>(wide)  o = Or(c, t)  m = Where(o, s, never)", {"c": WHOLE}),
+        ("a = Where(c, s, wide)  m = Where(c, a, never)", {"c": PAST}),
+        ("a = Add(s, deep)  m = Reshape(a, c)", {"c": np.array([1, 3, 3])}),
+        ("a = Sub(s, e)  m = Where(c, a, n)", {"c": PAST, "e": 1e6, "n": -1e5}),
+        ("a = Mul(s, e)  m = Add(a, c)", {"c": np.float32(~PAST * -7e4), "e": 1e5}),
+    ],
+    ids=[
+        "a branch never taken has the batch",
+        "a mask that hides nothing has the batch",
+        "only the future has the batch",
+        "a bias adds an axis for a while",
+        "the past is lower than the mask",
+        "the scores outweigh the mask",
+    ],
+)
+def test_what_seems_idle_in_the_scores_still_counts(steps, constants):
+    body = f"""
+        k = Transpose<perm=[0,2,1]>(x)  s = MatMul(x, k)  {steps}  p = Softmax(m)  y = MatMul(p, x)
+    """
+    inputs = "float[1,3,8] x, float[4,1,1] wide, float[1,1,3,3] deep"
+    model = model_of(body, inputs=inputs, outputs="y", **constants)
+    assert_equivalent(rewrite_model(model).model, model)
