@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -56,6 +57,7 @@ class Arrangement:
     def transposed(self, perm: Sequence[int]) -> Arrangement:
         return replace(self, axes=tuple(self.axes[axis] for axis in perm))
 
+    @lru_cache(maxsize=256)  # noqa: B019 (every layer asks the same, and no graph is held)
     def reshaped(self, dims: Dims) -> Arrangement | None:
         """None unless each dim provably takes whole runs, or an exact part of one."""
         pending = list(reversed(_joined(run for axis in self.axes for run in axis)))

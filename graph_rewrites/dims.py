@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import zip_longest
 
 import onnx_ir as ir
@@ -27,12 +27,13 @@ def symbol(*definition: object) -> str:
 
 def dims_of(value: ir.Value | None) -> Dims | None:
     """The dims of a tensor of known rank."""
-    if value is None or value.shape is None or not isinstance(value.type, ir.TensorType):
+    if value is None or (shape := value.shape) is None or type(value.type) is not ir.TensorType:
         return None
-    return tuple(
+    dims = [
         dim if isinstance(dim, int) else dim.value or symbol(value.name, axis)
-        for axis, dim in enumerate(value.shape)
-    )
+        for axis, dim in enumerate(shape)
+    ]
+    return tuple(dims)
 
 
 def static(dims: Iterable[Dim | None] | None) -> tuple[int, ...] | None:
@@ -49,12 +50,13 @@ def is_negative(size: Dim | None) -> bool:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    coefficient, symbols = 1, Counter[str]()
-    for dim in dims:
-        number, names = _factors(dim)
-        coefficient *= number
-        symbols += names
-    return _from_factors(coefficient, symbols)
+    return reduce(_times, dims, 1)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _times(left: Dim, right: Dim) -> Dim:
+    (number, symbols), (other_number, other_symbols) = _factors(left), _factors(right)
+    return _from_factors(number * other_number, symbols + other_symbols)
 
 
 def quotient(dividend: Dim, divisor: Dim) -> Dim:

@@ -8,12 +8,10 @@ import onnx_ir as ir
 
 from .constant_folding import NEVER_FOLDED
 from .no_ops import bypass
-from .values import WEIGHTED, constant_of
+from .values import WEIGHTED, attribute_key, constant_of
 
 _SMALL_CONSTANT = 16
 """Constants of up to this many elements are compared by value, since exporters repeat them."""
-
-_PLAIN = tuple(ir.AttributeType[name] for name in ("FLOAT", "FLOATS", "INT", "INTS", "STRING"))
 
 
 class RepeatRemover:
@@ -23,10 +21,9 @@ class RepeatRemover:
         self._results: dict[Hashable, ir.Value] = {}
 
     def __call__(self, node: ir.Node) -> bool:
-        if not _may_be_shared(node):
+        if not _may_be_shared(node) or (attributes := attribute_key(node)) is None:
             return False
-        attributes = sorted((name, repr(it.value)) for name, it in node.attributes.items())
-        key = node.op_type, tuple(map(_identity, node.inputs)), tuple(attributes)
+        key = node.op_type, tuple(map(_identity, node.inputs)), attributes
         earlier = self._results.get(key)
         if earlier is not None and earlier.graph is node.graph:
             return bypass(node, earlier)
@@ -41,7 +38,6 @@ def _may_be_shared(node: ir.Node) -> bool:
         and node.op_type not in (*NEVER_FOLDED, *WEIGHTED)
         and len(node.outputs) == 1
         and not node.outputs[0].is_graph_output()
-        and all(attribute.type in _PLAIN for attribute in node.attributes.values())
     )
 
 

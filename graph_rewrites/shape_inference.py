@@ -7,9 +7,10 @@ Nothing is taken from the shapes that the file declares for intermediate values.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -18,9 +19,9 @@ from .dims import dims_of, is_negative, symbol
 from .equal_dims import EqualDims
 from .shape_arithmetic import Element, track_elements
 from .shape_rules import SHAPE_RULES
-from .values import constant_of, insert_node, nested_nodes
+from .values import attribute_key, constant_of, insert_node, nested_nodes
 
-_MAX_DATA_SIZE = 1024  # Inference reads axes, pads and splits, never weights.
+_MAX_INTEGERS, _MAX_SCALES = 1024, 16
 
 
 @functools.cache
@@ -38,11 +39,11 @@ def schema_of(node: ir.Node) -> onnx.defs.OpSchema | None:
 def infer_node(node: ir.Node) -> None:
     """Set the types and shapes of a node's outputs from those of its inputs."""
     assert node.graph is not None
-    types, equal = _ask_onnx(node), EqualDims.of(node.graph)
+    types, equal = _output_types(node), EqualDims.of(node.graph)
     rule = SHAPE_RULES.get(node.op_type) if types and node.domain == "" else None
-    for output in node.outputs:
+    for index, output in enumerate(node.outputs):
         shape = None
-        if (proto := types.get(output.name or "")) is not None:
+        if (proto := types.get(index)) is not None:
             output.type = ir.serde.deserialize_type_proto_for_type(proto) or output.type
             shape = _shape_in(proto)
         elif node.domain == DOMAIN and output.shape is not None:
@@ -75,8 +76,38 @@ def _set_shape(value: ir.Value, shape: Sequence[Element] | None, equal: EqualDim
     )
 
 
-def _ask_onnx(node: ir.Node) -> dict[str, onnx.TypeProto]:
-    """The output types by name; none if ONNX does not know the op or rejects the node."""
+def _output_types(node: ir.Node) -> dict[int, onnx.TypeProto]:
+    """Layers repeat, so ONNX is asked once about nodes that it could not tell apart."""
+    assert node.graph is not None
+    inputs = tuple(
+        value and (value.dtype, dims_of(value), _data_key(value)) for value in node.inputs
+    )
+    attributes = attribute_key(node)
+    if attributes is None or any(each and each[1] is None for each in inputs):
+        return _ask_onnx(node)
+    outputs = tuple(bool(value.name) for value in node.outputs)
+    key = node.domain, node.op_type, attributes, inputs, outputs
+    answers = node.graph.meta.setdefault("output_types", {})
+    if key not in answers:
+        answers[key] = _ask_onnx(node)
+    return answers[key]
+
+
+def _data_of(value: ir.Value) -> np.ndarray | None:
+    """Inference reads axes, pads, splits and scales, never weights."""
+    tensor = value.const_value
+    if tensor is None or len(tensor.shape) > 1:
+        return None
+    most = _MAX_INTEGERS if tensor.dtype.is_integer() else _MAX_SCALES
+    return constant_of(value) if tensor.size <= most else None
+
+
+def _data_key(value: ir.Value) -> Hashable:
+    return None if (array := _data_of(value)) is None else tuple(array.ravel().tolist())
+
+
+def _ask_onnx(node: ir.Node) -> dict[int, onnx.TypeProto]:
+    """The output types by position; none if ONNX does not know the op or rejects the node."""
     assert node.graph is not None
     schema = schema_of(node)
     if schema is None or any(value and value.type is None for value in node.inputs):
@@ -86,13 +117,12 @@ def _ask_onnx(node: ir.Node) -> dict[str, onnx.TypeProto]:
     data = {
         name: onnx.numpy_helper.from_array(array)
         for name, value in inputs.items()
-        if value.const_value is not None and value.const_value.size <= _MAX_DATA_SIZE
-        if len(value.const_value.shape) <= 1 and (array := constant_of(value)) is not None
+        if (array := _data_of(value)) is not None
     }
     proto = ir.serde.serialize_node(node)
     _clear_declared_shapes(proto)
     try:
-        return onnx.shape_inference.infer_node_outputs(
+        types = onnx.shape_inference.infer_node_outputs(
             schema,
             proto,
             {name: _type_of(value) for name, value in inputs.items()},
@@ -103,6 +133,7 @@ def _ask_onnx(node: ir.Node) -> dict[str, onnx.TypeProto]:
         )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return {}
+    return {index: types[name] for index, name in enumerate(proto.output) if name in types}
 
 
 def _clear_declared_shapes(node: onnx.NodeProto) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ FLOATS = (ir.DataType.FLOAT, *HALVES)
 
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+_PLAIN = tuple(ir.AttributeType[name] for name in ("FLOAT", "FLOATS", "INT", "INTS", "STRING"))
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
@@ -28,6 +30,14 @@ def input_of(node: ir.Node, index: int) -> ir.Value | None:
 
 def attribute_of(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
+
+
+def attribute_key(node: ir.Node) -> Hashable | None:
+    """Equal for nodes with equal attributes. None if one of them is a tensor or a graph."""
+    attributes = node.attributes.values()
+    if any(attribute.type not in _PLAIN for attribute in attributes):
+        return None
+    return tuple(sorted((attribute.name, repr(attribute.value)) for attribute in attributes))
 
 
 def constant_of(value: ir.Value | None) -> np.ndarray | None:

@@ -25,6 +25,10 @@ _IMAGE_CHANNELS = 4
 """So few channels come as planes, and the weight is best stored like them."""
 
 
+_SLAB = 64
+_LINE_BYTES = 64
+
+
 def repack_constants(fusions: Fusions) -> None:
     """A constant is repacked in place, for its first reader, and others see it through a view.
 
@@ -45,12 +49,26 @@ def repack_constants(fusions: Fusions) -> None:
         layout = _best_layout(node, fusions[node], index, array.shape)
         if is_identity(layout):
             continue
-        packed = np.ascontiguousarray(array.transpose(inverse(layout)))
+        packed = _transposed(array, inverse(layout))
         value.const_value = ir.tensor(packed, name=value.name)
         value.shape = ir.Shape(packed.shape)
         for node, index in uses:
             views = fusions[node].input_views
             views[index] = compose(views[index] or identity(array.ndim), layout)
+
+
+def _transposed(array: np.ndarray, perm: Layout) -> np.ndarray:
+    """A matrix goes a few rows at a time, padded so that a column spreads over the CPU's cache."""
+    if array.ndim != 2 or len(array) < _SLAB:
+        return np.ascontiguousarray(array.transpose(perm))
+    rows, columns = array.shape
+    result = np.empty((columns, rows), array.dtype)
+    padded = np.empty((_SLAB, columns + _LINE_BYTES // array.itemsize), array.dtype)
+    for start in range(0, rows, _SLAB):
+        slab = padded[: rows - start, :columns]
+        slab[...] = array[start : start + _SLAB]
+        result[:, start : start + _SLAB] = slab.T
+    return result
 
 
 def _best_layout(node: ir.Node, fusion: Fusion, index: int, shape: tuple[int, ...]) -> Layout:
