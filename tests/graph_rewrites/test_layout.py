@@ -24,7 +24,7 @@ def test_activations_are_channels_last_between_the_ends():
         u=(7, 7, 1, 1),
     )
     first, pool, last = configs(result.model)
-    assert (first.input_views, first.output_views) == ({1: NHWC}, {0: NHWC})
+    assert (first.input_views, first.output_views) == ({}, {0: NHWC})
     assert (pool.input_views, pool.output_views) == ({0: NHWC}, {0: NHWC})
     assert (last.input_views, last.output_views) == ({0: NHWC, 1: NHWC, 2: NHWC}, {})
     shapes = stored_shapes(result.model)
@@ -145,8 +145,9 @@ def test_a_convnext_block_loses_its_transposes():
 @pytest.mark.parametrize(
     ("node", "x", "shape", "order"),
     [
-        ("Conv(x, w)", [1, 3, 5, 5], (4, 3, 2, 5), (0, 2, 3, 1)),
-        ("Conv(x, w)", [1, 3, 5], (4, 3, 2), (0, 2, 1)),
+        ("Conv(x, w)", [1, 6, 5, 5], (4, 6, 2, 5), (0, 2, 3, 1)),
+        ("Conv(x, w)", [1, 3, 5, 5], (4, 3, 2, 5), (0, 1, 2, 3)),
+        ("Conv(x, w)", [1, 6, 5], (4, 6, 2), (0, 2, 1)),
         ("Conv<group=3>(x, w)", [1, 3, 5, 5], (6, 1, 2, 4), (1, 2, 3, 0)),
         ("ConvTranspose(x, w)", [1, 3, 2, 2], (3, 4, 2, 5), (1, 2, 3, 0)),
         ("MatMul(x, w)", [2, 3], (3, 4), (1, 0)),
@@ -178,3 +179,9 @@ def test_a_weight_that_a_standard_node_shares_is_read_in_place():
     )
     assert [list(tensor.dims) for tensor in result.model.graph.initializer] == [[8000, 64]]
     assert op_types(result.model) == ["Gather", "FusedMatMul"]
+
+
+@pytest.mark.parametrize("depth", [63, 64, 150])
+def test_a_large_matrix_is_repacked_whole(depth):
+    result = rewritten(f"(float[2,{depth}] x) => (y) {{ y = MatMul(x, w) }}", w=(depth, 5))
+    assert result.model.graph.initializer[0].dims == [5, depth]

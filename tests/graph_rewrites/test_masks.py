@@ -152,7 +152,7 @@ def test_positions_and_token_types_need_no_lookup():
     tables = {"counting": np.arange(8)[None], "zeros": np.zeros((1, 8), np.int64)}
     model = parse_model(text, types=(2, 4), places=(8, 4), **tables, **CONSTANTS)
     feeds = [random_feed(model, L=length) for length in (0, 1, 5, 8)]
-    check_normalised(model, "Add Shape Gather Slice Unsqueeze Add", feeds)
+    check_normalised(model, "Add Shape Gather Slice Reshape Add", feeds)
 
 
 def test_a_head_count_follows_from_the_product_that_comes_later():

@@ -36,6 +36,8 @@ def assert_fused(model, layers):
     ops = Counter(node.op_type for node in model.graph.node)
     assert (ops["FusedAttention"], ops["FusedLayerNorm"]) == (layers, 2 * layers + 1), ops
     assert not ops.keys() & {"Erf", "Gelu", "Softmax", "Tanh"}, ops
+    starts = [i for i, node in enumerate(model.graph.node) if node.op_type == "FusedAttention"]
+    assert set(np.diff(starts)) == {7}, "a layer is seven nodes"
 
 
 @pytest.mark.parametrize(("exporter", "attention"), EXPORTS)

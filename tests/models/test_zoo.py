@@ -75,6 +75,14 @@ EXPORTS = [(name, "torchscript") for name in SMALL] + [
 ]
 
 
+def is_past_the_last_layer(graph, name):
+    """Whether no custom node computes on this value, or on anything made from it."""
+    readers = [node for node in graph.node if name in node.input]
+    return all(
+        not node.domain and is_past_the_last_layer(graph, node.output[0]) for node in readers
+    )
+
+
 @pytest.mark.parametrize(("name", "exporter"), EXPORTS)
 def test_small_versions_keep_their_answers_and_no_standard_convolution(name, exporter, tmp_path):
     architecture, path = ZOO[name], tmp_path / "model.onnx"
@@ -86,6 +94,11 @@ def test_small_versions_keep_their_answers_and_no_standard_convolution(name, exp
     graph = rewrite_model(path, rewritten).model.graph
     standard = Counter(node.op_type for node in graph.node if not node.domain)
     assert not standard.keys() & {"Conv", "ConvTranspose", "BatchNormalization"}, standard
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+    for node in graph.node:
+        holds_sizes = types.get(node.output[0]) == onnx.TensorProto.INT64
+        if node.op_type in ("LayoutChange", "Transpose") and not holds_sizes:
+            assert is_past_the_last_layer(graph, node.output[0]), node.name
 
     # Without the library the bodies run, which checks the rewriter alone.
     sessions = [open_reference(file) for file in (rewritten, path)]
