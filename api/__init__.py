@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .ep.eager import call
     from .ep.library import get_library_path
     from .graph_rewrites import ModelError, Report, RewriteResult, rewrite_model
-    from .graph_rewrites.new_nodes import add_node
+    from .graph_rewrites.nodes.new_nodes import add_node
     from .ops.plan import Plan
     from .ops.registry import register_op
     from .ops.tensor import Tensor, TensorMap
@@ -45,7 +45,7 @@ _HOMES = {
     "RewriteResult": ".graph_rewrites",
     "Tensor": ".ops.tensor",
     "TensorMap": ".ops.tensor",
-    "add_node": ".graph_rewrites.new_nodes",
+    "add_node": ".graph_rewrites.nodes.new_nodes",
     "call": ".ep.eager",
     "compile_model": ".bundles",
     "get_library_path": ".ep.library",

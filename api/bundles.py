@@ -25,10 +25,10 @@ from .ep.dry_run import DryRun
 from .ep.progress import progress
 from .ep.targets import target
 from .graph_rewrites import load_model, rewrite_model
-from .graph_rewrites.model_files import ModelSource
+from .graph_rewrites.files.loading import ModelSource
+from .graph_rewrites.files.saving import save_model
 from .graph_rewrites.report import printable
-from .graph_rewrites.saving import save_model
-from .graph_rewrites.widening import widen
+from .graph_rewrites.standard.widening import widen
 from .models.feeds import element_type, random_feeds
 from .ops.plan import Device
 

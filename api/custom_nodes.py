@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from .ep import Mode
-from .graph_rewrites.new_nodes import ADDED
+from .graph_rewrites.nodes.new_nodes import ADDED
 from .ops.node_format import CONFIG_ATTRIBUTE, DOMAIN
 from .ops.registry import find_op, registered_ops
 

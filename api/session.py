@@ -20,10 +20,10 @@ from .ep import Mode, execution_mode, get_library_path, preload_cuda_libraries
 from .ep.replay import CudaGraphs, capturing, warn_of
 from .ep.runtime import CUDA_PROVIDER
 from .graph_rewrites import Report, load_model
-from .graph_rewrites.capture import capture_obstacle
-from .graph_rewrites.model_files import ModelSource
+from .graph_rewrites.files.loading import ModelSource
+from .graph_rewrites.files.saving import needs_external_data, save_model, to_bytes
 from .graph_rewrites.pipeline import passes, run_passes
-from .graph_rewrites.saving import needs_external_data, save_model, to_bytes
+from .graph_rewrites.standard.capture import capture_obstacle
 
 _CPU_PROVIDER = "CPUExecutionProvider"
 _ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from . import ep
-from .graph_rewrites.model_files import ModelSource
+from .graph_rewrites.files.loading import ModelSource
 from .session import InferenceSession
 
 if TYPE_CHECKING:

@@ -1,6 +1,17 @@
-"""ONNX in, ONNX out: simplify a model and fuse its nodes. Imports neither torch nor triton."""
+"""ONNX in, ONNX out: simplify a model and fuse its nodes. Imports neither torch nor triton.
 
-from .model_files import ModelError, load_model
+Start at `pipeline`, which lists the passes. Each folder imports only those above it:
+
+graph      values, symbolic sizes and views
+files      loading and saving
+shapes     shape inference, and what else can be proven about a tensor
+standard   passes that leave only standard nodes
+nodes      what a custom node may hold, and its config and body
+attention  attention as one node
+fusion     every other custom node, and the layouts between them
+"""
+
+from .files.loading import ModelError, load_model
 from .pipeline import RewriteResult, rewrite_model
 from .report import Report
 

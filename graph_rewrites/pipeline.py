@@ -10,32 +10,32 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from .attention_spellings import split_heads
-from .broadcasts import narrow_broadcasts
-from .canonical_form import (
+from .attention.op_spelling import split_heads
+from .attention.siblings import merge_siblings
+from .files.loading import ModelSource, load_model
+from .files.saving import check_destination, needs_external_data, save_model, to_proto
+from .fusion.composites import collapse_composites
+from .fusion.fuse import fuse
+from .report import Report
+from .shapes.declared_shapes import restore_declared_shapes, set_declared_shapes_aside
+from .standard.broadcasts import narrow_broadcasts
+from .standard.canonical_form import (
     freeze_initializers,
     inline_functions,
     remove_dead_code,
     separate_names,
     settle_initializers,
 )
-from .capture import note_capture_obstacle
-from .channel_affines import fold_channel_affines
-from .composites import collapse_composites
-from .declared_shapes import restore_declared_shapes, set_declared_shapes_aside
-from .fusion import fuse
-from .head_counts import count_heads
-from .model_files import ModelSource, load_model
-from .pad_folding import fold_pads
-from .patches import write_patches_as_tokens
-from .precision import convert_to_fp16
-from .report import Report
-from .reshapes import merge_reshapes, unflatten_gemms
-from .saving import check_destination, needs_external_data, save_model, to_proto
-from .shape_readers import move_shape_readers
-from .siblings import merge_siblings
-from .simplify import simplify
-from .uploads import upload_sizes
+from .standard.capture import note_capture_obstacle
+from .standard.channel_affines import fold_channel_affines
+from .standard.head_counts import count_heads
+from .standard.pad_folding import fold_pads
+from .standard.patches import write_patches_as_tokens
+from .standard.precision import convert_to_fp16
+from .standard.reshapes import merge_reshapes, unflatten_gemms
+from .standard.shape_readers import move_shape_readers
+from .standard.simplify import simplify
+from .standard.uploads import upload_sizes
 
 Pass = Callable[[ir.Model, Report], None]
 

@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
+import onnx_ir as ir
+
 _NAMES_SHOWN = 3
+
+
+class Refusal(Exception):
+    """The reason that a node is left alone."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,10 @@ class Report:
     left_alone: list[LeftAlone] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Advice and warnings about the model as a whole."""
+
+    def leave_alone(self, node: ir.Node, reason: Refusal) -> None:
+        name = node.name or node.outputs[0].name or ""
+        self.left_alone.append(LeftAlone(name, node.op_type, str(reason)))
 
     def __str__(self) -> str:
         nodes_by_reason: dict[tuple[str, str], list[str]] = {}

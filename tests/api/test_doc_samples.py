@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 from ort_triton import cli, functional, rewrite_model
-from ort_triton.graph_rewrites.anchors import ANCHORS
-from ort_triton.graph_rewrites.op_bodies import RECIPES
+from ort_triton.graph_rewrites.nodes.anchors import ANCHORS
+from ort_triton.graph_rewrites.nodes.op_bodies import RECIPES
 from ort_triton.ops.formulas import FORMULAS
 
 from support.graphs import parse_model

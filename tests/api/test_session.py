@@ -9,7 +9,7 @@ import ort_triton
 from ort_triton import InferenceSession, ep, rewrite_model
 from ort_triton import session as session_module
 from ort_triton.ep import runtime
-from ort_triton.graph_rewrites import saving
+from ort_triton.graph_rewrites.files import saving
 
 from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
 from support.sessions import assert_runs_like, library_options, providers, run_python, small_gemm

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from ort_triton.graph_rewrites import constant_folding
+from ort_triton.graph_rewrites.standard import constant_folding
 
 from support.graphs import ints, op_counts, parse_model, random_feed
 from support.normalising import check_normalised, normalise

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
-from ort_triton.graph_rewrites.labels import evaluate
+from ort_triton.graph_rewrites.nodes.labels import evaluate
 from ort_triton.ops.formulas import FORMULAS
 from ort_triton.ops.program import ANCHOR, Step
 

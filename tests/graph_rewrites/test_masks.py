@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
-from ort_triton.graph_rewrites.reserved import host_values
+from ort_triton.graph_rewrites.shapes.host_sizes import host_values
 
 from support.fused import op_types, rewritten
 from support.graphs import assert_equivalent, ints, op_counts, parse_model, random_feed

@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from ort_triton.graph_rewrites import ModelError, load_model, rewrite_model, saving
+from ort_triton.graph_rewrites import ModelError, load_model, rewrite_model
+from ort_triton.graph_rewrites.files import saving
 
 from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from ort_triton.graph_rewrites.dims import broadcast, product, quotient
+from ort_triton.graph_rewrites.graph.dims import broadcast, product, quotient
 
 from support.graphs import assert_outputs_agree, ints, parse_model, random_feed, run_reference
 from support.normalising import check_normalised, normalise

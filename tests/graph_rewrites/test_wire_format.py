@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from ort_triton.graph_rewrites import ModelError, load_model
-from ort_triton.graph_rewrites.saving import to_bytes, to_proto
+from ort_triton.graph_rewrites.files.saving import to_bytes, to_proto
 
 from support.graphs import parse_model
 

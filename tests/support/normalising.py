@@ -1,10 +1,10 @@
 """Run the rewriter without fusion, so that a test sees the standard nodes that its pass made."""
 
 from ort_triton.graph_rewrites import Report, RewriteResult, load_model
-from ort_triton.graph_rewrites.composites import collapse_composites
-from ort_triton.graph_rewrites.fusion import fuse
+from ort_triton.graph_rewrites.files.saving import to_proto
+from ort_triton.graph_rewrites.fusion.composites import collapse_composites
+from ort_triton.graph_rewrites.fusion.fuse import fuse
 from ort_triton.graph_rewrites.pipeline import passes
-from ort_triton.graph_rewrites.saving import to_proto
 
 from .graphs import assert_equivalent
 

@@ -1,0 +1,1 @@
+"""Attention as one node, and its projections as one product."""

@@ -1,0 +1,131 @@
+"""Attention spelled as the Attention op."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.dims import broadcast, dims_of
+from ..graph.values import (
+    add_constant,
+    attribute_of,
+    given_inputs,
+    input_of,
+    is_op,
+    is_read,
+    replace_node,
+)
+from ..graph.views import HEADS_FIRST
+from ..report import Refusal, Report
+from ..shapes.inference import insert_inferred
+from .scores import Term, Terms, apply
+from .spelling import Spelling, check_factors, check_not_broadcast, matrix_dims
+
+_UNDERSTOOD = {
+    *("is_causal", "kv_num_heads", "q_num_heads", "qk_matmul_output_mode"),
+    *("scale", "softcap", "softmax_precision"),
+}
+
+
+def from_op(node: ir.Node) -> Spelling:
+    q, k, v = factors = _op_factors(node)
+    if any(len(matrix_dims(value)) != 4 for value in factors):
+        _head_shapes(node)
+        raise Refusal("its inputs differ in rank")
+    check_factors(q, k, v, [matrix_dims(q)[-1]])
+    heads, shared = matrix_dims(q)[1], matrix_dims(k)[1]
+    divides = isinstance(heads, int) and isinstance(shared, int) and heads % shared == 0
+    if shared != matrix_dims(v)[1] or not (divides or heads == shared):
+        raise Refusal("its numbers of heads are unknown, or do not fit each other")
+    dims, mask = (*matrix_dims(q)[:3], matrix_dims(k)[2]), input_of(node, 3)
+    if mask is not None:
+        mask_dims = dims_of(mask)
+        if not mask_dims or mask.dtype not in (ir.DataType.BOOL, q.dtype):
+            raise Refusal("its mask has an unknown rank, or another type than bool or its own")
+        if (
+            isinstance(mask_dims[-1], int)
+            and isinstance(dims[-1], int)
+            and mask_dims[-1] < dims[-1]
+        ):
+            raise Refusal("its mask is shorter than its keys")
+        check_not_broadcast(dims, broadcast(dims, mask_dims))
+    scale = attribute_of(node, "scale") or int(matrix_dims(q)[-1]) ** -0.5
+    cap = attribute_of(node, "softcap", 0.0)
+
+    def scores(terms: Terms, start: Term) -> Term:
+        term = apply("Mul", start, scale)
+        if cap > 0:
+            term = apply("Mul", apply("Tanh", apply("Div", term, cap)), cap)
+        if mask is None or mask.dtype is None:
+            return term
+        given = terms.outside(mask)
+        if mask.dtype == ir.DataType.BOOL:
+            return apply("Where", given, term, -math.inf)
+        # ONNX Runtime takes the lowest finite number to exclude a key, as -inf does.
+        is_excluded = apply("LessOrEqual", given, float(ml_dtypes.finfo(mask.dtype.numpy()).min))
+        return apply("Where", is_excluded, -math.inf, apply("Add", term, given))
+
+    return Spelling(
+        [node],
+        *(q, k, v),
+        result=node.outputs[0],
+        dims=dims,
+        scores=scores,
+        causal=bool(attribute_of(node, "is_causal")),
+        zero_masked_rows=True,
+    )
+
+
+def _op_factors(node: ir.Node) -> list[ir.Value]:
+    if any(node.inputs[4:]) or any(map(is_read, node.outputs[1:3])):
+        raise Refusal("it keeps a key/value cache")
+    if any(map(is_read, node.outputs[3:])):
+        raise Refusal("its scores are an output")
+    for name in sorted(node.attributes.keys() - _UNDERSTOOD):
+        raise Refusal(f"there is no kernel for attribute {name!r}")
+    if len(factors := [value for value in node.inputs[:3] if value]) < 3:
+        raise Refusal("an input is missing")
+    return factors
+
+
+def _head_shapes(node: ir.Node) -> list[tuple[int, int]]:
+    """The number and size of the heads in each input of a 3-D Attention. Raises Refusal."""
+    q, k, v = factors = _op_factors(node)
+    shapes = []
+    for value, name in zip(factors, ("q_num_heads", "kv_num_heads", "kv_num_heads"), strict=True):
+        dims, heads = matrix_dims(value), attribute_of(node, name, 0)
+        if len(dims) != 3 or not isinstance(dims[2], int) or heads < 1 or dims[2] % heads:
+            raise Refusal("its inputs cannot be split into heads of a known size")
+        shapes.append((heads, dims[2] // heads))
+    check_factors(q, k, v, [size for _, size in shapes])
+    return shapes
+
+
+def split_heads(model: ir.Model, report: Report) -> None:
+    """Give a 3-D Attention the Reshapes and Transposes that every other spelling has."""
+    for node in model.graph:
+        if is_op(node, "Attention"):
+            with suppress(Refusal):
+                _split_heads(node, _head_shapes(node))
+
+
+def _split_heads(node: ir.Node, shapes: list[tuple[int, int]]) -> None:
+    def swapped(value: ir.Value) -> ir.Value:
+        return insert_inferred(node, "Transpose", [value], perm=HEADS_FIRST)
+
+    def regrouped(value: ir.Value, *trailing: int) -> ir.Value:
+        assert node.graph is not None
+        target = add_constant(node.graph, "shape", np.array([0, 0, *trailing], np.int64))
+        return insert_inferred(node, "Reshape", [value, target])
+
+    inputs = given_inputs(node)
+    for index, shape in enumerate(shapes):
+        inputs[index] = swapped(regrouped(inputs[index], *shape))
+    kept = {name: a.value for name, a in node.attributes.items() if "num_heads" not in name}
+    result = insert_inferred(node, "Attention", inputs, **kept)
+    (result.producer() or node).name = node.name
+    replace_node(node, regrouped(swapped(result), shapes[0][0] * shapes[2][1]))

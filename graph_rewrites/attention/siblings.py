@@ -1,0 +1,155 @@
+"""Merge the projections of one input, such as attention's Q, K and V, into one product."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.dims import dims_of
+from ..graph.values import (
+    FLOATS,
+    add_constant,
+    attribute_of,
+    constant_of,
+    given_inputs,
+    input_of,
+    is_op,
+    sole_reader,
+    supersede,
+    unique_name,
+)
+from ..nodes.description import OLDEST_OPSET
+from ..nodes.elementwise import is_step
+from ..nodes.reserved import unfusable_nodes
+from ..report import Report
+from ..shapes.inference import insert_inferred
+from ..standard.reshapes import is_plain
+from .fuse import find_attention
+from .node import Attention
+
+_WORTH_A_SPLIT = 3
+"""Fewer products than this take no more launches than their merger and its Split."""
+
+
+@dataclass(frozen=True)
+class _Projection:
+    node: ir.Node
+    weight: ir.Value
+    bias: ir.Value | None
+    result: ir.Value
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """As [K, N]."""
+        array = constant_of(self.weight)
+        assert array is not None
+        return array.T if attribute_of(self.node, "transB") else array
+
+    @property
+    def addend(self) -> np.ndarray:
+        array = constant_of(self.bias)
+        return np.zeros(self.matrix.shape[1], self.matrix.dtype) if array is None else array
+
+
+def merge_siblings(model: ir.Model, report: Report) -> None:
+    """One MatMul, one bias and a Split, which attention reads through and so removes.
+
+    Left apart: products that have a tail to fuse, and those whose weight would be needed twice.
+    """
+    graph = model.graph
+    by_input: dict[ir.Value, list[_Projection]] = defaultdict(list)
+    for node in graph:
+        if projection := _projection(node):
+            by_input[given_inputs(node)[0]].append(projection)
+    families = [family for family in by_input.values() if len(family) > 1]
+    if not families or graph.opset_imports[""] < OLDEST_OPSET:
+        return
+    reserved = unfusable_nodes(graph)
+    in_place = {
+        factor.operand.value
+        for _, found in find_attention(graph, reserved)
+        if isinstance(found, Attention)
+        for factor in found.factors
+        if factor.columns
+    }
+    # Layers that share all their weights also share the merged ones.
+    by_weights: dict[tuple[object, ...], list[list[_Projection]]] = defaultdict(list)
+    for family in families:
+        if chosen := _worth_merging([p for p in family if p.node not in reserved], in_place):
+            key = tuple((p.weight, p.bias, attribute_of(p.node, "transB", 0)) for p in chosen)
+            by_weights[key].append(chosen)
+    for layers in by_weights.values():
+        if all(len(p.weight.uses()) == len(layers) for p in layers[0]):
+            weight, bias = _merged_constants(graph, layers[0])
+            for family in layers:
+                _merge(graph, family, weight, bias)
+                report.simplified["product merged with its siblings"] += len(family)
+
+
+def _projection(node: ir.Node) -> _Projection | None:
+    weight = input_of(node, 1) if is_op(node, "MatMul", "Gemm") else None
+    if weight is None or (array := constant_of(weight)) is None or weight.is_graph_output():
+        return None
+    result, bias = node.outputs[0], input_of(node, 2)
+    if not (is_plain(node) and array.ndim == 2 and array.size and weight.dtype in FLOATS):
+        return None
+    if not (dims := dims_of(result)):
+        return None
+
+    def is_bias(value: ir.Value) -> bool:
+        return constant_of(value) is not None and dims_of(value) == dims[-1:]
+
+    add = None if bias else sole_reader(result)
+    if add and is_op(add, "Add") and (bias := next(filter(is_bias, given_inputs(add)), None)):
+        result = add.outputs[0]
+    return _Projection(node, weight, bias, result) if bias is None or is_bias(bias) else None
+
+
+def _worth_merging(family: list[_Projection], in_place: set[ir.Value]) -> list[_Projection]:
+    if len({projection.matrix.shape[0] for projection in family}) > 1:
+        return []
+    attended = [projection for projection in family if projection.result in in_place]
+    if len(attended) >= _WORTH_A_SPLIT:
+        return attended
+    bare = [p for p in family if p.result in in_place or not _has_tail(p.result)]
+    if len(bare) >= _WORTH_A_SPLIT:
+        return bare
+    return attended if len(attended) > 1 else []
+
+
+def _has_tail(value: ir.Value) -> bool:
+    return not value.is_graph_output() and all(map(is_step, value.consumers()))
+
+
+def _merged_constants(
+    graph: ir.Graph, family: list[_Projection]
+) -> tuple[ir.Value, ir.Value | None]:
+    name = f"{family[0].weight.name}_merged"
+    weight = add_constant(graph, name, np.concatenate([p.matrix for p in family], axis=1))
+    if not any(projection.bias for projection in family):
+        return weight, None
+    return weight, add_constant(graph, f"{name}_bias", np.concatenate([p.addend for p in family]))
+
+
+def _merge(
+    graph: ir.Graph, family: list[_Projection], weight: ir.Value, bias: ir.Value | None
+) -> None:
+    first = family[0].node
+    merged = insert_inferred(first, "MatMul", [given_inputs(first)[0], weight])
+    (merged.producer() or first).name = first.name
+    sources = [insert_inferred(first, "Add", [merged, bias]) if bias else merged]
+    widths = [projection.matrix.shape[1] for projection in family]
+    attributes: dict[str, int | list[int]] = {"axis": len(dims_of(family[0].result) or ()) - 1}
+    if graph.opset_imports[""] < 13:
+        attributes["split"] = widths
+    else:
+        sources.append(add_constant(graph, "widths", np.array(widths, np.int64)))
+    parts = [ir.Value(name=unique_name(graph, "projection")) for _ in family]
+    graph.insert_before(first, ir.node("Split", sources, attributes, outputs=parts))
+    for projection, part in zip(family, parts, strict=True):
+        last = projection.result.producer()
+        assert last is not None
+        supersede(last, part)

@@ -1,0 +1,113 @@
+"""Attention spelled as a Softmax between two products."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ...ops.program import MAX_STEPS
+from ..graph.dims import dims_of
+from ..graph.values import (
+    FLOATS,
+    attribute_of,
+    constant_of,
+    given_inputs,
+    is_op,
+    sole_reader,
+    standard_op,
+)
+from ..nodes.elementwise import is_step
+from ..nodes.stand_ins import is_stand_in
+from ..report import Refusal
+from .spelling import Spelling, check_not_broadcast, matrix_dims
+
+
+def around_softmax(softmax: ir.Node) -> Spelling:
+    assert softmax.graph is not None
+    rank = len(matrix_dims(softmax.inputs[0]))
+    default_axis = -1 if softmax.graph.opset_imports[""] >= 13 else 1
+    if attribute_of(softmax, "axis", default_axis) not in (-1, rank - 1):
+        raise Refusal("it is not over the last axis")
+    if softmax.outputs[0].dtype not in FLOATS:
+        raise Refusal("it is not in float32, float16 or bfloat16")
+    second, is_guarded = _weighted_sum(softmax)
+    first, steps = _product_before(softmax)
+    (q, k), v, product = given_inputs(first), given_inputs(second)[1], first.outputs[0]
+    if constant_of(k) is not None and constant_of(v) is not None:
+        raise Refusal("it stands between two layers with constant weights")
+    matrix_dims(k)
+    check_not_broadcast(matrix_dims(product), matrix_dims(softmax.inputs[0]))
+    return Spelling(
+        [first, *steps, softmax, second],
+        *(q, k, v),
+        result=second.outputs[0],
+        dims=matrix_dims(product),
+        scores=lambda terms, start: terms.through(steps, product, start),
+        k_is_transposed=True,
+        zero_nan_rows=is_guarded,
+    )
+
+
+def _weighted_sum(softmax: ir.Node) -> tuple[ir.Node, bool]:
+    """The product that reads the probabilities, and whether NaNs are made zeros on the way."""
+    value, is_guarded = softmax.outputs[0], False
+    while True:
+        reader = sole_reader(value)
+        if guard := _nan_guard(value):
+            value, is_guarded = guard.outputs[0], True
+        elif reader is None:
+            raise Refusal("its probabilities have another reader, or are an output")
+        elif is_op(reader, "Cast") and reader.outputs[0].dtype in FLOATS:
+            value = reader.outputs[0]
+        elif is_op(reader, "MatMul") and reader.inputs[1] is not value:
+            return reader, is_guarded
+        else:
+            raise Refusal(f"its probabilities go to a {reader.op_type}, not straight to the values")
+
+
+def _nan_guard(value: ir.Value) -> ir.Node | None:
+    """The Where of `Where(IsNaN(value), 0, value)`, if nothing else reads `value`."""
+    readers = {standard_op(reader): reader for reader in value.consumers()}
+    if readers.keys() != {"IsNaN", "Where"} or len(value.uses()) > 2 or value.is_graph_output():
+        return None
+    is_nan, where = readers["IsNaN"].outputs[0], readers["Where"]
+    zero = constant_of(where.inputs[1])
+    is_zero = zero is not None and not zero.any() and dims_of(where.outputs[0]) == dims_of(value)
+    is_private = where.inputs[0] is is_nan and sole_reader(is_nan) is where
+    return where if is_zero and is_private else None
+
+
+def _product_before(softmax: ir.Node) -> tuple[ir.Node, list[ir.Node]]:
+    """The product whose result only this Softmax uses, and the steps between, in order."""
+    order: dict[ir.Node, None] = {}
+    seen: set[ir.Node] = set()
+
+    def visit(value: ir.Value) -> None:
+        node = value.producer()
+        if node is None or node in seen or is_stand_in(node) or len(seen) > MAX_STEPS:
+            return
+        seen.add(node)
+        if is_op(node, "Reshape"):
+            visit(given_inputs(node)[0])
+        elif is_step(node):
+            # Masks come from far away, so look first at the inputs that are as large as the result.
+            inputs = given_inputs(node)
+            for source in sorted(inputs, key=lambda v: -sum(d != 1 for d in dims_of(v) or ())):
+                visit(source)
+        if is_step(node) or is_op(node, "MatMul", "Reshape"):
+            order[node] = None
+
+    visit(given_inputs(softmax)[0])
+    reason = "its input is not a product followed by elementwise nodes"
+    for product in (node for node in order if node.op_type == "MatMul"):
+        members = {product: None}
+        for node in order:
+            if node.op_type != "MatMul" and any(
+                v.producer() in members for v in given_inputs(node)
+            ):
+                members[node] = None
+        results = [node.outputs[0] for node in members]
+        readers = {reader for value in results for reader in value.consumers()}
+        if readers <= {*members, softmax} and not any(v.is_graph_output() for v in results):
+            return product, list(members)[1:]
+        reason = "its scores have another reader, or are an output"
+    raise Refusal(reason)

@@ -1,0 +1,226 @@
+"""Read a model from a file, bytes or a ModelProto, and say plainly why when that fails."""
+
+from __future__ import annotations
+
+import copy
+import mmap
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+from ..graph.values import values_in
+from ..report import printable
+from .wire_format import INLINE, without_weights
+
+ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+DATA_FILES = "data_files"
+"""The key in `model.meta` of the external data files that a loaded model was read from."""
+
+MAX_NESTING = 31
+"""Protobuf parses no deeper subgraphs, so no runtime could load them."""
+
+_MAX_DENSE_BYTES = 2**30
+_TOO_DEEP = f"its subgraphs are nested more than {MAX_NESTING} deep"
+
+
+class ModelError(ValueError):
+    """A model cannot be used. The message is one line that names the file and the cause."""
+
+
+class _Unusable(Exception):
+    """The cause of a ModelError, before the file's name is added."""
+
+
+def load_model(source: ModelSource) -> ir.Model:
+    """A topologically sorted model that shares nothing changeable with `source`.
+
+    External data is memory-mapped, and must lie in or below the model's folder.
+    """
+    if isinstance(source, str | os.PathLike):
+        path, label = Path(source), os.fspath(source)
+    elif isinstance(source, bytes | onnx.ModelProto):
+        path, label = None, f"the given {type(source).__name__}"
+    else:
+        raise TypeError(f"expected a path, bytes or a ModelProto, not {type(source).__name__}")
+    try:
+        content = b"" if isinstance(source, onnx.ModelProto) else _read(source)
+        model = _deserialize(source if isinstance(source, onnx.ModelProto) else _parse(content))
+        _load_tensors(model, _DataFolder(path, content))
+        _sort(model)
+    except _Unusable as cause:
+        raise ModelError(printable(f"{label}: {cause}")) from None
+    return model
+
+
+def _read(source: str | os.PathLike[str] | bytes) -> bytes:
+    try:
+        content = source if isinstance(source, bytes) else Path(source).read_bytes()
+    except OSError as error:
+        raise _Unusable(f"cannot be read: {error.strerror}") from None
+    _check_not_placeholder(content, "it")
+    return content
+
+
+def _parse(content: bytes) -> onnx.ModelProto:
+    try:
+        return onnx.ModelProto.FromString(without_weights(content))
+    except DecodeError as error:
+        cause = _TOO_DEEP if "MaxDepth" in str(error) else "it is truncated or not an ONNX model"
+        raise _Unusable(cause) from None
+
+
+def _check_not_placeholder(content: bytes, subject: str) -> None:
+    if not content:
+        raise _Unusable(f"{subject} is empty")
+    if content.startswith(b"version https://git-lfs"):
+        raise _Unusable(f"{subject} is a Git LFS pointer; fetch the real file with `git lfs pull`")
+
+
+def _deserialize(proto: onnx.ModelProto) -> ir.Model:
+    if not (proto.HasField("graph") and proto.opset_import):
+        raise _Unusable("it is truncated or not an ONNX model: it has no graph or no opset")
+    _check_nesting(proto)
+    if proto.graph.sparse_initializer:
+        proto = _with_dense_initializers(proto)
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise _Unusable(f"it is not valid ONNX: {cause}") from None
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    return model
+
+
+def _check_nesting(proto: onnx.ModelProto) -> None:
+    bodies = [proto.graph, *proto.functions]
+    for _ in range(MAX_NESTING + 1):
+        attributes = (each for body in bodies for node in body.node for each in node.attribute)
+        bodies = [graph for each in attributes for graph in (each.g, *each.graphs) if graph.node]
+    if bodies:
+        raise _Unusable(_TOO_DEEP)
+
+
+def _with_dense_initializers(source: onnx.ModelProto) -> onnx.ModelProto:
+    """ONNX Runtime expands sparse initializers too, and onnx-ir would drop them."""
+    proto = copy.deepcopy(source)
+    for sparse in proto.graph.sparse_initializer:
+        try:
+            if sparse.values.external_data or sparse.indices.external_data:
+                raise ValueError("its data is external")
+            values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+            dense = np.zeros(tuple(sparse.dims), values.dtype)
+            if dense.nbytes > _MAX_DENSE_BYTES:
+                raise ValueError(f"it would take {dense.nbytes} bytes")
+            dense.put(
+                indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape),
+                values,
+            )
+        except (ValueError, TypeError, IndexError, MemoryError) as error:
+            raise _Unusable(
+                f"cannot expand the sparse tensor '{sparse.values.name}': {error}"
+            ) from None
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
+    proto.graph.ClearField("sparse_initializer")
+    return proto
+
+
+def _sort(model: ir.Model) -> None:
+    for graph in model.graphs():
+        for value in (*graph.outputs, *(value for node in graph for value in node.inputs)):
+            if value and not (value.producer() or value.is_graph_input() or value.is_initializer()):
+                raise _Unusable(f"it is not valid ONNX: nothing defines the value '{value.name}'")
+    try:
+        model.graph.sort()
+    except ValueError:
+        raise _Unusable("it is not valid ONNX: its graph has a cycle") from None
+
+
+class _DataFolder:
+    """The external data files beside a model, and the weights in its own file."""
+
+    def __init__(self, model_path: Path | None, content: bytes) -> None:
+        self._model_path = model_path
+        self._content = content
+        self.files: dict[Path, mmap.mmap] = {}
+
+    def read(self, tensor: ir.ExternalTensor) -> memoryview:
+        subject = f"its external data file '{tensor.location}'"
+        try:
+            content = self._map(os.fspath(tensor.location), subject)
+        except OSError as error:
+            raise _Unusable(f"{subject} cannot be read: {error.strerror}") from None
+        if tensor.length and tensor.length != tensor.nbytes:
+            raise ValueError(f"its shape needs {tensor.nbytes} bytes, not {tensor.length}")
+        start = tensor.offset or 0
+        if not 0 <= start <= len(content) - tensor.nbytes:
+            raise _Unusable(f"{subject} is too short to hold the tensor '{tensor.name}'")
+        return memoryview(content)[start : start + tensor.nbytes]
+
+    def _map(self, location: str, subject: str) -> mmap.mmap | bytes:
+        if location == INLINE:
+            return self._content
+        if self._model_path is None:
+            raise _Unusable(f"{subject} was not loaded; pass the model's path instead")
+        path = Path(os.path.realpath(self._model_path.parent / location))
+        if path not in self.files:
+            # Download caches link both the model and its data into one folder of blobs.
+            folders = (self._model_path.parent.resolve(), self._model_path.resolve().parent)
+            if not any(path.is_relative_to(folder) for folder in folders):
+                raise _Unusable(f"{subject} lies outside the model's folder")
+            if not path.is_file():
+                raise _Unusable(f"{subject} is missing")
+            with path.open("rb") as file:
+                _check_not_placeholder(file.read(64), subject)
+                self.files[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return self.files[path]
+
+
+def _load_tensors(model: ir.Model, folder: _DataFolder) -> None:
+    """Back every tensor by an array, which frees the proto and finds damaged data early."""
+    bodies = [function.graph for function in model.functions.values()]
+    for graph in (g for top in (model.graph, *bodies) for g in (top, *top.subgraphs())):
+        for value in values_in(graph):
+            if value.const_value is not None:
+                value.const_value = _load_tensor(value.const_value, folder)
+        for node in graph:
+            for name, attribute in list(node.attributes.items()):
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    tensor = _load_tensor(attribute.as_tensor(), folder)
+                    node.attributes[name] = ir.AttrTensor(name, tensor)
+    model.meta[DATA_FILES] = set(folder.files)
+
+
+def _load_tensor(tensor: ir.TensorProtocol, folder: _DataFolder) -> ir.TensorProtocol:
+    try:
+        if isinstance(tensor, ir.ExternalTensor):
+            array = _decode(folder.read(tensor) if tensor.size else memoryview(b""), tensor)
+        elif isinstance(tensor, ir.serde.TensorProtoTensor):
+            if tensor.size and not _has_data(tensor.raw):
+                raise ValueError("it has no data")
+            array = tensor.numpy()
+        else:
+            return tensor
+        return ir.Tensor(array, tensor.dtype, name=tensor.name, doc_string=tensor.doc_string)
+    except (ValueError, TypeError, AssertionError) as error:
+        raise _Unusable(f"the tensor '{tensor.name}' is damaged: {error}") from None
+
+
+def _has_data(tensor: onnx.TensorProto) -> bool:
+    typed = ("float_data", "int32_data", "int64_data", "uint64_data", "double_data")
+    return tensor.HasField("raw_data") or any(getattr(tensor, field) for field in typed)
+
+
+def _decode(content: memoryview, tensor: ir.ExternalTensor) -> np.ndarray:
+    dims = tensor.shape.numpy()
+    if tensor.dtype.bitwidth >= 8:
+        return np.frombuffer(content, tensor.dtype.numpy()).reshape(dims)
+    packed = onnx.TensorProto(dims=dims, data_type=tensor.dtype.value, raw_data=bytes(content))
+    return ir.serde.TensorProtoTensor(packed).numpy()

@@ -1,0 +1,1 @@
+"""Choosing the groups that become custom nodes, and the layouts between them."""

@@ -1,0 +1,93 @@
+"""Store constants in the order in which the kernels read them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+import onnx_ir as ir
+
+from ...ops.node_format import View, seen_through
+from ..graph.values import constant_of
+from ..graph.views import (
+    Layout,
+    channels_last,
+    compose,
+    follow,
+    identity,
+    inverse,
+    is_identity,
+    moves_data,
+)
+from ..nodes.description import Fusion, Fusions
+
+_IMAGE_CHANNELS = 4
+"""So few channels come as planes, and the weight is best stored like them."""
+
+
+_SLAB = 64
+_LINE_BYTES = 64
+
+
+def repack_constants(fusions: Fusions) -> None:
+    """A constant is repacked in place, for its first reader, and others see it through a view.
+
+    None is ever copied, so one that a standard node also reads stays as it is.
+    """
+    readers: dict[ir.Value, list[tuple[ir.Node, int]]] = defaultdict(list)
+    for node in fusions:
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.is_initializer():
+                readers[value].append((node, index))
+    for value, uses in readers.items():
+        array = constant_of(value)
+        if array is None or array.ndim < 2:
+            continue
+        if len(uses) < len(value.uses()) or value.is_graph_output():
+            continue
+        node, index = uses[0]
+        layout = _best_layout(node, fusions[node], index, array.shape)
+        if is_identity(layout):
+            continue
+        packed = _transposed(array, inverse(layout))
+        value.const_value = ir.tensor(packed, name=value.name)
+        value.shape = ir.Shape(packed.shape)
+        for node, index in uses:
+            views = fusions[node].input_views
+            views[index] = compose(views[index] or identity(array.ndim), layout)
+
+
+def _transposed(array: np.ndarray, perm: Layout) -> np.ndarray:
+    """A matrix goes a few rows at a time, padded so that a column spreads over the CPU's cache."""
+    if array.ndim != 2 or len(array) < _SLAB:
+        return np.ascontiguousarray(array.transpose(perm))
+    rows, columns = array.shape
+    result = np.empty((columns, rows), array.dtype)
+    padded = np.empty((_SLAB, columns + _LINE_BYTES // array.itemsize), array.dtype)
+    for start in range(0, rows, _SLAB):
+        slab = padded[: rows - start, :columns]
+        slab[...] = array[start : start + _SLAB]
+        result[:, start : start + _SLAB] = slab.T
+    return result
+
+
+def _best_layout(node: ir.Node, fusion: Fusion, index: int, shape: tuple[int, ...]) -> Layout:
+    rank = len(shape)
+    view = fusion.input_views[index] or identity(rank)
+    first_axis_last: View = (rank - 1, *range(rank - 1))
+    match node.op_type, index:
+        case "FusedConv", 1:
+            channels = seen_through(view, shape, 1)[1]
+            if "group" not in fusion.attributes and channels <= _IMAGE_CHANNELS:
+                return identity(rank)
+            is_depthwise = "group" in fusion.attributes and channels == 1
+            return follow(view, first_axis_last if is_depthwise else channels_last(rank))
+        case "FusedConvTranspose", 1:
+            return follow(view, first_axis_last)
+        case "FusedMatMul", 1 if rank == 2:
+            return follow(view, first_axis_last)
+        case ("FusedMatMul", 0 | 1) | ("FusedAttention", _):
+            return identity(rank)
+    frame = fusion.output_view or identity(len(view))
+    layout = follow(view, frame) if len(view) <= len(frame) else identity(rank)
+    return layout if moves_data(layout, shape) else identity(rank)

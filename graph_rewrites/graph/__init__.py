@@ -1,0 +1,1 @@
+"""What every pass asks of a graph: values, sizes and views."""

@@ -1,0 +1,52 @@
+"""The one description of a custom node, from which both its config and its body are written."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from ...ops.node_format import View
+
+OLDEST_OPSET = 9
+"""In older ones nothing is fused."""
+
+
+Source: TypeAlias = str | np.ndarray | None
+"""What a standard node reads: a program's name for a value, a constant, or an omitted input."""
+
+
+def stored_name(index: int) -> str:
+    """Names a node input as it is stored, where `input<k>` names it seen through its view."""
+    return f"stored{index}"
+
+
+@dataclass(frozen=True)
+class Operand:
+    value: ir.Value
+    view: View | None = None
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A standard node of the body. Its result hides any earlier value of the same name."""
+
+    result: str
+    op_type: str
+    args: tuple[Source, ...]
+    attributes: tuple[ir.Attr, ...] = ()
+
+
+@dataclass
+class Fusion:
+    """What a custom node computes. Layout changes only its views; None means "as stored"."""
+
+    attributes: dict[str, Any]
+    body: list[Operation]
+    input_views: list[View | None]
+    output_view: View | None = None
+
+
+Fusions: TypeAlias = dict[ir.Node, Fusion]

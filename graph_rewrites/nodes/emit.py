@@ -1,0 +1,119 @@
+"""Save each custom node's description twice: as its config, and as a body of standard ONNX."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ...ops.node_format import CONFIG_ATTRIBUTE, DOMAIN, FORMAT_VERSION, Config, View
+from ...ops.program import input_name
+from ..graph.views import inverse, is_identity
+from .description import Fusion, Fusions, Source, stored_name
+from .stand_ins import spell_out
+
+_IR_VERSION_WITH_OVERLOADS = 10
+
+
+def emit(model: ir.Model, fusions: Fusions) -> None:
+    """Nodes that compute the same thing share one overload of their function."""
+    model.ir_version = max(model.ir_version, _IR_VERSION_WITH_OVERLOADS)
+    model.opset_imports.setdefault(DOMAIN, FORMAT_VERSION)
+    taken = {overload for domain, _, overload in model.functions if domain == DOMAIN}
+    fresh = (name for n in itertools.count() if (name := f"body{n}") not in taken)
+    overloads: dict[Hashable, str] = {}
+    for node, fusion in fusions.items():
+        config = _config(fusion).to_json()
+        node.attributes[CONFIG_ATTRIBUTE] = ir.AttrString(CONFIG_ATTRIBUTE, config)
+        key = node.op_type, config, _fingerprint(fusion)
+        if key not in overloads:
+            overloads[key] = next(fresh)
+            function = ir.Function(
+                DOMAIN,
+                node.op_type,
+                overloads[key],
+                graph=_Body(model.opset_imports[""]).write(fusion),
+                attributes=[ir.Attr(CONFIG_ATTRIBUTE, ir.AttributeType.STRING, None)],
+            )
+            model.functions[function.identifier()] = function
+        node.overload = overloads[key]
+
+
+def _config(fusion: Fusion) -> Config:
+    def given(views: Sequence[View | None]) -> dict[int, View]:
+        return {i: v for i, v in enumerate(views) if v is not None and not is_identity(v)}
+
+    return Config(fusion.attributes, given(fusion.input_views), given([fusion.output_view]))
+
+
+def _fingerprint(fusion: Fusion) -> Hashable:
+    """What a body holds that its config does not, such as the types of its constants."""
+    return tuple(
+        (
+            operation.op_type,
+            *((a.dtype, a.tobytes()) if isinstance(a, np.ndarray) else a for a in operation.args),
+            *((attribute.name, repr(attribute.value)) for attribute in operation.attributes),
+        )
+        for operation in fusion.body
+    )
+
+
+class _Body:
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self.nodes: list[ir.Node] = []
+        self.values: dict[str, ir.Value] = {}
+        self.unseen: dict[str, tuple[ir.Value, View]] = {}
+
+    def write(self, fusion: Fusion) -> ir.Graph:
+        inputs = [ir.Value(name=stored_name(i)) for i in range(len(fusion.input_views))]
+        for index, (value, view) in enumerate(zip(inputs, fusion.input_views, strict=True)):
+            self.values[stored_name(index)] = value
+            self.unseen[input_name(index)] = value, view or ()
+        for operation in spell_out(fusion.body, self.opset):
+            args = [self.read(arg) for arg in operation.args]
+            result = self.add(operation.op_type, args, operation.attributes)
+            self.values[operation.result] = result
+        result = self.store(result, fusion.output_view or ())
+        return ir.Graph(inputs, [result], nodes=self.nodes, opset_imports={"": self.opset})
+
+    def add(
+        self, op_type: str, inputs: Sequence[ir.Value | None], attributes: Sequence[ir.Attr] = ()
+    ) -> ir.Value:
+        result = ir.Value(name=f"{op_type.lower()}{len(self.nodes)}")
+        self.nodes.append(
+            ir.Node("", op_type, inputs, attributes, outputs=[result], name=result.name)
+        )
+        return result
+
+    def read(self, source: Source) -> ir.Value | None:
+        if source is None:
+            return None
+        if isinstance(source, np.ndarray):
+            return self.add("Constant", [], [ir.AttrTensor("value", ir.tensor(source))])
+        if source not in self.values:
+            self.values[source] = self.see(*self.unseen[source])
+        return self.values[source]
+
+    def see(self, value: ir.Value, view: View) -> ir.Value:
+        value = self.transpose(value, [axis for axis in view if axis is not None])
+        return self.on_unit_axes("Unsqueeze", value, view)
+
+    def store(self, value: ir.Value, view: View) -> ir.Value:
+        value = self.on_unit_axes("Squeeze", value, view)
+        return self.transpose(value, inverse([axis for axis in view if axis is not None]))
+
+    def transpose(self, value: ir.Value, perm: Sequence[int]) -> ir.Value:
+        if is_identity(tuple(perm)):
+            return value
+        return self.add("Transpose", [value], [ir.AttrInt64s("perm", perm)])
+
+    def on_unit_axes(self, op_type: str, value: ir.Value, view: View) -> ir.Value:
+        axes = [index for index, axis in enumerate(view) if axis is None]
+        if not axes:
+            return value
+        if self.opset < 13:
+            return self.add(op_type, [value], [ir.AttrInt64s("axes", axes)])
+        return self.add(op_type, [value, self.read(np.array(axes, np.int64))])

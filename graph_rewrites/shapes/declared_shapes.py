@@ -1,0 +1,87 @@
+"""Keep the shapes that a file declares away from the passes, and give them back at the end.
+
+ONNX Runtime checks only the rank and the static dims of graph inputs. Any other declared shape may
+be stale, and two input dims with the same name may differ.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from ...ops.node_format import DOMAIN
+from ..graph.dims import dims_of, symbol
+from ..graph.values import values_in
+from ..report import Report
+from .inference import schema_of
+
+_KEY = "declared_shapes"
+
+
+class _Declared(NamedTuple):
+    nodes: list[ir.Node]
+    shapes: dict[str | None, ir.Shape | None]
+    kept: set[str | None]
+    """The values whose layout no pass changes, and whose shape we cannot or may not choose."""
+
+
+def set_declared_shapes_aside(model: ir.Model, report: Report) -> None:
+    """Give each dynamic input dim a name of its own, and each constant its true shape."""
+    graph = model.graph
+    foreign = [value for node in graph if schema_of(node) is None for value in node.outputs]
+    model.meta[_KEY] = _Declared(
+        nodes=list(graph),
+        shapes={value.name: value.shape for value in values_in(graph)},
+        kept={value.name for value in (*graph.inputs, *graph.outputs, *foreign)},
+    )
+
+    names: set[str] = set()
+    for value in graph.inputs:
+        if (declared := dims_of(value)) is None:
+            continue
+        dims = list(declared)
+        for axis, dim in enumerate(declared):
+            if isinstance(dim, str) and dim.isidentifier() and dim not in names:
+                names.add(dim)
+            elif isinstance(dim, str) or dim < 0:
+                dims[axis] = symbol(value.name, axis)
+        value.shape = ir.Shape(dims)
+    for value in graph.initializers.values():
+        if value.const_value is not None and not value.is_graph_input():
+            value.type = ir.TensorType(value.const_value.dtype)
+            value.shape = ir.Shape(value.const_value.shape.numpy())
+
+
+def declared_names(model: ir.Model) -> dict[str, str]:
+    """What the file calls each dynamic dim of an input. Dims that should be equal share a name."""
+    shapes = model.meta[_KEY].shapes
+    return {
+        dim: declared.value
+        for value in model.graph.inputs
+        for dim, declared in zip(dims_of(value) or (), shapes.get(value.name) or (), strict=False)
+        if isinstance(dim, str) and isinstance(declared, ir.SymbolicDim) and declared.value
+    }
+
+
+def restore_declared_shapes(model: ir.Model, report: Report) -> None:
+    """Inputs, outputs and the results of unknown ops look as they did, unless that was wrong.
+
+    So does every value of a model that was already rewritten and has kept all its nodes.
+    """
+    nodes, shapes, kept = model.meta.pop(_KEY)
+    is_settled = nodes == list(model.graph) and any(node.domain == DOMAIN for node in nodes)
+    for value in values_in(model.graph):
+        shape = shapes.get(value.name) if is_settled or value.name in kept else None
+        if shape is not None and not _contradicts(shape, value.shape):
+            value.shape = shape
+
+
+def _contradicts(declared: ir.Shape, derived: ir.Shape | None) -> bool:
+    return derived is not None and (
+        len(declared) != len(derived)
+        or any(
+            isinstance(left, int) and isinstance(right, int) and 0 <= left != right
+            for left, right in zip(declared, derived, strict=True)
+        )
+    )

@@ -1,0 +1,68 @@
+"""Which values ONNX Runtime keeps on the host, because they are sizes or come from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ..graph.dims import rank_of
+from ..graph.values import given_inputs, standard_op
+
+_FIRST_SIZE_INPUT = {
+    **dict.fromkeys(("ConstantOfShape", "Range"), 0),
+    **dict.fromkeys(("Expand", "Pad", "Reshape", "Resize", "Slice", "Split"), 1),
+    **dict.fromkeys(("Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"), 1),
+}
+"""From this position on, an op's inputs are read on the host."""
+
+
+_SMALL_CONSTANT = 100
+"""The most elements in a constant that does not hold its reader on the device."""
+
+
+def host_values(graph: ir.Graph) -> set[ir.Value]:
+    """The values that ONNX Runtime keeps on the host because they come from a Shape."""
+    on_host: set[ir.Value] = set()
+    for node in graph:
+        op, inputs = standard_op(node), given_inputs(node)
+        is_held = op == "Expand" and not all(map(_is_movable, inputs[1:]))  # By a computed size.
+        follows = _reads(node, on_host) and all(v in on_host or _is_movable(v) for v in inputs)
+        if (follows and not is_held) or op in ("SequenceLength", "Shape", "Size"):
+            on_host.update(node.outputs)
+    return on_host
+
+
+def size_readers(graph: ir.Graph) -> Iterator[ir.Node]:
+    """The readers of values on the host.
+
+    ONNX Runtime moves such a reader to the CPU unless another input holds it on the device, and
+    fusing could take that input away.
+    """
+    on_host = host_values(graph)
+    return (node for node in graph if _reads(node, on_host))
+
+
+def size_makers(graph: ir.Graph) -> set[ir.Node]:
+    """Nodes whose scalars and vectors are only used as sizes."""
+    found: set[ir.Node] = set()
+    for node in reversed(graph):
+        uses = [use for value in node.outputs for use in value.uses()]
+        is_small = all(rank_of(v) in (0, 1) and not v.is_graph_output() for v in node.outputs)
+        if is_small and all(reader in found or _is_size(reader, index) for reader, index in uses):
+            found.add(node)
+    return found
+
+
+def _reads(node: ir.Node, values: set[ir.Value]) -> bool:
+    """Whether one of them is the node's data, as opposed to its sizes."""
+    return any(v in values and not _is_size(node, i) for i, v in enumerate(node.inputs))
+
+
+def _is_movable(value: ir.Value) -> bool:
+    is_small = value.const_value is not None and value.const_value.size <= _SMALL_CONSTANT
+    return is_small or value.is_graph_input()
+
+
+def _is_size(reader: ir.Node, index: int) -> bool:
+    return index >= _FIRST_SIZE_INPUT.get(standard_op(reader), len(reader.inputs))

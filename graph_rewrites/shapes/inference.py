@@ -1,0 +1,160 @@
+"""Derive every value's type and shape from the graph's inputs, one node at a time.
+
+Afterwards each dynamic dim has a name, and two dims with the same name are equal in every run.
+Nothing is taken from the shapes that the file declares for intermediate values.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ...ops.node_format import DOMAIN
+from ..graph.dims import dims_of, is_negative, symbol
+from ..graph.values import attribute_key, constant_of, insert_node, nested_nodes
+from .arithmetic import Element, track_elements
+from .equal_dims import EqualDims
+from .rules import SHAPE_RULES
+
+_MAX_INTEGERS, _MAX_SCALES = 1024, 16
+
+
+@functools.cache
+def _find_schema(domain: str, op_type: str, version: int) -> onnx.defs.OpSchema | None:
+    known = onnx.defs.has(op_type, version, domain)
+    return onnx.defs.get_schema(op_type, version, domain) if known else None
+
+
+def schema_of(node: ir.Node) -> onnx.defs.OpSchema | None:
+    """ONNX's definition of a main-graph node, at the model's opset."""
+    assert node.graph is not None
+    return _find_schema(node.domain, node.op_type, node.graph.opset_imports.get(node.domain, 0))
+
+
+def infer_node(node: ir.Node) -> None:
+    """Set the types and shapes of a node's outputs from those of its inputs."""
+    assert node.graph is not None
+    types, equal = _output_types(node), EqualDims.of(node.graph)
+    rule = SHAPE_RULES.get(node.op_type) if types and node.domain == "" else None
+    for index, output in enumerate(node.outputs):
+        shape = None
+        if (proto := types.get(index)) is not None:
+            output.type = ir.serde.deserialize_type_proto_for_type(proto) or output.type
+            shape = _shape_in(proto)
+        elif node.domain == DOMAIN and output.shape is not None:
+            # Nothing else describes these ops. Editing a model's sizes leaves their ranks right.
+            shape = [None] * len(output.shape)
+        _set_shape(output, rule(node, shape) if rule else shape, equal)
+    if types:
+        track_elements(node)
+        equal.learn_from(node)
+
+
+def insert_inferred(
+    before: ir.Node, op_type: str, inputs: Sequence[ir.Value], **attributes: Any
+) -> ir.Value:
+    """Add a standard node to the main graph and return its output, with its type and shape."""
+    output = insert_node(before, op_type, inputs, op_type.lower(), **attributes)
+    node = output.producer()
+    assert node is not None
+    infer_node(node)
+    return output
+
+
+def _set_shape(value: ir.Value, shape: Sequence[Element] | None, equal: EqualDims) -> None:
+    if shape is None or not isinstance(value.type, ir.TensorType):
+        value.shape = None
+        return
+    value.shape = ir.Shape(
+        equal.simplest(symbol(value.name, axis) if dim is None or is_negative(dim) else dim)
+        for axis, dim in enumerate(shape)
+    )
+
+
+def _output_types(node: ir.Node) -> dict[int, onnx.TypeProto]:
+    """Layers repeat, so ONNX is asked once about nodes that it could not tell apart."""
+    assert node.graph is not None
+    inputs = tuple(
+        value and (value.dtype, dims_of(value), _data_key(value)) for value in node.inputs
+    )
+    attributes = attribute_key(node)
+    if attributes is None or any(each and each[1] is None for each in inputs):
+        return _ask_onnx(node)
+    outputs = tuple(bool(value.name) for value in node.outputs)
+    key = node.domain, node.op_type, attributes, inputs, outputs
+    answers = node.graph.meta.setdefault("output_types", {})
+    if key not in answers:
+        answers[key] = _ask_onnx(node)
+    return answers[key]
+
+
+def _data_of(value: ir.Value) -> np.ndarray | None:
+    """Inference reads axes, pads, splits and scales, never weights."""
+    tensor = value.const_value
+    if tensor is None or len(tensor.shape) > 1:
+        return None
+    most = _MAX_INTEGERS if tensor.dtype.is_integer() else _MAX_SCALES
+    return constant_of(value) if tensor.size <= most else None
+
+
+def _data_key(value: ir.Value) -> Hashable:
+    return None if (array := _data_of(value)) is None else tuple(array.ravel().tolist())
+
+
+def _ask_onnx(node: ir.Node) -> dict[int, onnx.TypeProto]:
+    """The output types by position; none if ONNX does not know the op or rejects the node."""
+    assert node.graph is not None
+    schema = schema_of(node)
+    if schema is None or any(value and value.type is None for value in node.inputs):
+        return {}
+    captured = [v for n in nested_nodes(node) for v in n.inputs if v and v.graph is node.graph]
+    inputs = {value.name or "": value for value in (*node.inputs, *captured) if value}
+    data = {
+        name: onnx.numpy_helper.from_array(array)
+        for name, value in inputs.items()
+        if (array := _data_of(value)) is not None
+    }
+    proto = ir.serde.serialize_node(node)
+    _clear_declared_shapes(proto)
+    try:
+        types = onnx.shape_inference.infer_node_outputs(
+            schema,
+            proto,
+            {name: _type_of(value) for name, value in inputs.items()},
+            data,
+            opset_imports=[
+                onnx.helper.make_opsetid(*it) for it in node.graph.opset_imports.items()
+            ],
+        )
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return {}
+    return {index: types[name] for index, name in enumerate(proto.output) if name in types}
+
+
+def _clear_declared_shapes(node: onnx.NodeProto) -> None:
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        for info in (*graph.input, *graph.value_info, *graph.output):
+            if info.type.HasField("tensor_type"):
+                info.type.tensor_type.ClearField("shape")
+        for inner in graph.node:
+            _clear_declared_shapes(inner)
+
+
+def _type_of(value: ir.Value) -> onnx.TypeProto:
+    if (dims := dims_of(value)) is not None and value.dtype is not None:
+        return onnx.helper.make_tensor_type_proto(value.dtype, dims)
+    return onnx.TypeProto() if value.type is None else ir.serde.serialize_type(value.type)
+
+
+def _shape_in(proto: onnx.TypeProto) -> list[Element] | None:
+    if not proto.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None
+        for dim in proto.tensor_type.shape.dim
+    ]

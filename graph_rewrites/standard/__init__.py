@@ -1,0 +1,1 @@
+"""Passes from standard nodes to fewer or cheaper standard nodes."""

@@ -1,0 +1,76 @@
+"""Finds the standard nodes that a CUDA graph cannot replay.
+
+A replay repeats the GPU's work of one run, and none of the host's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ...ops.node_format import DOMAIN
+from ..graph.values import constant_of, input_of, is_op
+from ..report import Report, printable
+
+_RANDOM = "would give the same random numbers in every replay"
+_NEVER = {
+    op_type: reason
+    for op_types, reason in {
+        "If Loop Scan SequenceMap": "decides on the host what runs next",
+        "Compress NonMaxSuppression NonZero Unique": "has a shape that depends on the data",
+        "Bernoulli Multinomial RandomNormal RandomNormalLike": _RANDOM,
+        "RandomUniform RandomUniformLike": _RANDOM,
+    }.items()
+    for op_type in op_types.split()
+}
+
+# The inputs from this index on are read on the host.
+_FIRST_ON_HOST = {
+    op_type: index
+    for op_types, index in {
+        "ConstantOfShape Range": 0,
+        "CumSum Dropout Expand OneHot Pad Reshape Resize Slice Split Squeeze": 1,
+        "Tile TopK Trilu Unsqueeze Upsample": 1,
+        "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean": 1,
+        "ReduceMin ReduceProd ReduceSum ReduceSumSquare": 1,
+    }.items()
+    for op_type in op_types.split()
+}
+
+_GATHER_ND_MENDED = (1, 32)
+
+
+def capture_obstacle(model: ir.Model, ort_version: tuple[int, ...] = ()) -> str | None:
+    """Why a replay would be wrong on this version of ONNX Runtime or, by default, on any."""
+    bodies = [function.graph for function in model.functions.values() if function.domain != DOMAIN]
+    found = (text for graph in (model.graph, *bodies) for text in _obstacles(graph, ort_version))
+    return next(map(printable, found), None)
+
+
+def note_capture_obstacle(model: ir.Model, report: Report) -> None:
+    if obstacle := capture_obstacle(model):
+        report.notes.append(f"Do not run this model as a CUDA graph: {obstacle}.")
+
+
+def _obstacles(graph: ir.Graph, ort_version: tuple[int, ...]) -> Iterator[str]:
+    varying = {value for value in graph.inputs if not value.is_initializer()}
+    for node in graph:
+        if node.domain == "" and (reason := _reason(node, varying, ort_version)):
+            yield f"the {node.op_type} node that makes '{node.outputs[0].name}' {reason}"
+        if not is_op(node, "Shape", "Size") and not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+
+
+def _reason(node: ir.Node, varying: set[ir.Value], ort_version: tuple[int, ...]) -> str | None:
+    """`varying` holds the values that can differ between two runs with the same shapes."""
+    if node.op_type == "GatherND" and ort_version < _GATHER_ND_MENDED:
+        return "would read freed host memory in ONNX Runtime before 1.32"
+    if node.op_type == "Dropout" and (training := input_of(node, 2)):
+        mode = constant_of(training)
+        if mode is None or mode.any():
+            return _RANDOM
+    for value in node.inputs[_FIRST_ON_HOST.get(node.op_type, len(node.inputs)) :]:
+        if value and value in varying:
+            return f"reads '{value.name}' on the host, and that depends on the inputs' values"
+    return _NEVER.get(node.op_type)

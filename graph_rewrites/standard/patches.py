@@ -1,0 +1,93 @@
+"""Let the convolution that embeds an image's patches write them as tokens, positions included.
+
+Exporters flatten its result, transpose that, prepend a class token and add the positions. The
+Transpose and the Add each take a pass over memory, unless they come before the Reshape.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.dims import dims_of, product, static
+from ..graph.values import (
+    RESHAPES,
+    add_constant,
+    attribute_of,
+    constant_of,
+    discard_unread,
+    given_inputs,
+    is_op,
+    replace_node,
+    sole_reader,
+    supersede,
+)
+from ..report import Report
+from ..shapes.inference import insert_inferred
+from .reshapes import constant_target
+
+
+def write_patches_as_tokens(model: ir.Model, report: Report) -> None:
+    for node in model.graph:
+        flatten = sole_reader(node.outputs[0]) if is_op(node, "Conv") else None
+        swap = sole_reader(flatten.outputs[0]) if flatten and is_op(flatten, *RESHAPES) else None
+        if swap and is_op(swap, "Transpose") and _reorder(node.outputs[0], swap):
+            report.simplified["patches written as tokens"] += 1
+
+
+def _reorder(grid: ir.Value, swap: ir.Node) -> bool:
+    assert swap.graph is not None
+    dims, tokens = dims_of(grid) or (), dims_of(swap.outputs[0])
+    if len(dims) != 4 or tokens != (dims[0], product(dims[2:]), dims[1]):
+        return False
+    target = constant_target(grid, tokens)
+    if target is None or 0 in target[1:] or list(attribute_of(swap, "perm", ())) != [0, 2, 1]:
+        return False
+
+    result = insert_inferred(swap, "Transpose", [grid], perm=[0, 2, 3, 1])
+    sizes = static((*dims[2:], dims[1]))
+    if sizes and (positions := _take_positions(swap.graph, swap.outputs[0])) is not None:
+        constant = add_constant(swap.graph, "positions", positions.reshape(sizes))
+        result = insert_inferred(swap, "Add", [result, constant])
+    shape = add_constant(swap.graph, "shape", np.array(target, np.int64))
+    supersede(swap, insert_inferred(swap, "Reshape", [result, shape]))
+    return True
+
+
+def _take_positions(graph: ir.Graph, tokens: ir.Value) -> np.ndarray | None:
+    """Remove the Add of a table with a row for each token, and return the rows for these.
+
+    Constant tokens that come before them get their own rows added at once.
+    """
+    reader, prefix = sole_reader(tokens), []
+    if reader and is_op(reader, "Concat") and attribute_of(reader, "axis") in (1, -2):
+        *prefix, last = reader.inputs
+        reader = sole_reader(reader.outputs[0]) if last is tokens else None
+    if reader is None or not is_op(reader, "Add"):
+        return None
+    sequence, other = sorted(given_inputs(reader), key=lambda value: value.is_initializer())
+    table, dims = constant_of(other), dims_of(sequence) or ()
+    holders = [holder for value in prefix if value and (holder := _holder(value))]
+    if table is None or table.shape not in (dims[1:], (1, *dims[1:])) or len(holders) < len(prefix):
+        return None
+
+    rows = table.reshape(table.shape[-2:])
+    for node, index, count in holders:
+        old = node.inputs[index]
+        placed = add_constant(graph, "token", np.asarray(constant_of(old)) + rows[:count])
+        node.replace_input_with(index, placed)
+        discard_unread(old)
+        rows = rows[count:]
+    replace_node(reader, sequence)
+    discard_unread(other)
+    return rows
+
+
+def _holder(tokens: ir.Value) -> tuple[ir.Node, int, int] | None:
+    """The node and the input that hold the constant behind class tokens, and their number."""
+    count = (dims_of(tokens) or (0, ""))[1]
+    if len(tokens.uses()) > 1 or tokens.is_graph_output() or not isinstance(count, int):
+        return None
+    expand = tokens.producer()
+    node, index = (expand, 0) if expand and is_op(expand, "Expand") else next(iter(tokens.uses()))
+    return None if constant_of(node.inputs[index]) is None else (node, index, count)

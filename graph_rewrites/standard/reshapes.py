@@ -1,0 +1,173 @@
+"""Make Reshapes and Transposes few, and their targets constant."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.dims import Dims, dims_of, static
+from ..graph.values import (
+    RESHAPES,
+    add_constant,
+    attribute_of,
+    constant_of,
+    discard_unread,
+    input_of,
+    insert_node,
+    is_op,
+    sole_reader,
+    supersede,
+)
+from ..graph.views import permutation_of
+from ..report import Report
+from ..shapes.arithmetic import listed_elements
+from .no_ops import bypass
+
+
+def constant_target(source: ir.Value, wanted: Dims | None) -> list[int] | None:
+    """A Reshape target that takes `source` to the wanted dims in every run, if there is one."""
+    if wanted is None or 0 in wanted:
+        return None
+    copied = dict(enumerate(dims_of(source) or ()))
+    target = [
+        dim if isinstance(dim, int) else 0 if dim == copied.get(axis) else -1
+        for axis, dim in enumerate(wanted)
+    ]
+    # Next to a dynamic dim, -1 has no solution when that dim is 0.
+    return None if -1 in target and (0 in target or target.count(-1) > 1) else target
+
+
+def make_target_constant(node: ir.Node) -> bool:
+    """Replace a Reshape's computed target by a constant that uses 0 and -1."""
+    if not is_op(node, "Reshape") or len(node.inputs) != 2:
+        return False
+    source, computed = node.inputs
+    if source is None or constant_of(computed) is not None:
+        return False
+    target = constant_target(source, dims_of(node.outputs[0])) or _own_spelling(node, source)
+    if target is not None:
+        replace_by_reshape(node, source, target)
+    return target is not None
+
+
+def _own_spelling(node: ir.Node, source: ir.Value) -> list[int] | None:
+    """A target such as [batch, -1] already has the -1 that `constant_target` may not add."""
+    elements, copied = listed_elements(node.inputs[1]), dict(enumerate(dims_of(source) or ()))
+    if not elements or (attribute_of(node, "allowzero") and 0 in elements):
+        return None
+    target = static(
+        0 if isinstance(size, str) and size == copied.get(axis) else size
+        for axis, size in enumerate(elements)
+    )
+    return None if target is None else list(target)
+
+
+def _insert_reshape(before: ir.Node, source: ir.Value, target: list[int]) -> ir.Value:
+    assert before.graph is not None
+    shape = add_constant(before.graph, "shape", np.array(target, np.int64))
+    return insert_node(before, "Reshape", [source, shape], "reshaped")
+
+
+def replace_by_reshape(node: ir.Node, source: ir.Value, target: list[int]) -> None:
+    supersede(node, _insert_reshape(node, source, target))
+
+
+def merge_reshapes(model: ir.Model, report: Report) -> None:
+    """Merge consecutive Reshapes (in any spelling), and consecutive Transposes."""
+    for node in model.graph:
+        middle = input_of(node, 0)
+        first = middle.producer() if middle else None
+        if middle is None or first is None or (source := input_of(first, 0)) is None:
+            continue
+        is_private = sole_reader(middle) is node
+        if is_op(node, *RESHAPES) and is_op(first, *RESHAPES):
+            merged = is_private and _merge_reshapes(node, source)
+        elif is_op(node, "Transpose") and is_op(first, "Transpose"):
+            merged = _merge_transposes(first, node, source, is_private)
+        else:
+            continue
+        if merged:
+            report.simplified[f"{node.op_type} merged with the one before"] += 1
+            discard_unread(middle)
+
+
+def _merge_reshapes(node: ir.Node, source: ir.Value) -> bool:
+    wanted = dims_of(node.outputs[0])
+    if wanted is not None and wanted == dims_of(source):
+        return bypass(node, source)
+    if (target := constant_target(source, wanted)) is not None:
+        merged = _insert_reshape(node, source, target)
+        node.append(merged.producer() or ())  # The sweep reaches it next, and may merge it again.
+        supersede(node, merged)
+        return True
+    if node.op_type == "Reshape" and attribute_of(node, "allowzero"):
+        node.replace_input_with(0, source)  # Its target does not refer to the dims in between.
+        return True
+    return False
+
+
+def _merge_transposes(first: ir.Node, second: ir.Node, source: ir.Value, is_private: bool) -> bool:
+    inner, outer = permutation_of(first), permutation_of(second)
+    if inner is None or outer is None or len(inner) != len(outer):
+        return False
+    perm = [inner[axis] for axis in outer]
+    if perm == sorted(perm):
+        return bypass(second, source)
+    if is_private:
+        second.replace_input_with(0, source)
+        second.attributes["perm"] = ir.AttrInt64s("perm", perm)
+    return is_private
+
+
+def unflatten_gemms(model: ir.Model, report: Report) -> None:
+    """Reshape([-1, K]) > Gemm > Reshape([..., N]) becomes MatMul + Add on the N-d tensor.
+
+    The activation and the residual come after the second Reshape, and now follow the product.
+    """
+    for node in model.graph:
+        if is_op(node, "Gemm") and _unflatten(node):
+            report.simplified["Gemm between Reshapes turned into MatMul"] += 1
+
+
+def _unflatten(gemm: ir.Node) -> bool:
+    rows, weight, bias = gemm.inputs[0], gemm.inputs[1], input_of(gemm, 2)
+    before, after = rows.producer() if rows else None, sole_reader(gemm.outputs[0])
+    if before is None or after is None or weight is None:
+        return False
+    if not (is_op(before, *RESHAPES) and is_op(after, *RESHAPES) and is_plain(gemm)):
+        return False
+    source, wanted, matrix = before.inputs[0], dims_of(after.outputs[0]), static(dims_of(weight))
+    if source is None or not wanted or matrix is None or len(matrix) != 2:
+        return False
+    transposed = attribute_of(gemm, "transB")
+    depth, columns = matrix[::-1] if transposed else matrix
+    if len(wanted) < 3 or wanted[-1] != columns or (bias and dims_of(bias) != (columns,)):
+        return False
+
+    have, flat = dims_of(source), dims_of(rows)
+    if not (have and flat and have[:-1] == wanted[:-1] and have[-1] in (depth, flat[-1])):
+        if (target := constant_target(source, (*wanted[:-1], depth))) is not None:
+            source = _insert_reshape(after, source, target)
+        elif depth == columns and (shape := _own_target(after)):
+            source = insert_node(after, "Reshape", [source, shape], "reshaped")
+        else:
+            return False
+    if transposed:
+        weight = insert_node(after, "Transpose", [weight], f"{weight.name}_transposed", perm=[1, 0])
+    result = insert_node(after, "MatMul", [source, weight], f"{gemm.outputs[0].name}_product")
+    if bias:
+        result = insert_node(after, "Add", [result, bias], "biased")
+    supersede(after, result)
+    return True
+
+
+def _own_target(node: ir.Node) -> ir.Value | None:
+    """A Reshape's target, if it would give any other source of that size the same shape."""
+    target = input_of(node, 1) if is_op(node, "Reshape") else None
+    elements = listed_elements(target)
+    return target if elements and not {0, None} & set(elements) else None
+
+
+def is_plain(gemm: ir.Node) -> bool:
+    defaults = {"alpha": 1, "beta": 1, "transA": 0}
+    return all(attribute_of(gemm, name, value) == value for name, value in defaults.items())

@@ -1,0 +1,72 @@
+"""Let Shape nodes read tensors that exist anyway.
+
+A Shape on an activation is a second reader, which keeps that activation from being fused away. Its
+dims are nearly always constants or dims of a graph input.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.dims import Dim, Dims, dims_of
+from ..graph.values import RESHAPES, WEIGHTED, add_constant, insert_node, is_op, replace_node
+from ..report import Report
+from ..shapes.arithmetic import shape_window
+
+
+def move_shape_readers(model: ir.Model, report: Report) -> None:
+    """Rebuild each Shape of an intermediate from the first stored tensors with its dims."""
+    origins = _Origins(model.graph)
+    for node in model.graph:
+        for value in node.inputs if is_op(node, *WEIGHTED) else ():
+            origins.offer(value)
+        if is_op(node, *RESHAPES) and node.inputs[0] and node.inputs[0].is_graph_input():
+            origins.offer(node.outputs[0])
+        if not is_op(node, "Shape") or (source := node.inputs[0]) is None:
+            continue
+        dims = (dims_of(source) or ())[shape_window(node)]
+        if _is_computed_on_device(source) and dims and origins.can_replace(source, dims):
+            replace_node(node, origins.assemble(dims, node))
+            report.simplified["Shape moved to an earlier tensor"] += 1
+
+
+def _is_computed_on_device(value: ir.Value) -> bool:
+    """An activation, or a grid of indices that may be needed for nothing but its shape."""
+    is_float = value.dtype is not None and value.dtype.is_floating_point()
+    return value.producer() is not None and (is_float or len(dims_of(value) or ()) > 1)
+
+
+class _Origins:
+    """For each dynamic dim, the first tensor that has it and that fusion cannot remove."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._graph = graph
+        self._axes: dict[Dim, tuple[ir.Value, int]] = {}
+        self._built: dict[Dim, ir.Value] = {}
+        for value in graph.inputs:
+            self.offer(value)
+
+    def offer(self, value: ir.Value | None) -> None:
+        for axis, dim in enumerate(dims_of(value) or ()):
+            if value is not None and isinstance(dim, str):
+                self._axes.setdefault(dim, (value, axis))
+
+    def can_replace(self, source: ir.Value, dims: Dims) -> bool:
+        dynamic = [dim for dim in dims if isinstance(dim, str)]
+        return all(dim in self._axes and self._axes[dim][0] is not source for dim in dynamic)
+
+    def assemble(self, dims: Dims, before: ir.Node) -> ir.Value:
+        """A new value that holds these dims."""
+        parts = [self._part(dim, before) for dim in dims]
+        return insert_node(before, "Concat", parts, "shape", axis=0)
+
+    def _part(self, dim: Dim, before: ir.Node) -> ir.Value:
+        if isinstance(dim, int):
+            return add_constant(self._graph, "size", np.array([dim], np.int64))
+        if dim not in self._built:
+            value, axis = self._axes[dim]
+            shape = insert_node(before, "Shape", [value], f"{value.name}_shape")
+            index = add_constant(self._graph, "axis", np.array([axis], np.int64))
+            self._built[dim] = insert_node(before, "Gather", [shape, index], "size")
+        return self._built[dim]

@@ -1,0 +1,137 @@
+"""One sweep that infers shapes and simplifies, since each step of one enables the other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.values import (
+    HALVES,
+    RESHAPES,
+    add_constant,
+    attribute_of,
+    constant_of,
+    discard_unread,
+    input_of,
+    is_op,
+    remove_node,
+    replace_with_constants,
+    unique_name,
+)
+from ..report import Report
+from ..shapes.equal_dims import EqualDims
+from ..shapes.inference import infer_node
+from .constant_folding import ConstantFolder
+from .no_ops import remove_no_op
+from .repeats import RepeatRemover
+from .reshapes import make_target_constant
+from .strided_gathers import remove_strided_copy
+
+_MAX_SWEEPS = 4
+
+
+def simplify(model: ir.Model, report: Report) -> None:
+    """Visit the main graph in order, and apply to each node the first rule that fits.
+
+    Afterwards its values have the types and shapes that `shape_inference` describes.
+    """
+    equal_dims = EqualDims.of(model.graph)
+    for _ in range(_MAX_SWEEPS):
+        known = len(equal_dims)
+        _sweep(model, report)
+        if len(equal_dims) == known:
+            break
+
+
+def _sweep(model: ir.Model, report: Report) -> None:
+    rules: dict[str, Callable[[ir.Node], bool]] = {
+        "no-op removed": remove_no_op,
+        "strided copy removed": remove_strided_copy,
+        "constant folded": ConstantFolder(model),
+        "Reshape target made constant": make_target_constant,
+        "If on a constant replaced by its branch": _inline_branch,
+        "repeated node removed": RepeatRemover(),
+    }
+    for node in model.graph:
+        if _lift_constant(node):
+            continue
+        _skip_widening(node)
+        _delay_mask_cast(node)
+        _make_bounds_scalar(node)
+        infer_node(node)
+        if applied := next((name for name, rule in rules.items() if rule(node)), None):
+            report.simplified[applied] += 1
+
+
+def _lift_constant(node: ir.Node) -> bool:
+    """A Constant node becomes an initializer."""
+    for name, attribute in node.attributes.items() if is_op(node, "Constant") else ():
+        if name == "value":
+            tensor = attribute.as_tensor()
+        elif name.startswith(("value_float", "value_int")):
+            tensor = ir.tensor(np.array(attribute.value, "float32" if "float" in name else "int64"))
+        else:
+            continue
+        replace_with_constants(node, [tensor])
+        return True
+    return False
+
+
+def _skip_widening(node: ir.Node) -> None:
+    """A half-precision value that is cast to fp32 and back has not changed."""
+    wide = node.inputs[0] if is_op(node, "Cast") else None
+    widening = wide.producer() if wide and wide.dtype == ir.DataType.FLOAT else None
+    narrow = widening.inputs[0] if widening and is_op(widening, "Cast") else None
+    if narrow and narrow.dtype in HALVES and narrow.dtype == attribute_of(node, "to"):
+        node.replace_input_with(0, narrow)
+        discard_unread(wide)
+
+
+def _delay_mask_cast(node: ir.Node) -> None:
+    """Cast an integer mask to bool after it is rearranged, where the Cast can be fused."""
+    mask = input_of(node, 0) if is_op(node, *RESHAPES, "Gather", "GatherND", "Shape") else None
+    cast = mask.producer() if mask and mask.dtype == ir.DataType.BOOL else None
+    source = cast.inputs[0] if cast and is_op(cast, "Cast") else None
+    if node.graph is None or source is None or source.dtype != ir.DataType.INT64:
+        return
+    node.replace_input_with(0, source)
+    discard_unread(mask)
+    if node.op_type != "Shape":
+        moved = node.outputs[0]
+        result = ir.Value(name=moved.name, type=ir.TensorType(ir.DataType.BOOL))
+        moved.replace_all_uses_with(result, replace_graph_outputs=True)
+        moved.name, moved.type = unique_name(node.graph, f"{moved.name}_int64"), source.type
+        later = ir.node("Cast", [moved], {"to": int(ir.DataType.BOOL)}, outputs=[result])
+        node.graph.insert_after(node, later)
+
+
+def _make_bounds_scalar(node: ir.Node) -> None:
+    """A Range may be given vectors of one element at run time, but not as constants."""
+    for index, value in enumerate(node.inputs if is_op(node, "Range") else ()):
+        bound = constant_of(value)
+        if node.graph is not None and bound is not None and bound.shape == (1,):
+            node.replace_input_with(index, add_constant(node.graph, "bound", bound.reshape(())))
+            discard_unread(value)
+
+
+def _inline_branch(node: ir.Node) -> bool:
+    """Exporters write `squeeze` as an If on a dim, which hides the rank of all that follows."""
+    condition = constant_of(node.inputs[0]) if is_op(node, "If") else None
+    if condition is None or condition.size != 1:
+        return False
+    graph, branch = node.graph, attribute_of(node, "then_branch" if condition else "else_branch")
+    assert graph is not None
+    moved, results = list(branch), list(branch.outputs)
+    branch.outputs.clear()
+    branch.remove(moved)
+    for name in list(branch.initializers):
+        graph.register_initializer(branch.initializers.pop(name))
+    for output, result in zip(node.outputs, results, strict=True):
+        copy = ir.Value(name=output.name, type=output.type)
+        output.replace_all_uses_with(copy, replace_graph_outputs=True)
+        moved.append(ir.node("Identity", [result], outputs=[copy]))
+    graph.insert_after(node, moved)  # The sweep reaches them next.
+    remove_node(node)
+    return True

@@ -1,0 +1,52 @@
+"""Bring sizes to the GPU as a kernel's argument, and not as a copy.
+
+ONNX Runtime computes sizes on the host, and puts a Memcpy node before any reader on the GPU, which
+rules out a CUDA graph. Range reads its bounds on the host and writes on the GPU, so
+`Range(n, n + 1, 1)` does the same job without one.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.dims import dims_of
+from ..graph.values import add_constant, is_op
+from ..report import Report
+from ..shapes.host_sizes import host_values
+from ..shapes.inference import insert_inferred
+from ..shapes.rules import BROADCASTING
+
+_RANGE_SINCE = 11
+
+
+def upload_sizes(model: ir.Model, report: Report) -> None:
+    """For single sizes that meet a tensor on the GPU, as in `batches * length + positions`."""
+    graph = model.graph
+    if graph.opset_imports.get("", 0) < _RANGE_SINCE:
+        return
+    on_host = host_values(graph)
+    uploaded: dict[ir.Value, ir.Value] = {}
+    for node in graph:
+        if not is_op(node, *BROADCASTING, "Gather") or node.outputs[0] in on_host:
+            continue
+        for index, value in enumerate(node.inputs):
+            is_single = dims_of(value) in ((), (1,))
+            if value and value in on_host and is_single and value.dtype == ir.DataType.INT64:
+                if value not in uploaded:
+                    uploaded[value] = _upload(value, node, graph)
+                    report.simplified["size passed to the GPU without a copy"] += 1
+                node.replace_input_with(index, uploaded[value])
+
+
+def _upload(size: ir.Value, reader: ir.Node, graph: ir.Graph) -> ir.Value:
+    def scalar(vector: ir.Value) -> ir.Value:
+        no_axes = add_constant(graph, "shape", np.zeros(0, np.int64))
+        return insert_inferred(reader, "Reshape", [vector, no_axes])
+
+    is_vector = bool(dims_of(size))
+    start = scalar(size) if is_vector else size
+    one = add_constant(graph, "one", np.array(1, np.int64))
+    stop = insert_inferred(reader, "Add", [start, one])
+    vector = insert_inferred(reader, "Range", [start, stop, one])
+    return vector if is_vector else scalar(vector)
