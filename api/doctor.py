@@ -65,6 +65,7 @@ def _package(name: str) -> Finding:
     if name == _ORT and (cpu_version := _version_of("onnxruntime")):
         state += f", beside onnxruntime {cpu_version}"
         problem = "the CPU package onnxruntime and this one overwrite each other's files"
+        problem += f", and it does not import ({error})" if error else ""
         return Finding(name, state, f"{problem}. {REPAIR_ONNXRUNTIME}")
     if name == _ORT and (error or CUDA_PROVIDER not in printed):
         problem = f"it does not import ({error})" if error else "it has no CUDA provider"

@@ -48,9 +48,9 @@ def exported(
 
 
 def must_convert(model: ZooModel, exporter: str) -> bool:
-    """Whether fp16 has to come from the fp32 file. TorchScript's masked SDPA mixes the types."""
-    masked_sdpa = bool(model.architecture.text) and model.attention == "sdpa"
-    return bool(model.published) or (masked_sdpa and exporter == "torchscript")
+    """Whether fp16 has to come from the fp32 file. TorchScript's SDPA can mix the types."""
+    has_sdpa = model.architecture.is_transformer and model.attention == "sdpa"
+    return bool(model.published) or (has_sdpa and exporter == "torchscript")
 
 
 def _export(model: ZooModel, precision: str, batch: int | None, exporter: str, path: Path) -> None:
