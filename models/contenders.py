@@ -36,6 +36,9 @@ _ORT_VARIANTS = [
     Contender("ort-graph-transformers", "ort", _GRAPH, form="transformers"),
 ]
 
+TORCH_BEST = TORCH_USUAL, TORCH_LEAN = "torch-compile", "torch-compile-lean"
+"""torch.compile's time is the lower of these."""
+
 CONTENDERS = {
     contender.name: contender
     for contender in (
@@ -45,7 +48,7 @@ CONTENDERS = {
         Contender("untuned", "ours", form=REWRITTEN),
         Contender("ort-default", "ort"),
         *_ORT_VARIANTS,
-        Contender("torch-compile", "torch"),
+        *(Contender(name, "torch") for name in TORCH_BEST),
     )
 }
 
@@ -54,6 +57,7 @@ ORT_BEST = tuple(contender.name for contender in _ORT_VARIANTS)
 
 
 def choose(names: list[str]) -> list[Contender]:
-    """The named contenders, in the table's order. "ort-best" names all of its variants."""
+    """The named contenders, in the table's order. Two names stand for all their variants."""
     wanted = {*names, *(ORT_BEST if "ort-best" in names else ())}
+    wanted.update(TORCH_BEST if TORCH_USUAL in names else ())
     return [contender for name, contender in CONTENDERS.items() if name in wanted]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..graph_rewrites import load_model, rewrite_model
 from .cases import Case
-from .contenders import REWRITTEN, Contender
+from .contenders import REWRITTEN, TORCH_LEAN, Contender
 from .export import exported
 from .precisions import save_beside_weights
 from .zoo import PLAIN, ZooModel, require_extra
@@ -24,7 +24,9 @@ def applies(contender: Contender, case: Case) -> bool:
     if contender.is_for_convolutions and not case.op_types & _CONVOLUTIONS:
         return False
     if contender.runtime == "torch":
-        return module is not None
+        return module is not None and (
+            contender.name != TORCH_LEAN or module.architecture.is_transformer
+        )
     return {
         "optimized": has_attention or bool(case.op_types & _NORMS_AND_GELUS),
         "plain": module is not None and module.architecture.is_transformer,

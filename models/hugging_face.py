@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import nn
 
-from .zoo import PLAIN
+from .zoo import LEAN, PLAIN
 
 
 class Transformer(nn.Module):
@@ -24,7 +24,7 @@ class Transformer(nn.Module):
     def forward(
         self, x: torch.Tensor, mask: torch.Tensor | None = None, types: torch.Tensor | None = None
     ) -> torch.Tensor:
-        if mask is not None and self.model.config._attn_implementation == PLAIN:
+        if mask is not None and self.model.config._attn_implementation in (PLAIN, LEAN):
             mask = self._additive(mask)
         optional = {"attention_mask": mask, "token_type_ids": types}
         given = {name: tensor for name, tensor in optional.items() if tensor is not None}
@@ -32,8 +32,10 @@ class Transformer(nn.Module):
 
     def _additive(self, mask: torch.Tensor) -> torch.Tensor:
         length, dtype = mask.shape[1], self.model.dtype
-        visible = torch.ones(length, length, dtype=dtype)
-        if self.model.can_generate():
+        is_causal = self.model.can_generate()
+        rows = 1 if self.model.config._attn_implementation == LEAN and not is_causal else length
+        visible = torch.ones(rows, length, dtype=dtype, device=mask.device)
+        if is_causal:
             visible = visible.tril()
         return (1 - mask[:, None, None, :].to(dtype) * visible) * torch.finfo(dtype).min
 
@@ -49,6 +51,7 @@ def create(
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     transformers.AttentionInterface.register(PLAIN, _plain_attention)
+    transformers.AttentionInterface.register(LEAN, _lean_attention)
     kind = getattr(transformers, class_name)
     if folder is None:
         model = kind(kind.config_class(**config, attn_implementation=attention), **arguments)
@@ -83,3 +86,15 @@ def _plain_attention(
     if attention_mask is not None:
         scores = scores + attention_mask
     return (scores.softmax(-1) @ value).transpose(1, 2).contiguous(), None
+
+
+def _lean_attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    heads = nn.functional.scaled_dot_product_attention(query, key, value, attention_mask)
+    return heads.transpose(1, 2).contiguous(), None

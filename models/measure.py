@@ -6,7 +6,7 @@ import gc
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,12 @@ import numpy as np
 from .. import ep
 from ..ep import compiler, tuning
 from .cases import Case
-from .contenders import Contender
+from .contenders import TORCH_LEAN, Contender
 from .roofline import measure_ceilings
 from .runners import BoundSession, CompiledModule, Runner
 from .sessions import open_session
 from .turns import Need, clock, holding, in_background
+from .zoo import LEAN
 
 WRONG = 0.1
 """No rounding explains this relative error, so such a contender's time does not count."""
@@ -93,7 +94,9 @@ def _start(contender: Contender, case: Case, model: Path, device: str) -> tuple[
     decoys = case.decoys()
     if contender.runtime == "torch":
         assert case.module
-        module = CompiledModule(case.module, case.precision, device, decoys)
+        attention = LEAN if contender.name == TORCH_LEAN else case.module.attention
+        zoo_model = replace(case.module, attention=attention)
+        module = CompiledModule(zoo_model, case.precision, device, decoys)
         return module, module.first_run_seconds
 
     ours, start = contender.runtime == "ours", clock()

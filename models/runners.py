@@ -11,7 +11,7 @@ import numpy as np
 
 from .feeds import Feeds, element_type
 from .turns import Need, clock, holding
-from .zoo import ZooModel
+from .zoo import LEAN, ZooModel
 
 if TYPE_CHECKING:
     import onnxruntime as ort
@@ -86,12 +86,15 @@ class CompiledModule:
         torch.backends.cudnn.benchmark = True
         if device == "cuda":
             torch.set_float32_matmul_precision("high")  # TF32, as ONNX Runtime uses.
-        module = build(model).to(device, DTYPES[precision]).to(memory_format=torch.channels_last)
+        # Channels-last can slow a patch embedding down, and helps nothing else in a transformer.
+        layout = torch.contiguous_format if model.attention == LEAN else torch.channels_last
+        torch._inductor.config.layout_optimization = layout == torch.channels_last
+        module = build(model).to(device, DTYPES[precision]).to(memory_format=layout)
 
         def placed(array: np.ndarray) -> torch.Tensor:
             tensor = torch.tensor(array, device=device)
             if tensor.is_floating_point():
-                return tensor.to(DTYPES[precision], memory_format=torch.channels_last)
+                return tensor.to(DTYPES[precision], memory_format=layout)
             return tensor
 
         self._inputs = {name: placed(array) for name, array in feeds.items()}

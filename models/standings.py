@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .contenders import ORT_BEST
+from .contenders import ORT_BEST, TORCH_BEST
 from .results import CaseName, Results, Timing
 
 _TITLES = {
@@ -60,7 +60,7 @@ def standings(results: Results) -> list[Standing]:
             return results.fastest(case, contenders)
 
         ours = of("ours-graph"), of("untuned-graph"), of("ours") or of("untuned")
-        return Standing(case, *ours, of(*ORT_BEST), of("ort-default"), of("torch-compile"))
+        return Standing(case, *ours, of(*ORT_BEST), of("ort-default"), of(*TORCH_BEST))
 
     return [standing(case) for case in results.cases()]
 

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 from ..graph_rewrites.report import printable
 from .accuracy import ROUNDOFF, cosine_problem, error_limit
-from .contenders import CONTENDERS, ORT_BEST
+from .contenders import CONTENDERS, ORT_BEST, TORCH_BEST
 from .results import NOT_REACHED, CaseName, Results, Timing
 from .roofline import format_profile
 from .table import format_table, number
@@ -17,13 +17,13 @@ _Columns = dict[str, tuple[tuple[str, ...], ...]]
 
 _RATIOS: _Columns = {
     "ORT best / ours": (ORT_BEST, ("ours-graph",)),
-    "torch.compile / ours": (("torch-compile",), ("ours-graph",)),
+    "torch.compile / ours": (TORCH_BEST, ("ours-graph",)),
     "ORT default / ours, no graph": (("ort-default",), ("ours",)),
     "untuned / ours": (("untuned-graph",), ("ours-graph",)),
 }
 _UNTUNED_RATIOS: _Columns = {
     "ORT best / untuned": (ORT_BEST, ("untuned-graph",)),
-    "torch.compile / untuned": (("torch-compile",), ("untuned-graph",)),
+    "torch.compile / untuned": (TORCH_BEST, ("untuned-graph",)),
     "ORT default / untuned, no graph": (("ort-default",), ("untuned",)),
 }
 

@@ -16,6 +16,8 @@ from .text import Text
 ATTENTIONS = ("sdpa", "eager")
 PLAIN = "plain"
 """Attention with a ready-made additive mask or none, which ONNX Runtime's tools can fuse."""
+LEAN = "lean"
+"""The same masks with PyTorch's SDPA. When it is traced, the library builds full ones instead."""
 
 USUAL_LENGTH = 128
 

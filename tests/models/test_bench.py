@@ -108,7 +108,8 @@ def turns_taken(tmp_path, monkeypatch):
     monkeypatch.setattr("torch._dynamo.lookup_backend", lambda name: compile_eagerly)
     monkeypatch.setattr(turns, "_ask_for", lambda need: events.append(need.name) or ask_for(need))
     # These undo the runner's settings.
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True), inductor.patch(freezing=False):
+    settings = inductor.patch(freezing=False, layout_optimization=True)
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True), settings:
         yield events
 
 
@@ -124,7 +125,7 @@ def test_text_models_meet_fully_fused_baselines(
     plain = FORMS["plain"](case, tmp_path / "plain.onnx")
     ops = Counter(node.op_type for node in onnx.load(plain).graph.node)
     assert (ops[attention], ops["SkipLayerNormalization"], ops["GatherND"]) == (2, 5, 0)
-    for contender in ("ort-graph-plain", "torch-compile"):
+    for contender in ("ort-graph-plain", "torch-compile", "torch-compile-lean"):
         fields = time_on_cpu(contender, case, plain)
         assert fields["error"] < 1e-5
         assert fields["cosine"] > 0.99999
