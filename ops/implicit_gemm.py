@@ -283,7 +283,9 @@ def launch_implicit_gemm(
     if matrix and arithmetic.tf32:  # The copy engine rounds to TF32 for nothing.
         tiles = tuple(tile._replace(streamed=True) for tile in tiles)
     elif matrix:
-        tiles = (*tiles, *(tile._replace(streamed=True) for tile in tiles[:2]))
+        # With the weights streamed, a wide tile leaves the threads only a few pixels to fetch.
+        wide = [Tile(64, 256, 64, 4, 5, early=not product.full_operands)] * (filters >= 256)
+        tiles = (*tiles, *(tile._replace(streamed=True) for tile in (*tiles[:2], *wide)))
     tile = plan.choose(tiles)
     maps = []
     if tile.streamed and matrix:

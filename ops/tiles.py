@@ -28,7 +28,7 @@ _STREAMED_SHAPES = (
     *((128, n, 4) for n in (64, 96, 128)),
     *((128, n, 8) for n in (128, 160, 192, 256)),
 )
-_SPLITS = (1, 2, 3, 4, 6, 9, 12, 16, 24, 32, 48, 64, 128, 256)
+_SPLITS = (1, 2, 3, 4, 5, 6, 9, 12, 16, 24, 32, 48, 64, 128, 256)
 
 
 class _Costs(NamedTuple):
@@ -168,13 +168,14 @@ def _menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
         usual = (m, n, warps) in _USUAL_SHAPES and (k <= line or m < 64)
         usual &= k >= line or product.k % line != 0
         usual &= m * n <= 8192 or product.k > 2 * line
-        early = m * n <= 4096
+        small = m * n <= 4096
+        early = small or not product.full_operands
         tiles = ceil_div(product.m, m) * ceil_div(product.n, n) * product.count
         for splits in _SPLITS if product.splittable else (1,):
             steps = ceil_div(product.k, k * splits)
             if splits > 1 and (steps < 3 or tiles * splits > 2 * device.multiprocessors):
                 break
-            for stages in {min(depth, steps) or 1 for depth in (3, 4, 6 if early else 4)}:
+            for stages in {min(depth, steps) or 1 for depth in (3, 4, 6 if small else 4)}:
                 yield Tile(m, n, k, warps, stages, splits, early), usual
 
 
