@@ -21,6 +21,7 @@ from ..nodes.reserved import reserved_nodes
 from ..report import Refusal, Report
 from ..standard.canonical_form import remove_dead_code
 from ..standard.reshapes import merge_reshapes
+from .bare_products import without_bare_products
 from .groups import Frame, Group, find_groups, operand_view
 from .layout import assign_layouts
 from .shortcuts import join_shortcuts
@@ -39,7 +40,7 @@ def fuse(model: ir.Model, report: Report) -> None:
         reserved = _reserved(graph)
     anchors = _find_anchors(graph, reserved, report)
     join_shortcuts(anchors, reserved)
-    groups = find_groups(graph, anchors, reserved.keys())
+    groups = without_bare_products(find_groups(graph, anchors, reserved.keys()), report)
     if not groups and not fusions:
         return
     # Last first, so that the values which a group reads have not been replaced yet.
