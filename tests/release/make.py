@@ -15,7 +15,7 @@ from support.bundles import LIBRARY, RELEASE, copy_of, for_the_cpu, job, run_job
 from support.graphs import ints, parse_model, random_feed, run_reference
 
 TEXT = """(float[N,8,6,6] image, float[N,8,32] tokens, float[N,24] x)
-        => (scores, sharp, mixed, gated) {
+        => (scores, sharp, mixed, gated, joined, excited) {
     c = Conv<pads=[1,1,1,1]>(image, w, b)  r = Relu(c)
     p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r)  sharp = Softmax(p)
     t = ConvTranspose<strides=[2,2]>(p, u)
@@ -26,9 +26,13 @@ TEXT = """(float[N,8,6,6] image, float[N,8,32] tokens, float[N,24] x)
     s = MatMul(q, k)  scaled = Mul(s, quarter)  weights = Softmax<axis=-1>(scaled)
     mixed = MatMul(weights, q)
 
+    one = Conv(r, left, b)  other = Conv(image, right)  joined = Add(one, other)
+    weighed = Mul(r, g)  excited = Conv(weighed, left)
+
     e = Sigmoid(x)  gated = Mul(x, e)
 }"""
 WEIGHTS = {"w": (8, 8, 3, 3), "b": (8,), "u": (8, 8, 2, 2), "v": (8, 5), "gain": (32,)}
+WEIGHTS |= {"left": (8, 8, 1, 1), "right": (8, 8, 1, 1)}
 
 if __name__ == "__main__":
     model = parse_model(TEXT, **WEIGHTS, shift=(32,), split=ints(0, 8, 2, 16), quarter=0.25)
