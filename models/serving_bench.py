@@ -92,11 +92,11 @@ def format_serving_results(results: Mapping[str, Any]) -> str:
 def _opening_jobs(
     benchmark: ServingBenchmark, scratch: Path
 ) -> Iterator[tuple[tuple[str, str], Job]]:
-    """Exporting needs no GPU, so the soak runs beside it."""
+    """Exporting needs no GPU, so the one-layer soak runs beside it."""
     if "soak" in benchmark.parts:
         work = partial(measures.soak, benchmark.session_class, benchmark.soak_runs)
         yield ("one layer", "soak"), Job(work, _empty_caches(scratch))
-    for model in benchmark.models if set(benchmark.parts) - {"soak"} else ():
+    for model in benchmark.models:
         prepare = partial(_prepare, model, benchmark, _new(scratch))
         yield (name_and_weights(model)[0], "preparing"), Job(prepare)
 
@@ -118,6 +118,8 @@ def _timed_jobs(
             }
         if "bundle" in benchmark.parts:
             works["bundle"] = partial(measures.bundle, served, folder, benchmark.compile_model)
+        if "soak" in benchmark.parts and served.lengths:
+            works["soak"] = partial(measures.soak, ours, benchmark.soak_runs, served=served)
         yield from (((name, label), Job(work, caches)) for label, work in works.items())
 
 

@@ -158,19 +158,25 @@ def count_variants(
     }
 
 
-def soak(session_class: SessionClass, runs: int, shapes: int = SOAK_SHAPES) -> Figures:
-    """Sweep a small model over many shapes, with and without graphs, and watch memory.
+def soak(
+    session_class: SessionClass, runs: int, shapes: int = SOAK_SHAPES, served: Served | None = None
+) -> Figures:
+    """Sweep a model, or else one layer, over many shapes, with and without graphs, and watch memory.
 
     The first two sweeps fill the caches, so growth counts from the end of the second.
     """
-    model = _chain(4, "batch, length")
+    model = served.path if served else _chain(4, "batch, length")
     sessions = [session_class(model, cuda_graph=graph) for graph in (False, True)]
-    sizes = [(1 + i // 25, 1 + i % 25) for i in range(shapes)]
-    inputs = [np.ones((*size, _WIDTH), np.float32) for size in sizes[::-1]]
+    inputs = [
+        random_feeds(sessions[0], **served.sizing(1 + i))
+        if served
+        else {"x": np.ones((1 + i // 25, 1 + i % 25, _WIDTH), np.float32)}
+        for i in reversed(range(shapes))
+    ]
     repeats, host, gpu = -(-runs // (_SWEEPS * shapes)), [], []
     for _ in range(_SWEEPS):
-        for x, session, _ in itertools.product(inputs, sessions, range(repeats)):
-            session.run(None, {"x": x})
+        for feeds, session, _ in itertools.product(inputs, sessions, range(repeats)):
+            session.run(None, feeds)
         host.append(_memory("VmRSS") / _MIB)
         gpu.append(_gpu_memory() / _MIB)
     graphs = sessions[1].cuda_graphs

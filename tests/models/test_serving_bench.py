@@ -87,6 +87,14 @@ def test_the_soak_sees_a_leak():
     assert figures["host_growth_mib"] > 24
 
 
+def test_a_model_with_an_open_length_is_soaked_itself(tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    model = parse_model("(float[N,L,4] x) => (y) { y = Relu(x) }")
+    code, figures, failures = bench(model, tmp_path, "--parts", "soak", "--soak-runs", "1")
+    assert (code, failures) == (0, [])
+    assert (figures["soak"]["shapes"], len(figures["soak"]["host_mib"])) == (500, 5)
+
+
 def test_rewriting_is_measured(tmp_path):
     onnx.save(small_gemm(), path := tmp_path / "model.onnx")
     assert measures.rewriting(path, tmp_path)["cpu_s"] > 0
