@@ -3,6 +3,7 @@
 Run it only for a release whose formats are not yet published: PYTHONPATH=tests python THIS_FILE
 """
 
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -42,6 +43,8 @@ if __name__ == "__main__":
     np.savez(RELEASE / "outputs.npz", **dict(zip(names, run_reference(model, feed), strict=True)))
 
     with tempfile.TemporaryDirectory() as scratch:
+        # Line tables would put the sources' paths into the cubins.
+        os.environ |= {"TRITON_DISABLE_LINE_INFO": "1", "ORT_TRITON_CACHE": scratch}
         bundle = Path(scratch, "bundle")
         ort_triton.compile_model(model, bundle, batches=[1, 2], gpu="h100")
         shutil.rmtree(RELEASE / "bundle", ignore_errors=True)
