@@ -161,7 +161,7 @@ def count_variants(
 def soak(
     session_class: SessionClass, runs: int, shapes: int = SOAK_SHAPES, served: Served | None = None
 ) -> Figures:
-    """Sweep a model, or else one layer, over many shapes, with and without graphs, and watch memory.
+    """Watch memory while a model, or else one layer, sweeps many shapes with and without graphs.
 
     The first two sweeps fill the caches, so growth counts from the end of the second.
     """
