@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..ops.plan import Launch
-from ..ops.sizes import VECTOR_BYTES, Dynamic
+from ..ops.sizes import INT32_LIMIT, VECTOR_BYTES, Dynamic
 from ..ops.tensor import Tensor, TensorMap
 
 Path = tuple[int, ...]
@@ -25,8 +25,6 @@ _TRITON_TYPES = {
     **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
 }
-# Kernels round sizes up to whole blocks, which must not overflow.
-_INT32_LIMIT = 2**31 - 2**20
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ def _classify(value: Any, annotation: str, nested: bool) -> Parameter | Constant
         return Parameter(float(value), "fp64" if annotation == "float64" else "fp32", 1)
     if isinstance(value, bool):
         return Parameter(int(value), "i1", 1)
-    fitting = "i32" if abs(value) < _INT32_LIMIT else "i64"
+    fitting = "i32" if abs(value) < INT32_LIMIT else "i64"
     multiple = value.multiple if isinstance(value, Dynamic) else value
     return Parameter(int(value), _TRITON_TYPES.get(annotation, fitting), math.gcd(multiple, 16))
 

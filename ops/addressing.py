@@ -17,10 +17,8 @@ import triton.language as tl
 from triton.language.extra import cuda
 
 from .plan import Plan, tensors_in
+from .sizes import INT32_LIMIT
 from .tensor import Tensor
-
-# Masked lanes of the last tile compute offsets a little past the end.
-_NARROW_LIMIT = 2**31 - 2**20
 
 
 class Axis(NamedTuple):
@@ -92,7 +90,7 @@ def launch(
     wrote last, which is still in the L2 cache, and ends where the next one starts.
     """
     tensors = tensors_in((*args, *kwargs.values()))
-    wide = any(max(tensor.span, math.prod(tensor.shape)) > _NARROW_LIMIT for tensor in tensors)
+    wide = any(max(tensor.span, math.prod(tensor.shape)) > INT32_LIMIT for tensor in tensors)
     mode = Mode(wide, plan.device.capability >= 90, backwards)
     plan.launch(kernel, programs, *args, mode=mode, launch_pdl=mode.overlap, **kwargs)
 

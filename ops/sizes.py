@@ -10,6 +10,9 @@ from typing import Any
 VECTOR_BYTES = 16
 """The widest load a thread can issue, and so the largest alignment worth knowing."""
 
+INT32_LIMIT = 2**31 - 2**20
+"""The most that 32 bits can count, given that masked lanes of a last tile run a little past it."""
+
 
 def _derived(
     apply: Callable[[int, int], int], multiple_of_result: Callable[[int, int], int]

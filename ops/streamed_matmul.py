@@ -23,12 +23,10 @@ from .addressing import (
 )
 from .epilogue import Epilogue, Result, evaluate, load_operands, store_result
 from .plan import Plan
-from .sizes import noting_alignment
+from .sizes import INT32_LIMIT, noting_alignment
 from .tensor import FLOATS, Tensor, TensorMap
 from .tensor_core import Arithmetic, Prefetch, arithmetic_for, float_dot, prefetch, prefetch_of
 from .tiles import Product, Tile
-
-_MOST_ROWS = 2**31 - 2**20
 
 
 class _Extent(NamedTuple):
@@ -165,6 +163,6 @@ def _as_matrix(tensor: Tensor) -> Tensor | None:
     if not tensor.size or not tensor.loads_wide_along(-1):
         return None
     rows, axes = tensor.size // width, axes_of(tensor.shape[:-1], tensor.strides[:-1])
-    if len(axes) != (rows > 1) or max(rows, width) > _MOST_ROWS:
+    if len(axes) != (rows > 1) or max(rows, width) > INT32_LIMIT:
         return None
     return replace(tensor, shape=(rows, width), strides=(axes[0].stride if axes else width, 1))
