@@ -115,8 +115,8 @@ def _first_answer(served: Served, session_class: SessionClass | None) -> tuple[F
     opened = time.perf_counter()
     session.run(None, feeds)
     figures = {"first_answer_s": time.perf_counter() - start, "opening_s": opened - start}
-    if session_class and default_device() == "cuda" and not ep.launch_count():
-        raise RuntimeError("no kernel of ours ran")
+    if session_class:
+        _check_that_kernels_ran()
     return figures | {"kernels_compiled": cache.usage("kernels")[0] - kernels}, session
 
 
@@ -166,28 +166,34 @@ def soak(
     The first two sweeps fill the caches, so growth counts from the end of the second.
     """
     model = served.path if served else _chain(4, "batch, length")
-    sessions = [session_class(model, cuda_graph=graph) for graph in (False, True)]
-    inputs = [
-        random_feeds(sessions[0], **served.sizing(1 + i))
-        if served
-        else {"x": np.ones((1 + i // 25, 1 + i % 25, _WIDTH), np.float32)}
-        for i in reversed(range(shapes))
-    ]
-    repeats, host, gpu = -(-runs // (_SWEEPS * shapes)), [], []
-    for _ in range(_SWEEPS):
-        for feeds, session, _ in itertools.product(inputs, sessions, range(repeats)):
-            session.run(None, feeds)
-        host.append(_memory("VmRSS") / _MIB)
-        gpu.append(_gpu_memory() / _MIB)
+    repeats, host, gpu, seconds = -(-runs // (_SWEEPS * shapes)), [], [], []
+    with warnings.catch_warnings(record=True) as said:
+        sessions = [session_class(model, cuda_graph=graph) for graph in (False, True)]
+        inputs = [
+            random_feeds(sessions[0], **served.sizing(1 + i))
+            if served
+            else {"x": np.ones((1 + i // 25, 1 + i % 25, _WIDTH), np.float32)}
+            for i in reversed(range(shapes))  # A larger shape would drop the graphs.
+        ]
+        for _ in range(_SWEEPS):
+            start = time.perf_counter()
+            for feeds, session, _ in itertools.product(inputs, sessions, range(repeats)):
+                session.run(None, feeds)
+            seconds.append(time.perf_counter() - start)
+            host.append(_memory("VmRSS") / _MIB)
+            gpu.append(_gpu_memory() / _MIB)
+    _check_that_kernels_ran()
     graphs = sessions[1].cuda_graphs
     return {
         "runs_of_each_session": repeats * _SWEEPS * shapes,
         "shapes": shapes,
         "replays": 0 if graphs is None else graphs.replays,
+        "sweep_s": seconds,
         "host_mib": host,
         "gpu_mib": gpu,
         "host_growth_mib": host[-1] - host[1],
         "gpu_growth_mib": gpu[-1] - gpu[1],
+        "warnings": [str(warning.message) for warning in said],
     }
 
 
@@ -227,6 +233,11 @@ def _chain(nodes: int, leading_dims: str) -> onnx.ModelProto:
         for name, shape in (("w", (_WIDTH, _WIDTH)), ("b", (_WIDTH,)))
     )
     return model
+
+
+def _check_that_kernels_ran() -> None:
+    if default_device() == "cuda" and not ep.launch_count():
+        raise RuntimeError("no kernel of ours ran")
 
 
 def _seconds(function: Callable[..., Any], *arguments: Any) -> float:

@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import numpy as np
 import onnx
@@ -80,11 +81,13 @@ def test_the_soak_sees_a_leak():
     class Leaking(InferenceSession):
         def run(self, *arguments):
             kept.append(b"x" * 2**22)
+            warnings.warn("no graph", RuntimeWarning, stacklevel=1)
             return super().run(*arguments)
 
     figures = measures.soak(Leaking, runs=10, shapes=2)
     assert figures["runs_of_each_session"] == len(kept) // 2 == 10
     assert figures["host_growth_mib"] > 24
+    assert "no graph" in figures["warnings"]
 
 
 def test_a_model_with_an_open_length_is_soaked_itself(tmp_path, monkeypatch):
@@ -92,7 +95,8 @@ def test_a_model_with_an_open_length_is_soaked_itself(tmp_path, monkeypatch):
     model = parse_model("(float[N,L,4] x) => (y) { y = Relu(x) }")
     code, figures, failures = bench(model, tmp_path, "--parts", "soak", "--soak-runs", "1")
     assert (code, failures) == (0, [])
-    assert (figures["soak"]["shapes"], len(figures["soak"]["host_mib"])) == (500, 5)
+    assert figures["soak"]["shapes"] == 500
+    assert [len(figures["soak"][name]) for name in ("sweep_s", "host_mib", "gpu_mib")] == [5] * 3
 
 
 def test_rewriting_is_measured(tmp_path):
