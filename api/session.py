@@ -18,14 +18,13 @@ import onnxruntime as ort
 from .custom_nodes import check_custom_nodes, is_rewritten
 from .ep import Mode, execution_mode, get_library_path, preload_cuda_libraries
 from .ep.replay import CudaGraphs, capturing, warn_of
-from .ep.runtime import CUDA_PROVIDER
+from .ep.runtime import CPU_PROVIDER, CUDA_PROVIDER
 from .graph_rewrites import Report, load_model
 from .graph_rewrites.files.loading import ModelSource
 from .graph_rewrites.files.saving import needs_external_data, save_model, to_bytes
 from .graph_rewrites.pipeline import passes, run_passes
 from .graph_rewrites.standard.capture import capture_obstacle
 
-_CPU_PROVIDER = "CPUExecutionProvider"
 _ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 _ORT_VERSION = tuple(map(int, ort.__version__.split(".")[:2]))
 
@@ -198,7 +197,7 @@ class InferenceSession(ort.InferenceSession):
 
     def _obstacle_in(self, settings: Mapping[str, Any]) -> str | None:
         """Replays need the session's stream and its arena to themselves."""
-        for provider in sorted(settings.keys() - {CUDA_PROVIDER, _CPU_PROVIDER}):
+        for provider in sorted(settings.keys() - {CUDA_PROVIDER, CPU_PROVIDER}):
             return f"the session also uses {provider}"
         for name in ("user_compute_stream", "gpu_external_alloc"):
             if str(settings[CUDA_PROVIDER].get(name, 0)) != "0":
@@ -237,7 +236,7 @@ def _placement(
         return Mode.BODIES, providers, options  # The caller asked for the CPU.
     if mode is not Mode.CUDA and CUDA_PROVIDER in names:
         _say_once(f"ort-triton is not using a GPU. It runs {mode.value}.")
-        return mode, [_CPU_PROVIDER], None
+        return mode, [CPU_PROVIDER], None
     return mode, providers, options
 
 

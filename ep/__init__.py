@@ -1,4 +1,10 @@
-"""The custom-op library and its Python side: compiling, tuning, caching and launching."""
+"""The custom-op library and its Python side: compiling, tuning, caching and launching.
+
+The library (native/) asks through `library`, and `bridge` answers. A node (`nodes`) is planned
+(`planning`, `choices`), its launches become kernels (`binding`, `variants`, `compiler`), and the
+plan goes back as a message (`executable`). `bundle` saves those messages, and `direct` launches
+them without ONNX Runtime, for `eager` and `tuning`.
+"""
 
 from __future__ import annotations
 

@@ -14,14 +14,14 @@ from .choices import best_plan
 from .devices import Mode, execution_mode
 from .library import native_library
 from .nodes import Node, names_to_read
+from .runtime import CPU_PROVIDER, CUDA_PROVIDER
 
 _ON_CUDA, _IN_INTERPRETER, _NOWHERE = range(3)
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 # The op exists on the CPU as well, only to explain why it cannot run there.
 PLACEMENTS = {
-    Mode.CUDA: [(_CUDA, _ON_CUDA), (_CPU, _NOWHERE)],
-    Mode.INTERPRETER: [(_CPU, _IN_INTERPRETER)],
+    Mode.CUDA: [(CUDA_PROVIDER, _ON_CUDA), (CPU_PROVIDER, _NOWHERE)],
+    Mode.INTERPRETER: [(CPU_PROVIDER, _IN_INTERPRETER)],
 }
 
 recordings: list[list[tuple[str, Call]]] = []

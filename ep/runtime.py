@@ -7,7 +7,7 @@ import importlib
 
 from .devices import Mode, execution_mode
 
-CUDA_PROVIDER = "CUDAExecutionProvider"
+CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 REPAIR_ONNXRUNTIME = (
     "Repair it with: pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
 )

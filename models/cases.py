@@ -13,7 +13,7 @@ from ..graph_rewrites import load_model
 from .accuracy import embedding_cosine, relative_error
 from .export import exported, must_convert
 from .feeds import MASK, Feeds, random_feeds, stored_feeds
-from .precisions import Forms, forms_of_file
+from .precisions import ModelFiles, files_for
 from .sessions import open_reference, run_reference
 from .text import text_feeds
 from .zoo import USUAL_LENGTH, ZooModel
@@ -73,16 +73,16 @@ class Case:
 def zoo_case(model: ZooModel, precision: str, batch: int, exporter: str, folder: Path) -> Case:
     """A static export. PyTorch gives the reference, since it can run just a few of the samples."""
     if must_convert(model, exporter):
-        forms = forms_of_file(exported(model, "fp32", batch, exporter), precision, folder)
+        files = files_for(exported(model, "fp32", batch, exporter), precision, folder)
     else:
         path = exported(model, precision, batch, exporter)
-        forms = Forms(precision, path, path, path)
+        files = ModelFiles(precision, path, path, path)
     if text := model.architecture.text:
         feeds = text_feeds(text, batch, model.length or USUAL_LENGTH, model.tokenizer)
     else:
-        feeds = random_feeds(onnx.load(forms.original))
+        feeds = random_feeds(onnx.load(files.original))
     if model.published:
-        return _case_of_file(model, forms, feeds)
+        return _case_of_file(model, files, feeds)
 
     import torch
 
@@ -94,7 +94,7 @@ def zoo_case(model: ZooModel, precision: str, batch: int, exporter: str, folder:
         outputs = build(model)(*(x.float() if x.is_floating_point() else x for x in inputs))
     reference = [each.numpy() for each in (outputs if isinstance(outputs, tuple) else [outputs])]
     shapes = [(batch, *each.shape[1:]) for each in reference]
-    return Case(model, *_facts(forms), feeds, shapes, reference, samples)
+    return Case(model, *_facts(files), feeds, shapes, reference, samples)
 
 
 def file_case(
@@ -106,22 +106,22 @@ def file_case(
     folder: Path,
 ) -> Case:
     """`inputs` is an .npz file, or the batch size of made-up ones."""
-    forms = forms_of_file(path, precision, folder)
+    files = files_for(path, precision, folder)
     model = onnx.load(path, load_external_data=False)
     if isinstance(inputs, Path):
-        return _case_of_file(path, forms, stored_feeds(model, inputs))
-    return _case_of_file(path, forms, random_feeds(model, dims, inputs, shapes))
+        return _case_of_file(path, files, stored_feeds(model, inputs))
+    return _case_of_file(path, files, random_feeds(model, dims, inputs, shapes))
 
 
-def _case_of_file(model: ZooModel | Path, forms: Forms, feeds: Feeds) -> Case:
-    reference = run_reference(open_reference(forms.reference), feeds)
+def _case_of_file(model: ZooModel | Path, files: ModelFiles, feeds: Feeds) -> Case:
+    reference = run_reference(open_reference(files.reference), feeds)
     if not all(isinstance(output, np.ndarray) for output in reference):
         raise ValueError("only a model whose outputs are all tensors can be bound and timed")
-    return Case(model, *_facts(forms), feeds, [output.shape for output in reference], reference)
+    return Case(model, *_facts(files), feeds, [output.shape for output in reference], reference)
 
 
-def _facts(forms: Forms) -> tuple[str, Path, Path, str | None, frozenset[str]]:
-    model = load_model(forms.original)
+def _facts(files: ModelFiles) -> tuple[str, Path, Path, str | None, frozenset[str]]:
+    model = load_model(files.original)
     graphs = [model.graph, *(function.graph for function in model.functions.values())]
     op_types = frozenset(node.op_type for graph in graphs for node in graph.all_nodes())
-    return forms.precision, forms.original, forms.stock, forms.conversion, op_types
+    return files.precision, files.original, files.stock, files.conversion, op_types

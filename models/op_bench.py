@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
+from unittest.mock import patch
 
 import onnx
 import torch
 
 from .. import ep
-from ..ep import cache
 from ..ep.choices import best_plan
 from ..ep.compiler import compile_ahead
 from ..ep.devices import INTERPRETER, device_at
@@ -145,12 +145,11 @@ def run_op_benchmark(cases: Sequence[OpCase], json_path: Path | None = None) -> 
 @contextlib.contextmanager
 def _empty_cache() -> Iterator[None]:
     """Otherwise "untuned" would use the winners of an earlier tuning."""
-    usual = cache.folder()
-    with tempfile.TemporaryDirectory(prefix="ort-triton-") as os.environ["ORT_TRITON_CACHE"]:
-        try:
-            yield
-        finally:
-            os.environ["ORT_TRITON_CACHE"] = str(usual)
+    with (
+        tempfile.TemporaryDirectory(prefix="ort-triton-") as folder,
+        patch.dict(os.environ, ORT_TRITON_CACHE=folder),
+    ):
+        yield
 
 
 def _run_stages(cases: Sequence[OpCase], rows: Sequence[Row], device: str) -> Iterator[str]:

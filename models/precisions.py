@@ -1,4 +1,4 @@
-"""One model in the forms that a comparison needs: to rewrite, to run as it is, and in fp32."""
+"""One model in the files that a comparison needs: to rewrite, to run as it is, and in fp32."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
 @dataclass(frozen=True)
-class Forms:
+class ModelFiles:
     precision: str
     original: Path
     """What we rewrite."""
@@ -33,17 +33,18 @@ class Forms:
         return None if self.stock == self.original else self.precision
 
 
-def forms_of_file(path: Path, precision: str, folder: Path) -> Forms:
+def files_for(path: Path, precision: str, folder: Path) -> ModelFiles:
     """A file that is already narrower than fp32 keeps its own precision."""
     model = load_model(path)
     types = set(_types_in(model))
     for dtype, name in _NARROW.items():
         if dtype in types:
             _widen(model)
-            return Forms(name, path, path, save_beside_weights(model, folder / "fp32.onnx"))
+            return ModelFiles(name, path, path, save_beside_weights(model, folder / "fp32.onnx"))
     if precision == "fp32":
-        return Forms(precision, path, path, path)
-    return Forms(precision, path, save_beside_weights(_narrow(path), folder / "fp16.onnx"), path)
+        return ModelFiles(precision, path, path, path)
+    stock = save_beside_weights(_narrow(path), folder / "fp16.onnx")
+    return ModelFiles(precision, path, stock, path)
 
 
 def _narrow(path: Path) -> ir.Model:

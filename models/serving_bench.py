@@ -16,7 +16,7 @@ from ..graph_rewrites import load_model
 from . import serving_measures as measures
 from .export import exported, must_convert
 from .files import write_json
-from .precisions import forms_of_file
+from .precisions import files_for
 from .serving_measures import Figures, Served, SessionClass
 from .sessions import default_device
 from .table import format_table
@@ -143,7 +143,7 @@ def _prepare(model: ZooModel | Path, benchmark: ServingBenchmark, folder: Path) 
         path = exported(model, precision, None, exporter)
     else:
         source = model if isinstance(model, Path) else exported(model, "fp32", None, exporter)
-        path = forms_of_file(source, precision, folder).stock
+        path = files_for(source, precision, folder).stock
     shapes = [x.shape or () for x in load_model(path).graph.inputs if not x.is_initializer()]
     axes = {
         (dim.value, index > 0)

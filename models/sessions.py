@@ -9,9 +9,10 @@ from typing import Any
 import onnxruntime as ort
 
 from .. import ep
+from ..ep.runtime import CPU_PROVIDER, CUDA_PROVIDER
 from .feeds import Feeds, element_type
 
-PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
+PROVIDERS = {"cuda": CUDA_PROVIDER, "cpu": CPU_PROVIDER}
 
 
 def default_device() -> str:

@@ -20,7 +20,7 @@ from .accuracy import ROUNDOFF, compare, cosine_problem, embedding_cosine, top1_
 from .export import exported, must_convert
 from .feeds import MASK, Feeds, describe_shapes, random_feeds, stored_feeds
 from .files import write_json
-from .precisions import Forms, forms_of_file
+from .precisions import ModelFiles, files_for
 from .sessions import default_device, open_reference, open_session, run_reference, what_ran
 from .table import format_table, number
 from .text import text_feeds
@@ -89,20 +89,20 @@ def validate_all(
 def validate(request: Request) -> list[Row]:
     """One row for each set of input shapes, all run through one session."""
     with tempfile.TemporaryDirectory() as scratch:
-        forms = _forms(request, Path(scratch))
-        feed_sets = _feed_sets(request, onnx.load(forms.original, load_external_data=False))
+        files = _files(request, Path(scratch))
+        feed_sets = _feed_sets(request, onnx.load(files.original, load_external_data=False))
         rewritten = request.rewritten or Path(scratch, "rewritten.onnx")
         if request.rewritten is None:
-            rewrite_model(forms.original, rewritten, precision=forms.conversion)
+            rewrite_model(files.original, rewritten, precision=files.conversion)
         domains = [node.domain for node in load_model(rewritten).graph]
-        nodes_before = len(load_model(forms.original).graph)
+        nodes_before = len(load_model(files.original).graph)
 
         device = default_device()
-        reference = open_reference(forms.reference)
-        stock = open_session(forms.stock, device)
+        reference = open_reference(files.reference)
+        stock = open_session(files.stock, device)
         ours = open_session(rewritten, device, with_library=True)
         names = [output.name for output in stock.get_outputs()]
-        floor = _floor(forms, nodes_before, request)
+        floor = _floor(files, nodes_before, request)
 
         rows = []
         for feeds in feed_sets:
@@ -113,7 +113,7 @@ def validate(request: Request) -> list[Row]:
             comparison = compare(names, results, stock.run(names, feeds), expected, floor)
             row = Row(
                 *name_and_weights(request.model),
-                precision=forms.precision,
+                precision=files.precision,
                 inputs=describe_shapes(feeds),
                 nodes_before=nodes_before,
                 nodes_after=len(domains),
@@ -126,7 +126,7 @@ def validate(request: Request) -> list[Row]:
                 ran=what_ran(launches),
                 problem=comparison.problem,
             )
-            row = replace(row, problem=row.problem or cosine_problem(row.cosine, forms.precision))
+            row = replace(row, problem=row.problem or cosine_problem(row.cosine, files.precision))
             if DOMAIN in domains and not launches and ep.execution_mode() is not ep.Mode.BODIES:
                 row = replace(row, problem="it has fused nodes, yet no kernel of ours ran")
             rows.append(row)
@@ -158,14 +158,14 @@ def format_rows(rows: Sequence[Row]) -> str:
     return "\n".join([table, *map(printable, dict.fromkeys(problems))])
 
 
-def _forms(request: Request, folder: Path) -> Forms:
+def _files(request: Request, folder: Path) -> ModelFiles:
     if isinstance(request.model, Path):
-        return forms_of_file(request.model, request.precision, folder)
+        return files_for(request.model, request.precision, folder)
     export = partial(exported, request.model, exporter=request.exporter)
     if request.convert or must_convert(request.model, request.exporter):
-        return forms_of_file(export("fp32"), request.precision, folder)
+        return files_for(export("fp32"), request.precision, folder)
     original = export(request.precision)
-    return Forms(request.precision, original, original, export("fp32"))
+    return ModelFiles(request.precision, original, original, export("fp32"))
 
 
 def _feed_sets(request: Request, model: onnx.ModelProto) -> list[Feeds]:
@@ -197,7 +197,7 @@ def _open_sizes(
     return sizes
 
 
-def _floor(forms: Forms, nodes: int, request: Request) -> float:
+def _floor(files: ModelFiles, nodes: int, request: Request) -> float:
     """The error that is accepted however small stock ONNX Runtime's is.
 
     Where stock rounds as often as we do, that is one rounding. But the CPU provider computes in
@@ -205,13 +205,13 @@ def _floor(forms: Forms, nodes: int, request: Request) -> float:
     the reference's. Where that is not our whole error, allow an independent rounding per node.
     """
     mode = ep.execution_mode()
-    uses_tf32 = forms.precision == "fp32" and mode is not ep.Mode.BODIES
-    weights_were_rounded = forms.precision == "fp16" and (
-        isinstance(request.model, ZooModel) or forms.conversion is not None
+    uses_tf32 = files.precision == "fp32" and mode is not ep.Mode.BODIES
+    weights_were_rounded = files.precision == "fp16" and (
+        isinstance(request.model, ZooModel) or files.conversion is not None
     )
     stock_is_a_guide = mode is ep.Mode.CUDA or (mode is ep.Mode.BODIES and weights_were_rounded)
     roundings = 1 if stock_is_a_guide else nodes
-    return ROUNDOFF["tf32" if uses_tf32 else forms.precision] * math.sqrt(roundings)
+    return ROUNDOFF["tf32" if uses_tf32 else files.precision] * math.sqrt(roundings)
 
 
 def _finite(value: float) -> float | None:
