@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
@@ -43,7 +43,7 @@ __all__ = [
 _Sizes = int | Sequence[int]
 _Activation = str | tuple[str, Mapping[str, Any]] | None
 """An ONNX op's name, alone or with its attributes: `("LeakyRelu", {"alpha": 0.2})`."""
-_Rest = ParamSpec("_Rest")
+_Function = TypeVar("_Function", bound=Callable[..., Tensor])
 
 
 def activation(
@@ -264,20 +264,18 @@ def conv_integer(
     return _integer("FusedConv", [x, weight], (x_zero, _by_channel(weight_zero, x)), out, window)
 
 
-def _named(
-    name: str, function: Callable[Concatenate[Tensor, _Rest], Tensor]
-) -> Callable[Concatenate[Tensor, _Rest], Tensor]:
+def _named(name: str, function: _Function) -> _Function:
     """`function` for the rank in `name`, lest an image with no batch pass for a 1-D signal."""
     rank = int(name[-2]) + 2
 
     @functools.wraps(function)
-    def checked(x: Tensor, /, *args: _Rest.args, **kwargs: _Rest.kwargs) -> Tensor:
+    def checked(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if x.ndim != rank:
             raise ValueError(f"{name} takes {rank} axes, batch first, not shape {list(x.shape)}")
         return function(x, *args, **kwargs)
 
     checked.__name__ = checked.__qualname__ = name
-    return checked
+    return cast(_Function, checked)
 
 
 avg_pool1d, avg_pool2d = _named("avg_pool1d", _avg_pool), _named("avg_pool2d", _avg_pool)

@@ -165,6 +165,11 @@ def test_every_public_name_has_a_case_and_takes_out():
         assert "out" in inspect.signature(getattr(ours, name)).parameters
 
 
+def test_every_argument_may_be_given_by_its_name():
+    x = tensor(IMAGE)
+    assert torch.equal(ours.max_pool2d(x=x, kernel_size=2), reference.max_pool2d(x, 2))
+
+
 def test_in_place():
     whole = tensor((4, 6))
     expected = whole.clone()
