@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from .session import InferenceSession
     from .tuning import tune
 
+    __version__: str
+
 __all__ = [
     "InferenceSession",
     "ModelError",
@@ -56,6 +58,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("ort-triton")
     if name == "functional":
         return importlib.import_module(".functional", __name__)
     if name not in _HOMES:

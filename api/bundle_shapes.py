@@ -1,15 +1,12 @@
-"""The input shapes that a bundle is compiled for: naming them, listing them and summing them up."""
+"""The input shapes that a bundle is compiled for: listing them and summing them up."""
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import math
-import re
+import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-
-from .models.feeds import positive_integer
 
 MAX_SHAPES = 10_000
 _MOST_DESCRIBED = 8
@@ -19,11 +16,17 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 def combinations(
-    batches: Sequence[int],
+    batches: Sequence[int] | None,
     dims: Mapping[str, Sequence[int]],
     shapes: Mapping[str, Sequence[Sequence[int]]],
 ) -> list[dict[str, Any]]:
     """Arguments for `random_feeds`. Inputs' whole shapes go together in order; the rest cross."""
+    batches = [1] if batches is None else _sizes("batches", batches)
+    dims = {name: _sizes(f"dims[{name!r}]", sizes) for name, sizes in dims.items()}
+    shapes = {
+        name: [_sizes(f"each of shapes[{name!r}]", shape) for shape in each]
+        for name, each in shapes.items()
+    }
     counts = {len(each) for each in shapes.values()} - {1}
     if len(counts) > 1:
         raise ValueError("give each input one shape, or as many as the others have")
@@ -39,6 +42,13 @@ def combinations(
         }
         for batch, row, *sizes in itertools.product(batches, rows, *dims.values())
     ]
+
+
+def _sizes(what: str, given: Any) -> tuple[int, ...]:
+    sizes = tuple(given) if isinstance(given, Iterable) else None
+    if sizes is None or not all(isinstance(n, numbers.Integral) and n >= 0 for n in sizes):
+        raise ValueError(f"{what} must be a list of sizes, not {given!r}")
+    return tuple(map(int, sizes))
 
 
 def summary(runs: Sequence[Shapes]) -> str:
@@ -66,66 +76,3 @@ def _listed(items: Sequence[str]) -> str:
     if len(items) > _MOST_DESCRIBED:
         items = [*items[: _MOST_DESCRIBED - 1], "...", items[-1]]
     return ",".join(items)
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The options of other commands, but each takes many values. `given` collects them."""
-    parser.add_argument(
-        "--batch",
-        nargs="+",
-        type=_sizes,
-        default=[[1]],
-        metavar="SIZES",
-        help="sizes for an open leading axis, such as 1 2 4, 1-8 or 8-64:8 (default: 1)",
-    )
-    parser.add_argument(
-        "--dim",
-        action="append",
-        type=lambda text: (_name(text), _sizes(text.rpartition("=")[2])),
-        default=[],
-        metavar="NAME=SIZES",
-        help="the sizes of a named axis, such as 64,128 or 1-512; may be repeated",
-    )
-    parser.add_argument(
-        "--shape",
-        action="append",
-        type=lambda text: (_name(text), [_shape(text.rpartition("=")[2])]),
-        default=[],
-        metavar="INPUT=1x3x224x224",
-        help="a whole shape of an input; may be repeated, also for the same input",
-    )
-
-
-def given(args: argparse.Namespace) -> dict[str, Any]:
-    """The keyword arguments of `compile_model`."""
-    batches = [size for sizes in args.batch for size in sizes]
-    return {"batches": batches, "dims": _by_name(args.dim), "shapes": _by_name(args.shape)}
-
-
-def _by_name(pairs: Iterable[tuple[str, list[Any]]]) -> dict[str, list[Any]]:
-    merged: dict[str, list[Any]] = {}
-    for name, values in pairs:
-        merged.setdefault(name, []).extend(values)
-    return merged
-
-
-def _name(text: str) -> str:
-    if not (name := text.rpartition("=")[0]):
-        raise argparse.ArgumentTypeError(f"{text!r} has no name before an '='")
-    return name
-
-
-def _shape(text: str) -> tuple[int, ...]:
-    return tuple(map(positive_integer, text.split("x")))
-
-
-def _sizes(text: str) -> list[int]:
-    sizes: list[int] = []
-    for part in text.split(","):
-        if not (match := re.fullmatch(r"(\d+)(?:-(\d+)(?::(\d+))?)?", part)):
-            raise argparse.ArgumentTypeError(f"{part!r} is not like 4, 1-8 or 16-512:16")
-        first, last, step = map(positive_integer, (match[1], match[2] or match[1], match[3] or "1"))
-        if not 0 <= (last - first) // step < MAX_SHAPES:
-            raise argparse.ArgumentTypeError(f"{part!r} must give 1 to {MAX_SHAPES} sizes")
-        sizes += range(first, last + 1, step)
-    return sizes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import itertools
 import os
 import shutil
@@ -16,13 +15,14 @@ import numpy as np
 import onnxruntime as ort
 import triton
 
-from . import bundle_shapes
+from . import __version__, bundle_shapes
 from .bundle_folder import replacing_bundle, write_manifest
 from .bundle_shapes import Shapes
 from .custom_nodes import check_custom_nodes
 from .ep import Mode, bundle, library
 from .ep.dry_run import DryRun
 from .ep.progress import progress
+from .ep.runtime import CPU_PROVIDER
 from .ep.targets import target
 from .graph_rewrites import load_model, rewrite_model
 from .graph_rewrites.files.loading import ModelSource
@@ -59,22 +59,25 @@ def compile_model(
         options: Those of `rewrite_model`.
     """
     device = target(gpu)
+    if isinstance(feeds, Mapping):
+        raise ValueError("feeds must be a list, with a dictionary of inputs for each run")
     sizings = []
     if batches is not None or dims or shapes or not feeds:
-        batches = [1] if batches is None else batches
         sizings = bundle_shapes.combinations(batches, dims or {}, shapes or {})
 
     with replacing_bundle(Path(folder)) as draft:
         rewrite_model(model, draft / MODEL_FILE, **options)
         calls, runs = dry_run(draft / MODEL_FILE, device, sizings, feeds)
         summary = bundle_shapes.summary(runs)
+        if batches is not None:
+            _warn_of_unused_batches(sizings, runs)
         plans = bundle.encode(calls, device, summary)
         (draft / bundle.FILE_NAME).write_bytes(plans.content)
         shutil.copy(library.get_library_path(), draft)
         facts = {
             "version": bundle.VERSION,
             "made_with": {
-                "ort-triton": importlib.metadata.version("ort-triton"),
+                "ort-triton": __version__,
                 "triton": triton.__version__,
             },
             "gpu": {
@@ -123,6 +126,16 @@ def dry_run(
     return recorder.calls, runs
 
 
+def _warn_of_unused_batches(sizings: Sequence[Mapping[str, Any]], runs: Sequence[Shapes]) -> None:
+    leading = {size for run in runs for shape in run.values() for size in shape[:1]}
+    if unused := sorted({sizing["batch"] for sizing in sizings} - leading):
+        warnings.warn(
+            f"the bundle does not serve batch {unused[0]}: no input has an open leading axis "
+            "for it to size",
+            stacklevel=3,
+        )
+
+
 def _unoptimised_session(path: Path) -> ort.InferenceSession:
     """Plans may rely only on what holds at every level of optimisation that a host can choose."""
     options = ort.SessionOptions()
@@ -132,7 +145,7 @@ def _unoptimised_session(path: Path) -> ort.InferenceSession:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.register_custom_ops_library(library.get_library_path())
     try:
-        return ort.InferenceSession(str(path), options, ["CPUExecutionProvider"], enable_fallback=0)
+        return ort.InferenceSession(str(path), options, [CPU_PROVIDER], enable_fallback=0)
     except Exception as error:
         cause = str(error).rpartition(f"{path} failed:")[2]
         advice = " (import your own ops first)" * ("not a registered function/op" in cause)

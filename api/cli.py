@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
+import functools
 import importlib.util
 import sys
 import time
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from . import bundle_shapes
+from . import __version__, bundle_options
 from .ep.targets import GPU_NAMES
 from .models.commands import add_commands
-from .models.feeds import add_shape_arguments, describe_shapes, random_feeds
+from .models.feeds import describe_shapes, random_feeds
+from .models.size_options import add_shape_arguments
 from .serving_command import add_serving_command
 
 _EXPLAINED = (ValueError, OSError, RuntimeError, MemoryError)
@@ -23,7 +26,9 @@ _EXPLAINED = (ValueError, OSError, RuntimeError, MemoryError)
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        return args.run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return args.run(args)
     except KeyboardInterrupt:
         return 130
     except Exception as error:
@@ -35,13 +40,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
+def _show_warning(message: Warning | str, *place: Any, **more: Any) -> None:
+    print(f"ort-triton: warning: {message}", file=sys.stderr)
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    # An abbreviation that works today would break when a later release adds an option like it.
+    strict_parser: Any = functools.partial(argparse.ArgumentParser, allow_abbrev=False)
+    parser = strict_parser(
         "ort-triton", description="Run ONNX models on fused Triton kernels inside ONNX Runtime."
     )
-    version = importlib.metadata.version("ort-triton")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=strict_parser)
 
     rewrite = commands.add_parser("rewrite", help="fuse a model's nodes and save the result")
     _add_model_arguments(rewrite)
@@ -60,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     bundle = commands.add_parser("compile", help="write a folder that runs without Python")
     _add_model_arguments(bundle)
     bundle.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER")
-    bundle_shapes.add_arguments(bundle)
+    bundle_options.add_arguments(bundle)
     bundle.add_argument("--gpu", help=f"one of {', '.join(GPU_NAMES)} (default: this machine's)")
     _add_import_argument(bundle)
     bundle.set_defaults(run=_compile)
@@ -83,6 +93,10 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _rewrite_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("precision", "initializers_as_constants")}
+
+
 def _add_import_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--import",
@@ -98,12 +112,7 @@ def _rewrite(args: argparse.Namespace) -> int:
     from .graph_rewrites import rewrite_model
 
     output = args.output or args.model.parent / f"{args.model.stem}.triton.onnx"
-    result = rewrite_model(
-        args.model,
-        output,
-        precision=args.precision,
-        initializers_as_constants=args.initializers_as_constants,
-    )
+    result = rewrite_model(args.model, output, **_rewrite_options(args))
     print(f"{result.report}\nWrote {output}")
     return 0
 
@@ -115,18 +124,15 @@ def _tune(args: argparse.Namespace) -> int:
     for source in args.imports:
         _import(source)
     started = time.perf_counter()
-    session = open_for_tuning(
-        args.model,
-        precision=args.precision,
-        initializers_as_constants=args.initializers_as_constants,
-    )
-    for batch in dict.fromkeys(args.batch):
-        feeds = random_feeds(session, args.dim, batch, args.shape)
+    session = open_for_tuning(args.model, **_rewrite_options(args))
+    # A model whose batch is fixed has the same shapes for each.
+    made_up = (random_feeds(session, args.dim, batch, args.shape) for batch in args.batch)
+    for shapes, feeds in {describe_shapes(feeds): feeds for feeds in made_up}.items():
         results = tune_session(session, feeds, args.compare_all)
         before = sum(result.default_seconds for result in results) * 1e6
         after = sum(result.seconds for result in results) * 1e6
         print(
-            f"{describe_shapes(feeds)}: {len(results)} distinct nodes tuned, "
+            f"{shapes}: {len(results)} distinct nodes tuned, "
             f"from {before:.0f} us to {after:.0f} us in all"
         )
     print(f"Took {time.perf_counter() - started:.0f} s. The winners are in {cache.folder()}")
@@ -142,10 +148,9 @@ def _compile(args: argparse.Namespace) -> int:
     manifest = compile_model(
         args.model,
         args.output,
-        **bundle_shapes.given(args),
+        **bundle_options.given(args),
         gpu=args.gpu,
-        precision=args.precision,
-        initializers_as_constants=args.initializers_as_constants,
+        **_rewrite_options(args),
     )
     print(
         f"Wrote {args.output} for {manifest['gpu']['name']}: {manifest['plans']} plans and "

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 from packaging.requirements import Requirement
 
+from . import __version__
 from .ep import Mode, cache, devices, execution_mode, get_library_path
 from .ep.runtime import CUDA_PROVIDER, REPAIR_ONNXRUNTIME
 
@@ -49,8 +50,7 @@ def run_doctor() -> int:
 
 
 def _findings() -> Iterator[Finding]:
-    version = importlib.metadata.version("ort-triton")
-    yield Finding("ort-triton", f"{version}, on Python {platform.python_version()}")
+    yield Finding("ort-triton", f"{__version__}, on Python {platform.python_version()}")
     with ThreadPoolExecutor() as threads:
         findings = [*threads.map(_package, _IMPORTS), *_gpus(), _library()]
     yield from (*findings, _cache())

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from .ep.targets import GPU_NAMES
 from .models.export import EXPORTERS
-from .models.feeds import add_dim_argument, positive_integer
-from .models.zoo import ATTENTIONS, PLAIN, ZooModel, find_model
+from .models.size_options import add_dim_argument, positive_integer
+from .models.zoo import ATTENTIONS, ZooModel, find_model
 
 _PARTS = ("start", "bundle", "soak", "variants", "rewriting")
 
@@ -27,9 +27,14 @@ def add_serving_command(commands: argparse._SubParsersAction) -> None:
         default=list(_PARTS),
         help="default: all; the last two need no GPU",
     )
-    add("--precision", choices=("fp32", "fp16"), default="fp16")
+    add("--precision", choices=("fp32", "fp16"), default="fp16", help="default: %(default)s")
     add("--exporter", choices=EXPORTERS, default=EXPORTERS[0], help="how zoo models are exported")
-    add("--attention", choices=(*ATTENTIONS, PLAIN), default=ATTENTIONS[0])
+    add(
+        "--attention",
+        choices=ATTENTIONS,
+        default=ATTENTIONS[0],
+        help="how the zoo's transformers compute attention when exported",
+    )
     add_dim_argument(parser)
     add("--gpu", choices=GPU_NAMES, help="the GPU to count variants for (default: this machine's)")
     add("--soak-runs", type=positive_integer, default=100_000, help="default: %(default)s")

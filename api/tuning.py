@@ -13,14 +13,16 @@ if TYPE_CHECKING:
     from .ep.tuning import Tuned
 
 
-def tune(model: ModelSource, feeds: Mapping[str, Any], **options: Any) -> list[Tuned]:
+def tune(
+    model: ModelSource, feeds: Mapping[str, Any], *, compare_all: bool = False, **options: Any
+) -> list[Tuned]:
     """Time each node's candidates at the shapes of `feeds`, and cache the fastest correct ones.
 
-    Sessions made afterwards use the winners, in any process. `options` are those of
-    `InferenceSession`. Each result has a node's `name`, the winning `choice`, its `seconds` and
-    the `default_seconds` of the first candidate.
+    Sessions made afterwards use the winners, in any process. `compare_all` checks every candidate's
+    output, not only two. `options` are those of `InferenceSession`. Each result has a node's
+    `name`, the winning `choice`, its `seconds` and the `default_seconds` of the first candidate.
     """
-    return tune_session(open_for_tuning(model, **options), feeds)
+    return tune_session(open_for_tuning(model, **options), feeds, compare_all)
 
 
 def open_for_tuning(model: ModelSource, **options: Any) -> InferenceSession:

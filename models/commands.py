@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from .contenders import CONTENDERS, choose
 from .export import EXPORTERS
-from .feeds import add_shape_arguments, positive_integer
+from .size_options import add_shape_arguments, positive_integer
 from .zoo import ATTENTIONS, ZOO, ZooModel, find_model
 
 if TYPE_CHECKING:
@@ -203,7 +203,7 @@ def _bench(args: argparse.Namespace) -> int:
     else:
         from .bench import Benchmark, run_benchmark
 
-        parser = argparse.ArgumentParser("--also")
+        parser = argparse.ArgumentParser("--also", allow_abbrev=False)
         _add_suite_arguments(parser)
         parser.set_defaults(json=args.json, seeded=args.seeded)
         others = [parser.parse_args(shlex.split(text)) for text in args.also]

@@ -1,8 +1,7 @@
-"""Seeded or stored inputs for any model, and the command-line options that size them."""
+"""Seeded or stored inputs for any model."""
 
 from __future__ import annotations
 
-import argparse
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -156,67 +155,3 @@ def _draw(random: np.random.Generator, dtype: np.dtype, shape: Sequence[int]) ->
     if dtype.kind in "biu":
         return np.asarray(random.integers(0, 2, shape), dtype)
     return np.asarray(random.standard_normal(shape, np.float32), dtype)
-
-
-def add_shape_arguments(parser: argparse.ArgumentParser, batches: Sequence[int] = (1,)) -> None:
-    """Add the options whose values `random_feeds` takes.
-
-    `args.batch` becomes a list of sizes; `args.dim` and `args.shape` become dictionaries.
-    """
-    parser.add_argument(
-        "--batch",
-        nargs="+",
-        type=positive_integer,
-        default=list(batches),
-        metavar="SIZE",
-        help="sizes for an open leading axis (default: %(default)s)",
-    )
-    add_dim_argument(parser)
-    parser.add_argument(
-        "--shape",
-        action=_Collect,
-        type=_named_shape,
-        default={},
-        metavar="INPUT=1x3x224x224",
-        help="the whole shape of an input; may be repeated",
-    )
-
-
-def add_dim_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--dim",
-        action=_Collect,
-        type=_named_size,
-        default={},
-        metavar="NAME=SIZE",
-        help="the size of a named axis; may be repeated",
-    )
-
-
-def positive_integer(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
-def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, sizes = text.rpartition("=")
-    if not name:
-        raise argparse.ArgumentTypeError(f"{text!r} has no name before an '='")
-    return name, tuple(positive_integer(size) for size in sizes.split("x"))
-
-
-def _named_size(text: str) -> tuple[str, int]:
-    name, sizes = _named_shape(text)
-    if len(sizes) != 1:
-        raise argparse.ArgumentTypeError(f"{text!r} gives more than one size")
-    return name, sizes[0]
-
-
-class _Collect(argparse.Action):
-    """Gathers the (name, value) pairs of a repeated option into a dictionary."""
-
-    def __call__(
-        self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None
-    ) -> None:
-        setattr(namespace, self.dest, getattr(namespace, self.dest) | dict([values]))

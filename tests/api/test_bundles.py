@@ -8,12 +8,12 @@ from pathlib import Path
 import onnx
 import pytest
 
-from ort_triton import bundle_shapes, rewrite_model
+from ort_triton import bundle_options, bundle_shapes, compile_model, rewrite_model
 from ort_triton.bundle_folder import replacing_bundle, write_manifest
 from ort_triton.cli import _parser
 from ort_triton.ep import wire
 
-from support.bundles import LIBRARY, SUPPORT, copy_of, for_the_cpu, job, run_jobs
+from support.bundles import LIBRARY, RELEASE, SUPPORT, copy_of, for_the_cpu, job, run_jobs
 from support.graphs import ints, parse_model
 from support.sessions import run_python, small_gemm
 from support.user_ops import one_node
@@ -118,6 +118,9 @@ def test_the_folder_and_its_manifest(compiled):
     assert re.match(r"Wrote layers for NVIDIA H100.*: 5 plans .* x=\(1-2,4\)x16", said["layers"][1])
     manifest = json.loads((folder / "layers" / "manifest.json").read_text())
     files = {path.name: path.read_bytes() for path in (folder / "layers").iterdir()}
+    released = json.loads((RELEASE / "bundle" / "manifest.json").read_text())
+    assert manifest.keys() >= released.keys()
+    assert all(manifest[part].keys() >= released[part].keys() for part in ("made_with", "gpu"))
     assert files.keys() == {"manifest.json", "model.onnx", "plans.bin", LIBRARY}
     del files["manifest.json"]
     assert manifest["files"] == {name: hashlib.sha256(x).hexdigest() for name, x in files.items()}
@@ -272,7 +275,7 @@ def test_a_bundle_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch, can_exc
 
 def combinations(options):
     args = _parser().parse_args(["compile", "m.onnx", "-o", "out", *options.split()])
-    return bundle_shapes.combinations(**bundle_shapes.given(args))
+    return bundle_shapes.combinations(**bundle_options.given(args))
 
 
 def test_sizes_cross_and_whole_shapes_pair_up():
@@ -294,6 +297,31 @@ def test_sizes_that_make_no_sense(sizes, capsys):
     with pytest.raises(SystemExit):
         combinations(f"--batch {sizes}")
     assert "argument --batch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"batches": 4}, "batches must be a list of sizes, not 4"),
+        ({"batches": [-1]}, "batches must be a list of sizes"),
+        ({"dims": {"N": "128"}}, r"dims\['N'\] must be a list of sizes"),
+        ({"shapes": {"x": (2, 16)}}, r"each of shapes\['x'\] must be a list of sizes, not 2"),
+        ({"feeds": {"x": [1.0]}}, "feeds must be a list"),
+    ],
+)
+def test_one_value_in_place_of_a_list_is_named(mistake, message, tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(ValueError, match=message):
+        compile_model(small_gemm(), tmp_path / "bundle", gpu="h100", **mistake)
+
+
+def test_batches_that_a_static_model_cannot_take_are_not_dropped_in_silence(tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    onnx.save(parse_model("(float[2,4] x) => (y) { y = Identity(x) }"), path := tmp_path / "m.onnx")
+    command = "-m", "ort_triton", "compile", path, "-o", tmp_path / "bundle", "--gpu", "h100"
+    assert run_python(*command).stderr == ""
+    [line] = run_python(*command, "--batch", "2-8").stderr.splitlines()
+    assert line.startswith("ort-triton: warning: the bundle does not serve batch 3")
 
 
 def test_a_summary_claims_no_shape_that_was_left_out():

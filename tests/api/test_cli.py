@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from ort_triton import InferenceSession, ep
+from ort_triton import InferenceSession, ep, session
 from ort_triton.cli import main
 from ort_triton.ep import cache, choices, targets
 
@@ -63,7 +63,7 @@ BAD_FILES = {
 @pytest.mark.parametrize("command", ["rewrite", "tune", "compile -o bundle --gpu h100"])
 @pytest.mark.parametrize("cause", BAD_FILES)
 def test_a_bad_model_is_one_line(command, cause, tmp_path, capsys, monkeypatch):
-    for module in (ep, targets):
+    for module in (ep, session, targets):
         monkeypatch.setattr(module, "execution_mode", lambda: ep.Mode.CUDA)
     monkeypatch.chdir(tmp_path)
     path = tmp_path / "bad modèl.onnx"
@@ -118,8 +118,8 @@ def test_tune_stores_winners_that_new_sessions_use(tmp_path, capsys, monkeypatch
     assert main(["tune", str(path), "--batch=4", "--precision=fp16", "--compare-all"]) == 0
     assert str(tmp_path / "cache") in capsys.readouterr().out
     with ep.record_nodes() as nodes:
-        session = InferenceSession(path, precision="fp16")
-        assert_runs_like(session, model, random_feed(model, N=4), "float16")
+        opened = InferenceSession(path, precision="fp16")
+        assert_runs_like(opened, model, random_feed(model, N=4), "float16")
     winners = [(call, cache.read("tuning", choices.key_of(call, call.plan()))) for _, call in nodes]
     tuned = [(call, winner) for call, winner in winners if len(call.plan().candidates) > 1]
     assert tuned

@@ -1,3 +1,4 @@
+import importlib.metadata
 from pathlib import Path
 
 import numpy as np
@@ -170,4 +171,5 @@ def test_a_node_without_a_body_cannot_run_without_kernels(monkeypatch):
 
 def test_every_public_name_loads():
     assert all(hasattr(ort_triton, name) for name in ort_triton.__all__)
+    assert ort_triton.__version__ == importlib.metadata.version("ort-triton")
     assert not hasattr(ort_triton, "unheard")
