@@ -59,6 +59,8 @@ class _Captured:
 class CudaGraphs:
     """The first run of a shape is ORT's own, the second is captured, and later ones replay."""
 
+    replays: int
+
     def __init__(self, ordinal: int) -> None:
         self.obstacle: str | None = None
         """Why no more graphs are captured, if that is so."""
