@@ -6,12 +6,11 @@ import math
 from contextlib import suppress
 
 import ml_dtypes
-import numpy as np
 import onnx_ir as ir
 
 from ..graph.dims import broadcast, dims_of
 from ..graph.values import (
-    add_constant,
+    add_integers,
     attribute_of,
     given_inputs,
     input_of,
@@ -34,7 +33,7 @@ _UNDERSTOOD = {
 def from_op(node: ir.Node) -> Spelling:
     q, k, v = factors = _op_factors(node)
     if any(len(matrix_dims(value)) != 4 for value in factors):
-        _head_shapes(node)
+        _head_shapes(node)  # Raises the reason that `split_heads` left it in 3-D.
         raise Refusal("its inputs differ in rank")
     check_factors(q, k, v, [matrix_dims(q)[-1]])
     heads, shared = matrix_dims(q)[1], matrix_dims(k)[1]
@@ -85,8 +84,8 @@ def _op_factors(node: ir.Node) -> list[ir.Value]:
         raise Refusal("it keeps a key/value cache")
     if any(map(is_read, node.outputs[3:])):
         raise Refusal("its scores are an output")
-    for name in sorted(node.attributes.keys() - _UNDERSTOOD):
-        raise Refusal(f"there is no kernel for attribute {name!r}")
+    if unknown := node.attributes.keys() - _UNDERSTOOD:
+        raise Refusal(f"there is no kernel for attribute {min(unknown)!r}")
     if len(factors := [value for value in node.inputs[:3] if value]) < 3:
         raise Refusal("an input is missing")
     return factors
@@ -119,7 +118,7 @@ def _split_heads(node: ir.Node, shapes: list[tuple[int, int]]) -> None:
 
     def regrouped(value: ir.Value, *trailing: int) -> ir.Value:
         assert node.graph is not None
-        target = add_constant(node.graph, "shape", np.array([0, 0, *trailing], np.int64))
+        target = add_integers(node.graph, "shape", [0, 0, *trailing])
         return insert_inferred(node, "Reshape", [value, target])
 
     inputs = given_inputs(node)

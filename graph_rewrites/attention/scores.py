@@ -31,6 +31,7 @@ FIRST_OPERAND = 3
 _HIDING = -65504.0
 """A score this far below another has no weight."""
 _MODERATE = 256.0
+"""The largest constant that is trusted not to lift a score by as much as that."""
 _DEEPEST_MASK = 6
 _FLOAT = int(ir.DataType.FLOAT)
 

@@ -12,6 +12,7 @@ from ..graph.dims import dims_of
 from ..graph.values import (
     FLOATS,
     add_constant,
+    add_integers,
     attribute_of,
     constant_of,
     given_inputs,
@@ -26,7 +27,7 @@ from ..nodes.elementwise import is_step
 from ..nodes.reserved import unfusable_nodes
 from ..report import Report
 from ..shapes.inference import insert_inferred
-from ..standard.reshapes import is_plain
+from ..standard.reshapes import is_plain_gemm
 from .fuse import find_attention
 from .node import Attention
 
@@ -94,7 +95,7 @@ def _projection(node: ir.Node) -> _Projection | None:
     if weight is None or (array := constant_of(weight)) is None or weight.is_graph_output():
         return None
     result, bias = node.outputs[0], input_of(node, 2)
-    if not (is_plain(node) and array.ndim == 2 and array.size and weight.dtype in FLOATS):
+    if not (is_plain_gemm(node) and array.ndim == 2 and array.size and weight.dtype in FLOATS):
         return None
     if not (dims := dims_of(result)):
         return None
@@ -146,7 +147,7 @@ def _merge(
     if graph.opset_imports[""] < 13:
         attributes["split"] = widths
     else:
-        sources.append(add_constant(graph, "widths", np.array(widths, np.int64)))
+        sources.append(add_integers(graph, "widths", widths))
     parts = [ir.Value(name=unique_name(graph, "projection")) for _ in family]
     graph.insert_before(first, ir.node("Split", sources, attributes, outputs=parts))
     for projection, part in zip(family, parts, strict=True):

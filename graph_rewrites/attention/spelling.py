@@ -9,9 +9,7 @@ import onnx_ir as ir
 
 from ...ops.node_format import MAX_HEAD_SIZE
 from ..graph.dims import Dims, dims_of
-from ..graph.values import (
-    FLOATS,
-)
+from ..graph.values import FLOATS
 from ..report import Refusal
 from .scores import Term, Terms
 

@@ -10,7 +10,14 @@ import onnx_ir as ir
 
 from ...ops.formulas import FORMULAS
 from ..graph.dims import rank_of
-from ..graph.values import add_constant, constant_of, input_of, insert_node, standard_op
+from ..graph.values import (
+    add_constant,
+    add_integers,
+    constant_of,
+    input_of,
+    insert_node,
+    standard_op,
+)
 from ..graph.views import Layout, inverse
 
 Slot = str | int
@@ -53,7 +60,7 @@ def axis_rule(node: ir.Node) -> AxisRule | None:
 def select(before: ir.Node, vector: ir.Value, indices: Sequence[int]) -> ir.Value:
     """These elements of a vector that is known only at run time."""
     assert before.graph is not None
-    order = add_constant(before.graph, "axis_order", np.array(indices, np.int64))
+    order = add_integers(before.graph, "axis_order", indices)
     return insert_node(before, "Gather", [vector, order], f"{vector.name}_permuted")
 
 

@@ -6,13 +6,12 @@ import math
 
 import onnx_ir as ir
 
-from ..graph.values import given_inputs, standard_op
+from ..graph.values import HALVES, given_inputs, standard_op
 from ..report import Refusal, Report
 from .groups import Group
 
 _FEWEST_ROWS, _NARROWEST = 4096, 768
 """From these sizes on, cuBLAS was measured to be ahead."""
-_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def without_bare_products(groups: list[Group], report: Report) -> list[Group]:
@@ -32,7 +31,7 @@ def _is_bare(group: Group) -> bool:
 
 def _suits_cublas(a: ir.Value, b: ir.Value) -> bool:
     """Our kernel would save a Transpose's copy, and is the faster one for few or odd columns."""
-    if a.shape is None or b.shape is None or len(b.shape) != 2 or b.dtype not in _HALVES:
+    if a.shape is None or b.shape is None or len(b.shape) != 2 or b.dtype not in HALVES:
         return False
     if any(standard_op(value.producer()) == "Transpose" for value in (a, b)):
         return False

@@ -8,13 +8,8 @@ import onnx_ir as ir
 
 from ...ops.node_format import MAX_NORMALISED
 from ..graph.dims import dims_of, static
-from ..graph.values import (
-    FLOATS,
-    HALVES,
-    is_op,
-    sole_reader,
-    supersede,
-)
+from ..graph.operands import widened_from
+from ..graph.values import FLOATS, HALVES, is_op, sole_reader, supersede
 from ..graph.views import inverse
 from ..nodes.description import OLDEST_OPSET
 from ..nodes.reserved import unfusable_nodes
@@ -61,11 +56,7 @@ def _has_kernel(norm: Normalisation) -> bool:
 
 def _collapse_normalisation(norm: Normalisation, last: ir.Node) -> None:
     """It takes the Casts to a wider type and back, so that its neighbours store half precision."""
-    x, name, reader = norm.x, last.name, sole_reader(last.outputs[0])
-    widening = x.producer() if x.dtype not in HALVES else None
-    narrow = widening.inputs[0] if widening and is_op(widening, "Cast") else None
-    if narrow and narrow.dtype in HALVES:
-        x = narrow
+    x, name, reader = widened_from(norm.x) or norm.x, last.name, sole_reader(last.outputs[0])
     if reader and is_op(reader, "Cast") and reader.outputs[0].dtype in HALVES:
         last = reader
     dtype, rank = last.outputs[0].dtype, len(dims_of(x) or ())

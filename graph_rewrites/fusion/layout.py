@@ -42,6 +42,8 @@ from ..nodes.description import Fusion, Fusions, Operation
 from .axis_rules import AxisRule, axis_rule, select
 
 _CONVOLUTIONS = ("FusedConv", "FusedConvTranspose")
+_UNALIGNED_INPUTS = {"FusedMatMul": (0, 1), **dict.fromkeys(_CONVOLUTIONS, (1,))}
+"""The factors of a product and the weight of a convolution, which have axes of their own."""
 
 
 def assign_layouts(graph: ir.Graph, fusions: Fusions) -> None:
@@ -87,9 +89,9 @@ def _aligned_inputs(node: ir.Node, fusion: Fusion) -> Iterator[tuple[ir.Value, V
     if node.op_type == "FusedAttention":
         return
     rank = len(_output_view(node, fusion))
-    others = (0, 1) if node.op_type == "FusedMatMul" else (1,) * (node.op_type in _CONVOLUTIONS)
+    unaligned = _UNALIGNED_INPUTS.get(node.op_type, ())
     for index, (value, view) in enumerate(zip(given_inputs(node), fusion.input_views, strict=True)):
-        if index not in others and rank_of(value) == rank:
+        if index not in unaligned and rank_of(value) == rank:
             yield value, view or identity(rank)
 
 

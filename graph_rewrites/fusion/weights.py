@@ -24,9 +24,8 @@ from ..nodes.description import Fusion, Fusions
 _IMAGE_CHANNELS = 4
 """So few channels come as planes, and the weight is best stored like them."""
 
-
-_SLAB = 64
-_LINE_BYTES = 64
+_SLAB_ROWS = 64
+_CACHE_LINE_BYTES = 64
 
 
 def repack_constants(fusions: Fusions) -> None:
@@ -59,15 +58,15 @@ def repack_constants(fusions: Fusions) -> None:
 
 def _transposed(array: np.ndarray, perm: Layout) -> np.ndarray:
     """A matrix goes a few rows at a time, padded so that a column spreads over the CPU's cache."""
-    if array.ndim != 2 or len(array) < _SLAB:
+    if array.ndim != 2 or len(array) < _SLAB_ROWS:
         return np.ascontiguousarray(array.transpose(perm))
     rows, columns = array.shape
     result = np.empty((columns, rows), array.dtype)
-    padded = np.empty((_SLAB, columns + _LINE_BYTES // array.itemsize), array.dtype)
-    for start in range(0, rows, _SLAB):
+    padded = np.empty((_SLAB_ROWS, columns + _CACHE_LINE_BYTES // array.itemsize), array.dtype)
+    for start in range(0, rows, _SLAB_ROWS):
         slab = padded[: rows - start, :columns]
-        slab[...] = array[start : start + _SLAB]
-        result[:, start : start + _SLAB] = slab.T
+        slab[...] = array[start : start + _SLAB_ROWS]
+        result[:, start : start + _SLAB_ROWS] = slab.T
     return result
 
 

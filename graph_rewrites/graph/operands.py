@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .rounding import rounded
-from .values import FLOATS, constant_of, is_op
+from .values import FLOATS, HALVES, constant_of, is_op
 
 _REAL = (*FLOATS, ir.DataType.DOUBLE)
 
@@ -18,6 +18,13 @@ def uncast(value: ir.Value) -> ir.Value:
             break
         value = source
     return value
+
+
+def widened_from(value: ir.Value) -> ir.Value | None:
+    """The half-precision value of which this one is a Cast to fp32."""
+    cast = value.producer() if value.dtype == ir.DataType.FLOAT else None
+    narrow = cast.inputs[0] if cast and is_op(cast, "Cast") else None
+    return narrow if narrow and narrow.dtype in HALVES else None
 
 
 def operands(value: ir.Value, *op_types: str) -> list[ir.Value]:

@@ -124,6 +124,11 @@ def add_constant(graph: ir.Graph, name_hint: str, array: np.ndarray) -> ir.Value
     return value
 
 
+def add_integers(graph: ir.Graph, name_hint: str, numbers: int | Sequence[int]) -> ir.Value:
+    """A new initializer for sizes, axes or indices."""
+    return add_constant(graph, name_hint, np.array(numbers, np.int64))
+
+
 def _initialize(graph: ir.Graph, value: ir.Value, tensor: ir.TensorProtocol) -> None:
     value.const_value = tensor
     value.type = ir.TensorType(tensor.dtype)

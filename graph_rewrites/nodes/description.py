@@ -13,6 +13,7 @@ from ...ops.node_format import View
 OLDEST_OPSET = 9
 """In older ones nothing is fused."""
 
+IR_VERSION_WITH_OVERLOADS = 10
 
 Source: TypeAlias = str | np.ndarray | None
 """What a standard node reads: a program's name for a value, a constant, or an omitted input."""

@@ -11,15 +11,13 @@ import onnx_ir as ir
 from ...ops.node_format import CONFIG_ATTRIBUTE, DOMAIN, FORMAT_VERSION, Config, View
 from ...ops.program import input_name
 from ..graph.views import inverse, is_identity
-from .description import Fusion, Fusions, Source, stored_name
+from .description import IR_VERSION_WITH_OVERLOADS, Fusion, Fusions, Source, stored_name
 from .stand_ins import spell_out
-
-_IR_VERSION_WITH_OVERLOADS = 10
 
 
 def emit(model: ir.Model, fusions: Fusions) -> None:
     """Nodes that compute the same thing share one overload of their function."""
-    model.ir_version = max(model.ir_version, _IR_VERSION_WITH_OVERLOADS)
+    model.ir_version = max(model.ir_version, IR_VERSION_WITH_OVERLOADS)
     model.opset_imports.setdefault(DOMAIN, FORMAT_VERSION)
     taken = {overload for domain, _, overload in model.functions if domain == DOMAIN}
     fresh = (name for n in itertools.count() if (name := f"body{n}") not in taken)

@@ -13,12 +13,12 @@ from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, ValueInfoPro
 from ...ops.node_format import CONFIG_ATTRIBUTE, DOMAIN, FORMAT_VERSION, Config
 from ...ops.registry import Op, users_op
 from ..graph.values import FLOATS
-from .op_bodies import OLDEST_OPSET, RECIPES, Builder, Dims, Value
+from .description import IR_VERSION_WITH_OVERLOADS
+from .op_bodies import OLDEST_BODY_OPSET, RECIPES, Builder, Dims, Value
 
 ADDED = "added"
 """Starts the overload of each body that `add_node` writes."""
 
-_IR_VERSION_WITH_OVERLOADS = 10
 _STANDARD = ("", "ai.onnx")
 _LARGEST_SHAPE_DATA = 1024
 
@@ -96,10 +96,10 @@ def _built_in(
     if dtype not in FLOATS or any(_dtype(source) != dtype for source in sources):
         types = ", ".join(TensorProto.DataType.Name(_dtype(source)) for source in sources)
         raise ValueError(f"the inputs must be all FLOAT, all FLOAT16 or all BFLOAT16, not {types}")
-    if opset < OLDEST_OPSET:
+    if opset < OLDEST_BODY_OPSET:
         raise ValueError(
-            f"the body of {node.op_type} needs opset {OLDEST_OPSET}, and the model has {opset}: "
-            "export it at a later one, or use onnx.version_converter"
+            f"the body of {node.op_type} needs opset {OLDEST_BODY_OPSET}, and the model has "
+            f"{opset}: export it at a later one, or use onnx.version_converter"
         )
 
     op, formals = Builder(), [f"input{index}" for index in range(len(sources))]
@@ -152,8 +152,8 @@ def _fitted(body: FunctionProto, node: NodeProto, opset: int) -> FunctionProto:
             f"but the node has {len(node.input)} and {len(node.output)}"
         )
     supplied = {attribute.name for attribute in (*node.attribute, *body.attribute_proto)}
-    for name in sorted(_attributes_read(body.node) - supplied):
-        raise ValueError(f"attribute {name!r} is missing, and the body reads it")
+    if missing := _attributes_read(body.node) - supplied:
+        raise ValueError(f"attribute {min(missing)!r} is missing, and the body reads it")
     for inner in _all_nodes(body.node):
         versions = {
             inner.domain in _STANDARD
@@ -186,7 +186,7 @@ def _add_function(model: ModelProto, node: NodeProto, body: FunctionProto) -> No
         constants = {tensor.name for tensor in model.graph.initializer}
         for value in [value for value in model.graph.input if value.name in constants]:
             model.graph.input.remove(value)
-    model.ir_version = max(model.ir_version, _IR_VERSION_WITH_OVERLOADS)
+    model.ir_version = max(model.ir_version, IR_VERSION_WITH_OVERLOADS)
 
 
 def _dependants(graph: onnx.GraphProto, node: NodeProto) -> list[int]:
@@ -204,8 +204,8 @@ def _dependants(graph: onnx.GraphProto, node: NodeProto) -> list[int]:
         if any(not later.isdisjoint(inner.input) for inner in _all_nodes([other])):
             positions.append(position)
             later.update(other.output)
-    for name in later.intersection(node.input):
-        raise ValueError(f"input {name!r} depends on the node's own output")
+    if circular := later.intersection(node.input):
+        raise ValueError(f"input {min(circular)!r} depends on the node's own output")
     return positions
 
 

@@ -17,7 +17,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ...ops.window import Window, slide
 
-OLDEST_OPSET = 13
+OLDEST_BODY_OPSET = 13
 
 Dims = Sequence[int | str | None]
 Reduction = Literal["none", "mean", "sum"]

@@ -9,13 +9,15 @@ import onnx_ir as ir
 from ..graph.dims import rank_of
 from ..graph.values import given_inputs, standard_op
 
-_FIRST_SIZE_INPUT = {
+_FIRST_ON_HOST = {
     **dict.fromkeys(("ConstantOfShape", "Range"), 0),
-    **dict.fromkeys(("Expand", "Pad", "Reshape", "Resize", "Slice", "Split"), 1),
-    **dict.fromkeys(("Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"), 1),
+    **dict.fromkeys(("CumSum", "Dropout", "Expand", "OneHot", "Pad", "Reshape", "Resize"), 1),
+    **dict.fromkeys(("Slice", "Split", "Squeeze", "Tile", "TopK", "Trilu", "Unsqueeze"), 1),
+    **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax"), 1),
+    **dict.fromkeys(("ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare"), 1),
+    "Upsample": 1,
 }
 """From this position on, an op's inputs are read on the host."""
-
 
 _SMALL_CONSTANT = 100
 """The most elements in a constant that does not hold its reader on the device."""
@@ -49,14 +51,14 @@ def size_makers(graph: ir.Graph) -> set[ir.Node]:
     for node in reversed(graph):
         uses = [use for value in node.outputs for use in value.uses()]
         is_small = all(rank_of(v) in (0, 1) and not v.is_graph_output() for v in node.outputs)
-        if is_small and all(reader in found or _is_size(reader, index) for reader, index in uses):
+        if is_small and all(use.node in found or is_read_on_host(*use) for use in uses):
             found.add(node)
     return found
 
 
 def _reads(node: ir.Node, values: set[ir.Value]) -> bool:
     """Whether one of them is the node's data, as opposed to its sizes."""
-    return any(v in values and not _is_size(node, i) for i, v in enumerate(node.inputs))
+    return any(v in values and not is_read_on_host(node, i) for i, v in enumerate(node.inputs))
 
 
 def _is_movable(value: ir.Value) -> bool:
@@ -64,5 +66,6 @@ def _is_movable(value: ir.Value) -> bool:
     return is_small or value.is_graph_input()
 
 
-def _is_size(reader: ir.Node, index: int) -> bool:
-    return index >= _FIRST_SIZE_INPUT.get(standard_op(reader), len(reader.inputs))
+def is_read_on_host(reader: ir.Node, index: int) -> bool:
+    """Whether this input holds sizes, axes or the like, and not the node's data."""
+    return index >= _FIRST_ON_HOST.get(standard_op(reader), len(reader.inputs))

@@ -16,12 +16,13 @@ import onnx_ir as ir
 
 from ...ops.node_format import DOMAIN
 from ..graph.dims import dims_of, is_negative, symbol
-from ..graph.values import attribute_key, constant_of, insert_node, nested_nodes
+from ..graph.values import add_integers, attribute_key, constant_of, insert_node, nested_nodes
 from .arithmetic import Element, track_elements
 from .equal_dims import EqualDims
 from .rules import SHAPE_RULES
 
 _MAX_INTEGERS, _MAX_SCALES = 1024, 16
+"""The longest constant vectors whose data ONNX's inference is shown."""
 
 
 @functools.cache
@@ -64,6 +65,15 @@ def insert_inferred(
     assert node is not None
     infer_node(node)
     return output
+
+
+def insert_on_axes(before: ir.Node, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+    """`insert_inferred`, for an op whose `axes` were an attribute until some opset."""
+    graph = before.graph
+    assert graph is not None
+    if "axes" in onnx.defs.get_schema(op_type, graph.opset_imports[""]).attributes:
+        return insert_inferred(before, op_type, [x], axes=list(axes))
+    return insert_inferred(before, op_type, [x, add_integers(graph, "integers", axes)])
 
 
 def _set_shape(value: ir.Value, shape: Sequence[Element] | None, equal: EqualDims) -> None:

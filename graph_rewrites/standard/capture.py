@@ -1,4 +1,4 @@
-"""Finds the standard nodes that a CUDA graph cannot replay.
+"""Find the standard nodes that a CUDA graph cannot replay.
 
 A replay repeats the GPU's work of one run, and none of the host's.
 """
@@ -12,6 +12,7 @@ import onnx_ir as ir
 from ...ops.node_format import DOMAIN
 from ..graph.values import constant_of, input_of, is_op
 from ..report import Report, printable
+from ..shapes.host_sizes import is_read_on_host
 
 _RANDOM = "would give the same random numbers in every replay"
 _NEVER = {
@@ -21,19 +22,6 @@ _NEVER = {
         "Compress NonMaxSuppression NonZero Unique": "has a shape that depends on the data",
         "Bernoulli Multinomial RandomNormal RandomNormalLike": _RANDOM,
         "RandomUniform RandomUniformLike": _RANDOM,
-    }.items()
-    for op_type in op_types.split()
-}
-
-# The inputs from this index on are read on the host.
-_FIRST_ON_HOST = {
-    op_type: index
-    for op_types, index in {
-        "ConstantOfShape Range": 0,
-        "CumSum Dropout Expand OneHot Pad Reshape Resize Slice Split Squeeze": 1,
-        "Tile TopK Trilu Unsqueeze Upsample": 1,
-        "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean": 1,
-        "ReduceMin ReduceProd ReduceSum ReduceSumSquare": 1,
     }.items()
     for op_type in op_types.split()
 }
@@ -70,7 +58,7 @@ def _reason(node: ir.Node, varying: set[ir.Value], ort_version: tuple[int, ...])
         mode = constant_of(training)
         if mode is None or mode.any():
             return _RANDOM
-    for value in node.inputs[_FIRST_ON_HOST.get(node.op_type, len(node.inputs)) :]:
-        if value and value in varying:
+    for index, value in enumerate(node.inputs):
+        if value and value in varying and is_read_on_host(node, index):
             return f"reads '{value.name}' on the host, and that depends on the inputs' values"
     return _NEVER.get(node.op_type)

@@ -13,6 +13,7 @@ from ..graph.dims import dims_of, product, static
 from ..graph.values import (
     RESHAPES,
     add_constant,
+    add_integers,
     attribute_of,
     constant_of,
     discard_unread,
@@ -49,7 +50,7 @@ def _reorder(grid: ir.Value, swap: ir.Node) -> bool:
     if sizes and (positions := _take_positions(swap.graph, swap.outputs[0])) is not None:
         constant = add_constant(swap.graph, "positions", positions.reshape(sizes))
         result = insert_inferred(swap, "Add", [result, constant])
-    shape = add_constant(swap.graph, "shape", np.array(target, np.int64))
+    shape = add_integers(swap.graph, "shape", target)
     supersede(swap, insert_inferred(swap, "Reshape", [result, shape]))
     return True
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_ir as ir
 
 from ..graph.dims import Dims, dims_of, static
 from ..graph.values import (
     RESHAPES,
-    add_constant,
+    add_integers,
     attribute_of,
     constant_of,
     discard_unread,
@@ -64,7 +63,7 @@ def _own_spelling(node: ir.Node, source: ir.Value) -> list[int] | None:
 
 def _insert_reshape(before: ir.Node, source: ir.Value, target: list[int]) -> ir.Value:
     assert before.graph is not None
-    shape = add_constant(before.graph, "shape", np.array(target, np.int64))
+    shape = add_integers(before.graph, "shape", target)
     return insert_node(before, "Reshape", [source, shape], "reshaped")
 
 
@@ -134,7 +133,7 @@ def _unflatten(gemm: ir.Node) -> bool:
     before, after = rows.producer() if rows else None, sole_reader(gemm.outputs[0])
     if before is None or after is None or weight is None:
         return False
-    if not (is_op(before, *RESHAPES) and is_op(after, *RESHAPES) and is_plain(gemm)):
+    if not (is_op(before, *RESHAPES) and is_op(after, *RESHAPES) and is_plain_gemm(gemm)):
         return False
     source, wanted, matrix = before.inputs[0], dims_of(after.outputs[0]), static(dims_of(weight))
     if source is None or not wanted or matrix is None or len(matrix) != 2:
@@ -168,6 +167,7 @@ def _own_target(node: ir.Node) -> ir.Value | None:
     return target if elements and not {0, None} & set(elements) else None
 
 
-def is_plain(gemm: ir.Node) -> bool:
+def is_plain_gemm(gemm: ir.Node) -> bool:
+    """Whether a MatMul and an Add could do its work, given the weight in the right order."""
     defaults = {"alpha": 1, "beta": 1, "transA": 0}
     return all(attribute_of(gemm, name, value) == value for name, value in defaults.items())

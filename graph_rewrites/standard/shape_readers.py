@@ -6,28 +6,27 @@ dims are nearly always constants or dims of a graph input.
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_ir as ir
 
 from ..graph.dims import Dim, Dims, dims_of
-from ..graph.values import RESHAPES, WEIGHTED, add_constant, insert_node, is_op, replace_node
+from ..graph.values import RESHAPES, WEIGHTED, add_integers, insert_node, is_op, replace_node
 from ..report import Report
 from ..shapes.arithmetic import shape_window
 
 
 def move_shape_readers(model: ir.Model, report: Report) -> None:
     """Rebuild each Shape of an intermediate from the first stored tensors with its dims."""
-    origins = _Origins(model.graph)
+    sources = _SizeSources(model.graph)
     for node in model.graph:
         for value in node.inputs if is_op(node, *WEIGHTED) else ():
-            origins.offer(value)
+            sources.offer(value)
         if is_op(node, *RESHAPES) and node.inputs[0] and node.inputs[0].is_graph_input():
-            origins.offer(node.outputs[0])
+            sources.offer(node.outputs[0])
         if not is_op(node, "Shape") or (source := node.inputs[0]) is None:
             continue
         dims = (dims_of(source) or ())[shape_window(node)]
-        if _is_computed_on_device(source) and dims and origins.can_replace(source, dims):
-            replace_node(node, origins.assemble(dims, node))
+        if _is_computed_on_device(source) and dims and sources.can_replace(source, dims):
+            replace_node(node, sources.assemble(dims, node))
             report.simplified["Shape moved to an earlier tensor"] += 1
 
 
@@ -37,7 +36,7 @@ def _is_computed_on_device(value: ir.Value) -> bool:
     return value.producer() is not None and (is_float or len(dims_of(value) or ()) > 1)
 
 
-class _Origins:
+class _SizeSources:
     """For each dynamic dim, the first tensor that has it and that fusion cannot remove."""
 
     def __init__(self, graph: ir.Graph) -> None:
@@ -63,10 +62,10 @@ class _Origins:
 
     def _part(self, dim: Dim, before: ir.Node) -> ir.Value:
         if isinstance(dim, int):
-            return add_constant(self._graph, "size", np.array([dim], np.int64))
+            return add_integers(self._graph, "size", [dim])
         if dim not in self._built:
             value, axis = self._axes[dim]
             shape = insert_node(before, "Shape", [value], f"{value.name}_shape")
-            index = add_constant(self._graph, "axis", np.array([axis], np.int64))
+            index = add_integers(self._graph, "axis", [axis])
             self._built[dim] = insert_node(before, "Gather", [shape, index], "size")
         return self._built[dim]

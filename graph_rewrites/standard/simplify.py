@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from ..graph.operands import widened_from
 from ..graph.values import (
-    HALVES,
     RESHAPES,
     add_constant,
     attribute_of,
@@ -35,7 +35,7 @@ _MAX_SWEEPS = 4
 def simplify(model: ir.Model, report: Report) -> None:
     """Visit the main graph in order, and apply to each node the first rule that fits.
 
-    Afterwards its values have the types and shapes that `shape_inference` describes.
+    Afterwards its values have the types and shapes that `shapes.inference` describes.
     """
     equal_dims = EqualDims.of(model.graph)
     for _ in range(_MAX_SWEEPS):
@@ -82,9 +82,7 @@ def _lift_constant(node: ir.Node) -> bool:
 def _skip_widening(node: ir.Node) -> None:
     """A half-precision value that is cast to fp32 and back has not changed."""
     wide = node.inputs[0] if is_op(node, "Cast") else None
-    widening = wide.producer() if wide and wide.dtype == ir.DataType.FLOAT else None
-    narrow = widening.inputs[0] if widening and is_op(widening, "Cast") else None
-    if narrow and narrow.dtype in HALVES and narrow.dtype == attribute_of(node, "to"):
+    if wide and (narrow := widened_from(wide)) and narrow.dtype == attribute_of(node, "to"):
         node.replace_input_with(0, narrow)
         discard_unread(wide)
 

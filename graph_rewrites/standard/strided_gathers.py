@@ -6,12 +6,11 @@ embeddings this way, with indices that take several launches to compute.
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_ir as ir
 
 from ..graph.dims import Dim, Dims, dims_of, long_axes, product
-from ..graph.values import RESHAPES, add_constant, attribute_of, constant_of, is_op
-from ..shapes.inference import insert_inferred
+from ..graph.values import RESHAPES, add_integers, attribute_of, constant_of, is_op
+from ..shapes.inference import insert_inferred, insert_on_axes
 from ..shapes.ramps import Strides, constant_strides, strides_of
 from .no_ops import bypass
 
@@ -83,16 +82,17 @@ def _corner(node: ir.Node, data: ir.Value, lengths: list[Dim], walk: _Walk) -> i
     cut = [axis for axis, length in enumerate(lengths) if length != dims[axis]]
     if not cut:
         return data
-    origins = {d: (v, i) for v in graph.inputs for i, d in enumerate(dims_of(v) or ())}
-    is_at_hand = all(isinstance(lengths[axis], int) or lengths[axis] in origins for axis in cut)
+    input_axes = {d: (v, i) for v in graph.inputs for i, d in enumerate(dims_of(v) or ())}
+    is_at_hand = all(isinstance(lengths[axis], int) or lengths[axis] in input_axes for axis in cut)
     is_faster = is_at_hand and constant_of(indices) is None
     if graph.opset_imports[""] < 10 or not (is_faster or node.op_type == "GatherND"):
         return None
 
     def size(axis: int) -> ir.Value:
-        if axis not in cut or isinstance(lengths[axis], int):
-            return _integers(node, [lengths[axis] if axis in cut else 0])
-        value, at = origins.get(lengths[axis]) or (indices, (walk[axis] or 0) - 1)
+        length = lengths[axis] if axis in cut else 0  # A Reshape copies the dim at a 0.
+        if isinstance(length, int):
+            return _integers(node, [length])
+        value, at = input_axes.get(length) or (indices, (walk[axis] or 0) - 1)
         shape = insert_inferred(node, "Shape", [value])
         return insert_inferred(node, "Gather", [shape, _integers(node, [at])])
 
@@ -107,17 +107,13 @@ def _corner(node: ir.Node, data: ir.Value, lengths: list[Dim], walk: _Walk) -> i
 
 def _with_unit_axes(node: ir.Node, value: ir.Value) -> ir.Value:
     """Move the value's axes of size 1 to where the node's result has them."""
-    assert node.graph is not None
     have, wanted = dims_of(value) or (), dims_of(node.outputs[0]) or ()
     for op_type, dims in (("Squeeze", have), ("Unsqueeze", wanted)) if have != wanted else ():
-        axes = [axis for axis, dim in enumerate(dims) if dim == 1]
-        if axes and node.graph.opset_imports[""] < 13:
-            value = insert_inferred(node, op_type, [value], axes=axes)
-        elif axes:
-            value = insert_inferred(node, op_type, [value, _integers(node, axes)])
+        if axes := [axis for axis, dim in enumerate(dims) if dim == 1]:
+            value = insert_on_axes(node, op_type, value, axes)
     return value
 
 
-def _integers(node: ir.Node, numbers: object) -> ir.Value:
+def _integers(node: ir.Node, numbers: list[int]) -> ir.Value:
     assert node.graph is not None
-    return add_constant(node.graph, "integers", np.array(numbers, np.int64))
+    return add_integers(node.graph, "integers", numbers)

@@ -7,11 +7,10 @@ rules out a CUDA graph. Range reads its bounds on the host and writes on the GPU
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_ir as ir
 
 from ..graph.dims import dims_of
-from ..graph.values import add_constant, is_op
+from ..graph.values import add_integers, is_op
 from ..report import Report
 from ..shapes.host_sizes import host_values
 from ..shapes.inference import insert_inferred
@@ -41,12 +40,12 @@ def upload_sizes(model: ir.Model, report: Report) -> None:
 
 def _upload(size: ir.Value, reader: ir.Node, graph: ir.Graph) -> ir.Value:
     def scalar(vector: ir.Value) -> ir.Value:
-        no_axes = add_constant(graph, "shape", np.zeros(0, np.int64))
+        no_axes = add_integers(graph, "shape", [])
         return insert_inferred(reader, "Reshape", [vector, no_axes])
 
     is_vector = bool(dims_of(size))
     start = scalar(size) if is_vector else size
-    one = add_constant(graph, "one", np.array(1, np.int64))
+    one = add_integers(graph, "one", 1)
     stop = insert_inferred(reader, "Add", [start, one])
     vector = insert_inferred(reader, "Range", [start, stop, one])
     return vector if is_vector else scalar(vector)
