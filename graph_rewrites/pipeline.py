@@ -15,6 +15,7 @@ from .attention.siblings import merge_siblings
 from .files.loading import ModelSource, load_model
 from .files.saving import check_destination, needs_external_data, save_model, to_proto
 from .fusion.composites import collapse_composites
+from .fusion.decompositions import decompose_norms
 from .fusion.fuse import fuse
 from .report import Report
 from .shapes.declared_shapes import restore_declared_shapes, set_declared_shapes_aside
@@ -68,6 +69,7 @@ def passes(precision: str | None = None, initializers_as_constants: bool = False
         remove_dead_code,
         upload_sizes,
         collapse_composites,
+        decompose_norms,  # After it, or rows across channels-last data would become LayerNorms.
         split_heads,
         merge_siblings,
         fuse,

@@ -21,7 +21,7 @@ from .normalisations import Normalisation, normalisation_at
 
 
 def collapse_composites(model: ir.Model, report: Report) -> None:
-    """Fusion must follow at once. A part that something else reads is kept for that reader."""
+    """Only fusion can remove the stand-ins. A part that something else reads is kept for it."""
     graph = model.graph
     if graph.opset_imports.get("", 0) < OLDEST_OPSET:
         return

@@ -16,7 +16,15 @@ import onnx_ir as ir
 
 from ...ops.node_format import DOMAIN
 from ..graph.dims import dims_of, is_negative, symbol
-from ..graph.values import add_integers, attribute_key, constant_of, insert_node, nested_nodes
+from ..graph.values import (
+    add_integers,
+    attribute_key,
+    constant_of,
+    input_of,
+    insert_node,
+    is_op,
+    nested_nodes,
+)
 from .arithmetic import Element, track_elements
 from .equal_dims import EqualDims
 from .rules import SHAPE_RULES
@@ -67,13 +75,17 @@ def insert_inferred(
     return output
 
 
-def insert_on_axes(before: ir.Node, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+def insert_on_axes(
+    before: ir.Node, op_type: str, x: ir.Value, axes: Sequence[int], **attributes: Any
+) -> ir.Value:
     """`insert_inferred`, for an op whose `axes` were an attribute until some opset."""
     graph = before.graph
     assert graph is not None
     if "axes" in onnx.defs.get_schema(op_type, graph.opset_imports[""]).attributes:
-        return insert_inferred(before, op_type, [x], axes=list(axes))
-    return insert_inferred(before, op_type, [x, add_integers(graph, "integers", axes)])
+        return insert_inferred(before, op_type, [x], axes=list(axes), **attributes)
+    return insert_inferred(
+        before, op_type, [x, add_integers(graph, "integers", axes)], **attributes
+    )
 
 
 def _set_shape(value: ir.Value, shape: Sequence[Element] | None, equal: EqualDims) -> None:
@@ -122,6 +134,8 @@ def _ask_onnx(node: ir.Node) -> dict[int, onnx.TypeProto]:
     schema = schema_of(node)
     if schema is None or any(value and value.type is None for value in node.inputs):
         return {}
+    if is_op(node, "GroupNormalization") and (x := input_of(node, 0)):
+        return {0: _type_of(x)}  # ONNX infers no shape for it, and before opset 21 no type.
     captured = [v for n in nested_nodes(node) for v in n.inputs if v and v.graph is node.graph]
     inputs = {value.name or "": value for value in (*node.inputs, *captured) if value}
     data = {

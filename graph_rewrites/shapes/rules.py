@@ -209,7 +209,6 @@ SHAPE_RULES: dict[str, Callable[[ir.Node, Shape], Shape]] = {
     "ConstantOfShape": lambda node, inferred: listed_elements(node.inputs[0]),
     "Expand": _expand,
     "Flatten": _flatten,
-    "GroupNormalization": lambda node, inferred: dims_of(node.inputs[0]),
     "MatMul": _matmul,
     "Range": _range,
     "Reshape": _reshape,
