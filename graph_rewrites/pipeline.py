@@ -31,7 +31,7 @@ from .standard.capture import note_capture_obstacle
 from .standard.channel_affines import fold_channel_affines
 from .standard.head_counts import count_heads
 from .standard.pad_folding import fold_pads
-from .standard.patches import write_patches_as_tokens
+from .standard.patches import write_pixels_as_tokens
 from .standard.precision import convert_to_fp16
 from .standard.reshapes import merge_reshapes, unflatten_gemms
 from .standard.shape_readers import move_shape_readers
@@ -63,7 +63,7 @@ def passes(precision: str | None = None, initializers_as_constants: bool = False
         merge_reshapes,
         fold_pads,
         fold_channel_affines,
-        write_patches_as_tokens,
+        write_pixels_as_tokens,
         simplify,  # Gives the new values their types and shapes.
         *([convert_to_fp16, remove_dead_code, simplify] if precision else []),
         remove_dead_code,

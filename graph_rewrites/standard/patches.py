@@ -1,7 +1,8 @@
-"""Let the convolution that embeds an image's patches write them as tokens, positions included.
+"""Let a convolution write its pixels as tokens: an image's patches, or a detector's boxes.
 
-Exporters flatten its result, transpose that, prepend a class token and add the positions. The
-Transpose and the Add each take a pass over memory, unless they come before the Reshape.
+Exporters reshape its result and transpose that, and for patches prepend a class token and add the
+positions. The Transpose and the Add each take a pass over memory, unless they come before the
+Reshape.
 """
 
 from __future__ import annotations
@@ -24,35 +25,47 @@ from ..graph.values import (
     supersede,
 )
 from ..report import Report
+from ..shapes.arrangements import Arrangement
 from ..shapes.inference import insert_inferred
 from .reshapes import constant_target
 
+_PIXELS_FIRST = (0, 2, 3, 1)
 
-def write_patches_as_tokens(model: ir.Model, report: Report) -> None:
+
+def write_pixels_as_tokens(model: ir.Model, report: Report) -> None:
     for node in model.graph:
-        flatten = sole_reader(node.outputs[0]) if is_op(node, "Conv") else None
-        swap = sole_reader(flatten.outputs[0]) if flatten and is_op(flatten, *RESHAPES) else None
+        reshape = sole_reader(node.outputs[0]) if is_op(node, "Conv") else None
+        swap = sole_reader(reshape.outputs[0]) if reshape and is_op(reshape, *RESHAPES) else None
         if swap and is_op(swap, "Transpose") and _reorder(node.outputs[0], swap):
-            report.simplified["patches written as tokens"] += 1
+            report.simplified["pixels written as tokens"] += 1
 
 
 def _reorder(grid: ir.Value, swap: ir.Node) -> bool:
     assert swap.graph is not None
     dims, tokens = dims_of(grid) or (), dims_of(swap.outputs[0])
-    if len(dims) != 4 or tokens != (dims[0], product(dims[2:]), dims[1]):
-        return False
     target = constant_target(grid, tokens)
-    if target is None or 0 in target[1:] or list(attribute_of(swap, "perm", ())) != [0, 2, 1]:
+    if target is None or 0 in target[1:] or not _puts_channels_last(grid, swap):
         return False
 
-    result = insert_inferred(swap, "Transpose", [grid], perm=[0, 2, 3, 1])
-    sizes = static((*dims[2:], dims[1]))
+    result = insert_inferred(swap, "Transpose", [grid], perm=_PIXELS_FIRST)
+    is_row_per_pixel = tokens == (dims[0], product(dims[2:]), dims[1])
+    sizes = static((*dims[2:], dims[1])) if is_row_per_pixel else None
     if sizes and (positions := _take_positions(swap.graph, swap.outputs[0])) is not None:
         constant = add_constant(swap.graph, "positions", positions.reshape(sizes))
         result = insert_inferred(swap, "Add", [result, constant])
     shape = add_integers(swap.graph, "shape", target)
     supersede(swap, insert_inferred(swap, "Reshape", [result, shape]))
     return True
+
+
+def _puts_channels_last(grid: ir.Value, swap: ir.Node) -> bool:
+    """Whether the Reshape and this Transpose leave the elements in the order of NHWC."""
+    if len(dims := dims_of(grid) or ()) != len(_PIXELS_FIRST):
+        return False
+    start = Arrangement.of(dims)
+    reshaped = start.after(given_inputs(swap)[0])
+    found = reshaped and reshaped.after(swap.outputs[0])
+    return found is not None and found == start.transposed(_PIXELS_FIRST).reshaped(found.dims)
 
 
 def _take_positions(graph: ir.Graph, tokens: ir.Value) -> np.ndarray | None:

@@ -2,7 +2,7 @@ import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
 
-from support.fused import op_types
+from support.fused import op_types, rewritten
 from support.graphs import assert_equivalent, ints, parse_model, random_feed
 from support.sessions import assert_kernels_agree
 
@@ -55,3 +55,27 @@ def test_positions_stay_where_they_are_unless_only_the_sum_is_read(rest, outputs
     result = rewrite_model(model).model
     assert "FusedElementwise" in op_types(result)
     assert_equivalent(result, model)
+
+
+@pytest.mark.parametrize(
+    ("split", "perm", "transposes"),
+    [
+        ((0, 3, 2, 4, 6), [0, 3, 4, 1, 2], 0),
+        ((0, 3, 2, 24), [0, 3, 1, 2], 0),
+        ((0, 3, 2, 4, 6), [0, 3, 4, 2, 1], 1),
+        ((0, 3, 2, 4, 6), [0, 4, 3, 1, 2], 1),
+        ((0, 3, 2, 4, 6), [0, 1, 3, 4, 2], 1),
+        ((0, 24, 6), [0, 2, 1], 1),
+        ((0, 4, 36), [0, 2, 1], 1),
+    ],
+)
+def test_a_detectors_head_needs_no_transpose_if_its_boxes_are_channels_last(
+    split, perm, transposes
+):
+    text = f"""(float[N,3,4,6] x) => (y) {{
+        grid = Conv(x, w)  anchors = Reshape(grid, split)
+        boxes = Transpose<perm={perm}>(anchors)  y = Reshape(boxes, rows)
+    }}"""
+    model = rewritten(text, w=(6, 3, 1, 1), split=ints(*split), rows=ints(0, -1, 2)).model
+    assert op_types(model).count("Transpose") == transposes
+    assert "LayoutChange" not in op_types(model)
