@@ -67,6 +67,9 @@ def run_serving_benchmark(benchmark: ServingBenchmark, json_path: Path | None) -
     with tempfile.TemporaryDirectory(prefix="ort-triton-") as folder:
         scratch = Path(folder)
         served = run(dict(_opening_jobs(benchmark, scratch)), cores)
+        unknown = set(benchmark.dims).difference(*(each.dims for each in served.values()))
+        if unknown and len(served) == len(benchmark.models):
+            raise ValueError(f"no model has an open axis named {min(unknown)!r}")
         imports = "torch", benchmark.session_class.__module__, "triton"
         run(dict(_timed_jobs(benchmark, served, scratch)), 1, imports)
         run(dict(_cpu_jobs(benchmark, served, scratch)), cores)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import itertools
 import statistics
 import time
 import warnings
@@ -89,8 +88,7 @@ def warm_serving(served: Served, session_class: SessionClass) -> Figures:
     with warnings.catch_warnings(record=True, action="always") as said:
         graphed = session_class(served.path, cuda_graph=True)
         run_ms, graph_run_ms = (_steady_ms(each, feeds) for each in (session, graphed))
-    usual, from_graph = ([y.tobytes() for y in s.run(None, feeds)] for s in (session, graphed))
-    if usual != from_graph:
+    if _last_answer(session, feeds) != _last_answer(graphed, feeds):
         raise RuntimeError("the answers with and without cuda_graph differ")
     replayed = graphed.cuda_graphs is not None and graphed.cuda_graphs.replays > _TIMED_RUNS
     return figures | {
@@ -127,6 +125,8 @@ def _new_sizes_ms(served: Served, session: Any) -> list[float]:
 
 def bundle(served: Served, folder: Path, compile_model: Callable[..., Any]) -> Figures:
     """Compile a bundle for the usual size on this GPU, and time it."""
+    if default_device() != "cuda":
+        raise RuntimeError("timing a bundle needs an NVIDIA GPU, with TRITON_INTERPRET unset")
     feeds = served.usual_feeds()
     compile_model(served.path, folder / "bundle", feeds=[feeds])
     return time_bundle(folder / "bundle", feeds, folder)
@@ -167,6 +167,7 @@ def soak(
     """
     model = served.path if served else _chain(4, "batch, length")
     repeats, host, gpu, seconds = -(-runs // (_SWEEPS * shapes)), [], [], []
+    disagreements = 0
     with warnings.catch_warnings(record=True) as said:
         sessions = [session_class(model, cuda_graph=graph) for graph in (False, True)]
         inputs = [
@@ -177,8 +178,9 @@ def soak(
         ]
         for _ in range(_SWEEPS):
             start = time.perf_counter()
-            for feeds, session, _ in itertools.product(inputs, sessions, range(repeats)):
-                session.run(None, feeds)
+            for feeds in inputs:
+                usual, graphed = (_last_answer(each, feeds, repeats) for each in sessions)
+                disagreements += usual != graphed
             seconds.append(time.perf_counter() - start)
             host.append(_memory("VmRSS") / _MIB)
             gpu.append(_gpu_memory() / _MIB)
@@ -188,6 +190,7 @@ def soak(
         "runs_of_each_session": repeats * _SWEEPS * shapes,
         "shapes": shapes,
         "replays": 0 if graphs is None else graphs.replays,
+        "answers_changed_by_graphs": disagreements,
         "sweep_s": seconds,
         "host_mib": host,
         "gpu_mib": gpu,
@@ -238,6 +241,12 @@ def _chain(nodes: int, leading_dims: str) -> onnx.ModelProto:
 def _check_that_kernels_ran() -> None:
     if default_device() == "cuda" and not ep.launch_count():
         raise RuntimeError("no kernel of ours ran")
+
+
+def _last_answer(session: Any, feeds: Feeds, runs: int = 1) -> list[bytes]:
+    for _ in range(runs):
+        outputs = session.run(None, feeds)
+    return [output.tobytes() for output in outputs]
 
 
 def _seconds(function: Callable[..., Any], *arguments: Any) -> float:

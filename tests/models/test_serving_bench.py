@@ -46,6 +46,12 @@ def test_a_model_with_no_open_size_is_refused(tmp_path):
     assert (code, failures) == (1, ["the model's inputs have no open size"])
 
 
+def test_a_misspelt_axis_is_refused(tmp_path, capsys):
+    onnx.save(small_gemm(), path := tmp_path / "model.onnx")
+    assert main(["bench-serving", str(path), "--parts=rewriting", "--dim=lenght=8"]) == 1
+    assert "no model has an open axis named 'lenght'" in capsys.readouterr().err
+
+
 @pytest.mark.gpu
 def test_a_bundle_is_timed_beside_the_usual_library(tmp_path):
     code, figures, failures = bench(small_gemm(), tmp_path, "--parts", "bundle")
@@ -88,6 +94,15 @@ def test_the_soak_sees_a_leak():
     assert figures["runs_of_each_session"] == len(kept) // 2 == 10
     assert figures["host_growth_mib"] > 24
     assert "no graph" in figures["warnings"]
+    assert figures["answers_changed_by_graphs"] == 0
+
+
+def test_the_soak_sees_a_graph_that_changes_the_answer():
+    class Stale(InferenceSession):
+        def run(self, *arguments):
+            return [y + self._wants_graphs for y in super().run(*arguments)]
+
+    assert measures.soak(Stale, runs=1, shapes=2)["answers_changed_by_graphs"] == 10
 
 
 def test_a_model_with_an_open_length_is_soaked_itself(tmp_path, monkeypatch):
