@@ -44,7 +44,8 @@ def compile_model(
     shapes: Mapping[str, Sequence[Sequence[int]]] | None = None,
     feeds: Sequence[Mapping[str, np.ndarray]] = (),
     gpu: str | None = None,
-    **options: Any,
+    precision: str | None = None,
+    initializers_as_constants: bool = False,
 ) -> dict[str, Any]:
     """Write the rewritten model, the library and its plans to `folder`, and return the manifest.
 
@@ -56,7 +57,8 @@ def compile_model(
         shapes: Whole shapes for inputs. The first of each go together, then the second.
         feeds: Real inputs, for a model whose shapes or branches depend on their values.
         gpu: The GPU to compile for, such as "h100". The default is this machine's first.
-        options: Those of `rewrite_model`.
+        precision: As for `rewrite_model`.
+        initializers_as_constants: As for `rewrite_model`.
     """
     device = target(gpu)
     if isinstance(feeds, Mapping):
@@ -66,7 +68,12 @@ def compile_model(
         sizings = bundle_shapes.combinations(batches, dims or {}, shapes or {})
 
     with replacing_bundle(Path(folder)) as draft:
-        rewrite_model(model, draft / MODEL_FILE, **options)
+        rewrite_model(
+            model,
+            draft / MODEL_FILE,
+            precision=precision,
+            initializers_as_constants=initializers_as_constants,
+        )
         calls, runs = dry_run(draft / MODEL_FILE, device, sizings, feeds)
         summary = bundle_shapes.summary(runs)
         if batches is not None:

@@ -24,8 +24,8 @@ def target(gpu: str | None) -> Device:
         raise RuntimeError("Triton cannot compile while TRITON_INTERPRET is set: unset it")
     if gpu is None and mode is Mode.CUDA:
         return device_at(0, True)
-    if gpu is None or gpu.lower() not in _GPUS:
+    if not isinstance(gpu, str) or gpu.lower() not in _GPUS:
         cause = "there is no GPU here" if gpu is None else f"the GPU {gpu!r} is not known"
-        raise ValueError(f"{cause}: name the one to compile for, among {', '.join(_GPUS)}")
+        raise ValueError(f"{cause}: name the one to compile for with --gpu ({', '.join(_GPUS)})")
     name, capability, multiprocessors, shared_kib = _GPUS[gpu.lower()]
     return Device(name, capability, multiprocessors, shared_kib * 1024, True)

@@ -34,6 +34,8 @@ class RMSNorm(torch.nn.RMSNorm):
 
 
 if __name__ == "__main__":
+    if not (torch.cuda.is_available() or triton.knobs.runtime.interpret):
+        raise SystemExit("There is no GPU: set TRITON_INTERPRET=1 to run the kernel on the CPU.")
     module, x = RMSNorm(768, eps=1e-5).eval(), torch.randn(8, 768)
     torch.nn.init.normal_(module.weight)
     torch.onnx.export(module, (x,), "rms_norm.onnx", dynamic_shapes=[{0: "rows"}], verbose=False)

@@ -26,6 +26,13 @@ def add_commands(subparsers: argparse._SubParsersAction) -> None:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return subparsers.add_parser(name, help=summary, description=f"{summary}.")
 
+    demo = command("demo", "classify a photograph with ResNet-18, before and after rewriting")
+    demo.add_argument("--precision", choices=_PRECISIONS, default="fp32")
+    demo.add_argument(
+        "--weights", type=Path, metavar="FILE", help="timm's resnet18 weights, as safetensors"
+    )
+    demo.set_defaults(run=_demo)
+
     validate = command("validate", "check rewritten models against the originals")
     _add_model_arguments(validate, "every zoo model", "fp32", batches=(1, 3))
     _add_run_arguments(validate, cores_per_job=2)
@@ -49,13 +56,6 @@ def add_commands(subparsers: argparse._SubParsersAction) -> None:
     ops.add_argument("--only", default="", metavar="PATTERN", help="a regular expression for names")
     ops.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
     ops.set_defaults(run=_bench_ops)
-
-    demo = command("demo", "classify a photograph with ResNet-18, before and after rewriting")
-    demo.add_argument("--precision", choices=_PRECISIONS, default="fp32")
-    demo.add_argument(
-        "--weights", type=Path, metavar="FILE", help="timm's resnet18 weights, as safetensors"
-    )
-    demo.set_defaults(run=_demo)
 
 
 def _add_model_arguments(

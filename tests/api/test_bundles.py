@@ -136,7 +136,7 @@ def test_compiling_a_bundles_model_gives_the_same_bundle(compiled):
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        ("no GPU", "there is no GPU here: name the one to compile for, among .*h100"),
+        ("no GPU", "there is no GPU here: name the one to compile for with --gpu .*h100"),
         ("unknown GPU", "the GPU 'abacus' is not known"),
         ("not imported", "user:Scale.* not a registered function/op .import your own ops first"),
         ("misspelt", "Scale has no attribute 'facter'"),
@@ -307,12 +307,13 @@ def test_sizes_that_make_no_sense(sizes, capsys):
         ({"dims": {"N": "128"}}, r"dims\['N'\] must be a list of sizes"),
         ({"shapes": {"x": (2, 16)}}, r"each of shapes\['x'\] must be a list of sizes, not 2"),
         ({"feeds": {"x": [1.0]}}, "feeds must be a list"),
+        ({"gpu": 0}, "the GPU 0 is not known"),
     ],
 )
-def test_one_value_in_place_of_a_list_is_named(mistake, message, tmp_path, monkeypatch):
+def test_an_argument_of_the_wrong_kind_is_named(mistake, message, tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ValueError, match=message):
-        compile_model(small_gemm(), tmp_path / "bundle", gpu="h100", **mistake)
+        compile_model(small_gemm(), tmp_path / "bundle", **{"gpu": "h100"} | mistake)
 
 
 def test_batches_that_a_static_model_cannot_take_are_not_dropped_in_silence(tmp_path, monkeypatch):
