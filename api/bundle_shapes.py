@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 MAX_SHAPES = 10_000
@@ -46,7 +46,7 @@ def combinations(
 
 def _sizes(what: str, given: Any) -> tuple[int, ...]:
     sizes = tuple(given) if isinstance(given, Iterable) else None
-    if sizes is None or not all(isinstance(n, numbers.Integral) and n >= 0 for n in sizes):
+    if sizes is None or not all(isinstance(n, Integral) and int(n) >= 0 for n in sizes):
         raise ValueError(f"{what} must be a list of sizes, not {given!r}")
     return tuple(map(int, sizes))
 
