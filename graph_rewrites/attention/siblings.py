@@ -69,6 +69,7 @@ def merge_siblings(model: ir.Model, report: Report) -> None:
     if not families or graph.opset_imports[""] < OLDEST_OPSET:
         return
     reserved = unfusable_nodes(graph)
+    # A look ahead. Fusion must find attention again, since merging changes what it reads.
     in_place = {
         factor.operand.value
         for _, found in find_attention(graph, reserved)

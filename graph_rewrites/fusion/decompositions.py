@@ -130,16 +130,17 @@ def _normalise(node: ir.Node, x: ir.Value, groups: int, last: ir.Node) -> None:
         raise Refusal("its channels are not known to fill its groups")
     scale, bias = (_per_channel(input_of(node, index), groups, channels) for index in (1, 2))
     op, size = _Replacement(last, x), channels // groups
+    is_one_reduction = groups in (1, channels)
 
     def group_means(value: ir.Value) -> ir.Value:
-        means = insert_on_axes(last, "ReduceMean", value, range(2, rank))
-        if size == 1:
+        means = insert_on_axes(last, "ReduceMean", value, range(1 if groups == 1 else 2, rank))
+        if is_one_reduction:
             return means
         shape = add_integers(op.graph, "shape", [0, groups, size, *[1] * (rank - 3)])
         return insert_on_axes(last, "ReduceMean", op("Reshape", means, shape), [2])
 
     def to_channels(statistic: ir.Value) -> ir.Value:
-        if groups in (1, channels):
+        if is_one_reduction:
             return statistic
         group_of = add_integers(op.graph, "groups", [c // size for c in range(channels)])
         return op("Gather", statistic, group_of, axis=1)

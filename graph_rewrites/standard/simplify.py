@@ -24,6 +24,7 @@ from ..report import Report
 from ..shapes.equal_dims import EqualDims
 from ..shapes.inference import infer_node
 from .constant_folding import ConstantFolder
+from .einsums import replace_einsum
 from .no_ops import remove_no_op
 from .repeats import RepeatRemover
 from .reshapes import make_target_constant
@@ -50,6 +51,7 @@ def _sweep(model: ir.Model, report: Report) -> None:
         "no-op removed": remove_no_op,
         "strided copy removed": remove_strided_copy,
         "constant folded": ConstantFolder(model),
+        "Einsum turned into MatMul": replace_einsum,
         "Reshape target made constant": make_target_constant,
         "If on a constant replaced by its branch": _inline_branch,
         "repeated node removed": RepeatRemover(),

@@ -20,7 +20,7 @@ EXPORTED = """rows = Reshape(a, grouped)  unit = InstanceNormalization(rows, g2,
 NORMS = {
     "instance": (9, "n = InstanceNormalization<epsilon=0.25>(a, g6, b6)", 2),
     "group, as exported": (17, EXPORTED, 4),
-    "one group": (18, EXPORTED.replace("grouped", "single").replace("2", "1"), 4),
+    "one group": (18, EXPORTED.replace("grouped", "single").replace("2", "1"), 2),
     "group, with parameters by group": (18, "n = GroupNormalization<num_groups=2>(a, g2, b2)", 4),
     "group, by channel": (21, "n = GroupNormalization<num_groups=2>(a, g6, b6)", 4),
 }
