@@ -41,6 +41,26 @@ def _matmul(node: ir.Node, inferred: Shape) -> Shape:
     return (*broadcast(left[:-2], right[:-2]), left[-2], right[-1])
 
 
+def _einsum(node: ir.Node, inferred: Shape) -> Shape:
+    """ONNX takes a label's size from the first operand that has it, though it may be broadcast."""
+    if inferred is None:
+        return None
+    terms, arrow, output = attribute_of(node, "equation").replace(" ", "").partition("->")
+    sizes: dict[str | int, Dim] = {}
+    for term, dims in zip(terms.split(","), map(dims_of, node.inputs), strict=False):
+        for label, dim in zip(_labels(term, len(dims or ())), dims or (), strict=False):
+            (sizes[label],) = broadcast((sizes.get(label, 1),), (dim,))
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in terms if c.isalpha() and terms.count(c) == 1))
+    return [sizes.get(label) for label in _labels(output, len(inferred))]
+
+
+def _labels(term: str, rank: int) -> list[str | int]:
+    """One for each axis of an Einsum's term. Those of an ellipsis count from its end."""
+    before, _, after = term.partition("...")
+    return [*before, *range(len(before) + len(after) - rank, 0), *after]
+
+
 def _reshape(node: ir.Node, inferred: Shape) -> Shape:
     source, target = dims_of(node.inputs[0]), listed_elements(input_of(node, 1))
     if target is None:
@@ -207,9 +227,11 @@ SHAPE_RULES: dict[str, Callable[[ir.Node, Shape], Shape]] = {
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     "Concat": _concat,
     "ConstantOfShape": lambda node, inferred: listed_elements(node.inputs[0]),
+    "Einsum": _einsum,
     "Expand": _expand,
     "Flatten": _flatten,
     "MatMul": _matmul,
+    "PRelu": _broadcasting,  # ONNX Runtime also lets the slope enlarge the input.
     "Range": _range,
     "Reshape": _reshape,
     "Slice": _slice,

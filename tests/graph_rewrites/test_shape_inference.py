@@ -128,3 +128,22 @@ def test_shape_is_not_moved_onto_a_value_that_could_be_fused():
     model = parse_model(text, w=(2, 1, 3))
     result = check_normalised(model, "Conv Relu Shape", [random_feed(model, L=5)])
     assert result.model.graph.node[-1].input == ["y"]
+
+
+@pytest.mark.parametrize(("first", "second"), [(1, 2), ("A", 2), ("A", "B")])
+@pytest.mark.parametrize(
+    "call",
+    [
+        'Einsum<equation="bij,bij->jb">(a, b)',
+        'Einsum<equation="bij,bjk->bik">(a, b)',
+        'Einsum<equation="...ij, ...kj -> i...k">(a, b)',
+        'Einsum<equation="...zj,...aj">(a, c)',
+        "PRelu(a, b)",
+    ],
+)
+def test_the_second_operand_may_broadcast_the_first(call, first, second):
+    text = f"""(float[{first},3,3] a, float[{second},3,3] b, float[{second},5,3] c)
+        => (int64[?] y) {{ p = {call}  y = Shape(p) }}"""
+    model = parse_model(text)
+    feed = random_feed(model, A=1, B=2)
+    assert_outputs_agree(run_reference(normalise(model).model, feed), run_reference(model, feed))
