@@ -27,7 +27,7 @@ from ..graph.values import (
 )
 from .arithmetic import Element, track_elements
 from .equal_dims import EqualDims
-from .rules import SHAPE_RULES
+from .rules import SHAPE_RULES, Shape
 
 _MAX_INTEGERS, _MAX_SCALES = 1024, 16
 """The longest constant vectors whose data ONNX's inference is shown."""
@@ -51,14 +51,16 @@ def infer_node(node: ir.Node) -> None:
     types, equal = _output_types(node), EqualDims.of(node.graph)
     rule = SHAPE_RULES.get(node.op_type) if types and node.domain == "" else None
     for index, output in enumerate(node.outputs):
-        shape = None
+        shape: Shape = None
         if (proto := types.get(index)) is not None:
             output.type = ir.serde.deserialize_type_proto_for_type(proto) or output.type
             shape = _shape_in(proto)
         elif node.domain == DOMAIN and output.shape is not None:
             # Nothing else describes these ops. Editing a model's sizes leaves their ranks right.
             shape = [None] * len(output.shape)
-        _set_shape(output, rule(node, shape) if rule else shape, equal)
+        if rule:
+            shape = rule(node, shape) if index == 0 else shape and [None] * len(shape)
+        _set_shape(output, shape, equal)
     if types:
         track_elements(node)
         equal.learn_from(node)
@@ -88,7 +90,7 @@ def insert_on_axes(
     )
 
 
-def _set_shape(value: ir.Value, shape: Sequence[Element] | None, equal: EqualDims) -> None:
+def _set_shape(value: ir.Value, shape: Shape, equal: EqualDims) -> None:
     if shape is None or not isinstance(value.type, ir.TensorType):
         value.shape = None
         return

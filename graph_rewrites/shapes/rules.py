@@ -2,7 +2,8 @@
 
 It cannot multiply symbolic dims or read a computed shape, and in a few corners it predicts another
 size than ONNX Runtime produces. There the size is left symbolic, which contradicts neither.
-A rule gets the node and ONNX's answer; None stands for an unknown dim or rank.
+A rule gets the node and ONNX's answer for its first output; None stands for an unknown dim or rank.
+For any further output of these ops, only the rank is trusted.
 """
 
 from __future__ import annotations
@@ -59,6 +60,11 @@ def _labels(term: str, rank: int) -> list[str | int]:
     """One for each axis of an Einsum's term. Those of an ellipsis count from its end."""
     before, _, after = term.partition("...")
     return [*before, *range(len(before) + len(after) - rank, 0), *after]
+
+
+def _attention(node: ir.Node, inferred: Shape) -> Shape:
+    """ONNX counts the width of the values as 0 if it is dynamic."""
+    return inferred and [None if size == 0 else size for size in inferred]
 
 
 def _reshape(node: ir.Node, inferred: Shape) -> Shape:
@@ -225,6 +231,7 @@ SHAPE_RULES: dict[str, Callable[[ir.Node, Shape], Shape]] = {
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     **dict.fromkeys(("Conv", "ConvTranspose"), _convolution),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
+    "Attention": _attention,
     "Concat": _concat,
     "ConstantOfShape": lambda node, inferred: listed_elements(node.inputs[0]),
     "Einsum": _einsum,

@@ -147,3 +147,21 @@ def test_the_second_operand_may_broadcast_the_first(call, first, second):
     model = parse_model(text)
     feed = random_feed(model, A=1, B=2)
     assert_outputs_agree(run_reference(normalise(model).model, feed), run_reference(model, feed))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "node", "expected"),
+    [
+        ("float[1,2,W] x", "p = Attention<q_num_heads=1, kv_num_heads=1>(x, x, x)", [1, 2, 4]),
+        ("float[1,1,W,2] x", "r, , , p = Attention(x, x, x)", [1, 1, 4, 4]),
+        (
+            "float[1,1,3,2] x, float[1,1,W,2] past",
+            "r, k, v, p = Attention(x, x, x, , past, past)",
+            [1, 1, 3, 7],
+        ),
+    ],
+)
+def test_attention_counts_no_dynamic_size_as_zero(inputs, node, expected):
+    model = parse_model(f"({inputs}) => (int64[?] y) {{ {node}  y = Shape(p) }}", opset=23)
+    (shape,) = run_reference(normalise(model).model, random_feed(model, W=4))
+    assert shape.tolist() == expected
