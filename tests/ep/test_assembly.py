@@ -11,6 +11,7 @@ import torch
 
 from ort_triton.ops.formulas import FORMULAS
 from ort_triton.ops.plan import Device
+from ort_triton.ops.tiles import Tile
 
 from support import assembly
 from support.candidates import STREAMED, detours
@@ -124,6 +125,16 @@ def test_streamed_products_use_the_copy_engine(compiling, tile):
     product = trial("FusedMatMul", [(33, 128, 256), (256, 256)], HALF)
     product.inputs[1] = product.inputs[1].T
     assert "cp.async.bulk.tensor" in ptx_of(compiling, product, HOPPER, tile)
+
+
+@pytest.mark.parametrize("warps", [4, 8])
+def test_no_factor_is_overwritten_while_tensor_cores_read_it(compiling, warps):
+    """A head's result stays in registers. `ptx_of` checks the repaired kernel, as it does all."""
+    shapes = [(33, 480, 14, 14), (112, 480, 1, 1), (33, 480, 1, 1)]
+    gated = trial("FusedConv", shapes, HALF, head=[GATE, step("Relu", "step0")])
+    tile = Tile(16 * warps, 128, 64, warps, 4, early=True)
+    assert compiling(assembly.races_before_repair, gated.call(HOPPER), tile)
+    ptx_of(compiling, gated, HOPPER, tile)
 
 
 @devices

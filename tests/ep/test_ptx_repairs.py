@@ -38,3 +38,25 @@ def test_the_constant_of_a_paired_operation_reaches_the_machine_code(operation, 
 def test_other_code_is_untouched():
     ptx = KERNEL.replace("OPERATION", "add.f16x2")
     assert repaired(ptx) == ptx
+
+
+def loop(first_factor):
+    product = f"""
+    wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {{%f0,%f1,%f2,%f3}}, {first_factor}, %rd1, 1;
+    wgmma.commit_group.sync.aligned;
+    wgmma.wait_group.sync.aligned 1;"""
+    return f"$L__BB0_1:{product * 2}\n    bar.sync 0;\n    @%p1 bra $L__BB0_1;\n    ret;\n"
+
+
+def test_products_from_registers_end_with_their_step_of_a_loop():
+    lines = [line.strip() for line in repaired(loop("{%r0,%r1,%r2,%r3}")).splitlines()]
+    assert [line for line in lines if "wait" in line] == [lines[-3]]
+    assert lines[-4:-1] == [
+        "bar.sync 0;",
+        "wgmma.wait_group.sync.aligned 0;",
+        "@%p1 bra $L__BB0_1;",
+    ]
+
+
+def test_products_from_shared_memory_still_overlap_the_next_step():
+    assert repaired(loop("%rd0")) == loop("%rd0")

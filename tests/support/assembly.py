@@ -12,6 +12,7 @@ from ort_triton.ep import compiler, executable
 from ort_triton.ep.variants import Variant
 
 from .candidates import plan_with
+from .machine_code import overwritten_factors
 
 
 def assemble(call, choice=None):
@@ -20,9 +21,15 @@ def assemble(call, choice=None):
     for launch, variant in zip(plan.launches, executable.variants_of(plan), strict=True):
         kernel = variant.assemble()
         assert kernel.kernel.startswith(b"\x7fELF")
+        assert not overwritten_factors(variant.compile().cubin)
         arguments, _ = executable.arguments_of(launch)
         kernels.append((kernel.asm["ptx"], kernel.metadata.shared, arguments))
     return kernels
+
+
+def races_before_repair(call, choice):
+    [variant] = executable.variants_of(plan_with(call, choice))
+    return overwritten_factors(variant.assemble().kernel)
 
 
 def variant_keys(call, choice=None):
