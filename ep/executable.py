@@ -92,6 +92,10 @@ def _address(tensor: Tensor) -> Argument:
 def _map_item(position: int, given: TensorMap, layout: Mapping[str, Any]) -> wire.Item:
     tensor, element = given.tensor, layout["elem_type"]
     strides = [stride * tensor.dtype.itemsize for stride in tensor.strides]
-    axes: list[wire.Item] = [*zip(tensor.shape, strides, layout["block_size"], strict=True)]
+    box = [(side, 1) for side in layout["block_size"]]
+    box[: len(given.box)] = given.box
+    axes: list[wire.Item] = [
+        (size, stride, *span) for size, stride, span in zip(tensor.shape, strides, box, strict=True)
+    ]
     element = _TF32 if given.tf32 else _DRIVER_TYPES.get(element, element)
     return position, element, layout["swizzle"], axes[::-1]

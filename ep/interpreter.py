@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -35,12 +36,7 @@ def _interpret(launch: Launch, addresses: Sequence[Sequence[int]]) -> None:
         if isinstance(argument, Constant):
             return argument.value
         if isinstance(argument.value, TensorMap):
-            tensor, block = argument.value.tensor, argument.value.block
-            base = convert(path, pointer_to(tensor))
-            shape, strides = ([int(n) for n in each] for each in (tensor.shape, tensor.strides))
-            return interpreter.interpreter_semantic.make_tensor_descriptor(
-                base, shape, strides, [tl.constexpr(n) for n in block]
-            )
+            return _descriptor(argument.value, convert(path, pointer_to(argument.value.tensor)))
         value, dtype = argument.value, tl.str_to_ty(argument.type, None)
         if isinstance(value, Tensor):
             value = addresses[value.buffer.role][value.buffer.index] + int(value.byte_offset)
@@ -59,6 +55,26 @@ def _interpret(launch: Launch, addresses: Sequence[Sequence[int]]) -> None:
         while cause.__cause__:
             cause = cause.__cause__
         raise RuntimeError(f"kernel {kernel.__name__} fails: {cause!r}") from error
+
+
+def _descriptor(given: TensorMap, base: tl.tensor) -> Any:
+    shape, strides = ([int(n) for n in each] for each in (given.tensor.shape, given.tensor.strides))
+    make = interpreter.interpreter_semantic.make_tensor_descriptor
+    descriptor = make(base, shape, strides, [tl.constexpr(n) for n in given.block])
+    if not given.box:
+        return descriptor
+    # Triton knows no boxes, so address all that one spans and keep the rows that it steps on.
+    spanned = copy.copy(descriptor.handle)
+    spanned.block_shape = [*(side * step for side, step in given.box), given.block[-1]]
+    kept = tuple(slice(None, None, step) for _, step in given.box)
+
+    def address(offsets: Any) -> tuple[Any, np.ndarray]:
+        pointers, mask = spanned.materialize_pointers(offsets)
+        rows, exist = (each[kept].reshape(given.block).copy() for each in (pointers.data, mask))
+        return interpreter.TensorHandle(rows, pointers.dtype), exist
+
+    descriptor.handle.materialize_pointers = address
+    return descriptor
 
 
 def _index_one_element_arrays(tensor: type, scope: Any) -> None:

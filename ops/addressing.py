@@ -103,9 +103,13 @@ def widen(index: tl.tensor, mode: Mode) -> tl.tensor:
 
 
 @triton.jit
+def in_order(turn: tl.tensor, tiles: tl.tensor, mode: Mode) -> tl.tensor:
+    return tiles - 1 - turn if mode.backwards else turn
+
+
+@triton.jit
 def program_index(mode: Mode) -> tl.tensor:
-    index = tl.num_programs(0) - 1 - tl.program_id(0) if mode.backwards else tl.program_id(0)
-    return widen(index, mode)
+    return widen(in_order(tl.program_id(0), tl.num_programs(0), mode), mode)
 
 
 @triton.jit

@@ -15,6 +15,7 @@ from .plan import Plan
 from .program import NO_STEPS, Program
 from .registry import register_op
 from .stem import launch_stem, suits_stem
+from .streams import sliding_streams
 from .tensor import FLOATS, Shape, Tensor, require_dtype
 from .tensor_core import result_dtype, zero_points_of
 from .window import AutoPad, Window, slide, slide_transposed
@@ -69,7 +70,10 @@ def conv(
             launch_narrow_groups(plan, x, w, windows, result)
         else:
             walks = [forward_walk(window) for window in windows]
-            launch_implicit_gemm(plan, x, w.split(0, group), walks, result, (x_zero, w_zero))
+            streams = sliding_streams(x, w, windows)
+            launch_implicit_gemm(
+                plan, x, w.split(0, group), walks, result, (x_zero, w_zero), streams
+            )
 
 
 @register_op("FusedConvTranspose")
@@ -109,7 +113,8 @@ def _pointwise(
         return replace(x, shape=shape, strides=(x.strides[0], *steps, x.strides[1]))
 
     matrix = replace(w, shape=w.shape[1::-1], strides=w.strides[1::-1])
-    return Term(tuple(map(pixels_read, sources)), matrix, head)
+    skips_pixels = any(window.stride > 1 for window in windows)
+    return Term(tuple(map(pixels_read, sources)), matrix, head, skips_pixels)
 
 
 def _cuts_patches(x: Tensor, w: Tensor, windows: Sequence[Window]) -> bool:

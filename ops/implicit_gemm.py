@@ -15,10 +15,8 @@ import triton
 import triton.language as tl
 
 from .addressing import (
-    Axis,
     Mode,
     await_inputs,
-    axes_of,
     launch,
     program_index,
     release_successor,
@@ -29,7 +27,9 @@ from .epilogue import Epilogue, Result, load_operands, store_result
 from .plan import Plan
 from .reduce import summed_in_parts
 from .sizes import ceil_div
-from .tensor import FLOATS, Tensor, TensorMap
+from .streamed_matmul import launch_streamed
+from .streams import Stream, streaming_of
+from .tensor import Tensor
 from .tensor_core import (
     Arithmetic,
     Prefetch,
@@ -124,7 +124,6 @@ def _gather(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 def _conv(
     x: _Strided,
     w: _Strided,
-    w_map: "tuple[tl.tensor, ...]",
     down: Walk,
     across: Walk,
     epilogue: Epilogue,
@@ -139,8 +138,7 @@ def _conv(
     # Programs that read the same pixels are neighbours, so they share them in the L2 cache.
     program = program_index(mode)
     filter_tiles = (extent.filters + tile.n - 1) // tile.n
-    first_filter = program % filter_tiles * tile.n
-    filters = first_filter + tl.arange(0, tile.n)[None, :]
+    filters = program % filter_tiles * tile.n + tl.arange(0, tile.n)[None, :]
     program //= filter_tiles
     group, program = program % extent.groups, program // extent.groups
     phase_x, program = program % len(across.phases), program // len(across.phases)
@@ -211,11 +209,7 @@ def _conv(
             x_tile = _gather(corners + x_at[None, :], x_mask)
         else:
             x_tile = tl.load(corners + x_at[None, :], x_mask, other=x_zero)
-        if tile.streamed:
-            row = (group * extent.filters + first_filter).to(tl.int32)
-            w_tile = tl.trans(w_map[0].load([row, (block * tile.k).to(tl.int32)]))
-        else:
-            w_tile = tl.load(kernels + (w_at + channel * w.channel)[:, None], w_mask, other=0)
+        w_tile = tl.load(kernels + (w_at + channel * w.channel)[:, None], w_mask, other=0)
         sums = multiply_add(sums, x_tile, w_tile, arithmetic)
     if tile.early:
         release_successor(mode)
@@ -251,8 +245,12 @@ def launch_implicit_gemm(
     walks: Sequence[Walk],
     result: Result,
     zero_points: ZeroPoints = (None, None),
+    streams: Sequence[Stream] = (),
 ) -> None:
-    """Convolve `x` with `w` of [group, filter, channel, ...] into a channels-last `result`."""
+    """Convolve `x` with `w` of [group, filter, channel, ...] into a channels-last `result`.
+
+    `streams` are the same convolution, if the copy engine can read it.
+    """
     groups, filters = w.shape[:2]
     x = x.split(1, groups).view(1, 0, *range(2, w.ndim))
     row_axes = result.output.ndim - 1
@@ -271,6 +269,7 @@ def launch_implicit_gemm(
         splittable=not arithmetic.integer,
         gathers=not (x.loads_wide_along(2) and w.loads_wide_along(2)),
         few_channels=x.shape[2] <= 4 and groups == 1,
+        streaming=streaming_of(plan.device, streams),
         a_loads=x.dtype.itemsize / w.dtype.itemsize,
     ).finishing(result)
     is_transposed = min(down.tap_advance, across.tap_advance) < 0
@@ -278,19 +277,10 @@ def launch_implicit_gemm(
         # cuDNN keeps such layers in fp32, and they leave the tensor cores time to spare.
         arithmetic, product = arithmetic._replace(thrice=True), replace(product, thrice=True)
     plan.flops += product.flops
-    tiles = tile_candidates(product, plan.device)
-    matrix = None if is_transposed or product.gathers or product.thrice else _filter_rows(plan, w)
-    if matrix and arithmetic.tf32:  # The copy engine rounds to TF32 for nothing.
-        tiles = tuple(tile._replace(streamed=True) for tile in tiles)
-    elif matrix:
-        # With the weights streamed, a wide tile leaves the threads only a few pixels to fetch.
-        wide = [Tile(64, 256, 64, 4, 5, early=not product.full_operands)] * (filters >= 256)
-        tiles = (*tiles, *(tile._replace(streamed=True) for tile in (*tiles[:2], *wide)))
-    tile = plan.choose(tiles)
-    maps = []
-    if tile.streamed and matrix:
-        maps.append(TensorMap(matrix, (tile.n, tile.k), arithmetic.tf32))
-        arithmetic = arithmetic._replace(rounds=(arithmetic.tf32, False))
+    tile = plan.choose(tile_candidates(product, plan.device))
+    if tile.streamed:
+        launch_streamed(plan, streams, result, product, tile)
+        return
 
     weights = prefetch_of(plan, w)
     if tile.repack:
@@ -310,7 +300,6 @@ def launch_implicit_gemm(
             product.programs(tile),
             _Strided(x, *x.strides),
             _Strided(w, *w.strides),
-            tuple(maps),
             down,
             across,
             part.epilogue(1 + row_axes),
@@ -323,13 +312,3 @@ def launch_implicit_gemm(
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
-
-
-def _filter_rows(plan: Plan, w: Tensor) -> Tensor | None:
-    """The weight as a matrix of filters by taps and channels, if Hopper's copy engine reads it."""
-    rows = w.view(0, 1, 3, 4, 2)
-    is_packed = axes_of(rows.shape, rows.strides) == (Axis(0, 1),) and w.size < 2**31
-    if plan.device.capability != 90 or w.dtype not in FLOATS or not is_packed:
-        return None
-    depth = math.prod(rows.shape[2:])
-    return replace(w, shape=(w.size // depth, depth), strides=(depth, 1))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import triton
@@ -36,7 +37,8 @@ from .program import NO_STEPS, Program
 from .reduce import summed_in_parts
 from .registry import register_op
 from .sizes import ceil_div, known_multiple, noting_alignment
-from .streamed_matmul import launch_streamed, suits_streaming
+from .streamed_matmul import launch_streamed
+from .streams import pointwise_streams, streaming_of
 from .tensor import Tensor, broadcast_shapes
 from .tensor_core import (
     Arithmetic,
@@ -61,6 +63,8 @@ class Term(NamedTuple):
     a: tuple[Tensor, ...]
     b: Tensor
     head: Code = NO_CODE
+    skips_pixels: bool = False
+    """It is a 1x1 convolution with a stride."""
 
 
 class _Factor(NamedTuple):
@@ -197,7 +201,7 @@ def launch_matmul(
 ) -> None:
     """Add up one or two products of [..., M, K] by [..., K, N]. Only a lone one has a head."""
     *outer, n = result.output.shape
-    a, b, head = terms[0]
+    a, b, head, _ = terms[0]
     # Batch axes along which B repeats are just more rows of A, which fills tiles better.
     b_batch = (1,) * (len(outer) + 1 - b.ndim) + b.shape[:-2]
     batch_axes = max((axis + 1 for axis, size in enumerate(b_batch) if size != 1), default=0)
@@ -206,20 +210,25 @@ def launch_matmul(
     batches, m = math.prod(outer[:batch_axes]), math.prod(outer[batch_axes:])
     arithmetic = arithmetic_for(plan, a[0], b, zero_points, len(outer))
     k = sum(term.b.shape[-2] for term in terms)
+    pairs = [(term.a[0], term.b) for term in terms]
+    streams = [] if head.instructions else pointwise_streams(pairs)
     product = Product(
         *(m, n, k, batches, b.dtype.itemsize),
         splittable=not arithmetic.integer,
         gathers=not all(map(_suits_tensor_cores, terms)),
-        streams=len(terms) == 1 and not head.instructions and suits_streaming(plan, a[0], b),
+        streaming=streaming_of(plan.device, streams),
         a_loads=sum(_share_loaded(x, batch_axes) for x in a) / b.dtype.itemsize,
     ).finishing(result)
+    if arithmetic.tf32 and len(terms) == 1 and (m == 1 or terms[0].skips_pixels):
+        # cuBLAS and cuDNN keep these in fp32, and they leave the tensor cores time to spare.
+        arithmetic, product = arithmetic._replace(thrice=True), replace(product, thrice=True)
     plan.flops += product.flops
     tiles = tile_candidates(product, plan.device)
     if head.instructions and not product.gathers:  # The head may be quicker as a launch of its own.
         tiles = (*tiles, *(tile._replace(repack=True) for tile in tiles[:2]))
     tile = plan.choose(tiles)
     if tile.streamed:
-        launch_streamed(plan, a[0], b, result, product, tile)
+        launch_streamed(plan, streams, result, product, tile)
         return
 
     weights = tuple(region for term in terms for region in prefetch_of(plan, term.b))
@@ -282,7 +291,7 @@ def _suits_tensor_cores(term: Term) -> bool:
 
 def _depth_innermost(plan: Plan, term: Term) -> Term:
     """Copy whichever factors need it, and run any head. If K must be padded, that is both."""
-    (a, *_), b, head = term
+    (a, *_), b, head, _ = term
     if head.instructions:
         a = computed(plan, head, term.a, range(a.ndim), b.dtype)
     if not b.loads_wide_along(-2):

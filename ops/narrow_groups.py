@@ -22,7 +22,7 @@ from .epilogue import Epilogue, Result, finish
 from .plan import Plan
 from .sizes import Dynamic, ceil_div
 from .tensor import FLOATS, Tensor
-from .tensor_core import Arithmetic, arithmetic_for, float_dot
+from .tensor_core import Arithmetic, arithmetic_for, float_dot, fragment_row
 from .window import Window, in_two_dimensions
 
 _PIXELS, _CHANNELS = tl.constexpr(64), tl.constexpr(32)
@@ -74,9 +74,8 @@ def _products(
     group: tl.tensor,
 ) -> tl.tensor:
     """The tile from pixel `start` and channel `first`. With a `group`, no other is read."""
-    # From its lowest bits, the index counts lanes, warps and registers.
     index = tl.arange(0, 4 * _PIXELS)[:, None]
-    pixel = start + ((index >> 2 & 7) | (index >> 7) << 3 | (index >> 5 & 3) << 4)
+    pixel = start + fragment_row(index)
     channel = (index & 3) * 8 + tl.arange(0, 8)[None, :]
     left = pixel % p.across.positions * p.across.stride - p.across.pad
     top = pixel // p.across.positions % p.down.positions * p.down.stride - p.down.pad

@@ -18,7 +18,7 @@ from .epilogue import Epilogue, Result, finish
 from .plan import Plan
 from .sizes import Dynamic, ceil_div, known_multiple, next_power_of_2
 from .tensor import FLOATS, Tensor
-from .tensor_core import Arithmetic, arithmetic_for, float_dot
+from .tensor_core import Arithmetic, arithmetic_for, float_dot, fragment_row
 from .window import Window
 
 _PIXELS = tl.constexpr(64)
@@ -50,9 +50,8 @@ def _weights(p: _Problem, channel: tl.constexpr, filters: tl.tensor) -> tl.tenso
 @triton.jit
 def _windows(p: _Problem, channel: tl.constexpr, first: tl.tensor) -> tl.tensor:
     """One channel of the windows from pixel `first` on, as a matrix of pixels by taps."""
-    # From its lowest bits, the index counts lanes, warps and registers.
     index = tl.arange(0, _PIXELS * p.height * p.width // 2)[:, None]
-    pixel = first + ((index >> 2 & 7) | (index >> 7 & 1) << 3 | (index >> 5 & 3) << 4)
+    pixel = first + fragment_row(index)
     pairs = (index & 3) | index >> 8 << 2
     tap_y, tap_x = pairs // (p.width // 2), pairs % (p.width // 2) * 2
     left = pixel % p.across.positions * p.across.stride - (p.across.pad + 1) // 2 * 2

@@ -1,4 +1,4 @@
-"""Plain matrix products on Hopper, whose copy engine (TMA) moves the blocks.
+"""Matrix products and convolutions on Hopper, whose copy engine (TMA) moves the blocks.
 
 Triton's blocks are powers of 2, which seldom divide a product evenly among the multiprocessors.
 So a tile may be two panels side by side, such as 128 and 64 columns.
@@ -6,49 +6,108 @@ So a tile may be two panels side by side, such as 128 and 64 columns.
 
 from __future__ import annotations
 
-from dataclasses import replace
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from .addressing import (
-    Mode,
-    await_inputs,
-    axes_of,
-    launch,
-    release_successor,
-    tile_at,
-    widen,
-)
+from .addressing import Mode, await_inputs, in_order, launch, release_successor, tile_at, widen
 from .epilogue import Epilogue, Result, evaluate, load_operands, store_result
 from .plan import Plan
-from .sizes import INT32_LIMIT, noting_alignment
-from .tensor import FLOATS, Tensor, TensorMap
+from .reduce import summed_in_parts
+from .sizes import ceil_div, noting_alignment, round_up
+from .streams import Stream, as_matrix, block_of, box_for, box_map
+from .tensor import FLOATS, Shape, Tensor, TensorMap
 from .tensor_core import Arithmetic, Prefetch, arithmetic_for, float_dot, prefetch, prefetch_of
 from .tiles import Product, Tile
+from .window import Window
+
+_Tiles = tuple[tl.tensor, ...]
+
+
+class _Term(NamedTuple):
+    x: tl.tensor
+    w: _Tiles
+    """Tensor maps: the input's, and the weight's for each panel."""
+    windows: tuple[Window, ...]
+    taps: int
+    channels: int
+    depth: int
+    """With each tap's channels rounded up to whole blocks."""
 
 
 class _Extent(NamedTuple):
+    positions: tuple[int, ...]
+    box: tuple[int, ...]
     m: int
     n: int
-    k: int
+    row_tiles: int
     band: int
+    share: int
+    """Of the depth, for each split."""
 
 
 @triton.jit
-def _operands(
-    epilogue: Epilogue, rows: tl.tensor, cols: tl.tensor, extent: _Extent
-) -> tuple[tl.tensor, ...]:
-    return load_operands(epilogue.operands, rows, cols, rows < extent.m, cols < extent.n)
+def _corner(extent: _Extent, row_tile: tl.tensor) -> "_Tiles":
+    corner: "_Tiles" = ()
+    for i in tl.static_range(len(extent.box) - 1, 0, -1):
+        boxes = (extent.positions[i] + extent.box[i] - 1) // extent.box[i]
+        corner, row_tile = (row_tile % boxes * extent.box[i],) + corner, row_tile // boxes
+    return (row_tile * extent.box[0],) + corner
+
+
+@triton.constexpr_function
+def _rows_within(box: tuple[int, ...], axis: int) -> int:
+    return math.prod(box[axis + 1 :])
+
+
+@triton.jit
+def _rows(
+    extent: _Extent, corner: "_Tiles", M: tl.constexpr, mode: Mode
+) -> tuple[tl.tensor, tl.tensor]:
+    """The box's rows of the result, and whether each exists."""
+    rows, exists, inside = 0, True, tl.arange(0, M)[:, None]
+    for i in tl.static_range(len(corner)):
+        at = widen(corner[i], mode) + inside // _rows_within(extent.box, i) % extent.box[i]
+        rows, exists = rows * extent.positions[i] + at, exists & (at < extent.positions[i])
+    return rows, exists
+
+
+@triton.jit
+def _step(
+    term: _Term,
+    corner: "_Tiles",
+    left: tl.tensor,
+    k: tl.tensor,
+    sums: "_Tiles",
+    arithmetic: Arithmetic,
+    tile: Tile,
+) -> "_Tiles":
+    tap, channel = 0, k
+    if term.taps > 1:
+        tap, channel = k // (term.depth // term.taps), k % (term.depth // term.taps)
+    at: "_Tiles" = (channel,)
+    column = tap * term.channels + channel
+    for i in tl.static_range(len(corner) - 1, -1, -1):
+        shift = tap % term.windows[i].taps * term.windows[i].dilation - term.windows[i].pad
+        at, tap = (corner[i] * term.windows[i].stride + shift,) + at, tap // term.windows[i].taps
+    x = tl.reshape(term.x.load(at), tile.m, tile.k)
+    weights: "_Tiles" = ()
+    for i in tl.static_range(len(sums)):
+        weights = weights + (term.w[i].load([left + i * sums[0].shape[1], column]),)
+    updated: "_Tiles" = ()
+    for i in tl.static_range(len(sums)):
+        updated = updated + (float_dot(x, tl.trans(weights[i]), sums[i], arithmetic),)
+    return updated
 
 
 @triton.jit
 def _tile(
     index: tl.tensor,
-    a: tl.tensor,
-    b: "tuple[tl.tensor, ...]",
-    out: "tuple[tl.tensor, ...]",
+    terms: "tuple[_Term, ...]",
+    out: "_Tiles",
     epilogue: Epilogue,
     extent: _Extent,
     arithmetic: Arithmetic,
@@ -56,27 +115,27 @@ def _tile(
     panels: "tuple[int, ...]",
     mode: Mode,
 ) -> None:
-    row_tiles, col_tiles = (extent.m + tile.m - 1) // tile.m, (extent.n + tile.n - 1) // tile.n
-    top, left = tile_at(index, row_tiles, col_tiles, extent.band)
-    top, left = top * tile.m, left * tile.n
-    rows = widen(top, mode) + tl.arange(0, tile.m)[:, None]
-    sums: "tuple[tl.tensor, ...]" = ()
-    early: "tuple[tuple[tl.tensor, ...], ...]" = ()
-    for i in tl.static_range(len(b)):
+    split, index = index % tile.splits, index // tile.splits
+    col_tiles = (extent.n + tile.n - 1) // tile.n
+    row_tile, col_tile = tile_at(index, extent.row_tiles, col_tiles, extent.band)
+    corner, left = _corner(extent, row_tile), col_tile * tile.n
+    rows, row_mask = _rows(extent, corner, tile.m, mode)
+    rows += widen(split, mode) * extent.m
+    sums: "_Tiles" = ()
+    early: "tuple[_Tiles, ...]" = ()
+    for i in tl.static_range(len(panels)):
         sums = sums + (tl.zeros((tile.m, panels[i]), tl.float32),)
         if tile.early:
-            cols = left + i * panels[0] + tl.arange(0, panels[i])[None, :]
-            early = early + (_operands(epilogue, rows, widen(cols, mode), extent),)
+            cols = widen(left + i * panels[0] + tl.arange(0, panels[i])[None, :], mode)
+            operands = load_operands(epilogue.operands, rows, cols, row_mask, cols < extent.n)
+            early = early + (operands,)
 
-    for k in range(0, extent.k, tile.k):
-        a_tile = a.load([top, k])
-        b_tiles: "tuple[tl.tensor, ...]" = ()
-        for i in tl.static_range(len(b)):
-            b_tiles = b_tiles + (b[i].load([left + i * panels[0], k]),)
-        updated: "tuple[tl.tensor, ...]" = ()
-        for i in tl.static_range(len(b)):
-            updated = updated + (float_dot(a_tile, tl.trans(b_tiles[i]), sums[i], arithmetic),)
-        sums = updated
+    for i in tl.static_range(len(terms)):
+        first, last = 0, terms[i].depth
+        if tile.splits > 1:
+            first, last = split * extent.share, tl.minimum((split + 1) * extent.share, last)
+        for k in range(first, last, tile.k):
+            sums = _step(terms[i], corner, left, k, sums, arithmetic, tile)
 
     if tile.resident:
         # The next tile's blocks are already in shared memory, which leaves room for half a store.
@@ -86,18 +145,21 @@ def _tile(
     for i in tl.static_range(len(sums)):
         start = left + i * sums[0].shape[1]
         cols = widen(start, mode) + tl.arange(0, sums[i].shape[1])[None, :]
-        given = (sums[i],) + (early[i] if tile.early else _operands(epilogue, rows, cols, extent))
-        if len(out) > 0:
-            out[i].store([top, start], evaluate(epilogue.code, given).to(out[i].dtype))
+        if tile.early:
+            operands = early[i]
         else:
-            store_result(epilogue, given, rows, cols, (rows < extent.m) & (cols < extent.n))
+            operands = load_operands(epilogue.operands, rows, cols, row_mask, cols < extent.n)
+        if len(out) > 0:
+            values = evaluate(epilogue.code, (sums[i],) + operands).to(out[i].dtype)
+            out[i].store(corner + (start,), tl.reshape(values, block_of(extent.box, cols.shape[1])))
+        else:
+            store_result(epilogue, (sums[i],) + operands, rows, cols, row_mask & (cols < extent.n))
 
 
 @triton.jit
 def _streamed_matmul(
-    a: tl.tensor,
-    b: "tuple[tl.tensor, ...]",
-    out: "tuple[tl.tensor, ...]",
+    terms: "tuple[_Term, ...]",
+    out: "_Tiles",
     epilogue: Epilogue,
     extent: _Extent,
     arithmetic: Arithmetic,
@@ -108,61 +170,67 @@ def _streamed_matmul(
 ) -> None:
     prefetch(weights, 32 * tile.warps)
     await_inputs(mode)
-    tiles = (extent.m + tile.m - 1) // tile.m * ((extent.n + tile.n - 1) // tile.n)
+    tiles = extent.row_tiles * ((extent.n + tile.n - 1) // tile.n) * tile.splits
     if tile.resident:
         for turn in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-            index = tiles - 1 - turn if mode.backwards else turn
-            _tile(index, a, b, out, epilogue, extent, arithmetic, tile, panels, mode)
+            index = in_order(turn, tiles, mode)
+            _tile(index, terms, out, epilogue, extent, arithmetic, tile, panels, mode)
     else:
-        index = tiles - 1 - tl.program_id(0) if mode.backwards else tl.program_id(0)
-        _tile(index, a, b, out, epilogue, extent, arithmetic, tile, panels, mode)
-
-
-def suits_streaming(plan: Plan, a: Tensor, b: Tensor) -> bool:
-    """Two plain matrices of one type that tensor cores take, each stored with K innermost."""
-    on_tensor_cores = a.dtype == b.dtype in FLOATS and (b.dtype.itemsize == 2 or plan.device.tf32)
-    if plan.device.capability != 90 or not on_tensor_cores or b.ndim != 2:
-        return False
-    return _as_matrix(a) is not None and _as_matrix(b.view(1, 0)) is not None
+        index = in_order(tl.program_id(0), tiles, mode)
+        _tile(index, terms, out, epilogue, extent, arithmetic, tile, panels, mode)
 
 
 def launch_streamed(
-    plan: Plan, a: Tensor, b: Tensor, result: Result, product: Product, tile: Tile
+    plan: Plan, streams: Sequence[Stream], result: Result, product: Product, tile: Tile
 ) -> None:
-    rows, cols, output = _as_matrix(a), _as_matrix(b.view(1, 0)), _as_matrix(result.output)
-    assert rows and cols
-    stored = (tile.n // 2,) * 2 if tile.resident else tile.panels
-    programs = product.programs(tile)
-    # The copy engine rounds to TF32 as it loads, so the tensor cores' truncation cuts nothing.
-    tf32 = b.dtype.itemsize == 4
+    """Add up the streams' products. Only a lone one may be split."""
+    positions, n = streams[0].positions, noting_alignment(product.n)
+    box, _ = box_for(positions, tile.m)
+    row_tiles = math.prod(map(ceil_div, positions, box))
+    programs = row_tiles * ceil_div(product.n, tile.n) * tile.splits
+    terms = tuple(_term(stream, box, tile) for stream in streams)
+    share = round_up(ceil_div(terms[0].depth, tile.splits), tile.k)
     # Large tiles keep the copy engine and DRAM busy from the start, and small ones wait for both.
     is_small = tile.m * tile.n < 8192
-    stores_whole = output and output.dtype in FLOATS and not is_small
-    launch(
-        plan,
-        _streamed_matmul,
-        min(programs, tile.resident * plan.device.multiprocessors or programs),
-        TensorMap(rows, (tile.m, tile.k), tf32),
-        tuple(TensorMap(cols, (width, tile.k), tf32) for width in tile.panels),
-        tuple(TensorMap(output, (tile.m, width)) for width in stored if output and stores_whole),
-        result.epilogue(result.output.ndim - 1),
-        _Extent(product.m, noting_alignment(product.n), product.k, product.band),
-        arithmetic_for(plan, a, b)._replace(rounds=(False, False)),
-        prefetch_of(plan, b) if is_small else (),
-        tile,
-        tile.panels,
-        backwards=product.k > product.n,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+    prefetches = is_small or product.slides
+    with summed_in_parts(plan, result, tile.splits) as part:
+        launch(
+            plan,
+            _streamed_matmul,
+            min(programs, tile.resident * plan.device.multiprocessors or programs),
+            terms,
+            () if is_small or tile.splits > 1 else _stores(result.output, box, tile),
+            part.epilogue(result.output.ndim),
+            _Extent(positions, box, product.m, n, row_tiles, product.band, share),
+            arithmetic_for(plan, streams[0].x, streams[0].w)._replace(rounds=(False, False)),
+            tuple(region for each in streams if prefetches for region in prefetch_of(plan, each.w)),
+            tile,
+            tile.panels,
+            backwards=sum(term.channels for term in terms) > product.n,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+
+
+def _stores(output: Tensor, box: Shape, tile: Tile) -> tuple[TensorMap, ...]:
+    """A map for each piece in which a tile is stored, if the copy engine can write the output."""
+    rows = as_matrix(output) if len(box) == 1 else output
+    if not (rows and rows.dtype in FLOATS and TensorMap.suits(rows)):
+        return ()
+    widths = (tile.n // 2,) * 2 if tile.resident else tile.panels
+    return tuple(box_map(rows, box, [1] * len(box), width) for width in widths)
+
+
+def _term(stream: Stream, box: Shape, tile: Tile) -> _Term:
+    x, w, windows = stream
+    # The copy engine rounds to TF32 as it loads, so the tensor cores' truncation cuts nothing.
+    tf32 = w.dtype.itemsize == 4
+    taps, steps = stream.taps, [each.stride for each in windows]
+    return _Term(
+        box_map(x, box, steps, tile.k, tf32),
+        tuple(TensorMap(w, (width, tile.k), tf32) for width in tile.panels),
+        windows,
+        taps,
+        x.shape[-1],
+        taps * round_up(x.shape[-1], tile.k),
     )
-
-
-def _as_matrix(tensor: Tensor) -> Tensor | None:
-    """The tensor with one axis for all its rows, if the copy engine can walk it so."""
-    width = tensor.shape[-1]
-    if not tensor.size or not tensor.loads_wide_along(-1):
-        return None
-    rows, axes = tensor.size // width, axes_of(tensor.shape[:-1], tensor.strides[:-1])
-    if len(axes) != (rows > 1) or max(rows, width) > INT32_LIMIT:
-        return None
-    return replace(tensor, shape=(rows, width), strides=(axes[0].stride if axes else width, 1))

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from .node_format import View, seen_through
-from .sizes import VECTOR_BYTES, known_multiple
+from .sizes import INT32_LIMIT, VECTOR_BYTES, known_multiple
 
 Shape = tuple[int, ...]
 
@@ -116,13 +116,32 @@ class Tensor:
 class TensorMap:
     """Passed to a kernel, a descriptor by which Hopper's copy engine (TMA) moves whole blocks.
 
-    The tensor must load wide along its last axis. Blocks read as zero past its edges.
+    Blocks read as zero past the tensor's edges.
     """
 
     tensor: Tensor
     block: Shape
     tf32: bool = False
     """Round float32 values to TF32 as they are loaded."""
+    box: tuple[tuple[int, int], ...] = ()
+    """To gather a block's rows from a box instead: its side and step along each outer axis."""
+
+    def __post_init__(self) -> None:
+        shape, strides = list(self.tensor.shape), list(self.tensor.strides)
+        if self.tensor.size and not self.suits(self.tensor):
+            raise ValueError(
+                f"a TensorMap needs up to 5 axes and rows of whole, aligned {VECTOR_BYTES}-byte "
+                f"vectors, unlike {self.tensor.dtype} of shape {shape} and strides {strides}"
+            )
+        if len(self.block) != len(shape):
+            raise ValueError(f"a TensorMap's block {list(self.block)} does not fit shape {shape}")
+
+    @staticmethod
+    def suits(tensor: Tensor) -> bool:
+        if not (0 < tensor.ndim <= 5 and tensor.size and max(tensor.shape) <= INT32_LIMIT):
+            return False
+        pitches = [known_multiple(stride) * tensor.dtype.itemsize for stride in tensor.strides[:-1]]
+        return tensor.loads_wide_along(-1) and all(n and n % VECTOR_BYTES == 0 for n in pitches)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

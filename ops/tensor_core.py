@@ -199,3 +199,12 @@ def total(
     if arithmetic.b_offset:
         products -= (a_sums - depth * _signed(a_zero).to(tl.int32)) * _signed(b_zero).to(tl.int32)
     return products
+
+
+@triton.jit
+def fragment_row(index: tl.tensor) -> tl.tensor:
+    """Which of a first factor's 64 rows tensor cores expect at this place in four warps.
+
+    From its lowest bits, `index` counts lanes, warps and registers.
+    """
+    return (index >> 2 & 7) | (index >> 7 & 1) << 3 | (index >> 5 & 3) << 4

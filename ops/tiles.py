@@ -12,6 +12,7 @@ from typing import NamedTuple
 from .epilogue import Result
 from .plan import Device
 from .sizes import ceil_div, next_power_of_2, rounded
+from .streams import Streaming
 
 _CANDIDATES = 12
 
@@ -28,7 +29,8 @@ _STREAMED_SHAPES = (
     *((128, n, 4) for n in (64, 96, 128)),
     *((128, n, 8) for n in (128, 160, 192, 256)),
 )
-_SPLITS = (1, 2, 3, 4, 5, 6, 9, 12, 16, 24, 32, 48, 64, 128, 256)
+_SLIDING_SHAPES = ((64, 256, 4), (128, 32, 4))
+_SPLITS = (2, 3, 4, 5, 6, 9, 12, 16, 24, 32, 48, 64, 128, 256)
 
 
 class _Costs(NamedTuple):
@@ -49,10 +51,14 @@ class _Costs(NamedTuple):
 
 _BY_THREADS = _Costs(1.92, 0.0362, 0.0829, 1.15e-7, 7e-6, 1.01e-4, 2.34e-5, 6.26e-7, 4.16e-5)
 _STREAMED = _Costs(1.89, 0.0806, 0.142, 9.36e-8, 2.78e-6, 1.35e-4, 1.47e-5, 5.41e-7, 2.3e-5)
+_SLIDING = _Costs(2.72, 0.0136, 0.0884, 1.2e-7, 5.31e-6, 1.07e-4, 5.48e-5, 6.49e-7, 1.01e-5)
+"""For streamed convolutions."""
 _LAUNCH = 1.34
 _PARTIAL_ELEMENT = 1e-06
 _SMALL_MMA_FACTOR = 15
 """Tiles of under 64 rows use the older, slower tensor-core instruction."""
+_ROUNDING_FACTOR = 1.5
+"""Threads round both factors to TF32 in registers. The copy engine does it as it loads."""
 _UNUSUAL_FACTOR = 1.3
 """The model flatters tiles that seldom win, so they are tried in tuning but rarely come first."""
 
@@ -95,8 +101,8 @@ class Product:
     """An operand cannot be read in whole vectors as it is stored."""
     few_channels: bool = False
     """Repacking would not help either, as in a network's first convolution."""
-    streams: bool = False
-    """The copy engine can read both operands."""
+    streaming: Streaming | None = None
+    """If the copy engine can read both operands."""
     thrice: bool = False
     """As in `Arithmetic`."""
     a_loads: float = 1
@@ -115,12 +121,26 @@ class Product:
         return 2 * int(self.m * self.n * self.k * self.count)
 
     @property
+    def slides(self) -> bool:
+        """Whether it is a convolution with several taps that the copy engine can read."""
+        return self.streaming is not None and self.streaming.taps > 1
+
+    @property
     def band(self) -> int:
         """Rows of tiles that go together. One is enough if all of B stays in the L2 cache."""
         return 1 if self.n * self.k * self.itemsize <= 12 * 2**20 else 16
 
     def programs(self, tile: Tile) -> int:
-        return ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n) * self.count * tile.splits
+        """For a streamed tile and dynamic sizes, this is an estimate."""
+        row_tiles = ceil_div(self.m, tile.m)
+        if tile.streamed and self.streaming and self.slides:
+            row_tiles = math.ceil(dict(self.streaming.boxes)[tile.m])
+        return row_tiles * ceil_div(self.n, tile.n) * self.count * tile.splits
+
+    def steps(self, tile: Tile) -> int:
+        """The copy engine starts a new block for each tap."""
+        taps = self.streaming.taps if tile.streamed and self.streaming else 1
+        return ceil_div(taps * ceil_div(self.k // taps, tile.k), tile.splits)
 
 
 def tile_candidates(product: Product, device: Device) -> tuple[Tile, ...]:
@@ -133,15 +153,18 @@ def tile_candidates(product: Product, device: Device) -> tuple[Tile, ...]:
 def _candidates(product: Product, device: Device) -> tuple[Tile, ...]:
     times = {
         tile: _time(product, tile, device) * (1 if usual else _UNUSUAL_FACTOR)
-        for tile, usual in (*_menu(product, device), *_streamed_menu(product))
+        for tile, usual in (*_menu(product, device), *_streamed_menu(product, device))
         if _shared_bytes(product, tile) <= device.shared_memory
     }
+    by_time = sorted(times, key=times.__getitem__)
     by_shape: dict[tuple[int, int], list[Tile]] = {}
-    for tile in sorted(times, key=times.__getitem__):
+    for tile in by_time:
         by_shape.setdefault((tile.m, tile.n), []).append(tile)
     ranked = sorted((t for tiles in by_shape.values() for t in tiles[:3]), key=times.__getitem__)
     if not product.gathers:
-        return (*ranked[:_CANDIDATES],)
+        # A split's second launch is hard to predict, so some streamed tiles without one get a try.
+        whole = [tile for tile in by_time if tile.streamed and tile.splits == 1]
+        return (*dict.fromkeys([*ranked[:_CANDIDATES], *whole[: 2 * (ranked[0].splits > 1)]]),)
     repacked = [tile._replace(repack=True) for tile in ranked[: _CANDIDATES // 2]]
     if product.few_channels:
         # With one thread for each pixel, every load's offset from that pixel is a constant.
@@ -170,35 +193,52 @@ def _menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
         usual &= m * n <= 8192 or product.k > 2 * line
         small = m * n <= 4096
         early = small or not product.full_operands
-        tiles = ceil_div(product.m, m) * ceil_div(product.n, n) * product.count
-        for splits in _SPLITS if product.splittable else (1,):
-            steps = ceil_div(product.k, k * splits)
-            if splits > 1 and (steps < 3 or tiles * splits > 2 * device.multiprocessors):
-                break
+        for tile in _splits(product, Tile(m, n, k, warps, 1, early=early), device):
+            steps = product.steps(tile)
             for stages in {min(depth, steps) or 1 for depth in (3, 4, 6 if small else 4)}:
-                yield Tile(m, n, k, warps, stages, splits, early), usual
+                yield tile._replace(stages=stages), usual
 
 
-def _streamed_menu(product: Product) -> Iterator[tuple[Tile, bool]]:
-    line = 128 // product.itemsize
-    if not product.streams or product.k < line or product.m <= 16:
+def _streamed_menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
+    streaming, line = product.streaming, 128 // product.itemsize
+    # Threads take two terms in one loop, which is quicker unless they have to round them.
+    if not streaming or product.thrice or (streaming.terms > 1 and product.itemsize == 2):
         return
-    for m, n, warps in _STREAMED_SHAPES:
+    slides, channels = product.slides, product.k // streaming.taps
+    if channels < (line // 2 if slides else line) or product.m <= 16:
+        return
+    for m, n, warps in _STREAMED_SHAPES + _SLIDING_SHAPES * slides:
         if _is_too_large(product, m, n):
             continue
         # A small tile has little arithmetic to hide each step's latency, so it takes long steps.
         small = m * n <= 64 * 96
-        deep = {160: 3, 256: 4}.get(n, 5)
-        ways = [(2, 4), (2, 6), (4, 4), (1, 4)] if small else [(1, 3), (1, deep)]
-        for lines, depth in ways:
-            k = lines * line
-            if k <= product.k:
-                stages = min(depth, ceil_div(product.k, k) + 1)
-                early = small or (depth == 5 and product.full_operands < 2)
-                yield Tile(m, n, k, warps, stages, early=early, streamed=True), True
+        deep = {160: 3, 256: 4 if m > 64 else 5}.get(n, 5)
+        long = [(2 * line, 4), (2 * line, 6), (4 * line, 4), (line, 4)]
+        ways = long if small else [(line, 3), (line, deep)]
+        ways += [(line // 2, 5)] * (slides and channels % line != 0)
+        for k, depth in ways:
+            if k > channels:
+                continue
+            early = small or (depth == 5 and product.full_operands < 2)
+            tile = Tile(m, n, k, warps, depth, early=early, streamed=True)
+            for split in _splits(product, tile, device) if slides else [tile]:
+                yield split._replace(stages=min(depth, product.steps(split) + 1)), True
         # Triton would buffer a full operand of the tail for every stage.
-        if (m, n, product.itemsize, product.full_operands) == (128, 128, 2, 0):
-            yield Tile(m, n, line, warps, 3, streamed=True, resident=2), True
+        if streaming.terms == 1 and not product.full_operands and channels >= line:
+            if (m, n) == (128, 128) and product.itemsize == 2:
+                yield Tile(m, n, line, warps, 3, streamed=True, resident=2), True
+            if (m, n) == (128, 64) and slides and product.n <= n:
+                yield Tile(m, n, line, warps, 4, streamed=True, resident=2), True
+
+
+def _splits(product: Product, tile: Tile, device: Device) -> Iterator[Tile]:
+    """The tile, and then with K split ever further while that leaves each program work to do."""
+    yield tile
+    for splits in _SPLITS if product.splittable else ():
+        split = tile._replace(splits=splits)
+        if product.steps(split) < 3 or product.programs(split) > 2 * device.multiprocessors:
+            return
+        yield split
 
 
 def _shared_bytes(product: Product, tile: Tile) -> int:
@@ -209,14 +249,15 @@ def _shared_bytes(product: Product, tile: Tile) -> int:
 
 def _time(product: Product, tile: Tile, device: Device) -> float:
     """The busiest multiprocessor does all its tiles' work, and waits once for each batch."""
-    costs, area = _STREAMED if tile.streamed else _BY_THREADS, tile.m * tile.n
+    costs = (_SLIDING if product.slides else _STREAMED) if tile.streamed else _BY_THREADS
+    area = tile.m * tile.n
     tiles = ceil_div(product.programs(tile), device.multiprocessors)
     threads = 32 * tile.warps
     registers = threads * min(255, int(1.2 * area / threads) + 36)
     resident = max(1, min(device.shared_memory // _shared_bytes(product, tile), 65536 // registers))
     batches = ceil_div(tiles, resident)
 
-    steps, depth_bytes = ceil_div(product.k, tile.k * tile.splits), tile.k * product.itemsize
+    steps, depth_bytes = product.steps(tile), tile.k * product.itemsize
     # Tensor cores wait for shared memory in panels of under 64 columns.
     width = sum(max(n, 32 + n / 2) for n in tile.panels) if tile.streamed else tile.n
     multiplying = costs.multiply_add_byte * tile.m * width * depth_bytes * (1 + 2 * product.thrice)
@@ -230,4 +271,4 @@ def _time(product: Product, tile: Tile, device: Device) -> float:
     time = tiles * work + batches * waiting + (1 if tile.resident else batches) * costs.program
     if tile.splits > 1:
         time += _LAUNCH + _PARTIAL_ELEMENT * tile.splits * product.m * product.n * product.count
-    return time
+    return time * (_ROUNDING_FACTOR if product.itemsize == 4 and not tile.streamed else 1)

@@ -106,11 +106,12 @@ Gpu gpu_at(int device) {
 
 void encode(TensorMap* map, const MapLayout& layout, int64_t address) {
   std::array<uint64_t, MapLayout::kMaxRank> sizes{}, strides{};
-  std::array<unsigned, MapLayout::kMaxRank> block{}, steps{1, 1, 1, 1, 1};
+  std::array<unsigned, MapLayout::kMaxRank> block{}, steps{};
   uint64_t last_byte = 0;
   for (size_t i = 0; i < layout.axes.size(); ++i) {
     const MapLayout::Axis& axis = layout.axes[i];
-    sizes[i] = axis.size, strides[i] = axis.stride_bytes, block[i] = axis.block;
+    sizes[i] = axis.size, strides[i] = axis.stride_bytes, steps[i] = axis.step;
+    block[i] = axis.block * axis.step;  // The driver counts the elements that it skips.
     last_byte += (axis.size - 1) * axis.stride_bytes;
   }
   driver().encode_map(map, layout.element_type, static_cast<unsigned>(layout.axes.size()), address,

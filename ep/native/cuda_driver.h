@@ -42,7 +42,7 @@ struct MapLayout {
   static constexpr size_t kMaxRank = 5;
   struct Axis {
     uint64_t size, stride_bytes;
-    unsigned block;
+    unsigned block, step;
   };
   unsigned element_type, swizzle;
   std::vector<Axis> axes;  // Innermost first.

@@ -21,7 +21,7 @@ Plan::Plan(std::string_view message, size_t input_count) {
     return read;
   };
   const auto size = [&] { return static_cast<uint64_t>(word()); };
-  const auto axis = [&] { return cuda::MapLayout::Axis{size(), size(), small()}; };
+  const auto axis = [&] { return cuda::MapLayout::Axis{size(), size(), small(), small()}; };
   const auto map = [&] { return Map{size(), {small(), small(), in.list(axis)}}; };
   launches_ = in.list([&] {
     const cuda::Kernel kernel{in.bytes(), in.bytes(), in.bytes(), small()};

@@ -12,7 +12,7 @@ from ort_triton.ops import registry
 
 from support.graphs import parse_model
 from support.hand_made import ROOT
-from support.kernels import ON_GPU
+from support.kernels import DEVICE, ON_GPU
 from support.sessions import open_session, run_python
 
 BLOCK = 32
@@ -58,3 +58,10 @@ for gpu in ("h100", "a100"):
     done = run_python("-c", script, tmp_path / "model.onnx", tmp_path / "out", without_kernels=True)
     assert done.stdout == "1\n", done.stderr
     assert "takes a TensorMap, and NVIDIA A100" in done.stderr
+
+
+def test_rows_that_the_copy_engine_cannot_read_are_refused_in_planning(monkeypatch):
+    monkeypatch.setattr(registry, "_ops", dict(registry.registered_ops()))
+    ort_triton.register_op("Double")(double)
+    with pytest.raises(ValueError, match=r"16-byte vectors, unlike float32 of shape \[4, 30\]"):
+        ort_triton.call("Double", torch.ones(4, 30, device=DEVICE))

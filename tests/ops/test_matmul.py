@@ -103,11 +103,19 @@ def test_tf32_rounds_its_factors(make, reference):
     [
         lambda: conv((1, 32, 6, 6), (16, 32, 3, 3)),
         lambda: conv_transpose((1, 64, 4, 4), (64, 16, 4, 4), strides=[2, 2]),
+        lambda: conv((4, 64, 12, 12), (128, 64, 1, 1), strides=[2, 2]),
+        lambda: matmul((1, 512), (512, 100), transposed="b"),
     ],
-    ids=["narrow", "transposed"],
+    ids=["narrow", "transposed", "strided", "one row"],
 )
 def test_layers_that_cudnn_keeps_in_fp32_are_as_exact(make):
     replace(make(), tf32=True).check()
+
+
+def test_three_passes_keep_an_infinity():
+    a, b = random(1, 16).abs(), random(16, 16).abs()
+    b[3, 5] = torch.inf
+    Trial("FusedMatMul", [a, b], {}, a.double() @ b.double(), tf32=True).check()
 
 
 def test_tf32_keeps_nan_and_inf():
