@@ -22,6 +22,12 @@ MAX_HEAD_SIZE = 256
 MAX_PHASES = 4096
 """The most that FusedConvTranspose's strides may multiply to: each phase is compiled in."""
 
+MAX_PARTS = 64
+"""The most that FusedConcat joins, for the same reason."""
+
+MAX_FACTOR = 4096
+"""The most by which FusedUpsample enlarges an axis."""
+
 View = tuple[int | None, ...]
 """How an op sees a stored tensor: for each axis it sees, the stored axis, or None for a new one.
 

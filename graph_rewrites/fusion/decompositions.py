@@ -27,8 +27,8 @@ from ..graph.values import (
     standard_op,
     supersede,
 )
-from ..nodes.anchors import reduced_axes
 from ..nodes.description import OLDEST_OPSET
+from ..nodes.reduction_anchors import reduced_axes
 from ..nodes.reserved import unfusable_nodes
 from ..report import Refusal, Report
 from ..shapes.inference import insert_inferred, insert_on_axes

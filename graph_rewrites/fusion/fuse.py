@@ -11,8 +11,9 @@ from ...ops.formulas import FORMULAS
 from ...ops.node_format import DOMAIN, View
 from ...ops.program import Program, Step, input_name, step_name
 from ..attention.fuse import fuse_attention
-from ..graph.values import given_inputs, standard_op
-from ..nodes.anchors import ANCHORS, Anchor, anchor_for
+from ..graph.values import given_inputs
+from ..nodes.anchor import Anchor
+from ..nodes.anchors import anchor_for, is_anchor
 from ..nodes.description import OLDEST_OPSET, Fusion, Fusions, Operand, Operation
 from ..nodes.elementwise import translate
 from ..nodes.emit import emit
@@ -66,7 +67,7 @@ def _find_anchors(
 ) -> dict[ir.Node, Anchor]:
     anchors = {}
     for node in ir.traversal.RecursiveGraphIterator(graph):
-        if standard_op(node) in ANCHORS:
+        if is_anchor(node):
             try:
                 if node.graph is not graph:
                     raise Refusal("it is inside a subgraph")

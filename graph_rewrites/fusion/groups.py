@@ -25,7 +25,7 @@ from ..graph.views import (
     is_identity,
     permutation_of,
 )
-from ..nodes.anchors import Anchor
+from ..nodes.anchor import Anchor
 from ..nodes.elementwise import is_step, tensor_inputs
 
 _MAX_SIDE_STEPS = 8

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from ..graph.dims import dims_of, static
 from ..graph.operands import base_of, either_order, is_rounded, number_of, operands, uncast
 from ..graph.values import RESHAPES, is_op
-from ..nodes.anchors import reduced_axes
+from ..nodes.reduction_anchors import reduced_axes
 from ..report import Refusal
 
 

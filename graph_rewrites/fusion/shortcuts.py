@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ...ops.program import Step, input_name
 from ..graph.dims import dims_of
 from ..graph.values import given_inputs, is_op, sole_reader
-from ..nodes.anchors import Anchor
+from ..nodes.anchor import Anchor
 from ..nodes.description import Source, stored_name
 
 

@@ -11,7 +11,7 @@ from ..graph.dims import rank_of
 from ..graph.values import given_inputs, is_op, sole_reader, standard_op
 from ..report import Refusal
 from ..shapes.host_sizes import size_makers, size_readers
-from .anchors import reduced_axes
+from .reduction_anchors import reduced_axes
 from .stand_ins import is_stand_in
 
 _FINISHERS = ("Add", "Cast", "Exp", "Mul")

@@ -1,8 +1,7 @@
 """Let a convolution write its pixels as tokens: an image's patches, or a detector's boxes.
 
-Exporters reshape its result and transpose that, and for patches prepend a class token and add the
-positions. The Transpose and the Add each take a pass over memory, unless they come before the
-Reshape.
+Exporters reshape its result and transpose that, and for patches may then add the positions. The
+Transpose and the Add each take a pass over memory, unless they come before the Reshape.
 """
 
 from __future__ import annotations
@@ -15,7 +14,6 @@ from ..graph.values import (
     RESHAPES,
     add_constant,
     add_integers,
-    attribute_of,
     constant_of,
     discard_unread,
     given_inputs,
@@ -50,7 +48,7 @@ def _reorder(grid: ir.Value, swap: ir.Node) -> bool:
     result = insert_inferred(swap, "Transpose", [grid], perm=_PIXELS_FIRST)
     is_row_per_pixel = tokens == (dims[0], product(dims[2:]), dims[1])
     sizes = static((*dims[2:], dims[1])) if is_row_per_pixel else None
-    if sizes and (positions := _take_positions(swap.graph, swap.outputs[0])) is not None:
+    if sizes and (positions := _take_positions(swap.outputs[0])) is not None:
         constant = add_constant(swap.graph, "positions", positions.reshape(sizes))
         result = insert_inferred(swap, "Add", [result, constant])
     shape = add_integers(swap.graph, "shape", target)
@@ -68,40 +66,15 @@ def _puts_channels_last(grid: ir.Value, swap: ir.Node) -> bool:
     return found is not None and found == start.transposed(_PIXELS_FIRST).reshaped(found.dims)
 
 
-def _take_positions(graph: ir.Graph, tokens: ir.Value) -> np.ndarray | None:
-    """Remove the Add of a table with a row for each token, and return the rows for these.
-
-    Constant tokens that come before them get their own rows added at once.
-    """
-    reader, prefix = sole_reader(tokens), []
-    if reader and is_op(reader, "Concat") and attribute_of(reader, "axis") in (1, -2):
-        *prefix, last = reader.inputs
-        reader = sole_reader(reader.outputs[0]) if last is tokens else None
+def _take_positions(tokens: ir.Value) -> np.ndarray | None:
+    """Remove the Add of a table with a row for each token, and return the table."""
+    reader, dims = sole_reader(tokens), dims_of(tokens) or ()
     if reader is None or not is_op(reader, "Add"):
         return None
-    sequence, other = sorted(given_inputs(reader), key=lambda value: value.is_initializer())
-    table, dims = constant_of(other), dims_of(sequence) or ()
-    holders = [holder for value in prefix if value and (holder := _holder(value))]
-    if table is None or table.shape not in (dims[1:], (1, *dims[1:])) or len(holders) < len(prefix):
+    other = next((value for value in given_inputs(reader) if value is not tokens), tokens)
+    table = constant_of(other)
+    if table is None or table.shape not in (dims[1:], (1, *dims[1:])):
         return None
-
-    rows = table.reshape(table.shape[-2:])
-    for node, index, count in holders:
-        old = node.inputs[index]
-        placed = add_constant(graph, "token", np.asarray(constant_of(old)) + rows[:count])
-        node.replace_input_with(index, placed)
-        discard_unread(old)
-        rows = rows[count:]
-    replace_node(reader, sequence)
+    replace_node(reader, tokens)
     discard_unread(other)
-    return rows
-
-
-def _holder(tokens: ir.Value) -> tuple[ir.Node, int, int] | None:
-    """The node and the input that hold the constant behind class tokens, and their number."""
-    count = (dims_of(tokens) or (0, ""))[1]
-    if len(tokens.uses()) > 1 or tokens.is_graph_output() or not isinstance(count, int):
-        return None
-    expand = tokens.producer()
-    node, index = (expand, 0) if expand and is_op(expand, "Expand") else next(iter(tokens.uses()))
-    return None if constant_of(node.inputs[index]) is None else (node, index, count)
+    return table

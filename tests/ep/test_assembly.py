@@ -80,6 +80,8 @@ def each_op(dtype=HALF, batch=33):
         "pool gradient": trial("AveragePoolGrad", [(batch, 64, 14, 14), x], dtype, **WINDOW),
         "reduction": trial("FusedReduce", [x], dtype, kind="mean", axes=[2, 3]),
         "elementwise": trial("FusedElementwise", [x], dtype, tail=[step("Relu", "input0")]),
+        "concat": trial("FusedConcat", [x, (batch, 96, 28, 28), x], dtype, axis=1, parts=3),
+        "upsample": trial("FusedUpsample", [x], dtype, factors=[1, 1, 2, 2]),
         "layout": replace(trial("LayoutChange", [x], dtype), channels_last=False),
     }
 
@@ -89,7 +91,7 @@ IN_REGISTERS = ["narrow groups", "stem"]
 OPS = list(each_op())
 VECTOR_LOAD = r"ld\.global\S*\.v[24]\.[bf](32|64)"
 PAIRED_LOAD = r"ld\.global\S*\.b32"
-WIDE_ASYNC_LOAD = r"cp\.async\.cg\.shared\.global"
+WIDE_ASYNC_LOAD = r"cp\.async\.(cg\.shared\.global|bulk\.tensor)"
 
 
 def ptx_of(compiling, trial, device, choice=None):
@@ -125,6 +127,14 @@ def test_streamed_products_use_the_copy_engine(compiling, tile):
     product = trial("FusedMatMul", [(33, 128, 256), (256, 256)], HALF)
     product.inputs[1] = product.inputs[1].T
     assert "cp.async.bulk.tensor" in ptx_of(compiling, product, HOPPER, tile)
+
+
+@pytest.mark.parametrize("tile", STREAMED.values(), ids=STREAMED)
+def test_a_streamed_convolution_multiplies_its_boxes_from_shared_memory(compiling, tile):
+    conv = trial("FusedConv", [(33, 128, 28, 28), (256, 128, 3, 3)], HALF, strides=[2, 2], **SAME)
+    ptx = ptx_of(compiling, conv, HOPPER, tile)
+    assert "cp.async.bulk.tensor.4d" in ptx and "wgmma" in ptx
+    assert not re.search(r"wgmma\.mma_async[^;]*\}, ?\{", ptx)
 
 
 @pytest.mark.parametrize("warps", [4, 8])

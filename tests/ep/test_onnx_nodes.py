@@ -22,6 +22,7 @@ ANCHORS = [
     *("Conv", "ConvInteger", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger"),
     *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"),
     *("ReduceMax", "ReduceMean", "ReduceSum"),
+    *("Concat", "Resize", "Upsample"),
 ]
 ONLY_FUSED_WITH_OTHERS = {"And", "Cast", "Identity", "Not", "Or"}
 

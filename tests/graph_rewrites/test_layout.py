@@ -32,7 +32,7 @@ def test_activations_are_channels_last_between_the_ends():
 
 
 PASSAGES = [
-    (18, "m = Concat<axis=-3>(a, a)", 8),
+    (18, f"m = Concat<axis=-3>({', '.join('a' * 65)})", 260),
     (18, "m, rest = Split<axis=1, num_outputs=2>(a)", 2),
     (18, "m = Slice(a, one, three, one)", 2),
     (18, "m = Slice(a, starts, ends)", 2),
@@ -62,7 +62,7 @@ def test_layout_passes_through(opset, nodes, channels):
         starts=ints(0, 1),
         ends=ints(9, 3),
         pads=ints(0, 0, 1, 2, 0, 0, 3, 0),
-        scales=[1, 1, 2, 3],
+        scales=[1, 1, 2.5, 3],
         sizes=ints(1, 4, 7, 3),
         nothing=[],
         exponents=[[[1]], [[2]], [[3]], [[0]]],

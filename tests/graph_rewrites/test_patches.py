@@ -22,16 +22,16 @@ def embedding(batch, rest, outputs="y", rows=7):
     ("batch", "rest", "rows", "left"),
     [
         ("N", "y = Add(places, patches)", 6, "FusedConv Reshape"),
-        (1, "all = Concat<axis=1>(token, patches)  y = Add(all, places)", 7, "Concat"),
+        (1, "all = Concat<axis=1>(token, patches)  y = Add(all, places)", 7, "FusedConcat"),
         (
             "N",
             EXPANDED + " all = Concat<axis=1>(first, patches)  y = Add(all, places)",
             7,
-            "Concat",
+            "FusedConcat",
         ),
     ],
 )
-def test_the_convolution_writes_tokens_with_their_positions(batch, rest, rows, left):
+def test_tokens_get_their_positions_with_no_pass_of_their_own(batch, rest, rows, left):
     model = embedding(batch, rest, rows=rows)
     result = rewrite_model(model).model
     assert " ".join(op_types(result)).endswith(left)
@@ -43,15 +43,13 @@ def test_the_convolution_writes_tokens_with_their_positions(batch, rest, rows, l
 @pytest.mark.parametrize(
     ("rest", "outputs"),
     [
-        ("all = Concat<axis=1>(patches, first)  y = Add(all, places)", "y"),
-        ("all = Concat<axis=1>(first, patches)  y = Add(all, places)", "y, all"),
-        ("all = Concat<axis=1>(first, patches)  y = Add(all, places)", "y, first"),
-        ("all = Concat<axis=1>(first, patches)  y = Add(all, places)", "y, patches"),
-        ("all = Concat<axis=1>(first, patches)  y = Add(all, token)", "y"),
+        ("y = Add(patches, places)", "y, patches"),
+        ("y = Add(patches, token)", "y"),
+        ("y = Add(patches, patches)", "y"),
     ],
 )
 def test_positions_stay_where_they_are_unless_only_the_sum_is_read(rest, outputs):
-    model = embedding("N", f"{EXPANDED} {rest}", outputs)
+    model = embedding("N", rest, outputs, rows=6)
     result = rewrite_model(model).model
     assert "FusedElementwise" in op_types(result)
     assert_equivalent(result, model)

@@ -58,6 +58,8 @@ MORE_NODES = [
         [(2, 5, 96)] * 3,
         {"columns": [[0, 32], [32, 64], [64, 96]], "head_size": 16, "causal": 1, "merge_heads": 1},
     ),
+    ("FusedConcat", [X, (2, 4, 6, 6), (6,)], {"axis": 1, "parts": 2}),
+    ("FusedUpsample", [X], {"factors": [1, 1, 2, 3]}),
     ("LayoutChange", [X], {}),
     ("SmoothL1Loss", [X, X], {"beta": 0.5, "reduction": "sum"}),
     ("SmoothL1LossGrad", [(), X, X], {"beta": 0.5, "reduction": "mean"}),

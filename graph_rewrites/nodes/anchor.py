@@ -1,0 +1,98 @@
+"""The node that a custom node is built around, as its config and its body will describe it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from ...ops.node_format import View
+from ...ops.program import ANCHOR, Step, input_name, step_name
+from ..graph.dims import rank_of
+from ..graph.values import FLOATS, input_of
+from ..report import Refusal
+from .description import Operand, Operation, Source, stored_name
+
+BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
+
+
+@dataclass
+class Anchor:
+    op_type: str
+    operands: list[Operand]
+    attributes: dict[str, Any]
+    args: list[Source]
+    """What the standard node reads in the body."""
+    overrides: dict[str, int] = field(default_factory=dict)
+    """Attributes of the standard node whose work a view has taken over."""
+    steps: list[Step] = field(default_factory=list)
+    """The start of the tail, which the standard node computes itself: a bias, say."""
+    output_view: View | None = None
+    earlier: dict[ir.Node, Operation] = field(default_factory=dict)
+    """Other standard nodes that the anchor stands for, as the body runs them."""
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether this is a lone float convolution that is a matrix product of pixels."""
+        if self.op_type != "FusedConv" or self.attributes.keys() - {"strides"}:
+            return False
+        weight = self.operands[1].value
+        return weight.dtype in FLOATS and set((weight.shape or ())[2:]) == {1}
+
+    @property
+    def takes_head(self) -> bool:
+        """Whether an elementwise program can stand in for its first input."""
+        return self.op_type in ("FusedReduce", "FusedLayerNorm") or self.is_pointwise
+
+    @property
+    def result(self) -> str:
+        return step_name(len(self.steps) - 1) if self.steps else ANCHOR
+
+    def add_operand(self, value: ir.Value, view: View | None = None) -> int:
+        self.operands.append(Operand(value, view))
+        return len(self.operands) - 1
+
+    def operation(self, node: ir.Node) -> Operation:
+        attributes = [
+            ir.AttrInt64(name, self.overrides[name]) if name in self.overrides else attribute
+            for name, attribute in node.attributes.items()
+        ]
+        return Operation(self.result, node.op_type, tuple(self.args), tuple(attributes))
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Refusal(reason)
+
+
+def anchor_on(op_type: str, node: ir.Node, count: int, dtypes: tuple[ir.DataType, ...]) -> Anchor:
+    """An anchor on the node's first `count` inputs, whose types it checks."""
+    anchor = Anchor(op_type, [], {}, [])
+    for index in range(count):
+        value = input_of(node, index)
+        if value is None:
+            raise Refusal(f"input {index} is missing")
+        if value.dtype is None or node.outputs[0].dtype is None:
+            raise Refusal("its element type is unknown")
+        require(value.dtype in dtypes, f"there is no kernel for {value.dtype.numpy()}")
+        anchor.args.append(input_name(anchor.add_operand(value)))
+    return anchor
+
+
+def with_zero_points(anchor: Anchor, node: ir.Node, *vector_views: View | None) -> Anchor:
+    indices: list[int | None] = []
+    for position, vector_view in enumerate(vector_views, start=2):
+        point = input_of(node, position)
+        if point is None:
+            indices.append(None)
+            anchor.args.append(None)
+            continue
+        require(point.shape is not None, "the rank of a zero point is unknown")
+        is_vector = rank_of(point) == 1
+        index = anchor.add_operand(point, vector_view if is_vector else None)
+        indices.append(index)
+        anchor.args.append(stored_name(index) if is_vector else input_name(index))
+    if indices != [None, None]:
+        anchor.attributes["zero_points"] = indices
+    return anchor
