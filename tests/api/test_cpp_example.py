@@ -43,10 +43,11 @@ def assert_prints_the_results(finished):
     assert finished.returncode == 0, finished.stderr
     zeros = {name: np.zeros_like(x) for name, x in np.load(RELEASE / "inputs.npz").items()}
     expected = run_reference(RELEASE / "bundle" / "model.onnx", zeros)
-    printed = re.findall(r"shape ([\d ]+), first value (\S+)", finished.stdout)
+    printed = re.findall(r"shape ([\d ]+)(?:, first value (\S+))?", finished.stdout)
     for (shape, value), output in zip(printed, expected, strict=True):
         assert tuple(map(int, shape.split())) == output.shape
-        assert float(value) == pytest.approx(output.flat[0], abs=2e-3)  # TF32 may be in use.
+        if output.dtype == np.float32:
+            assert float(value) == pytest.approx(output.flat[0], abs=2e-3)  # TF32 may be in use.
 
 
 def test_without_a_gpu_it_runs_the_bodies(example, tmp_path):

@@ -15,8 +15,9 @@ import ort_triton
 from support.bundles import LIBRARY, RELEASE, copy_of, for_the_cpu, job, run_jobs
 from support.graphs import ints, parse_model, random_feed, run_reference
 
-TEXT = """(float[N,8,6,6] image, float[N,8,32] tokens, float[N,24] x)
-        => (scores, sharp, mixed, gated, joined, excited) {
+TEXT = """(float[N,8,6,6] image, float[N,8,32] tokens, float[N,24] x,
+        float16[N,128,3,3] deep)
+        => (scores, sharp, mixed, gated, joined, excited, stacked, boxed) {
     c = Conv<pads=[1,1,1,1]>(image, w, b)  r = Relu(c)
     p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r)  sharp = Softmax(p)
     t = ConvTranspose<strides=[2,2]>(p, u)
@@ -30,10 +31,17 @@ TEXT = """(float[N,8,6,6] image, float[N,8,32] tokens, float[N,24] x)
     one = Conv(r, left, b)  other = Conv(image, right)  joined = Add(one, other)
     weighed = Mul(r, g)  excited = Conv(weighed, left)
 
+    wide = Resize(p, , twice)  stacked = Concat<axis=1>(wide, image)
+    large = Resize(deep, , far)  many = Conv<strides=[2,1], pads=[1,1,1,1]>(large, narrow)
+    boxed = GlobalAveragePool(many)
+
     e = Sigmoid(x)  gated = Mul(x, e)
 }"""
 WEIGHTS = {"w": (8, 8, 3, 3), "b": (8,), "u": (8, 8, 2, 2), "v": (8, 5), "gain": (32,)}
-WEIGHTS |= {"left": (8, 8, 1, 1), "right": (8, 8, 1, 1)}
+WEIGHTS |= {"left": (8, 8, 1, 1), "right": (8, 8, 1, 1), "twice": [1, 1, 2, 2]}
+# Enough work for the copy engine, so that the plans hold tensor maps.
+WEIGHTS["narrow"] = np.random.default_rng(0).normal(0, 0.03, (32, 128, 3, 3)).astype(np.float16)
+WEIGHTS["far"] = [1, 1, 20, 20]
 
 if __name__ == "__main__":
     model = parse_model(TEXT, **WEIGHTS, shift=(32,), split=ints(0, 8, 2, 16), quarter=0.25)

@@ -43,6 +43,7 @@ def test_the_bundle_makes_the_stored_launches(tmp_path):
     [outcome] = run_jobs(job(copy_of(BUNDLE, tmp_path / "bundle", for_the_cpu), sizes=[2]))
     assert outcome["error"] is None
     assert outcome["launch"] == (RELEASE / "launches.txt").read_text().splitlines()
+    assert any(" map" in launch for launch in outcome["launch"])
 
 
 def test_the_manifest_still_marks_a_bundle_that_may_be_replaced(tmp_path):

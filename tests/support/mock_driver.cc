@@ -6,6 +6,7 @@
 #include <cstring>
 #include <list>
 #include <string>
+#include <utility>
 
 namespace {
 
@@ -37,6 +38,7 @@ int give(T* to, T value) {
 
 char context;
 std::list<std::string> functions;
+thread_local std::string next_maps;  // Those of the launch to come.
 
 }  // namespace
 
@@ -71,7 +73,16 @@ int cuCtxPushCurrent_v2(void*) { return 0; }
 int cuCtxPopCurrent_v2(void**) { return 0; }
 int cuCtxGetDevice(int* device) { return give(device, 0); }
 int cuFuncSetAttribute(void*, int, int) { return 0; }
-int cuTensorMapEncodeTiled(void* map, ...) { return !std::memset(map, 0, 128); }
+
+int cuTensorMapEncodeTiled(void* map, int type, unsigned rank, void*, const uint64_t* sizes,
+                           const uint64_t*, const unsigned* spans, const unsigned* steps, ...) {
+  next_maps += " map" + std::to_string(type);
+  for (unsigned i = 0; i < rank; ++i) {
+    next_maps += "," + std::to_string(sizes[i]) + ":" + std::to_string(spans[i]) + ":" +
+                 std::to_string(steps[i]);
+  }
+  return !std::memset(map, 0, 128);
+}
 
 // A module is known by where its ELF file has the table of sections, which grows with the code.
 int cuModuleLoadData(uint64_t* module, const char* image) {
@@ -91,6 +102,6 @@ int cuLaunchKernelEx(const LaunchConfig* config, const std::string* function, vo
                                 config->shared_bytes, config->attribute_count}) {
     line += " " + std::to_string(number);
   }
-  return note(line);
+  return note(line + std::exchange(next_maps, ""));
 }
 }
