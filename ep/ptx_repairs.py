@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 
-REVISION = 2
+REVISION = 3
 """Part of a kernel's key. Raise it with each new repair, to reach kernels that are cached."""
 
 _PAIRED = re.compile(r"^\s*(add|min|max)\.([su]16)x2\s+(%\w+), (%\w+), (\S+);", re.MULTILINE)
@@ -23,12 +23,11 @@ _UNPAIRED = r"""
     mov.b32 \3, {half0, half1};
     }"""
 
-_BLOCK_END = re.compile(r"^(?=\$L__BB\w+:|.*\bbra(?:\.uni)?\s+\$L__BB)", re.MULTILINE)
-_PRODUCT_FROM_REGISTERS = r"wgmma\.mma_async[^;]*\}, ?\{"
-_PARTIAL_WAIT = re.compile(
-    rf"({_PRODUCT_FROM_REGISTERS}(?:(?!wgmma\.(?:mma|wait)).)*)wgmma\.wait_group\S* [1-9]\d*;",
-    re.DOTALL,
-)
+_PARTIAL_WAIT = re.compile(r"wgmma\.wait_group\S* [1-9]")
+_FULL_WAIT = "wgmma.wait_group.sync.aligned 0;"
+_FACTOR_IN_REGISTERS = re.compile(r"\}, ?\{")
+_BARRIER = re.compile(r"\b(bar|barrier|mbarrier)\.")
+_END_OF_BLOCK = re.compile(r"\$L__BB\w+[:;]|\b(ret|exit);")
 
 
 def repaired(ptx: str) -> str:
@@ -46,13 +45,28 @@ def _unpair(ptx: str) -> str:
 
 
 def _finish_products_from_registers(ptx: str) -> str:
-    """Let no product whose first factor is in registers outlast its basic block.
+    """Let no product whose first factor is in registers outlast its step of a loop.
 
-    Hopper's products are asynchronous. Triton leaves them running into a loop's next step, and
-    waits for each only just before it runs again. ptxas writes the new factor sooner than that,
-    which spoils a few results in some runs. One wait at the end does the work of all of Triton's.
+    Hopper's products are asynchronous. Triton leaves them running into the next step, and waits
+    for each only just before it runs again. ptxas writes the new factor sooner than that, which
+    spoils a few results in some runs. One full wait between two steps does the work of Triton's.
+    A step ends with its basic block or, if the loop is unrolled, at a product after a barrier.
     """
     if not _PARTIAL_WAIT.search(ptx):
         return ptx
-    blocks = (_PARTIAL_WAIT.subn(r"\1", block) for block in _BLOCK_END.split(ptx))
-    return "".join(text + "wgmma.wait_group.sync.aligned 0;\n" * bool(n) for text, n in blocks)
+    lines = []
+    from_registers = wait_is_due = past_barrier = False
+    for line in ptx.split("\n"):
+        starts_product = "wgmma.fence" in line or "wgmma.mma" in line
+        if wait_is_due and (_END_OF_BLOCK.search(line) or (starts_product and past_barrier)):
+            lines.append(_FULL_WAIT)
+            wait_is_due = False
+        if "wgmma.mma" in line:
+            from_registers = bool(_FACTOR_IN_REGISTERS.search(line))
+        if from_registers and _PARTIAL_WAIT.search(line):
+            wait_is_due, past_barrier = True, False
+            continue
+        wait_is_due &= _FULL_WAIT not in line
+        past_barrier |= bool(_BARRIER.search(line))
+        lines.append(line)
+    return "\n".join(lines)

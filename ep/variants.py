@@ -99,9 +99,11 @@ class Variant:
         cubin, ptx = compiled.kernel, repaired(compiled.asm["ptx"])
         if ptx != compiled.asm["ptx"]:
             backend = triton.compiler.make_backend(facts.target)
-            cubin = backend.make_cubin(
-                ptx, {}, backend.parse_options(self.options), self.capability
-            )
+            options = backend.parse_options(self.options)
+            try:
+                cubin = backend.make_cubin(ptx, {}, options, self.capability)
+            except triton.TritonError as error:
+                raise CompileError(f"kernel {facts.name} does not assemble: {error}") from error
         layouts = facts.tensordesc_meta or []
         return Binary(facts.name, facts.num_warps, shared_bytes, global_bytes, cubin, layouts)
 

@@ -147,6 +147,14 @@ def test_no_factor_is_overwritten_while_tensor_cores_read_it(compiling, warps):
     ptx_of(compiling, gated, HOPPER, tile)
 
 
+def test_a_repair_holds_where_the_loop_is_unrolled(compiling):
+    shallow = trial("FusedConv", [(32, 64, 28, 28), (16, 64, 1, 1)], HALF)
+    shallow.attributes = {"head": [step("Relu", "input0")]}
+    ptx = ptx_of(compiling, shallow, HOPPER, Tile(64, 16, 32, 4, 2, early=True))
+    assert "wgmma.wait_group.sync.aligned 1" in ptx
+    assert "bra \t$L__BB" not in ptx[ptx.index("wgmma.mma") :]
+
+
 @devices
 @pytest.mark.parametrize("name", ["attention", "head", "three passes"])
 def test_the_hungriest_default_tiles_fit_in_shared_memory(compiling, name, device):

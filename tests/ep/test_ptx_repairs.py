@@ -1,3 +1,4 @@
+import re
 import subprocess
 
 import pytest
@@ -40,23 +41,36 @@ def test_other_code_is_untouched():
     assert repaired(ptx) == ptx
 
 
-def loop(first_factor):
+def step(first_factor="{%r0,%r1,%r2,%r3}"):
+    """Two products as Triton pipelines them, and the refill of the last step's buffer."""
     product = f"""
+    wgmma.fence.sync.aligned;
     wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {{%f0,%f1,%f2,%f3}}, {first_factor}, %rd1, 1;
     wgmma.commit_group.sync.aligned;
     wgmma.wait_group.sync.aligned 1;"""
-    return f"$L__BB0_1:{product * 2}\n    bar.sync 0;\n    @%p1 bra $L__BB0_1;\n    ret;\n"
+    return product * 2 + "\n    bar.sync 0;\n    cp.async.cg.shared.global [%r4], [%rd2], 16;\n"
 
 
-def test_products_from_registers_end_with_their_step_of_a_loop():
-    lines = [line.strip() for line in repaired(loop("{%r0,%r1,%r2,%r3}")).splitlines()]
-    assert [line for line in lines if "wait" in line] == [lines[-3]]
-    assert lines[-4:-1] == [
-        "bar.sync 0;",
-        "wgmma.wait_group.sync.aligned 0;",
-        "@%p1 bra $L__BB0_1;",
-    ]
+def outline(ptx):
+    return " ".join(re.findall(r"mma(?=_async)|wait_group\S* \d|cp(?=\.async)|bra|ret", ptx))
+
+
+WAIT = "wait_group.sync.aligned 0"
+
+
+@pytest.mark.parametrize(
+    ("ptx", "expected"),
+    [
+        (f"$L__BB0_1:{step()}@%p1 bra $L__BB0_1;\nret;", f"mma mma cp {WAIT} bra ret"),
+        (f"{step() * 2}ret;", f"mma mma cp {WAIT} mma mma cp {WAIT} ret"),
+        (f"{step()}wgmma.{WAIT};\nret;", f"mma mma cp {WAIT} ret"),
+    ],
+    ids=["a loop", "unrolled", "waited for"],
+)
+def test_products_from_registers_end_before_the_next_step(ptx, expected):
+    assert outline(repaired(ptx)) == expected
 
 
 def test_products_from_shared_memory_still_overlap_the_next_step():
-    assert repaired(loop("%rd0")) == loop("%rd0")
+    loop = f"$L__BB0_1:{step('%rd0')}@%p1 bra $L__BB0_1;"
+    assert repaired(loop) == loop
