@@ -62,13 +62,19 @@ def bind(launch: Launch, visit: Callable[[Path, Parameter | Constant], Any]) -> 
 
 
 def pointer_to(tensor: Tensor) -> Parameter:
-    if tensor.dtype.name not in _TRITON_TYPES:
-        raise ValueError(f"kernels cannot take tensors of type {tensor.dtype}")
-    divisor = VECTOR_BYTES if tensor.aligned else 1
-    return Parameter(tensor, f"*{_TRITON_TYPES[tensor.dtype.name]}", divisor)
+    return Parameter(tensor, _pointer_type(tensor.dtype), VECTOR_BYTES if tensor.aligned else 1)
+
+
+@functools.cache
+def _pointer_type(dtype: np.dtype) -> str:
+    if dtype.name not in _TRITON_TYPES:
+        raise ValueError(f"kernels cannot take tensors of type {dtype}")
+    return f"*{_TRITON_TYPES[dtype.name]}"
 
 
 def _classify(value: Any, annotation: str, nested: bool) -> Parameter | Constant:
+    if nested and type(value) in (int, bool):  # Most are, and a new shape waits for all of them.
+        return Constant(value)
     if isinstance(value, Tensor):
         return pointer_to(value)
     if isinstance(value, TensorMap):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..ops.plan import Launch, Plan
@@ -31,11 +31,14 @@ def variants_of(plan: Plan) -> list[Variant]:
     return [Variant.of(launch, capability) for launch in plan.launches if capability]
 
 
-def encode(plan: Plan) -> tuple[bytes, int]:
-    """Compile what is not yet cached, and return the message and its scratch size in bytes."""
+def encode(plan: Plan, variants: Sequence[Variant] = ()) -> tuple[bytes, int]:
+    """Compile what is not yet cached, and return the message and its scratch size in bytes.
+
+    A caller that has the plan's `variants` saves working them out again.
+    """
     scratch_bytes = plan.scratch_bytes
     launches: list[wire.Item] = []
-    for launch, variant in zip(plan.launches, variants_of(plan), strict=False):
+    for launch, variant in zip(plan.launches, variants or variants_of(plan), strict=False):
         binary = compiled(variant)
         if binary.shared_bytes > plan.device.shared_memory:
             raise CompileError(

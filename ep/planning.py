@@ -24,10 +24,11 @@ def encoded_plan(node: Node, signature: Sequence[int], session: Iterable[Node]) 
         return message
     call = node.call_for(signature)
     plan = best_plan(call)
-    if not all(map(compiler.cached, executable.variants_of(plan))):
+    variants = executable.variants_of(plan)
+    if not all(map(compiler.cached, variants)):
         plans = [plan, *predicted_plans(node, call, session)]
         compiler.compile_ahead(v for each in plans for v in executable.variants_of(each))
-    message, _ = executable.encode(plan)
+    message, _ = executable.encode(plan, variants)
     with _sharing:
         _shared[key] = message
         if len(_shared) > MAX_SHARED:
