@@ -83,17 +83,13 @@ def streaming_of(device: Device, streams: Sequence[Stream]) -> Streaming | None:
 
 def as_matrix(tensor: Tensor, row_axes: int = -1) -> Tensor | None:
     """The tensor with one axis for its rows and one for its columns, if its strides allow."""
-    shape, strides = [], []
-    for part in (slice(row_axes), slice(row_axes, None)):
-        size, axes = (
-            math.prod(tensor.shape[part]),
-            axes_of(tensor.shape[part], tensor.strides[part]),
-        )
-        if len(axes) != (size > 1):
-            return None
-        shape.append(size)
-        strides.append(axes[0].stride if axes else 0)
-    return replace(tensor, shape=tuple(shape), strides=(strides[0] or shape[1], strides[1]))
+    parts = slice(row_axes), slice(row_axes, None)
+    rows, cols = (math.prod(tensor.shape[part]) for part in parts)
+    down, across = (axes_of(tensor.shape[part], tensor.strides[part]) for part in parts)
+    if len(down) != (rows > 1) or len(across) != 1:
+        return None
+    pitch = down[0].stride if down else cols  # A map needs one even for a single row.
+    return replace(tensor, shape=(rows, cols), strides=(pitch, across[0].stride))
 
 
 def box_for(positions: Shape, rows: int) -> tuple[Shape, float]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from .boxes import sliding_streams
 from .depthwise import launch_depthwise, suits_depthwise
 from .elementwise import computed, fused_tail, head_of
 from .epilogue import NO_CODE, Code
@@ -15,7 +16,6 @@ from .plan import Plan
 from .program import NO_STEPS, Program
 from .registry import register_op
 from .stem import launch_stem, suits_stem
-from .streams import sliding_streams
 from .tensor import FLOATS, Shape, Tensor, require_dtype
 from .tensor_core import result_dtype, zero_points_of
 from .window import AutoPad, Window, slide, slide_transposed

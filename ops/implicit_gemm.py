@@ -22,13 +22,13 @@ from .addressing import (
     release_successor,
     within,
 )
+from .boxes import Stream, streaming_of
 from .elementwise import repacked
 from .epilogue import Epilogue, Result, load_operands, store_result
 from .plan import Plan
 from .reduce import summed_in_parts
 from .sizes import ceil_div
 from .streamed_matmul import launch_streamed
-from .streams import Stream, streaming_of
 from .tensor import Tensor
 from .tensor_core import (
     Arithmetic,

@@ -21,6 +21,7 @@ from .addressing import (
     release_successor,
     tile_at,
 )
+from .boxes import pointwise_streams, streaming_of
 from .elementwise import computed, fused_tail, repacked
 from .epilogue import (
     NO_CODE,
@@ -38,7 +39,6 @@ from .reduce import summed_in_parts
 from .registry import register_op
 from .sizes import ceil_div, known_multiple, noting_alignment
 from .streamed_matmul import launch_streamed
-from .streams import pointwise_streams, streaming_of
 from .tensor import Tensor, broadcast_shapes
 from .tensor_core import (
     Arithmetic,

@@ -14,11 +14,11 @@ import triton
 import triton.language as tl
 
 from .addressing import Mode, await_inputs, in_order, launch, release_successor, tile_at, widen
+from .boxes import Stream, as_matrix, block_of, box_for, box_map
 from .epilogue import Epilogue, Result, evaluate, load_operands, store_result
 from .plan import Plan
 from .reduce import summed_in_parts
 from .sizes import ceil_div, noting_alignment, round_up
-from .streams import Stream, as_matrix, block_of, box_for, box_map
 from .tensor import FLOATS, Shape, Tensor, TensorMap
 from .tensor_core import Arithmetic, Prefetch, arithmetic_for, float_dot, prefetch, prefetch_of
 from .tiles import Product, Tile
@@ -32,10 +32,10 @@ class _Term(NamedTuple):
     w: _Tiles
     """Tensor maps: the input's, and the weight's for each panel."""
     windows: tuple[Window, ...]
-    taps: int
     channels: int
     depth: int
-    """With each tap's channels rounded up to whole blocks."""
+    slides: bool
+    """It has several taps, and each is whole blocks."""
 
 
 class _Extent(NamedTuple):
@@ -85,18 +85,15 @@ def _step(
     arithmetic: Arithmetic,
     tile: Tile,
 ) -> "_Tiles":
-    tap, channel = 0, k
-    if term.taps > 1:
-        tap, channel = k // (term.depth // term.taps), k % (term.depth // term.taps)
-    at: "_Tiles" = (channel,)
-    column = tap * term.channels + channel
+    tap = k // term.channels if term.slides else 0
+    at: "_Tiles" = (k - tap * term.channels,)
     for i in tl.static_range(len(corner) - 1, -1, -1):
         shift = tap % term.windows[i].taps * term.windows[i].dilation - term.windows[i].pad
         at, tap = (corner[i] * term.windows[i].stride + shift,) + at, tap // term.windows[i].taps
     x = tl.reshape(term.x.load(at), tile.m, tile.k)
     weights: "_Tiles" = ()
     for i in tl.static_range(len(sums)):
-        weights = weights + (term.w[i].load([left + i * sums[0].shape[1], column]),)
+        weights = weights + (term.w[i].load([left + i * sums[0].shape[1], k]),)
     updated: "_Tiles" = ()
     for i in tl.static_range(len(sums)):
         updated = updated + (float_dot(x, tl.trans(weights[i]), sums[i], arithmetic),)
@@ -225,12 +222,12 @@ def _term(stream: Stream, box: Shape, tile: Tile) -> _Term:
     x, w, windows = stream
     # The copy engine rounds to TF32 as it loads, so the tensor cores' truncation cuts nothing.
     tf32 = w.dtype.itemsize == 4
-    taps, steps = stream.taps, [each.stride for each in windows]
+    steps = [window.stride for window in windows]
     return _Term(
         box_map(x, box, steps, tile.k, tf32),
         tuple(TensorMap(w, (width, tile.k), tf32) for width in tile.panels),
         windows,
-        taps,
         x.shape[-1],
-        taps * round_up(x.shape[-1], tile.k),
+        w.shape[-1],
+        stream.taps > 1,
     )

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from .boxes import Streaming
 from .epilogue import Result
 from .plan import Device
 from .sizes import ceil_div, next_power_of_2, rounded
-from .streams import Streaming
 
 _CANDIDATES = 12
 
@@ -138,9 +138,7 @@ class Product:
         return row_tiles * ceil_div(self.n, tile.n) * self.count * tile.splits
 
     def steps(self, tile: Tile) -> int:
-        """The copy engine starts a new block for each tap."""
-        taps = self.streaming.taps if tile.streamed and self.streaming else 1
-        return ceil_div(taps * ceil_div(self.k // taps, tile.k), tile.splits)
+        return ceil_div(self.k, tile.k * tile.splits)
 
 
 def tile_candidates(product: Product, device: Device) -> tuple[Tile, ...]:
@@ -207,6 +205,11 @@ def _streamed_menu(product: Product, device: Device) -> Iterator[tuple[Tile, boo
     slides, channels = product.slides, product.k // streaming.taps
     if channels < (line // 2 if slides else line) or product.m <= 16:
         return
+
+    def fits(k: int) -> bool:
+        """A block that overran a tap would multiply the next one's weights by zero, even Inf."""
+        return k <= channels and not (slides and channels % k)
+
     for m, n, warps in _STREAMED_SHAPES + _SLIDING_SHAPES * slides:
         if _is_too_large(product, m, n):
             continue
@@ -215,16 +218,16 @@ def _streamed_menu(product: Product, device: Device) -> Iterator[tuple[Tile, boo
         deep = {160: 3, 256: 4 if m > 64 else 5}.get(n, 5)
         long = [(2 * line, 4), (2 * line, 6), (4 * line, 4), (line, 4)]
         ways = long if small else [(line, 3), (line, deep)]
-        ways += [(line // 2, 5)] * (slides and channels % line != 0)
+        ways += [(line // 2, 5)] * (slides and not fits(line))
         for k, depth in ways:
-            if k > channels:
+            if not fits(k):
                 continue
             early = small or (depth == 5 and product.full_operands < 2)
             tile = Tile(m, n, k, warps, depth, early=early, streamed=True)
             for split in _splits(product, tile, device) if slides else [tile]:
                 yield split._replace(stages=min(depth, product.steps(split) + 1)), True
         # Triton would buffer a full operand of the tail for every stage.
-        if streaming.terms == 1 and not product.full_operands and channels >= line:
+        if streaming.terms == 1 and not product.full_operands and fits(line):
             if (m, n) == (128, 128) and product.itemsize == 2:
                 yield Tile(m, n, line, warps, 3, streamed=True, resident=2), True
             if (m, n) == (128, 64) and slides and product.n <= n:

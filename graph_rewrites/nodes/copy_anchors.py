@@ -24,6 +24,7 @@ def concat(node: ir.Node) -> Anchor:
 
 def upsample(node: ir.Node) -> Anchor:
     anchor = anchor_on("FusedUpsample", node, 1, FLOATS)
+    require("axes" not in node.attributes, "it names its axes")
     require(_repeats_elements(node), "it does not simply repeat elements")
     amounts = np.zeros(0)
     for value in node.inputs[1:]:  # Sizes come after scales, which are then omitted or empty.
@@ -46,7 +47,7 @@ def _repeats_elements(resize: ir.Node) -> bool:
     """Whether, given a whole factor f, element i of the output is element i // f of the input."""
     option = resize.attributes.get_string
     stretches = option("keep_aspect_ratio_policy", "stretch") == "stretch"
-    if option("mode", "nearest") != "nearest" or "axes" in resize.attributes or not stretches:
+    if option("mode", "nearest") != "nearest" or not stretches:
         return False
     if len(resize.inputs) < 3:  # There was no other rule before opset 11.
         return True

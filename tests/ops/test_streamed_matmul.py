@@ -59,12 +59,12 @@ def test_only_plain_matrices_on_hopper_are_offered():
 
 
 WINDOWS = {
-    "padded": ((3, 72, 9, 7), (48, 72, 3, 3), {"pads": [1] * 4}),
-    "strided": ((2, 64, 11, 12), (40, 64, 3, 2), {"strides": [2, 2], "pads": [1, 0, 2, 1]}),
-    "dilated": ((5, 32, 8, 9), (35, 32, 2, 3), {"dilations": [3, 2], "strides": [1, 2]}),
-    "one row": ((1, 64, 1, 70), (64, 64, 3, 3), {"pads": [1] * 4}),
-    "1-D": ((2, 40, 150), (24, 40, 5), {"pads": [4, 0], "strides": [2]}),
-    "skipping pixels": ((3, 64, 9, 8), (72, 64, 1, 1), {"strides": [2, 2]}),
+    "padded": ((3, 128, 9, 7), (48, 128, 3, 3), {"pads": [1] * 4}),
+    "strided": ((2, 128, 11, 12), (40, 128, 3, 2), {"strides": [2, 2], "pads": [1, 0, 2, 1]}),
+    "dilated": ((5, 128, 8, 9), (35, 128, 2, 3), {"dilations": [3, 2], "strides": [1, 2]}),
+    "one row": ((1, 128, 1, 70), (64, 128, 3, 3), {"pads": [1] * 4}),
+    "1-D": ((2, 128, 150), (24, 128, 5), {"pads": [4, 0], "strides": [2]}),
+    "skipping pixels": ((3, 72, 9, 8), (40, 72, 1, 1), {"strides": [2, 2]}),
 }
 
 
@@ -78,7 +78,7 @@ def test_convolutions(name, tile):
 @pytest.mark.parametrize("splits", [2, 5, 16])
 def test_a_split_convolution_reads_nothing_past_its_last_tap(splits):
     """The rows below the window hold infinities, which zero weights would turn into NaN."""
-    trial = conv((2, 80, 5, 6), (48, 80, 3, 3), dtype=torch.float16, strides=[2, 1], pads=[0] * 4)
+    trial = conv((2, 96, 5, 6), (48, 96, 3, 3), dtype=torch.float16, strides=[2, 1], pads=[0] * 4)
     trial.inputs[0][:, :, 4] = torch.inf
     rows = trial.run(Tile(64, 32, 32, 4, 3, splits, streamed=True))
     assert_close(rows[:, :, 0], trial.expected[:, :, 0])
@@ -106,6 +106,16 @@ def test_only_convolutions_that_the_copy_engine_can_walk_are_offered():
     assert not streams(nhwc=False)
     assert not streams(w=(128, 64, 3, 3), group=2)
     assert not streams((8, 100, 14, 14), (128, 100, 3, 3))
+
+
+@pytest.mark.parametrize("channels", [96, 160, 240])
+def test_no_block_that_is_offered_runs_from_one_tap_into_the_next(channels):
+    trial = conv((8, channels, 28, 28), (64, channels, 3, 3), dtype=torch.float16)
+    for call in (
+        trial.call(HOPPER),
+        replace(trial, inputs=[x.float() for x in trial.inputs], tf32=True).call(HOPPER),
+    ):
+        assert not any(tile.streamed and channels % tile.k for tile in call.plan().candidates)
 
 
 @pytest.mark.gpu
