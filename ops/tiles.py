@@ -1,4 +1,4 @@
-"""Tile choice for the product kernels: a menu of tiles, ranked by a small model of their time."""
+"""Tile choice for the product kernels: a menu of tiles, ranked by their predicted time."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from .boxes import Streaming
 from .epilogue import Result
 from .plan import Device
 from .sizes import ceil_div, next_power_of_2, rounded
+from .tile_costs import predicted_time, shared_bytes
 
 _CANDIDATES = 12
 
@@ -31,34 +32,6 @@ _STREAMED_SHAPES = (
 )
 _SLIDING_SHAPES = ((64, 256, 4), (128, 32, 4))
 _SPLITS = (2, 3, 4, 5, 6, 9, 12, 16, 24, 32, 48, 64, 128, 256)
-
-
-class _Costs(NamedTuple):
-    """In microseconds, fitted to the zoo's layers on an H100. Only their proportions matter."""
-
-    program: float
-    step: float
-    step_latency: float
-    multiply_add_byte: float
-    loaded_byte: float
-    stored_element: float
-    read_element: float
-    instruction: float
-    """For each element, as the two before."""
-    waiting_element: float
-    """The part of an element's cost that other programs can hide."""
-
-
-_BY_THREADS = _Costs(1.92, 0.0362, 0.0829, 1.15e-7, 7e-6, 1.01e-4, 2.34e-5, 6.26e-7, 4.16e-5)
-_STREAMED = _Costs(1.89, 0.0806, 0.142, 9.36e-8, 2.78e-6, 1.35e-4, 1.47e-5, 5.41e-7, 2.3e-5)
-_SLIDING = _Costs(2.72, 0.0136, 0.0884, 1.2e-7, 5.31e-6, 1.07e-4, 5.48e-5, 6.49e-7, 1.01e-5)
-"""For streamed convolutions."""
-_LAUNCH = 1.34
-_PARTIAL_ELEMENT = 1e-06
-_SMALL_MMA_FACTOR = 15
-"""Tiles of under 64 rows use the older, slower tensor-core instruction."""
-_ROUNDING_FACTOR = 1.5
-"""Threads round both factors to TF32 in registers. The copy engine does it as it loads."""
 _UNUSUAL_FACTOR = 1.3
 """The model flatters tiles that seldom win, so they are tried in tuning but rarely come first."""
 
@@ -150,9 +123,9 @@ def tile_candidates(product: Product, device: Device) -> tuple[Tile, ...]:
 @functools.lru_cache(4096)
 def _candidates(product: Product, device: Device) -> tuple[Tile, ...]:
     times = {
-        tile: _time(product, tile, device) * (1 if usual else _UNUSUAL_FACTOR)
+        tile: predicted_time(product, tile, device) * (1 if usual else _UNUSUAL_FACTOR)
         for tile, usual in (*_menu(product, device), *_streamed_menu(product, device))
-        if _shared_bytes(product, tile) <= device.shared_memory
+        if shared_bytes(product, tile) <= device.shared_memory
     }
     by_time = sorted(times, key=times.__getitem__)
     by_shape: dict[tuple[int, int], list[Tile]] = {}
@@ -242,36 +215,3 @@ def _splits(product: Product, tile: Tile, device: Device) -> Iterator[Tile]:
         if product.steps(split) < 3 or product.programs(split) > 2 * device.multiprocessors:
             return
         yield split
-
-
-def _shared_bytes(product: Product, tile: Tile) -> int:
-    """Operands that are rounded, split or shifted on their way pass through more buffers."""
-    buffers = tile.stages + (product.itemsize != 2 and not tile.streamed) + 2 * product.thrice
-    return int(tile.m * product.a_loads + tile.n) * tile.k * product.itemsize * buffers + 1024
-
-
-def _time(product: Product, tile: Tile, device: Device) -> float:
-    """The busiest multiprocessor does all its tiles' work, and waits once for each batch."""
-    costs = (_SLIDING if product.slides else _STREAMED) if tile.streamed else _BY_THREADS
-    area = tile.m * tile.n
-    tiles = ceil_div(product.programs(tile), device.multiprocessors)
-    threads = 32 * tile.warps
-    registers = threads * min(255, int(1.2 * area / threads) + 36)
-    resident = max(1, min(device.shared_memory // _shared_bytes(product, tile), 65536 // registers))
-    batches = ceil_div(tiles, resident)
-
-    steps, depth_bytes = product.steps(tile), tile.k * product.itemsize
-    # Tensor cores wait for shared memory in panels of under 64 columns.
-    width = sum(max(n, 32 + n / 2) for n in tile.panels) if tile.streamed else tile.n
-    multiplying = costs.multiply_add_byte * tile.m * width * depth_bytes * (1 + 2 * product.thrice)
-    multiplying *= _SMALL_MMA_FACTOR if tile.m < 64 else 1
-    loading = costs.loaded_byte * (min(tile.m, product.m) + tile.n) * depth_bytes
-    element = costs.stored_element + costs.read_element * product.full_operands
-    element += costs.instruction * product.instructions
-    work = steps * math.hypot(multiplying, loading) + area * element
-    waiting = steps * (costs.step + costs.step_latency / max(tile.stages - 1, 1))
-    waiting += area * costs.waiting_element * (1 + product.full_operands * (not tile.early))
-    time = tiles * work + batches * waiting + (1 if tile.resident else batches) * costs.program
-    if tile.splits > 1:
-        time += _LAUNCH + _PARTIAL_ELEMENT * tile.splits * product.m * product.n * product.count
-    return time * (_ROUNDING_FACTOR if product.itemsize == 4 and not tile.streamed else 1)
