@@ -34,7 +34,9 @@ def small_encoder():
 def test_the_first_node_predicts_the_plans_of_its_whole_session(make, sizes, monkeypatch):
     batches = []
     # Each plan stands for its own variants, and none is ever cached.
-    plans_as_variants = SimpleNamespace(variants_of=lambda plan: [plan], encode=executable.encode)
+    plans_as_variants = SimpleNamespace(
+        variants_of=lambda plan: [plan], encode=lambda plan, _: executable.encode(plan)
+    )
     recorder = SimpleNamespace(cached=lambda _: None, compile_ahead=lambda p: batches.append([*p]))
     monkeypatch.setattr(planning, "executable", plans_as_variants)
     monkeypatch.setattr(planning, "compiler", recorder)
