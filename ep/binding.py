@@ -38,7 +38,7 @@ class Parameter:
     """What the compiler may assume divides the address or the number."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Constant:
     value: Any
 
@@ -47,6 +47,8 @@ def bind(launch: Launch, visit: Callable[[Path, Parameter | Constant], Any]) -> 
     """The launch's arguments by name, with each item of their nested tuples replaced by `visit`."""
 
     def walk(path: Path, value: Any, annotation: str) -> Any:
+        if type(value) in (int, bool) and len(path) > 1:  # Most are, so they go first.
+            return visit(path, Constant(value))
         if annotation == "constexpr":
             return visit(path, Constant(int(value) if isinstance(value, Dynamic) else value))
         if isinstance(value, tuple):
@@ -73,8 +75,6 @@ def _pointer_type(dtype: np.dtype) -> str:
 
 
 def _classify(value: Any, annotation: str, nested: bool) -> Parameter | Constant:
-    if nested and type(value) in (int, bool):  # Most are, and a new shape waits for all of them.
-        return Constant(value)
     if isinstance(value, Tensor):
         return pointer_to(value)
     if isinstance(value, TensorMap):

@@ -157,11 +157,12 @@ class Plan:
 
 def leaves(value: Any) -> Iterator[Any]:
     """The items of nested tuples, in the order in which a kernel receives them."""
-    if isinstance(value, tuple):
-        for item in value:
-            yield from leaves(item)
-    else:
-        yield value
+    waiting = [value]
+    while waiting:
+        if isinstance(item := waiting.pop(), tuple):
+            waiting += reversed(item)
+        else:
+            yield item
 
 
 def tensors_in(arguments: Iterable[Any]) -> Iterator[Tensor]:

@@ -63,8 +63,8 @@ class Tensor:
     @property
     def span(self) -> int:
         """How many elements lie between the first and the last, both included."""
-        reach = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
-        return reach + 1 if self.size else 0
+        steps = zip(map(int, self.shape), map(int, self.strides), strict=True)
+        return 1 + sum([(n - 1) * stride for n, stride in steps]) if all(self.shape) else 0
 
     @property
     def aligned(self) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from typing import TYPE_CHECKING, NamedTuple
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from .plan import Device
-from .sizes import ceil_div
 
 if TYPE_CHECKING:
     from .tiles import Product, Tile
@@ -40,34 +42,57 @@ _ROUNDING_FACTOR = 1.5
 """Threads round both factors to TF32 in registers. The copy engine does it as it loads."""
 
 
-def shared_bytes(product: Product, tile: Tile) -> int:
+def predicted_times(product: Product, tiles: Sequence[Tile], device: Device) -> list[float]:
+    """For tiles that are all streamed or all not. One that overfills shared memory takes forever.
+
+    A new shape waits for this, so it treats the tiles as one whose fields are arrays.
+    """
+    if not tiles:
+        return []
+    fields: Any = np.fromiter(itertools.chain(*tiles), np.int64).reshape(len(tiles), -1).T
+    every = tiles[0]._make(fields)._replace(streamed=tiles[0].streamed)
+    fits = _shared_bytes(product, every) <= device.shared_memory
+    return np.where(fits, _time(product, every, device), np.inf).tolist()
+
+
+def _shared_bytes(product: Product, tile: Any) -> np.ndarray:
     """Operands that are rounded, split or shifted on their way pass through more buffers."""
     buffers = tile.stages + (product.itemsize != 2 and not tile.streamed) + 2 * product.thrice
-    return int(tile.m * product.a_loads + tile.n) * tile.k * product.itemsize * buffers + 1024
+    return np.floor(tile.m * product.a_loads + tile.n) * tile.k * product.itemsize * buffers + 1024
 
 
-def predicted_time(product: Product, tile: Tile, device: Device) -> float:
+def _time(product: Product, tile: Any, device: Device) -> np.ndarray:
     """The busiest multiprocessor does all its tiles' work, and waits once for each batch."""
     costs = (_SLIDING if product.slides else _STREAMED) if tile.streamed else _BY_THREADS
-    area = tile.m * tile.n
-    tiles = ceil_div(product.programs(tile), device.multiprocessors)
+    rows, cols, depth, count = map(float, (product.m, product.n, product.k, product.count))
+    row_tiles = np.ceil(rows / tile.m)
+    if tile.streamed and product.streaming and product.slides:
+        row_tiles = np.ceil(np.interp(tile.m, *zip(*product.streaming.boxes, strict=True)))
+    programs = row_tiles * np.ceil(cols / tile.n) * count * tile.splits
+    tiles, area = np.ceil(programs / device.multiprocessors), tile.m * tile.n
     threads = 32 * tile.warps
-    registers = threads * min(255, int(1.2 * area / threads) + 36)
-    resident = max(1, min(device.shared_memory // shared_bytes(product, tile), 65536 // registers))
-    batches = ceil_div(tiles, resident)
+    registers = threads * np.minimum(255, np.floor(1.2 * area / threads) + 36)
+    resident = np.minimum(device.shared_memory // _shared_bytes(product, tile), 65536 // registers)
+    batches = np.ceil(tiles / np.maximum(resident, 1))
 
-    steps, depth_bytes = product.steps(tile), tile.k * product.itemsize
-    # Tensor cores wait for shared memory in panels of under 64 columns.
-    width = sum(max(n, 32 + n / 2) for n in tile.panels) if tile.streamed else tile.n
+    steps, depth_bytes = np.ceil(depth / (tile.k * tile.splits)), tile.k * product.itemsize
+    width = _paid_width(tile.n) if tile.streamed else tile.n
     multiplying = costs.multiply_add_byte * tile.m * width * depth_bytes * (1 + 2 * product.thrice)
-    multiplying *= _SMALL_MMA_FACTOR if tile.m < 64 else 1
-    loading = costs.loaded_byte * (min(tile.m, product.m) + tile.n) * depth_bytes
+    multiplying *= np.where(tile.m < 64, _SMALL_MMA_FACTOR, 1)
+    loading = costs.loaded_byte * (np.minimum(tile.m, rows) + tile.n) * depth_bytes
     element = costs.stored_element + costs.read_element * product.full_operands
     element += costs.instruction * product.instructions
-    work = steps * math.hypot(multiplying, loading) + area * element
-    waiting = steps * (costs.step + costs.step_latency / max(tile.stages - 1, 1))
-    waiting += area * costs.waiting_element * (1 + product.full_operands * (not tile.early))
-    time = tiles * work + batches * waiting + (1 if tile.resident else batches) * costs.program
-    if tile.splits > 1:
-        time += _LAUNCH + _PARTIAL_ELEMENT * tile.splits * product.m * product.n * product.count
+    work = steps * np.hypot(multiplying, loading) + area * element
+    waiting = steps * (costs.step + costs.step_latency / np.maximum(tile.stages - 1, 1))
+    waiting += area * costs.waiting_element * (1 + product.full_operands * (1 - tile.early))
+    time = tiles * work + batches * waiting + np.where(tile.resident, 1, batches) * costs.program
+    time += (tile.splits > 1) * (_LAUNCH + _PARTIAL_ELEMENT * tile.splits * rows * cols * count)
     return time * (_ROUNDING_FACTOR if product.itemsize == 4 and not tile.streamed else 1)
+
+
+def _paid_width(n: np.ndarray) -> np.ndarray:
+    """Tensor cores wait for shared memory in each of `Tile.panels` that has under 64 columns."""
+    first = 2 ** np.floor(np.log2(n))
+    return np.maximum(first, 32 + first / 2) + (n > first) * np.maximum(
+        n - first, 32 + (n - first) / 2
+    )

@@ -13,7 +13,7 @@ from .boxes import Streaming
 from .epilogue import Result
 from .plan import Device
 from .sizes import ceil_div, next_power_of_2, rounded
-from .tile_costs import predicted_time, shared_bytes
+from .tile_costs import predicted_times
 
 _CANDIDATES = 12
 
@@ -110,9 +110,6 @@ class Product:
             row_tiles = math.ceil(dict(self.streaming.boxes)[tile.m])
         return row_tiles * ceil_div(self.n, tile.n) * self.count * tile.splits
 
-    def steps(self, tile: Tile) -> int:
-        return ceil_div(self.k, tile.k * tile.splits)
-
 
 def tile_candidates(product: Product, device: Device) -> tuple[Tile, ...]:
     """The tiles worth timing, the most promising first."""
@@ -122,11 +119,12 @@ def tile_candidates(product: Product, device: Device) -> tuple[Tile, ...]:
 
 @functools.lru_cache(4096)
 def _candidates(product: Product, device: Device) -> tuple[Tile, ...]:
-    times = {
-        tile: predicted_time(product, tile, device) * (1 if usual else _UNUSUAL_FACTOR)
-        for tile, usual in (*_menu(product, device), *_streamed_menu(product, device))
-        if shared_bytes(product, tile) <= device.shared_memory
-    }
+    times: dict[Tile, float] = {}
+    for menu in (dict(_menu(product, device)), dict(_streamed_menu(product, device))):
+        predicted = predicted_times(product, [*menu], device)
+        for (tile, usual), time in zip(menu.items(), predicted, strict=True):
+            if time < math.inf:
+                times[tile] = time if usual else time * _UNUSUAL_FACTOR
     by_time = sorted(times, key=times.__getitem__)
     by_shape: dict[tuple[int, int], list[Tile]] = {}
     for tile in by_time:
@@ -164,10 +162,9 @@ def _menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
         usual &= m * n <= 8192 or product.k > 2 * line
         small = m * n <= 4096
         early = small or not product.full_operands
-        for tile in _splits(product, Tile(m, n, k, warps, 1, early=early), device):
-            steps = product.steps(tile)
+        for splits, steps in _splits(product, Tile(m, n, k, warps, 1), device):
             for stages in {min(depth, steps) or 1 for depth in (3, 4, 6 if small else 4)}:
-                yield tile._replace(stages=stages), usual
+                yield Tile(m, n, k, warps, stages, splits, early), usual
 
 
 def _streamed_menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
@@ -196,9 +193,10 @@ def _streamed_menu(product: Product, device: Device) -> Iterator[tuple[Tile, boo
             if not fits(k):
                 continue
             early = small or (depth == 5 and product.full_operands < 2)
-            tile = Tile(m, n, k, warps, depth, early=early, streamed=True)
-            for split in _splits(product, tile, device) if slides else [tile]:
-                yield split._replace(stages=min(depth, product.steps(split) + 1)), True
+            whole = Tile(m, n, k, warps, depth, streamed=True)
+            for splits, steps in _splits(product, whole, device):
+                stages = min(depth, steps + 1)
+                yield Tile(m, n, k, warps, stages, splits, early, streamed=True), True
         # Triton would buffer a full operand of the tail for every stage.
         if streaming.terms == 1 and not product.full_operands and fits(line):
             if (m, n) == (128, 128) and product.itemsize == 2:
@@ -207,11 +205,16 @@ def _streamed_menu(product: Product, device: Device) -> Iterator[tuple[Tile, boo
                 yield Tile(m, n, line, warps, 4, streamed=True, resident=2), True
 
 
-def _splits(product: Product, tile: Tile, device: Device) -> Iterator[Tile]:
-    """The tile, and then with K split ever further while that leaves each program work to do."""
-    yield tile
-    for splits in _SPLITS if product.splittable else ():
-        split = tile._replace(splits=splits)
-        if product.steps(split) < 3 or product.programs(split) > 2 * device.multiprocessors:
+def _splits(product: Product, whole: Tile, device: Device) -> Iterator[tuple[int, int]]:
+    """Ways to split K that leave each program work to do, with the steps that each then takes."""
+    blocks = ceil_div(product.k, whole.k)
+    yield 1, blocks
+    if not product.splittable or (whole.streamed and not product.slides):
+        return
+    programs = product.programs(whole)
+    for splits in _SPLITS:
+        if (
+            steps := ceil_div(blocks, splits)
+        ) < 3 or programs * splits > 2 * device.multiprocessors:
             return
-        yield split
+        yield splits, steps
