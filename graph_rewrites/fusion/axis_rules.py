@@ -110,6 +110,8 @@ def _slice(node: ir.Node, rank: int) -> AxisRule | None:
 def _pad(node: ir.Node, rank: int) -> AxisRule | None:
     if input_of(node, 3):
         return None  # ONNX Runtime overlooks `axes` when it moves a body's Transpose past.
+    if node.attributes.get_string("mode", "constant") != "constant":
+        return None  # The CUDA provider is many times quicker to mirror the last two axes.
     return AxisRule(per_axis={1 if len(node.inputs) > 1 else "pads": 2})
 
 

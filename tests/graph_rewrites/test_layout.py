@@ -37,7 +37,7 @@ PASSAGES = [
     (18, "m = Slice(a, one, three, one)", 2),
     (18, "m = Slice(a, starts, ends)", 2),
     (9, "m = Slice<starts=[0,1], ends=[9,3]>(a)", 2),
-    (18, 'm = Pad<mode="reflect">(a, pads)', 4),
+    (18, "m = Pad(a, pads)", 4),
     (9, "m = Pad<pads=[0,1,2,0,0,0,0,1]>(a)", 5),
     (9, "m = Upsample(a, scales)", 4),
     (10, "m = Resize(a, scales)", 4),
@@ -93,6 +93,7 @@ def test_standard_readers_of_a_channels_last_value_share_one_copy():
     [
         "Softmax(a)",
         'Pad<mode="edge">(a, sizes, , last)',
+        'Pad<mode="reflect">(a, margins)',
         'Resize<mode="linear">(a, , scales)',
         'Resize<axes=[-1,2], keep_aspect_ratio_policy="not_larger">(a, , , sizes)',
     ],
@@ -104,6 +105,7 @@ def test_neighbours_take_the_view_around_a_node_that_needs_nchw(node):
         scales=[1, 1, 2, 2],
         sizes=ints(7, 9),
         last=ints(-1),
+        margins=ints(0, 0, 1, 1, 0, 0, 1, 1),
     )
     first, last = configs(result.model)
     assert not first.output_views and 0 not in last.input_views
