@@ -67,7 +67,7 @@ def _time(product: Product, tile: Any, device: Device) -> np.ndarray:
     rows, cols, depth, count = map(float, (product.m, product.n, product.k, product.count))
     row_tiles = np.ceil(rows / tile.m)
     if tile.streamed and product.streaming and product.slides:
-        row_tiles = np.ceil(np.interp(tile.m, *zip(*product.streaming.boxes, strict=True)))
+        row_tiles = np.ceil(sum((tile.m == m) * boxes for m, boxes in product.streaming.boxes))
     programs = row_tiles * np.ceil(cols / tile.n) * count * tile.splits
     tiles, area = np.ceil(programs / device.multiprocessors), tile.m * tile.n
     threads = 32 * tile.warps
