@@ -50,7 +50,7 @@ def predicted_times(product: Product, tiles: Sequence[Tile], device: Device) -> 
     if not tiles:
         return []
     fields: Any = np.fromiter(itertools.chain(*tiles), np.int64).reshape(len(tiles), -1).T
-    every = tiles[0]._make(fields)._replace(streamed=tiles[0].streamed)
+    every = type(tiles[0])(*fields)._replace(streamed=tiles[0].streamed)
     fits = _shared_bytes(product, every) <= device.shared_memory
     return np.where(fits, _time(product, every, device), np.inf).tolist()
 
