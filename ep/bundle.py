@@ -94,8 +94,9 @@ def _plan(call: Call, tf32: bool) -> Plan:
 
 def _pieces(plan: Plan) -> Iterator[bytes]:
     """The plan's message, cut around its cubins so that each of them is stored only once."""
-    rest, _ = executable.encode(plan)
-    for variant in executable.variants_of(plan):
+    variants = executable.variants_of(plan)
+    rest, _ = executable.encode(plan, variants)
+    for variant in variants:
         before, cubin, rest = rest.partition(compiler.compiled(variant).cubin)
         yield from (before, cubin)
     yield rest

@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 
@@ -48,8 +48,13 @@ class Streaming(NamedTuple):
 
     terms: int
     taps: int
-    boxes: tuple[tuple[int, float], ...]
+    boxes: tuple[float, ...]
     """For each of `BOX_ROWS`, how many boxes of that many rows cover the result."""
+
+    def row_tiles(self, rows: Any) -> Any:
+        """For a tile of so many rows, or for an array of such numbers."""
+        counts = zip(BOX_ROWS, self.boxes, strict=True)
+        return sum((rows == each) * float(math.ceil(count)) for each, count in counts)
 
 
 def pointwise_streams(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Stream]:
@@ -57,8 +62,9 @@ def pointwise_streams(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Stream]:
     if any(b.ndim != 2 for _, b in pairs):
         return []
     inputs = [a for a, _ in pairs]
-    if all(matrices := [as_matrix(a) for a in inputs]):
-        inputs = [matrix for matrix in matrices if matrix]
+    matrices = [matrix for a in inputs if (matrix := as_matrix(a))]
+    if len(matrices) == len(inputs):
+        inputs = matrices
     return [
         Stream(x, b.view(1, 0), tuple(map(_each_of, x.shape[:-1])))
         for x, (_, b) in zip(inputs, pairs, strict=True)
@@ -77,7 +83,7 @@ def streaming_of(device: Device, streams: Sequence[Stream]) -> Streaming | None:
     """None if this GPU's copy engine cannot read them."""
     if not streams or not all(_can_stream(device, stream) for stream in streams):
         return None
-    boxes = tuple((rows, box_for(streams[0].positions, rows)[1]) for rows in BOX_ROWS)
+    boxes = tuple(box_for(streams[0].positions, rows)[1] for rows in BOX_ROWS)
     return Streaming(len(streams), streams[0].taps, boxes)
 
 

@@ -51,8 +51,8 @@ def predicted_times(product: Product, tiles: Sequence[Tile], device: Device) -> 
         return []
     fields: Any = np.fromiter(itertools.chain(*tiles), np.int64).reshape(len(tiles), -1).T
     every = type(tiles[0])(*fields)._replace(streamed=tiles[0].streamed)
-    fits = _shared_bytes(product, every) <= device.shared_memory
-    return np.where(fits, _time(product, every, device), np.inf).tolist()
+    room = device.shared_memory // _shared_bytes(product, every)
+    return np.where(room > 0, _time(product, every, device, room), np.inf).tolist()
 
 
 def _shared_bytes(product: Product, tile: Any) -> np.ndarray:
@@ -61,18 +61,21 @@ def _shared_bytes(product: Product, tile: Any) -> np.ndarray:
     return np.floor(tile.m * product.a_loads + tile.n) * tile.k * product.itemsize * buffers + 1024
 
 
-def _time(product: Product, tile: Any, device: Device) -> np.ndarray:
-    """The busiest multiprocessor does all its tiles' work, and waits once for each batch."""
+def _time(product: Product, tile: Any, device: Device, room: np.ndarray) -> np.ndarray:
+    """The busiest multiprocessor does all its tiles' work, and waits once for each batch.
+
+    Its shared memory has `room` for so many programs at once.
+    """
     costs = (_SLIDING if product.slides else _STREAMED) if tile.streamed else _BY_THREADS
     rows, cols, depth, count = map(float, (product.m, product.n, product.k, product.count))
     row_tiles = np.ceil(rows / tile.m)
     if tile.streamed and product.streaming and product.slides:
-        row_tiles = np.ceil(sum((tile.m == m) * boxes for m, boxes in product.streaming.boxes))
+        row_tiles = product.streaming.row_tiles(tile.m)
     programs = row_tiles * np.ceil(cols / tile.n) * count * tile.splits
     tiles, area = np.ceil(programs / device.multiprocessors), tile.m * tile.n
     threads = 32 * tile.warps
     registers = threads * np.minimum(255, np.floor(1.2 * area / threads) + 36)
-    resident = np.minimum(device.shared_memory // _shared_bytes(product, tile), 65536 // registers)
+    resident = np.minimum(room, 65536 // registers)
     batches = np.ceil(tiles / np.maximum(resident, 1))
 
     steps, depth_bytes = np.ceil(depth / (tile.k * tile.splits)), tile.k * product.itemsize
@@ -93,6 +96,5 @@ def _time(product: Product, tile: Any, device: Device) -> np.ndarray:
 def _paid_width(n: np.ndarray) -> np.ndarray:
     """Tensor cores wait for shared memory in each of `Tile.panels` that has under 64 columns."""
     first = 2 ** np.floor(np.log2(n))
-    return np.maximum(first, 32 + first / 2) + (n > first) * np.maximum(
-        n - first, 32 + (n - first) / 2
-    )
+    panels = np.stack([first, n - first])
+    return np.where(panels > 0, np.maximum(panels, 32 + panels / 2), 0).sum(0)

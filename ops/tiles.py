@@ -107,7 +107,7 @@ class Product:
         """For a streamed tile and dynamic sizes, this is an estimate."""
         row_tiles = ceil_div(self.m, tile.m)
         if tile.streamed and self.streaming and self.slides:
-            row_tiles = math.ceil(dict(self.streaming.boxes)[tile.m])
+            row_tiles = int(self.streaming.row_tiles(tile.m))
         return row_tiles * ceil_div(self.n, tile.n) * self.count * tile.splits
 
 
@@ -213,8 +213,7 @@ def _splits(product: Product, whole: Tile, device: Device) -> Iterator[tuple[int
         return
     programs = product.programs(whole)
     for splits in _SPLITS:
-        if (
-            steps := ceil_div(blocks, splits)
-        ) < 3 or programs * splits > 2 * device.multiprocessors:
+        steps = ceil_div(blocks, splits)
+        if steps < 3 or programs * splits > 2 * device.multiprocessors:
             return
         yield splits, steps
