@@ -1,6 +1,7 @@
 """Keeps PTX clear of two things that the assembler inside Triton, ptxas 12.8 or 12.9, gets wrong.
 
-Both give wrong answers silently, in users' kernels as in ours. ptxas 13.3 gets both right.
+Both give wrong answers silently, in users' kernels as in ours. ptxas 13.3 gets the first right,
+and is reported to mend the second.
 """
 
 from __future__ import annotations
