@@ -6,9 +6,21 @@ import pytest
 
 from ort_triton import ep
 
+from support import fake_cuda
+
 HAS_GPU = ep.execution_mode() is ep.Mode.CUDA
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "fake_cuda(*capabilities): see support/fake_cuda.py")
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    if (mark := pyfuncitem.get_closest_marker("fake_cuda")) and not fake_cuda.IS_ACTIVE:
+        fake_cuda.run_apart(pyfuncitem, mark.args)
+        return True
 
 
 def pytest_runtest_setup(item):

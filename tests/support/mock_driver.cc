@@ -1,5 +1,4 @@
 // A libcuda.so.1 that runs nothing. It appends each load and launch to the file MOCK_LOG.
-// MOCK_CAPABILITY is that of its one GPU, or 0 for none.
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -8,18 +7,9 @@
 #include <string>
 #include <utility>
 
+#include "mock_gpus.h"
+
 namespace {
-
-struct LaunchConfig {
-  unsigned grid[3], block[3], shared_bytes;
-  void *stream, *attributes;
-  unsigned attribute_count;
-};
-
-int capability() {
-  const char* given = std::getenv("MOCK_CAPABILITY");
-  return given ? std::atoi(given) : 90;
-}
 
 int note(const std::string& line) {
   if (const char* path = std::getenv("MOCK_LOG")) {
@@ -30,49 +20,12 @@ int note(const std::string& line) {
   return 0;
 }
 
-template <typename T>
-int give(T* to, T value) {
-  *to = value;
-  return 0;
-}
-
-char context;
 std::list<std::string> functions;
 thread_local std::string next_maps;  // Those of the launch to come.
 
 }  // namespace
 
 extern "C" {
-
-int cuInit(unsigned) { return capability() ? 0 : 100; }
-int cuDriverGetVersion(int* version) { return give(version, 13000); }
-int cuGetErrorString(int, const char** text) { return give(text, "refused by the mock"); }
-int cuDeviceGetCount(int* count) { return give(count, 1); }
-int cuDeviceGetName(char* name, int size, int) {
-  return std::snprintf(name, size, "NVIDIA H100 80GB HBM3") < 0;
-}
-int cuDeviceGetAttribute(int* value, int attribute, int) {
-  switch (attribute) {
-    case 16:
-      return give(value, 132);
-    case 75:
-      return give(value, capability() / 10);
-    case 76:
-      return give(value, capability() % 10);
-    case 97:
-      return give(value, 227 * 1024);
-  }
-  return 1;
-}
-
-int cuStreamGetCtx(void*, char** result) { return give(result, &context); }
-int cuDevicePrimaryCtxRetain(char** result, int) { return give(result, &context); }
-int cuCtxGetCurrent(char** result) { return give(result, &context); }
-int cuCtxGetId(void*, unsigned long long* id) { return give(id, 1ull); }
-int cuCtxPushCurrent_v2(void*) { return 0; }
-int cuCtxPopCurrent_v2(void**) { return 0; }
-int cuCtxGetDevice(int* device) { return give(device, 0); }
-int cuFuncSetAttribute(void*, int, int) { return 0; }
 
 int cuTensorMapEncodeTiled(void* map, int type, unsigned rank, void*, const uint64_t* sizes,
                            const uint64_t*, const unsigned* spans, const unsigned* steps, ...) {

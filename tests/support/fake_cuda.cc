@@ -1,0 +1,191 @@
+// Enough of CUDA's driver and runtime for ONNX Runtime's real CUDA provider. GPU memory is host
+// memory and kernels do nothing. fake_cuda.py adds the functions that need only succeed.
+#include <driver_types.h>
+#include <elf.h>
+
+#include <atomic>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "mock_gpus.h"
+
+namespace {
+
+enum Memory { kPageable, kPinned, kDevice };
+
+struct Block {
+  size_t size;
+  Memory memory;
+};
+
+struct Kernel {
+  std::string name;
+  int parameter_count;
+};
+
+// Leaked, since the provider frees memory as the process exits.
+struct State {
+  std::mutex mutex;
+  std::map<uintptr_t, Block> blocks;
+  std::map<const void*, const char*> ort_kernels;
+}& state = *new State;
+
+std::atomic<Handle> handles;
+std::atomic<void (*)(const char*, Handle, const uint64_t*, int)> on_launch;
+std::atomic<void (*)(Handle)> on_wait;
+
+int create(Handle* handle) { return give(handle, ++handles << 8 | current); }
+
+int allocate(void** address, size_t size, Memory memory) {
+  if (posix_memalign(address, 256, size)) return cudaErrorMemoryAllocation;
+  const std::lock_guard lock(state.mutex);
+  state.blocks[reinterpret_cast<uintptr_t>(*address)] = {size, memory};
+  return 0;
+}
+
+int release(void* address) {
+  const std::lock_guard lock(state.mutex);
+  state.blocks.erase(reinterpret_cast<uintptr_t>(address));
+  std::free(address);
+  return 0;
+}
+
+// A cubin has one record for each of its kernel's parameters, in a section named .nv.info.KERNEL.
+int count_parameters(const char* cubin) {
+  constexpr int kHasPayload = 4, kParameter = 0x17, kLargeParameter = 0x45;
+  const auto& file = *reinterpret_cast<const Elf64_Ehdr*>(cubin);
+  const auto* sections = reinterpret_cast<const Elf64_Shdr*>(cubin + file.e_shoff);
+  const char* names = cubin + sections[file.e_shstrndx].sh_offset;
+  int count = 0;
+  for (const Elf64_Shdr* section = sections; section < sections + file.e_shnum; ++section) {
+    if (std::strncmp(names + section->sh_name, ".nv.info.", 9)) continue;
+    const auto* record = reinterpret_cast<const uint8_t*>(cubin + section->sh_offset);
+    for (const uint8_t* end = record + section->sh_size; record < end;) {
+      count += record[1] == kParameter || record[1] == kLargeParameter;
+      record += 4 + (record[0] == kHasPayload ? record[2] | record[3] << 8 : 0);
+    }
+  }
+  return count;
+}
+
+}  // namespace
+
+extern "C" {
+
+// For fake_cuda.py.
+
+void fake_cuda_watch(decltype(on_launch.load()) launch, decltype(on_wait.load()) wait) {
+  on_launch = launch, on_wait = wait;
+}
+
+Memory fake_cuda_memory_at(uintptr_t address) {
+  const std::lock_guard lock(state.mutex);
+  const auto next = state.blocks.upper_bound(address);
+  if (next == state.blocks.begin()) return kPageable;
+  const auto& [start, block] = *std::prev(next);
+  return address - start < block.size ? block.memory : kPageable;
+}
+
+// The driver, as our library uses it.
+
+int cuStreamCreate(Handle* stream) { return create(stream); }
+int cuStreamDestroy_v2(Handle) { return 0; }
+int cuModuleLoadData(intptr_t* module, const char* cubin) {
+  return give<intptr_t>(module, count_parameters(cubin));
+}
+int cuModuleGetFunction(Kernel** kernel, intptr_t module, const char* name) {
+  return give(kernel, new Kernel{name, static_cast<int>(module)});
+}
+int cuTensorMapEncodeTiled(uint64_t* map, int, unsigned, uint64_t address) {
+  return give(map, address);
+}
+
+int cuLaunchKernelEx(const LaunchConfig* config, const Kernel* kernel, uint64_t** parameters) {
+  std::vector<uint64_t> words;
+  for (int i = 0; i < kernel->parameter_count; ++i) words.push_back(*parameters[i]);
+  if (const auto tell = on_launch.load()) {
+    tell(kernel->name.c_str(), Handle(config->stream), words.data(), words.size());
+  }
+  return 0;
+}
+
+// The runtime, as the provider uses it.
+
+int cudaGetDeviceCount(int* count) { return cuDeviceGetCount(count); }
+int cudaGetDevice(int* device) { return cuCtxGetDevice(device); }
+int cudaSetDevice(unsigned device) {
+  return device < capabilities().size() ? give<Handle>(&current, device + 1) : kInvalidDevice;
+}
+int cudaDriverGetVersion(int* version) { return cuDriverGetVersion(version); }
+int cudaRuntimeGetVersion(int* version) { return cuDriverGetVersion(version); }
+const char* cudaGetErrorString(int) { return "refused by the mock"; }
+const char* cudaGetErrorName(int) { return "cudaErrorMock"; }
+int cudaMemGetInfo(size_t* free, size_t* total) { return give(free, *total = size_t{16} << 30); }
+
+int cudaDeviceGetAttribute(int* value, int attribute, int device) {
+  return cuDeviceGetAttribute(value, attribute, device) ? give(value, 1024) : 0;
+}
+
+int cudaGetDeviceProperties(cudaDeviceProp* gpu, int device) {
+  *gpu = {};
+  cuDeviceGetAttribute(&gpu->major, cudaDevAttrComputeCapabilityMajor, device);
+  cuDeviceGetAttribute(&gpu->minor, cudaDevAttrComputeCapabilityMinor, device);
+  gpu->multiProcessorCount = kMultiprocessors;
+  gpu->warpSize = 32;
+  gpu->maxThreadsPerBlock = gpu->maxThreadsPerMultiProcessor = 1024;
+  gpu->sharedMemPerBlock = gpu->sharedMemPerBlockOptin = gpu->sharedMemPerMultiprocessor = 48 << 10;
+  for (int& size : gpu->maxThreadsDim) size = 1024;
+  for (int& size : gpu->maxGridSize) size = 65535;
+  return cuDeviceGetName(gpu->name, sizeof gpu->name, device);
+}
+
+int cudaMalloc(void** address, size_t size) { return allocate(address, size, kDevice); }
+int cudaMallocHost(void** address, size_t size) { return allocate(address, size, kPinned); }
+int cudaHostAlloc(void** address, size_t size) { return allocate(address, size, kPinned); }
+int cudaFree(void* address) { return release(address); }
+int cudaFreeHost(void* address) { return release(address); }
+int cudaMemcpy(void* to, const void* from, size_t size) {
+  std::memmove(to, from, size);
+  return 0;
+}
+int cudaMemcpyAsync(void* to, const void* from, size_t size) { return cudaMemcpy(to, from, size); }
+int cudaMemsetAsync(void* to, int byte, size_t size) {
+  std::memset(to, byte, size);
+  return 0;
+}
+int cudaPointerGetAttributes(cudaPointerAttributes* attributes, uintptr_t address) {
+  return give(attributes, {static_cast<cudaMemoryType>(fake_cuda_memory_at(address))});
+}
+
+int cudaStreamCreate(Handle* stream) { return create(stream); }
+int cudaStreamCreateWithFlags(Handle* stream) { return create(stream); }
+int cudaStreamCreateWithPriority(Handle* stream) { return create(stream); }
+int cudaStreamIsCapturing(Handle, int* status) { return give(status, 0); }
+int cudaStreamSynchronize(Handle stream) {
+  if (const auto tell = on_wait.load()) tell(stream);
+  return 0;
+}
+int cudaLaunchHostFunc(Handle, void (*function)(void*), void* argument) {
+  function(argument);
+  return 0;
+}
+int cudaEventCreateWithFlags(Handle* event) { return create(event); }
+int cublasCreate_v2(Handle* library) { return create(library); }
+int cublasLtCreate(Handle* library) { return create(library); }
+int cudnnCreate(Handle* library) { return create(library); }
+size_t cudnnGetVersion() { return 91900; }
+
+// What nvcc's code calls for `kernel<<<...>>>()`.
+
+void** __cudaRegisterFatBinary(void*) { return new void*; }
+void __cudaRegisterFunction(void**, const void* stub, char*, const char* name) {
+  state.ort_kernels[stub] = name;
+}
+int __cudaGetKernel(const void** kernel, const void* stub) { return give(kernel, stub); }
+int __cudaLaunchKernel(const void* stub) {
+  if (const auto tell = on_launch.load()) tell(state.ort_kernels.at(stub), 0, nullptr, 0);
+  return 0;
+}
+}
