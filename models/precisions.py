@@ -12,6 +12,8 @@ import onnx
 import onnx_ir as ir
 
 from ..graph_rewrites import load_model
+from ..graph_rewrites.files.disguises import DISGUISED
+from ..graph_rewrites.files.saving import save_model
 
 _NARROW = {ir.DataType.BFLOAT16: "bf16", ir.DataType.FLOAT16: "fp16"}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
@@ -56,6 +58,9 @@ def _narrow(path: Path) -> ir.Model:
 
 
 def save_beside_weights(model: ir.Model, path: Path) -> Path:
+    if model.meta.get(DISGUISED):
+        save_model(model, path)
+        return path
     # Shapes and axes must stay inline for ONNX Runtime's shape inference.
     ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=1024)
     return path

@@ -14,6 +14,8 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from ..graph.values import values_in
 from ..report import printable
+from .disguises import DISGUISED, disguise, messages_in, needs_disguise, original_bytes
+from .sparse import expand_sparse, holds_sparse
 from .wire_format import INLINE, without_weights
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -24,7 +26,7 @@ DATA_FILES = "data_files"
 MAX_NESTING = 31
 """Protobuf parses no deeper subgraphs, so no runtime could load them."""
 
-_MAX_DENSE_BYTES = 2**30
+_ORT_FORMAT = b"ORTM"
 _TOO_DEEP = f"its subgraphs are nested more than {MAX_NESTING} deep"
 
 
@@ -63,6 +65,8 @@ def _read(source: str | os.PathLike[str] | bytes) -> bytes:
     except OSError as error:
         raise _Unusable(f"cannot be read: {error.strerror}") from None
     _check_not_placeholder(content, "it")
+    if content[4:8] == _ORT_FORMAT:
+        raise _Unusable("it is in ONNX Runtime's .ort format; only an ONNX model can be rewritten")
     return content
 
 
@@ -85,8 +89,9 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
     if not (proto.HasField("graph") and proto.opset_import):
         raise _Unusable("it is truncated or not an ONNX model: it has no graph or no opset")
     _check_nesting(proto)
-    if proto.graph.sparse_initializer:
-        proto = _with_dense_initializers(proto)
+    is_unusual = any(needs_disguise(part) or holds_sparse(part) for part in messages_in(proto))
+    if is_unusual:
+        proto = _fitted_to_ir(proto)
     try:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
@@ -94,6 +99,7 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
         while cause.__cause__:
             cause = cause.__cause__
         raise _Unusable(f"it is not valid ONNX: {cause}") from None
+    model.meta[DISGUISED] = is_unusual
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     return model
@@ -108,27 +114,16 @@ def _check_nesting(proto: onnx.ModelProto) -> None:
         raise _Unusable(_TOO_DEEP)
 
 
-def _with_dense_initializers(source: onnx.ModelProto) -> onnx.ModelProto:
-    """ONNX Runtime expands sparse initializers too, and onnx-ir would drop them."""
+def _fitted_to_ir(source: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy in which onnx-ir finds nothing that it would drop or refuse."""
     proto = copy.deepcopy(source)
-    for sparse in proto.graph.sparse_initializer:
-        try:
-            if sparse.values.external_data or sparse.indices.external_data:
-                raise ValueError("its data is external")
-            values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
-            dense = np.zeros(tuple(sparse.dims), values.dtype)
-            if dense.nbytes > _MAX_DENSE_BYTES:
-                raise ValueError(f"it would take {dense.nbytes} bytes")
-            dense.put(
-                indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape),
-                values,
-            )
-        except (ValueError, TypeError, IndexError, MemoryError) as error:
-            raise _Unusable(
-                f"cannot expand the sparse tensor '{sparse.values.name}': {error}"
-            ) from None
-        proto.graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
-    proto.graph.ClearField("sparse_initializer")
+    for message in messages_in(proto):
+        disguise(message)
+    try:
+        for message in filter(holds_sparse, messages_in(proto)):
+            expand_sparse(message)
+    except ValueError as cause:
+        raise _Unusable(cause) from None
     return proto
 
 
@@ -154,7 +149,7 @@ class _DataFolder:
     def read(self, tensor: ir.ExternalTensor) -> memoryview:
         subject = f"its external data file '{tensor.location}'"
         try:
-            content = self._map(os.fspath(tensor.location), subject)
+            content = self._map(os.fsdecode(original_bytes(os.fspath(tensor.location))), subject)
         except OSError as error:
             raise _Unusable(f"{subject} cannot be read: {error.strerror}") from None
         if tensor.length and tensor.length != tensor.nbytes:

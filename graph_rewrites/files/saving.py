@@ -15,6 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from ..report import printable
+from .disguises import DISGUISED, reveal
 from .loading import DATA_FILES, ModelError
 from .wire_format import MIN_WEIGHT_BYTES, Chunk, with_weights
 
@@ -31,6 +32,8 @@ def needs_external_data(model: ir.Model) -> bool:
 
 def check_destination(model: ir.Model, path: Path) -> None:
     """Raise ModelError now if saving to `path` is bound to fail or to destroy the source."""
+    if path.suffix.lower() == ".ort":
+        raise _cannot_write(path, "ONNX Runtime takes a file named .ort for its own format")
     with _blamed_on(path):
         if not path.parent.is_dir():
             raise _cannot_write(path, "its folder does not exist")
@@ -67,6 +70,9 @@ def to_bytes(model: ir.Model) -> bytes:
 
 def _serialize(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
     """The model without the raw data of its large weights, and that data."""
+    if model.meta.get(DISGUISED):
+        reveal(proto := ir.serde.serialize_model(model))
+        return proto, {}
     weights = {}
     for name, value in model.graph.initializers.items():
         tensor = value.const_value

@@ -58,6 +58,8 @@ def without_weights(content: bytes) -> bytes:
 
 def with_weights(model: ModelProto, weights: Mapping[str, memoryview]) -> list[Chunk]:
     """The bytes that `SerializeToString` would give if these initializers had their raw data."""
+    if not weights:
+        return [model.SerializeToString()]
     initializers: list[Chunk] = []
     for tensor in model.graph.initializer:
         chunks: list[Chunk] = [tensor.SerializeToString()]
@@ -68,6 +70,10 @@ def with_weights(model: ModelProto, weights: Mapping[str, memoryview]) -> list[C
     graph = _with_field(model.graph, GraphProto.INITIALIZER_FIELD_NUMBER, initializers)
     number = ModelProto.GRAPH_FIELD_NUMBER
     return _with_field(model, number, _sized(number, graph))
+
+
+def sized_field(number: int, content: bytes) -> bytes:
+    return b"".join(_sized(number, [content]))
 
 
 def _with_field(
@@ -81,12 +87,17 @@ def _with_field(
 
 
 def _sized(number: int, chunks: Sequence[Chunk]) -> list[Chunk]:
-    """A field's tag, its size in groups of seven bits, and its content."""
-    header, size = bytearray([number << 3 | _SIZED]), sum(map(len, chunks))
-    while size >= 0x80:
-        header.append(size & 0x7F | 0x80)
-        size >>= 7
-    return [bytes([*header, size]), *chunks]
+    """A field's tag, its size and its content."""
+    return [_encoded(number << 3 | _SIZED) + _encoded(sum(map(len, chunks))), *chunks]
+
+
+def _encoded(number: int) -> bytes:
+    """A number in groups of seven bits."""
+    groups = bytearray()
+    while number >= 0x80:
+        groups.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*groups, number])
 
 
 def _fields(content: bytes, position: int, end: int) -> Iterator[tuple[int, int, _Span]]:

@@ -15,6 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from ...ops.node_format import DOMAIN
+from ..files.disguises import messages_in, needs_disguise, reveal
 from ..graph.dims import dims_of, is_negative, symbol
 from ..graph.values import (
     add_integers,
@@ -159,7 +160,15 @@ def _ask_onnx(node: ir.Node) -> dict[int, onnx.TypeProto]:
         )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return {}
-    return {index: types[name] for index, name in enumerate(proto.output) if name in types}
+    return {
+        index: types[name]
+        for index, name in enumerate(proto.output)
+        if name in types and _fits_ir(types[name])
+    }
+
+
+def _fits_ir(proto: onnx.TypeProto) -> bool:
+    return proto.HasField("tensor_type") or not any(map(needs_disguise, messages_in(proto)))
 
 
 def _clear_declared_shapes(node: onnx.NodeProto) -> None:
@@ -174,7 +183,9 @@ def _clear_declared_shapes(node: onnx.NodeProto) -> None:
 def _type_of(value: ir.Value) -> onnx.TypeProto:
     if (dims := dims_of(value)) is not None and value.dtype is not None:
         return onnx.helper.make_tensor_type_proto(value.dtype, dims)
-    return onnx.TypeProto() if value.type is None else ir.serde.serialize_type(value.type)
+    proto = onnx.TypeProto() if value.type is None else ir.serde.serialize_type(value.type)
+    reveal(proto)
+    return proto
 
 
 def _shape_in(proto: onnx.TypeProto) -> list[Element] | None:
