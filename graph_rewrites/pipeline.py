@@ -24,12 +24,12 @@ from .standard.canonical_form import (
     freeze_initializers,
     inline_functions,
     remove_dead_code,
-    separate_names,
     settle_initializers,
 )
 from .standard.capture import note_capture_obstacle
 from .standard.channel_affines import fold_channel_affines
 from .standard.head_counts import count_heads
+from .standard.names import separate_names, settle_names
 from .standard.pad_folding import fold_pads
 from .standard.patches import write_pixels_as_tokens
 from .standard.precision import convert_to_fp16
@@ -73,6 +73,7 @@ def passes(precision: str | None = None, initializers_as_constants: bool = False
         split_heads,
         merge_siblings,
         fuse,
+        settle_names,
         restore_declared_shapes,
         note_capture_obstacle,
     ]

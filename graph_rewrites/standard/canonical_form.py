@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ...ops.node_format import DOMAIN
-from ..graph.values import discard_unread, is_read, remove_node, unique_name, values_in
+from ..graph.values import discard_unread, is_read, remove_node
 from ..report import Report
 
 MAX_INLINED_NODES = 100_000
@@ -77,21 +77,6 @@ def _inlined_size(model: ir.Model) -> float:
     except graphlib.CycleError:
         return float("inf")
     return sum(sizes.get(node.op_identifier(), 0) for node in model.graph.all_nodes())
-
-
-def separate_names(model: ir.Model, report: Report) -> None:
-    """Make names unique across all subgraphs, so that values and nodes can move freely."""
-    main = model.graph
-    taken = {value.name: value for value in (*main.inputs, *main.outputs)}
-    node_names: set[str | None] = set()
-    for graph in (main, *main.subgraphs()):
-        for value in list(values_in(graph)):
-            if value.name and taken.setdefault(value.name, value) is not value:
-                value.name = unique_name(main, value.name)
-        for node in graph:
-            while node.name and node.name in node_names:
-                node.name = f"{node.name}_{len(node_names)}"
-            node_names.add(node.name)
 
 
 def remove_dead_code(model: ir.Model, report: Report) -> None:

@@ -169,7 +169,7 @@ def test_a_full_size_constant_operand_follows_the_output():
         w=(3, 3, 1, 1),
         k=(3, 4, 5),
     )
-    assert stored_shapes(result.model)["k"] == [4, 5, 3]
+    assert stored_shapes(result.model)["k_rewritten"] == [4, 5, 3]
 
 
 def test_a_weight_that_a_standard_node_shares_is_read_in_place():
