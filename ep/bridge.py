@@ -11,16 +11,16 @@ from ..ops.plan import Plan
 from ..ops.registry import Call, Op, registered_ops
 from . import planning, wire
 from .choices import best_plan
-from .devices import Mode, execution_mode
+from .devices import Mode, execution_mode, gpu_count, why_too_old
 from .library import native_library
 from .nodes import Node, names_to_read
 from .runtime import CPU_PROVIDER, CUDA_PROVIDER
 
-_ON_CUDA, _IN_INTERPRETER, _NOWHERE = range(3)
+_ON_CUDA, _IN_INTERPRETER, _STAGED = range(3)
 
-# The op exists on the CPU as well, only to explain why it cannot run there.
+# The op exists on the CPU as well, for nodes that the CUDA provider gives up (native/staging.h).
 PLACEMENTS = {
-    Mode.CUDA: [(CUDA_PROVIDER, _ON_CUDA), (CPU_PROVIDER, _NOWHERE)],
+    Mode.CUDA: [(CUDA_PROVIDER, _ON_CUDA), (CPU_PROVIDER, _STAGED)],
     Mode.INTERPRETER: [(CPU_PROVIDER, _IN_INTERPRETER)],
 }
 
@@ -36,7 +36,10 @@ def answer(question: int, details: bytes) -> bytes:
 
 def _list_ops(details: wire.Reader) -> bytes:
     _interpreted_plan.cache_clear()  # A new session must see newer tuning results.
-    return listing(execution_mode())
+    mode = execution_mode()
+    if mode is Mode.CUDA and gpu_count() and all(map(why_too_old, range(gpu_count()))):
+        return wire.encode([])  # ORT's own kernels run the nodes' bodies.
+    return listing(mode)
 
 
 def listing(mode: Mode, attributes: Callable[[Op], list[str]] = names_to_read) -> bytes:
@@ -51,15 +54,8 @@ def listing(mode: Mode, attributes: Callable[[Op], list[str]] = names_to_read) -
 
 
 def _check_node(details: wire.Reader) -> bytes:
-    node, executor = _read_node(details.blob()), details.word()
+    node = _read_node(details.blob())
     planning.forget_plans()  # A new session must see newer tuning results.
-    if executor == _NOWHERE:
-        raise RuntimeError(
-            "ONNX Runtime placed this node on the CPU, where Triton kernels cannot run. Either "
-            "make CUDAExecutionProvider load (ort_triton.InferenceSession finds its libraries), or "
-            "do not register the library, so that the node's standard ONNX body runs, or set "
-            "TRITON_INTERPRET=1 to debug in Triton's interpreter"
-        )
     node.op.check_input_count(len(node.inputs))
     node.config.check_views(len(node.inputs), len(node.outputs))
     node.op.check_attributes(node.config.attributes)

@@ -34,22 +34,42 @@ def device_at(ordinal: int, tf32: bool) -> Device:
     if ordinal == INTERPRETER:
         # Few multiprocessors, so that small tensors take the paths that large ones do on a GPU.
         return Device("interpreter", 0, 4, 227 * 1024, tf32, ordinal)
+    if reason := why_too_old(ordinal):
+        raise RuntimeError(reason)
+    tf32 = tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    limits = _attribute(ordinal, _MULTIPROCESSORS), _attribute(ordinal, _SHARED_MEMORY)
+    return Device(_name(ordinal), _capability(ordinal), *limits, tf32, ordinal)
 
-    def attribute(number: int) -> int:
-        value = ctypes.c_int()
-        if error := driver().cuDeviceGetAttribute(ctypes.byref(value), number, ordinal):
-            raise RuntimeError(f"cannot query GPU {ordinal}: CUDA error {error}")
-        return value.value
 
-    capability = 10 * attribute(_MAJOR) + attribute(_MINOR)
+def gpu_count() -> int:
+    count = ctypes.c_int()
+    if library := _loaded_driver():
+        library.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
+def why_too_old(ordinal: int) -> str | None:
+    """None if Triton supports this GPU."""
+    if (capability := _capability(ordinal)) >= _OLDEST_CAPABILITY:
+        return None
+    return f"{_name(ordinal)} has compute capability {capability / 10}; Triton needs 8.0"
+
+
+def _capability(ordinal: int) -> int:
+    return 10 * _attribute(ordinal, _MAJOR) + _attribute(ordinal, _MINOR)
+
+
+def _attribute(ordinal: int, number: int) -> int:
+    value = ctypes.c_int()
+    if error := driver().cuDeviceGetAttribute(ctypes.byref(value), number, ordinal):
+        raise RuntimeError(f"cannot query GPU {ordinal}: CUDA error {error}")
+    return value.value
+
+
+def _name(ordinal: int) -> str:
     buffer = ctypes.create_string_buffer(256)
     driver().cuDeviceGetName(buffer, len(buffer), ordinal)
-    name = buffer.value.decode()
-    if capability < _OLDEST_CAPABILITY:
-        raise RuntimeError(f"{name} has compute capability {capability / 10}; Triton needs 8.0")
-    tf32 = tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
-    limits = attribute(_MULTIPROCESSORS), attribute(_SHARED_MEMORY)
-    return Device(name, capability, *limits, tf32, ordinal)
+    return buffer.value.decode()
 
 
 def driver() -> ctypes.CDLL:

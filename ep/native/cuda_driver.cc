@@ -191,4 +191,19 @@ void launch(Function function, const LaunchShape& shape, Stream stream, void** p
   driver().launch(&config, function, parameters, nullptr);
 }
 
+void upload(void* to, const void* from, size_t bytes, Stream stream) {
+  static const Entry<void*, const void*, size_t, Stream> copy{"cuMemcpyHtoDAsync_v2"};
+  if (bytes) copy(to, from, bytes, stream);
+}
+
+void download(void* to, const void* from, size_t bytes, Stream stream) {
+  static const Entry<void*, const void*, size_t, Stream> copy{"cuMemcpyDtoHAsync_v2"};
+  if (bytes) copy(to, from, bytes, stream);
+}
+
+void synchronize(Stream stream) {
+  static const Entry<Stream> wait{"cuStreamSynchronize"};
+  wait(stream);
+}
+
 }  // namespace ort_triton::cuda

@@ -74,4 +74,9 @@ int current_device();
 Function load(const Kernel& kernel);
 void launch(Function function, const LaunchShape& shape, Stream stream, void** parameters);
 
+inline Stream stream_of_this_thread() { return reinterpret_cast<Stream>(2); }
+void upload(void* to, const void* from, size_t bytes, Stream stream);
+void download(void* to, const void* from, size_t bytes, Stream stream);
+void synchronize(Stream stream);
+
 }  // namespace ort_triton::cuda

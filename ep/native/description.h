@@ -12,7 +12,7 @@ namespace ort_triton {
 class Bundle;
 
 // What runs an op's nodes.
-enum class Executor { kCuda, kInterpreter, kNone };
+enum class Executor { kCuda, kInterpreter, kStaged };
 
 // An op as Python, or a bundle, lists it.
 struct Op : ort::CustomOp {

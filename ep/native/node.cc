@@ -7,6 +7,7 @@
 #include "bundle.h"
 #include "host.h"
 #include "ort_support.h"
+#include "staging.h"
 
 namespace ort_triton {
 namespace {
@@ -79,12 +80,16 @@ void Node::compute(ort::KernelContext* context) {
   signature.reserve(64);
   cuda::Stream stream = nullptr;
   std::optional<cuda::Current> current;
+  std::optional<Staging> staging;
   if (executor_ == Executor::kCuda) {
     ort::check(ort::KernelContext_GetGPUComputeStream(context, &stream));
     const cuda::Context cuda_context = cuda::context_of(stream);
     current.emplace(cuda_context);
     signature = {cuda::current_device(), reinterpret_cast<intptr_t>(cuda_context),
                  uses_tf32(context)};
+  } else if (executor_ == Executor::kStaged) {
+    staging.emplace(context);
+    signature = {staging->device(), reinterpret_cast<intptr_t>(staging->cuda_context()), false};
   }
 
   const Interface& interface = description_.interface;
@@ -118,6 +123,8 @@ void Node::compute(ort::KernelContext* context) {
   if (executor_ == Executor::kCuda) {
     const Scratch scratch(context, output, plan->scratch_bytes());
     plan->launch({inputs.data(), outputs.data(), &scratch.data}, stream);
+  } else if (staging) {
+    staging->run(*plan, inputs.size());
   } else {
     Writer details;
     details.bytes(description_.message).array(signature).array(inputs).array(outputs);

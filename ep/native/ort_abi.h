@@ -33,6 +33,7 @@ struct ApiBase {
 constexpr int kStatusFail = 1;
 constexpr int kUndefinedType = 0;
 constexpr int kVariadic = 2;
+constexpr int kArena = 1;
 constexpr int kDefaultMemory = 0;
 constexpr int kCudaResourceVersion = 3;
 constexpr int kUseTf32Resource = 10011;
@@ -51,6 +52,8 @@ constexpr int kUseTf32Resource = 10011;
   X(62, GetDimensions, Status*, const ShapeInfo*, int64_t*, size_t)                                \
   X(63, GetSymbolicDimensions, Status*, const ShapeInfo*, const char**, size_t)                    \
   X(65, GetTensorTypeAndShape, Status*, const Value*, ShapeInfo**)                                 \
+  X(68, CreateMemoryInfo, Status*, const char*, int, int, int, MemoryInfo**)                       \
+  X(75, AllocatorAlloc, Status*, Allocator*, size_t, void**)                                       \
   X(76, AllocatorFree, Status*, Allocator*, void*)                                                 \
   X(85, KernelInfoGetAttribute_float, Status*, const KernelInfo*, const char*, float*)             \
   X(86, KernelInfoGetAttribute_int64, Status*, const KernelInfo*, const char*, int64_t*)           \
@@ -58,6 +61,7 @@ constexpr int kUseTf32Resource = 10011;
   X(90, KernelContext_GetInput, Status*, const KernelContext*, size_t, const Value**)              \
   X(91, KernelContext_GetOutput, Status*, KernelContext*, size_t, const int64_t*, size_t, Value**) \
   X(93, ReleaseStatus, void, Status*)                                                              \
+  X(94, ReleaseMemoryInfo, void, MemoryInfo*)                                                      \
   X(98, ReleaseTypeInfo, void, TypeInfo*)                                                          \
   X(99, ReleaseTensorTypeAndShapeInfo, void, ShapeInfo*)                                           \
   X(130, AddSessionConfigEntry, Status*, SessionOptions*, const char*, const char*)                \

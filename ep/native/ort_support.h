@@ -35,6 +35,7 @@ Status* guarded(const std::string& subject, Body&& body) noexcept {
 
 struct Release {
   void operator()(Allocator* allocator) const { ReleaseAllocator(allocator); }
+  void operator()(MemoryInfo* info) const { ReleaseMemoryInfo(info); }
   void operator()(ShapeInfo* info) const { ReleaseTensorTypeAndShapeInfo(info); }
   void operator()(TypeInfo* info) const { ReleaseTypeInfo(info); }
 };

@@ -6,6 +6,7 @@
 #include "host.h"
 #include "node.h"
 #include "ort_support.h"
+#include "staging.h"
 
 namespace ort_triton {
 namespace {
@@ -15,18 +16,11 @@ using ort::CustomOp;
 const Op& as_op(const CustomOp* op) { return *static_cast<const Op*>(op); }
 
 void check_node(const Op& op, const Description& description) {
-  if (!op.bundle) {
-    Writer details;
-    details.bytes(description.message).word(static_cast<int64_t>(op.executor));
-    host::ask(host::kCheckNode, details.bytes(description.interface.computation));
-  } else if (op.executor == Executor::kCuda) {
-    op.bundle->check(description.interface);
-  } else {
-    throw std::runtime_error(
-        "ONNX Runtime placed this node on the CPU, where a bundle's kernels cannot run. Either add "
-        "the CUDA provider, or do not register the library, so that the node's standard ONNX body "
-        "runs");
-  }
+  if (op.executor == Executor::kStaged) require_cuda_provider();
+  if (op.bundle) return op.bundle->check(description.interface);
+  Writer details;
+  details.bytes(description.message).word(static_cast<int64_t>(op.executor));
+  host::ask(host::kCheckNode, details.bytes(description.interface.computation));
 }
 
 ort::Status* create_node(const CustomOp* custom_op, const ort::Api*, const ort::KernelInfo* info,

@@ -48,6 +48,7 @@ CONSTANTS = {
     "kStatusFail": "== ORT_FAIL",
     "kUndefinedType": "== ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED",
     "kVariadic": "== INPUT_OUTPUT_VARIADIC",
+    "kArena": "== OrtArenaAllocator",
     "kDefaultMemory": "== OrtMemTypeDefault",
     "kCudaResourceVersion": "<= ORT_CUDA_RESOURCE_VERSION",
     "kUseTf32Resource": "== CudaResource::use_tf32_t",

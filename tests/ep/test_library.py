@@ -183,7 +183,8 @@ def test_a_node_placed_on_the_cpu_names_the_ways_out(monkeypatch):
     monkeypatch.setattr(bridge, "execution_mode", lambda: ep.Mode.CUDA)
     source = rewrite_model(small_gemm()).model.SerializeToString()
     with pytest.raises(Exception, match=r"FusedMatMul node .* on the CPU.*TRITON_INTERPRET=1"):
-        ort.InferenceSession(source, library_options(), ["CPUExecutionProvider"])
+        session = ort.InferenceSession(source, library_options(), ["CPUExecutionProvider"])
+        session.run(None, {"x": np.ones((2, 16), np.float32)})  # If the CUDA provider is loaded.
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ struct State {
 }& state = *new State;
 
 std::atomic<Handle> handles;
-std::atomic<void (*)(const char*, Handle, const uint64_t*, int)> on_launch;
+std::atomic<void (*)(const char*, int, Handle, const uint64_t*, int)> on_launch;
 std::atomic<void (*)(Handle)> on_wait;
 
 int create(Handle* handle) { return give(handle, ++handles << 8 | current); }
@@ -106,12 +106,12 @@ int cuLaunchKernelEx(const LaunchConfig* config, const Kernel* kernel, uint64_t*
   std::vector<uint64_t> words;
   for (int i = 0; i < kernel->parameter_count; ++i) words.push_back(*parameters[i]);
   if (const auto tell = on_launch.load()) {
-    tell(kernel->name.c_str(), Handle(config->stream), words.data(), words.size());
+    tell(kernel->name.c_str(), current - 1, Handle(config->stream), words.data(), words.size());
   }
   return 0;
 }
 
-// The runtime, as the provider uses it.
+// The runtime, as the provider uses it, and its twins in the driver.
 
 int cudaGetDeviceCount(int* count) { return cuDeviceGetCount(count); }
 int cudaGetDevice(int* device) { return cuCtxGetDevice(device); }
@@ -151,6 +151,8 @@ int cudaMemcpy(void* to, const void* from, size_t size) {
   return 0;
 }
 int cudaMemcpyAsync(void* to, const void* from, size_t size) { return cudaMemcpy(to, from, size); }
+int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t size) { return cudaMemcpy(to, from, size); }
+int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t size) { return cudaMemcpy(to, from, size); }
 int cudaMemsetAsync(void* to, int byte, size_t size) {
   std::memset(to, byte, size);
   return 0;
@@ -167,6 +169,7 @@ int cudaStreamSynchronize(Handle stream) {
   if (const auto tell = on_wait.load()) tell(stream);
   return 0;
 }
+int cuStreamSynchronize(Handle stream) { return cudaStreamSynchronize(stream); }
 int cudaLaunchHostFunc(Handle, void (*function)(void*), void* argument) {
   function(argument);
   return 0;
@@ -185,7 +188,7 @@ void __cudaRegisterFunction(void**, const void* stub, char*, const char* name) {
 }
 int __cudaGetKernel(const void** kernel, const void* stub) { return give(kernel, stub); }
 int __cudaLaunchKernel(const void* stub) {
-  if (const auto tell = on_launch.load()) tell(state.ort_kernels.at(stub), 0, nullptr, 0);
+  if (const auto tell = on_launch.load()) tell(state.ort_kernels.at(stub), current - 1, 0, nullptr, 0);
   return 0;
 }
 }

@@ -35,6 +35,7 @@ class Launch:
     """Of ONNX Runtime's own kernels only the mangled name is known."""
 
     kernel: str
+    gpu: int
     stream: int
     arguments: tuple[int, ...]
     """A tensor map appears as the address of its tensor."""
@@ -43,19 +44,16 @@ class Launch:
     def is_ours(self):
         return bool(self.arguments)
 
-    @property
-    def gpu(self):
-        return self.stream % 256 - 1
-
 
 @contextlib.contextmanager
-def recorded_launches(on_wait=lambda stream: None):
+def recorded_launches(on_wait=lambda stream: None, on_launch=lambda launch: None):
     """Gives a list that grows. `on_wait` is called in each thread that waits for a stream."""
     launches = []
 
-    @CFUNCTYPE(None, c_char_p, c_uint64, POINTER(c_uint64), c_int)
-    def launched(kernel, stream, words, count):
-        launches.append(Launch(kernel.decode(), stream, tuple(words[:count])))
+    @CFUNCTYPE(None, c_char_p, c_int, c_uint64, POINTER(c_uint64), c_int)
+    def launched(kernel, gpu, stream, words, count):
+        launches.append(Launch(kernel.decode(), gpu, stream, tuple(words[:count])))
+        on_launch(launches[-1])
 
     waiting = CFUNCTYPE(None, c_uint64)(on_wait)
     _library().fake_cuda_watch(launched, waiting)

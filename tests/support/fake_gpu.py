@@ -32,6 +32,12 @@ class FakeDriver:
         }
         return lambda *arguments: 0
 
+    def cuDeviceGetCount(self, count):
+        count._obj.value = 1
+
+    def cuDeviceGetAttribute(self, value, attribute, ordinal):
+        value._obj.value = {75: 9, 76: 0}[attribute]
+
     def cuStreamCreate(self, stream, flags):
         stream._obj.value = next(self._handles)
         self.streams.add(stream._obj.value)

@@ -69,7 +69,7 @@ int cuDeviceGetName(char* name, int size, unsigned device) {
 }
 
 int cuStreamGetCtx(Handle stream, Handle* context) {
-  return give(context, stream ? stream & 0xff : current);
+  return give(context, stream > 0xff ? stream & 0xff : current);
 }
 int cuDevicePrimaryCtxRetain(Handle* context, int device) {
   return give<Handle>(context, device + 1);

@@ -1,0 +1,43 @@
+// Runs a node that ORT placed on the CPU, by taking its tensors to the session's GPU and back.
+//
+// The CUDA provider gives up any node whose inputs are all small or on the host, as after an op
+// that it has no kernel for. Which ops those are depends on ORT's version, so no rewriter can tell.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "cuda_driver.h"
+#include "ort_support.h"
+#include "plan.h"
+
+namespace ort_triton {
+
+// Throws if no session can have a GPU. Whether a given one has is known only in a run.
+void require_cuda_provider();
+
+// Makes the GPU's context current while it lives.
+class Staging {
+ public:
+  // Throws if the session has no GPU.
+  explicit Staging(ort::KernelContext* context);
+  ~Staging();
+
+  int device() const { return device_; }
+  cuda::Context cuda_context() const { return cuda_context_; }
+
+  // Returns once the outputs are on the host.
+  void run(const Plan& plan, size_t input_count);
+
+ private:
+  void* allocate(size_t bytes);
+
+  ort::KernelContext* const context_;
+  ort::Owned<ort::Allocator> arena_;
+  const int device_;
+  const cuda::Context cuda_context_;
+  const cuda::Current current_;
+  std::vector<void*> allocated_;
+};
+
+}  // namespace ort_triton
