@@ -33,6 +33,7 @@ from .standard.names import separate_names, settle_names
 from .standard.pad_folding import fold_pads
 from .standard.patches import write_pixels_as_tokens
 from .standard.precision import convert_to_fp16
+from .standard.replaced_weights import count_weight_readers, record_replaced_weights
 from .standard.reshapes import merge_reshapes, unflatten_gemms
 from .standard.shape_readers import move_shape_readers
 from .standard.simplify import simplify
@@ -51,6 +52,7 @@ def passes(precision: str | None = None, initializers_as_constants: bool = False
         settle_initializers,
         inline_functions,
         separate_names,
+        count_weight_readers,
         remove_dead_code,
         set_declared_shapes_aside,
         simplify,
@@ -74,6 +76,7 @@ def passes(precision: str | None = None, initializers_as_constants: bool = False
         merge_siblings,
         fuse,
         settle_names,
+        record_replaced_weights,
         restore_declared_shapes,
         note_capture_obstacle,
     ]

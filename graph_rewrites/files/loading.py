@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import mmap
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -38,10 +39,11 @@ class _Unusable(Exception):
     """The cause of a ModelError, before the file's name is added."""
 
 
-def load_model(source: ModelSource) -> ir.Model:
+def load_model(source: ModelSource, supply: Callable[[ir.Model], None] | None = None) -> ir.Model:
     """A topologically sorted model that shares nothing changeable with `source`.
 
-    External data is memory-mapped, and must lie in or below the model's folder.
+    External data is memory-mapped, and must lie in or below the model's folder. `supply` may
+    replace tensors before any is read.
     """
     if isinstance(source, str | os.PathLike):
         path, label = Path(source), os.fspath(source)
@@ -52,6 +54,8 @@ def load_model(source: ModelSource) -> ir.Model:
     try:
         content = b"" if isinstance(source, onnx.ModelProto) else _read(source)
         model = _deserialize(source if isinstance(source, onnx.ModelProto) else _parse(content))
+        if supply:
+            supply(model)
         _load_tensors(model, _DataFolder(path, content))
         _sort(model)
     except _Unusable as cause:
