@@ -10,6 +10,7 @@ from onnx_ir.passes.common import InlinePass
 from ...ops.node_format import DOMAIN
 from ..graph.values import discard_unread, is_read, remove_node
 from ..report import Report
+from ..shapes.size_checks import is_check
 
 MAX_INLINED_NODES = 100_000
 """Functions that call each other can describe a graph far larger than their file."""
@@ -80,9 +81,9 @@ def _inlined_size(model: ir.Model) -> float:
 
 
 def remove_dead_code(model: ir.Model, report: Report) -> None:
-    """Remove the main graph's nodes and initializers that no output depends on."""
+    """Remove the main graph's nodes and initializers that no output or check depends on."""
     graph = model.graph
     for node in reversed(graph):
-        if not any(map(is_read, node.outputs)):
+        if not any(map(is_read, node.outputs)) and not is_check(node):
             remove_node(node)
     discard_unread(*graph.initializers.values())
