@@ -36,35 +36,42 @@ bool uses_tf32(const ort::KernelContext* context) {
   return known && option;
 }
 
-// Memory from ORT's arena. Freeing it right after the launches is safe, because the arena gives
-// it only to later work on the same stream.
+ort::Allocator* arena_of_provider(const ort::KernelInfo* info) {
+  ort::Allocator* arena = nullptr;
+  ort::check(ort::KernelInfoGetAllocator(info, ort::kDefaultMemory, &arena));
+  return arena;
+}
+
+// Memory from the provider's own arena. Freeing it right after the launches is safe, because that
+// arena gives it only to later work on the same stream. The arena that a tensor came from need not:
+// a host may bind pinned memory, whose arena ignores streams.
 class Scratch {
  public:
-  Scratch(const ort::KernelContext* context, const ort::Value* beside, size_t bytes) {
+  Scratch(const ort::KernelContext* context, ort::Allocator* arena, size_t bytes) : arena_(arena) {
     if (bytes == 0) return;
     const ort::MemoryInfo* memory = nullptr;
-    ort::Allocator* allocator = nullptr;
-    ort::check(ort::GetTensorMemoryInfo(beside, &memory));
-    ort::check(ort::KernelContext_GetAllocator(context, memory, &allocator));
-    allocator_.reset(allocator);
+    ort::check(ort::AllocatorGetInfo(arena, &memory));
     ort::check(ort::KernelContext_GetScratchBuffer(context, memory, bytes, &data));
     if (!data) throw std::runtime_error("out of memory for scratch space");
   }
 
   ~Scratch() {
-    if (data) ort::succeeded(ort::AllocatorFree(allocator_.get(), data));
+    if (data) ort::succeeded(ort::AllocatorFree(arena_, data));
   }
 
   void* data = nullptr;
 
  private:
-  ort::Owned<ort::Allocator> allocator_;
+  ort::Allocator* const arena_;
 };
 
 }  // namespace
 
-Node::Node(const Op& op, Description description)
-    : executor_(op.executor), bundle_(op.bundle), description_(std::move(description)) {
+Node::Node(const Op& op, const ort::KernelInfo* info, Description description)
+    : executor_(op.executor),
+      bundle_(op.bundle),
+      description_(std::move(description)),
+      arena_(arena_of_provider(info)) {
   const std::lock_guard lock(live.mutex);
   live.descriptions.push_back(&description_);
 }
@@ -108,8 +115,8 @@ void Node::compute(ort::KernelContext* context) {
   // An output has no address until a plan gives its shape, so it is first assumed to be aligned.
   signature.insert(signature.end(), outputs.size(), true);
   std::shared_ptr<const Plan> plan = plan_for(signature);
-  ort::Value* output = nullptr;
   for (size_t i = 0; i < outputs.size(); ++i) {
+    ort::Value* output = nullptr;
     const std::vector<int64_t>& shape = plan->output_shapes()[i];
     ort::check(ort::KernelContext_GetOutput(context, i, shape.data(), shape.size(), &output));
     if (!output) throw std::runtime_error("output " + std::to_string(i) + " is missing");
@@ -121,7 +128,7 @@ void Node::compute(ort::KernelContext* context) {
   }
 
   if (executor_ == Executor::kCuda) {
-    const Scratch scratch(context, output, plan->scratch_bytes());
+    const Scratch scratch(context, arena_.get(), plan->scratch_bytes());
     plan->launch({inputs.data(), outputs.data(), &scratch.data}, stream);
   } else if (staging) {
     staging->run(*plan, inputs.size());

@@ -7,13 +7,14 @@
 #include <vector>
 
 #include "description.h"
+#include "ort_support.h"
 #include "plan.h"
 
 namespace ort_triton {
 
 class Node {
  public:
-  Node(const Op& op, Description description);
+  Node(const Op& op, const ort::KernelInfo* info, Description description);
   ~Node();
 
   const std::string& subject() const { return description_.subject; }
@@ -37,6 +38,7 @@ class Node {
   const Executor executor_;
   const Bundle* const bundle_;
   const Description description_;
+  const ort::Owned<ort::Allocator> arena_;
   std::mutex mutex_;
   std::map<Signature, Entry> plans_;
   uint64_t uses_ = 0;

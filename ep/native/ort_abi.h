@@ -55,6 +55,7 @@ constexpr int kUseTf32Resource = 10011;
   X(68, CreateMemoryInfo, Status*, const char*, int, int, int, MemoryInfo**)                       \
   X(75, AllocatorAlloc, Status*, Allocator*, size_t, void**)                                       \
   X(76, AllocatorFree, Status*, Allocator*, void*)                                                 \
+  X(77, AllocatorGetInfo, Status*, const Allocator*, const MemoryInfo**)                           \
   X(85, KernelInfoGetAttribute_float, Status*, const KernelInfo*, const char*, float*)             \
   X(86, KernelInfoGetAttribute_int64, Status*, const KernelInfo*, const char*, int64_t*)           \
   X(87, KernelInfoGetAttribute_string, Status*, const KernelInfo*, const char*, char*, size_t*)    \
@@ -71,7 +72,6 @@ constexpr int kUseTf32Resource = 10011;
   X(163, KernelInfoGetAttributeArray_int64, Status*, const KernelInfo*, const char*, int64_t*,     \
     size_t*)                                                                                       \
   X(193, KernelContext_GetGPUComputeStream, Status*, const KernelContext*, void**)                 \
-  X(194, GetTensorMemoryInfo, Status*, const Value*, const MemoryInfo**)                           \
   X(230, KernelInfo_GetInputCount, Status*, const KernelInfo*, size_t*)                            \
   X(231, KernelInfo_GetOutputCount, Status*, const KernelInfo*, size_t*)                           \
   X(232, KernelInfo_GetInputName, Status*, const KernelInfo*, size_t, char*, size_t*)              \
@@ -87,7 +87,8 @@ constexpr int kUseTf32Resource = 10011;
     Allocator**)                                                                                   \
   X(265, KernelContext_GetResource, Status*, const KernelContext*, int, int, void**)               \
   X(277, KernelContext_GetScratchBuffer, Status*, const KernelContext*, const MemoryInfo*, size_t, \
-    void**)
+    void**)                                                                                        \
+  X(278, KernelInfoGetAllocator, Status*, const KernelInfo*, int, Allocator**)
 
 // Set by RegisterCustomOps, before ORT can call anything else here.
 inline const Api* api = nullptr;

@@ -31,7 +31,7 @@ ort::Status* create_node(const CustomOp* custom_op, const ort::Api*, const ort::
     Description description(op, info);
     subject = description.subject;
     check_node(op, description);
-    *node = new Node(op, std::move(description));
+    *node = new Node(op, info, std::move(description));
   });
 }
 
