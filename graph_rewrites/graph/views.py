@@ -11,7 +11,7 @@ from typing import TypeAlias, cast
 import onnx_ir as ir
 
 from ...ops.node_format import View
-from .dims import Dims, rank_of
+from .dims import Dims, rank_of, static
 
 Layout: TypeAlias = tuple[int, ...]
 
@@ -85,9 +85,10 @@ def across_unit_reshape(view: View, before: Dims, after: Dims) -> View | None:
     if len(old) != len(new) or len(after) > len(view):
         return None
     moved = dict(zip(old, new, strict=True))
-    # A reshape keeps the number of elements, which settles the size of one axis.
-    unsettled = sum(before[a] != after[b] for a, b in moved.items())
-    if unsettled > 1 or 0 in before:
+    # A reshape keeps the number of elements, which settles one size unless another can be 0.
+    settled = [before[a] for a, b in moved.items() if before[a] == after[b]]
+    unsettled = len(moved) - len(settled)
+    if unsettled > 1 or 0 in before or (unsettled and static(settled) is None):
         return None
     units = iter(axis for axis, dim in enumerate(after) if dim == 1)
     return tuple(moved[axis] if axis in moved else next(units, None) for axis in view)

@@ -29,6 +29,7 @@ from ..graph.values import (
 from .arithmetic import Element, track_elements
 from .equal_dims import EqualDims
 from .rules import SHAPE_RULES, Shape
+from .zero_sizes import ZeroSizes
 
 _MAX_INTEGERS, _MAX_SCALES = 1024, 16
 """The longest constant vectors whose data ONNX's inference is shown."""
@@ -65,6 +66,7 @@ def infer_node(node: ir.Node) -> None:
     if types:
         track_elements(node)
         equal.learn_from(node)
+        ZeroSizes.of(node.graph).learn_from(node)
 
 
 def insert_inferred(

@@ -26,6 +26,7 @@ from ..graph.dims import (
 )
 from ..graph.values import attribute_of, constant_of, input_of, is_op
 from .arithmetic import Element, listed_elements, slices_of
+from .zero_sizes import ZeroSizes
 
 Shape = Sequence[Element] | None
 
@@ -72,8 +73,8 @@ def _reshape(node: ir.Node, inferred: Shape) -> Shape:
     if target is None:
         return inferred
     if not attribute_of(node, "allowzero"):
-        copied = dict(enumerate(source or ()))
-        target = [copied.get(axis) if size == 0 else size for axis, size in enumerate(target)]
+        assert node.graph is not None
+        target = ZeroSizes.of(node.graph).resolve(source, target)
     known = [size for size in target if size is not None and not is_negative(size)]
     rest = None
     # An empty tensor fits any size, so beside a dynamic dim only a -1 can be solved for.

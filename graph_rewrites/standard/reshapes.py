@@ -20,6 +20,7 @@ from ..graph.values import (
 from ..graph.views import permutation_of
 from ..report import Report
 from ..shapes.arithmetic import listed_elements
+from ..shapes.zero_sizes import ZeroSizes
 from .no_ops import bypass
 
 
@@ -147,7 +148,7 @@ def _unflatten(gemm: ir.Node) -> bool:
     if not (have and flat and have[:-1] == wanted[:-1] and have[-1] in (depth, flat[-1])):
         if (target := constant_target(source, (*wanted[:-1], depth))) is not None:
             source = _insert_reshape(after, source, target)
-        elif depth == columns and (shape := _own_target(after)):
+        elif depth == columns and (shape := _own_target(after, source)):
             source = insert_node(after, "Reshape", [source, shape], "reshaped")
         else:
             return False
@@ -160,11 +161,16 @@ def _unflatten(gemm: ir.Node) -> bool:
     return True
 
 
-def _own_target(node: ir.Node) -> ir.Value | None:
-    """A Reshape's target, if it would give any other source of that size the same shape."""
+def _own_target(node: ir.Node, source: ir.Value) -> ir.Value | None:
+    """A Reshape's target, if it would give another source of that size the same shape."""
+    assert node.graph is not None
     target = input_of(node, 1) if is_op(node, "Reshape") else None
-    elements = listed_elements(target)
-    return target if elements and not {0, None} & set(elements) else None
+    elements, dims = listed_elements(target), dims_of(source)
+    if not elements or dims is None or {0, None} & set(elements):
+        return None
+    zero_without = ZeroSizes.of(node.graph).zero_without
+    may_copy = any(map(zero_without, elements, (*dims, *[None] * len(elements))))
+    return None if may_copy else target
 
 
 def is_plain_gemm(gemm: ir.Node) -> bool:

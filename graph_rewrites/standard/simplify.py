@@ -23,6 +23,7 @@ from ..graph.values import (
 from ..report import Report
 from ..shapes.equal_dims import EqualDims
 from ..shapes.inference import infer_node
+from ..shapes.zero_sizes import ZeroSizes
 from .constant_folding import ConstantFolder
 from .einsums import replace_einsum
 from .no_ops import remove_no_op
@@ -38,11 +39,11 @@ def simplify(model: ir.Model, report: Report) -> None:
 
     Afterwards its values have the types and shapes that `shapes.inference` describes.
     """
-    equal_dims = EqualDims.of(model.graph)
+    equal_dims, zero_sizes = EqualDims.of(model.graph), ZeroSizes.of(model.graph)
     for _ in range(_MAX_SWEEPS):
-        known = len(equal_dims)
+        known = len(equal_dims), zero_sizes.doubts_lifted
         _sweep(model, report)
-        if len(equal_dims) == known:
+        if (len(equal_dims), zero_sizes.doubts_lifted) == known:
             break
 
 

@@ -1,8 +1,21 @@
+import contextlib
+import itertools
+
 import numpy as np
 import pytest
 from onnx import numpy_helper
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 
-from support.graphs import ints, parse_model, random_feed
+from ort_triton.graph_rewrites import rewrite_model
+
+from support.graphs import (
+    assert_equivalent,
+    ints,
+    op_counts,
+    parse_model,
+    random_feed,
+    run_reference,
+)
 from support.normalising import check_normalised
 
 
@@ -88,3 +101,65 @@ def flattened_gemm(source, attributes="", w=(4, 6), b=(6,)):
 )
 def test_gemm_between_reshapes(model, left):
     check_normalised(model, left, [random_feed(model, B=2, S=3)])
+
+
+def feeds_that_run(model, **sizes):
+    """Every combination of the sizes that the model accepts."""
+    feeds = []
+    for values in itertools.product(*sizes.values()):
+        feed = random_feed(model, **dict(zip(sizes, values, strict=True)))
+        with contextlib.suppress(Fail, RuntimeException):
+            run_reference(model, feed)
+            feeds.append(feed)
+    return feeds
+
+
+@pytest.mark.parametrize("allowzero", [0, 1])
+@pytest.mark.parametrize(
+    ("source", "parts"),
+    [
+        ("3,4", "n, rest"),
+        ("3,4", "rest, n"),
+        ("3,4", "n, four"),
+        ("M,4", "n, four"),
+        ("M,4", "rest, m"),
+        ("M,4", "m, n"),
+        ("4,M", "m, rest"),
+        ("4,M", "n, m"),
+        ("4,M", "three, m"),
+    ],
+)
+def test_a_computed_size_may_be_zero(source, parts, allowzero):
+    text = f"""(float[{source}] x, float[N] other) => (float[?,?] y, int64[2] size) {{
+        n = Shape(other)  all = Shape(x)  m = Gather(all, at)  to = Concat<axis=0>({parts})
+        r = Reshape<allowzero={allowzero}>(x, to)  y = Neg(r)  size = Shape(r)
+    }}"""
+    sizes = {"rest": ints(-1), "three": ints(3), "four": ints(4), "at": ints(source[0] == "4")}
+    model = parse_model(text, **sizes)
+    feeds = feeds_that_run(model, M=[3], N=[0, 1, 2, 3, 4]) + feeds_that_run(model, M=[0], N=[2])
+    assert feeds
+    assert_equivalent(rewrite_model(model).model, model, feeds)
+
+
+def test_a_later_reshape_may_prove_that_a_size_is_not_zero():
+    text = """(float[B,2,S,3] x) => (float[?,?,?,?] y) {
+        b = Shape<end=1>(x)  s = Shape<start=2, end=3>(x)
+        flat = Concat<axis=0>(rest, s, three)  r = Reshape(x, flat)  t = Transpose<perm=[0,2,1]>(r)
+        last = Shape<start=2>(t)  back = Concat<axis=0>(b, two, three, s)  u = Reshape(t, back)
+        wanted = Concat<axis=0>(b, two, three, last)  y = Expand(u, wanted)
+    }"""
+    model = parse_model(text, rest=ints(-1), two=ints(2), three=ints(3))
+    rewritten = rewrite_model(model).model
+    assert "Expand" not in op_counts(rewritten)
+    assert_equivalent(rewritten, model, feeds_that_run(model, B=[0, 2], S=[0, 1, 4]))
+
+
+def test_an_unflattened_gemm_does_not_copy_a_dim_of_its_new_source():
+    text = """(float[2,S,B,2] x) => (float[?,?,4] y) {
+        rows = Reshape(x, flat)  p = Gemm(rows, w)
+        b = Shape<start=2, end=3>(x)  s = Shape<start=1, end=2>(x)
+        target = Concat<axis=0>(b, s, four)  y = Reshape<allowzero=1>(p, target)
+    }"""
+    model = parse_model(text, flat=ints(-1, 4), four=ints(4), w=(4, 4))
+    feeds = [random_feed(model, B=batch, S=3) for batch in (0, 2)]
+    assert_equivalent(rewrite_model(model).model, model, feeds)
