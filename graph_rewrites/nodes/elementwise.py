@@ -12,6 +12,7 @@ from ...ops.formulas import FORMULAS, Expr
 from ...ops.program import Argument, Step
 from ..graph.dims import rank_of
 from ..graph.values import FLOATS, constant_of, given_inputs, input_of, standard_op
+from ..standard.intended_rounding import rounds_on_purpose
 from .description import Operation, Source
 from .stand_ins import TYPE_ATTRIBUTES, is_stand_in
 
@@ -21,7 +22,7 @@ _INTEGERS = tuple(ir.DataType[name] for name in ("INT8", "UINT8", "INT16", "INT3
 
 def is_step(node: ir.Node) -> bool:
     """Whether a program, which computes in fp32, can do what this node does."""
-    if standard_op(node) not in FORMULAS or len(node.outputs) != 1:
+    if standard_op(node) not in FORMULAS or len(node.outputs) != 1 or rounds_on_purpose(node):
         return False
     result = node.outputs[0].dtype
     tensors = tensor_inputs(node)

@@ -3,17 +3,21 @@
     scale * Conv(x, w, b) + shift  =  Conv(x, scale * w, scale * b + shift)
 
 The arithmetic is done in float64 and rounded once. Weights are replaced, never written to.
+A constant that swamps the values, or takes them near the ends of their type's range, is not
+folded: the model may rely on what is lost there, as in (x + 1.5 * 2**23) - 1.5 * 2**23.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from ..graph.dims import dims_of
-from ..graph.rounding import overflows, rounded, underflows
+from ..graph.rounding import KEEP_FP32, overflows, rounded, underflows
 from ..graph.values import (
     FLOATS,
     HALVES,
@@ -29,7 +33,8 @@ from ..graph.values import (
 )
 from ..report import Report
 from .no_ops import bypass
-from .precision import KEEP_FP32
+
+_AFFINE = ("Add", "BatchNormalization", "Mul")
 
 
 @dataclass
@@ -39,6 +44,13 @@ class _Affine:
     scale: np.ndarray
     shift: np.ndarray
     nodes: list[ir.Node] = field(default_factory=list)
+
+
+def _is_ordinary(spread: float, shift: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether values of this spread keep two thirds of their bits, and half of their range."""
+    limits = ml_dtypes.finfo(dtype)
+    in_range = float(limits.smallest_normal) <= spread * spread <= float(limits.max)
+    return in_range and np.abs(shift).max(initial=0) <= spread * 2 ** (limits.nmant // 3)
 
 
 def fold_channel_affines(model: ir.Model, report: Report) -> None:
@@ -67,16 +79,18 @@ def _fold_into_layer(layer: ir.Node, report: Report) -> None:
     reader = sole_reader(layer.outputs[0])
     if layer.op_type == "Gemm" and not is_op(reader, "BatchNormalization"):
         return
-    affine = _chain(reader, layer.outputs[0], int(channel_of.max()) + 1, weight.ndim)
-    if not affine.nodes or (bias is not None and bias.shape[-1:] not in _bias_shapes(affine)):
+    channels, beta = int(channel_of.max()) + 1, attribute_of(layer, "beta", 1.0)
+    if not is_op(reader, *_AFFINE) or (bias is not None and not _is_per_channel(bias, channels)):
+        return
+    new_weight = weight.astype(np.float64)
+    gain = float(np.linalg.norm(new_weight)) / math.sqrt(channels)
+    shift = beta * bias.astype(np.float64) if bias is not None and beta else np.zeros(channels)
+    affine = _chain(reader, layer.outputs[0], _Affine(np.ones(channels), shift), gain, weight.ndim)
+    if not affine.nodes:
         return
 
-    new_weight = weight.astype(np.float64)
     new_weight *= affine.scale[channel_of]
-    new_bias = affine.shift
-    if bias is not None and (beta := attribute_of(layer, "beta", 1.0)):
-        new_bias = new_bias + beta * bias.astype(np.float64) * affine.scale
-    dtype = weight.dtype
+    new_bias, dtype = affine.shift * np.ones(channels), weight.dtype
     if overflows(new_weight, dtype) or overflows(new_bias, dtype) or underflows(new_weight, dtype):
         return
 
@@ -93,8 +107,8 @@ def _fold_into_layer(layer: ir.Node, report: Report) -> None:
     discard_unread(old_weight, old_bias)
 
 
-def _bias_shapes(affine: _Affine) -> tuple[tuple[int, ...], ...]:
-    return (), (1,), affine.scale.shape
+def _is_per_channel(bias: np.ndarray, channels: int) -> bool:
+    return bias.shape[-1:] in ((), (1,), (channels,))
 
 
 def _output_channels(layer: ir.Node, weight: np.ndarray) -> np.ndarray | None:
@@ -116,7 +130,8 @@ def _lower_batch_norm(node: ir.Node, report: Report) -> None:
     if source is None or source.dtype not in FLOATS or gamma is None or len(dims or ()) < 2:
         return
     assert graph is not None and dims is not None
-    affine, fp32 = _chain(node, source, gamma.size, len(dims)), np.dtype(np.float32)
+    start, fp32 = _Affine(np.ones(gamma.size), np.zeros(gamma.size)), np.dtype(np.float32)
+    affine = _chain(node, source, start, 1.0, len(dims))
     if not affine.nodes or overflows(affine.scale, fp32) or overflows(affine.shift, fp32):
         return
 
@@ -135,12 +150,25 @@ def _lower_batch_norm(node: ir.Node, report: Report) -> None:
     supersede(last, result)
 
 
-def _chain(node: ir.Node | None, value: ir.Value, channels: int, rank: int) -> _Affine:
-    """Compose `node`, which reads `value`, with its followers, for as long as they are affine."""
-    affine = _Affine(np.ones(channels), np.zeros(channels))
-    while node is not None and (step := _step(node, value, channels, rank)) is not None:
+def _chain(
+    node: ir.Node | None, value: ir.Value, affine: _Affine, gain: float, rank: int
+) -> _Affine:
+    """Extend `affine` by `node`, which reads `value`, and by its followers while they are affine.
+
+    `gain` is how widely `value` would spread for inputs of order 1.
+    """
+    dtype = (value.dtype or ir.DataType.FLOAT).numpy()
+
+    def is_ordinary(scale: np.ndarray, shift: np.ndarray) -> bool:
+        return _is_ordinary(gain * float(np.abs(scale).max(initial=0)), shift, dtype)
+
+    while node is not None and (step := _step(node, value, affine.scale.size, rank)) is not None:
         scale, shift = affine.scale * step[0], affine.shift * step[0] + step[1]
         if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
+            break
+        # A BatchNormalization is one op, and promises no rounding within itself.
+        before = is_ordinary(affine.scale, affine.shift) or not (affine.nodes or affine.shift.any())
+        if not (before and (is_ordinary(scale, shift) or is_op(node, "BatchNormalization"))):
             break
         affine.scale, affine.shift = scale, shift
         affine.nodes.append(node)

@@ -1,0 +1,68 @@
+"""Arithmetic that is done for what it loses still loses it, in bodies and in kernels."""
+
+import numpy as np
+import pytest
+
+from ort_triton.graph_rewrites import rewrite_model
+
+from support.fused import op_types
+from support.graphs import assert_equivalent, parse_model
+from support.sessions import assert_kernels_agree, open_session
+
+MAGIC = 1.5 * 2**23
+NORM = "BatchNormalization<epsilon=0.0>"
+CHANNELS = 32
+# Sixteenths make every sum exact, in any order, and the offset keeps it off the ties.
+X = (np.random.default_rng(0).integers(-40, 40, (1, CHANNELS, 4, 4)) / 16).astype(np.float32)
+X[:, 0] += 1 / 64
+W = np.random.default_rng(1).choice([-1, 1], (CHANNELS, CHANNELS, 1, 1)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "c = Conv(x, w)  a = Add(c, up)  y = Add(a, down)",
+        "c = Conv(x, w, quarters)  a = Add(c, up)  y = Sub(a, up)",
+        "c = Conv(x, w, ups)  y = Add(c, down)",
+        "c = Conv(x, w)  a = Add(c, up)  m = Mul(a, three)  y = Sub(m, thrice)",
+        "c = Conv(x, w)  s = Mul(c, step)  a = Add(s, twelve)  y = Sub(a, twelve)",
+        f"c = Conv(x, w)  n = {NORM}(c, ones, ups, zeros, ones)  y = Add(n, down)",
+        f"n = {NORM}(x, ones, quarters, zeros, ones)  a = Add(n, up)  y = Add(a, down)",
+        "c = Conv(x, w)  a = Mul(c, huge)  y = Mul(a, tiny)",
+        "c = Conv(x, w)  a = Mul(c, tiny)  b = Mul(a, step)  d = Mul(b, huge)  y = Div(d, step)",
+        "c = MatMul(x, square)  a = Add(c, up)  y = Add(a, down)",
+    ],
+)
+def test_fp32(body):
+    numbers = {"up": MAGIC, "down": -MAGIC, "three": 3, "thrice": 3 * MAGIC, "twelve": 12}
+    powers = {"step": 2.0**-20, "huge": 2.0**126, "tiny": 2.0**-126}
+    fills = {"ups": MAGIC, "quarters": 0.25, "ones": 1, "zeros": 0}
+    vectors = {name: [fill] * CHANNELS for name, fill in fills.items()}
+    text = f"(float[1,{CHANNELS},4,4] x) => (y) {{ {body} }}"
+    model = parse_model(text, w=W, square=W[:4, :4, 0, 0], **numbers, **powers, **vectors)
+    rewritten = rewrite_model(model).model
+    assert_equivalent(rewritten, model, [{"x": X}])
+    assert_kernels_agree(rewritten, model, [{"x": X}])
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        ("a = Add(c, k)  y = Sub(a, k)", np.rint),
+        ("a = Add(k, c)  m = Max(a, k)  y = Add(m, minus)", lambda c: np.rint(c).clip(0)),
+        ("a = Mul(c, big)  y = Div(a, big)", lambda c: np.where(abs(c) < 8, c, c * np.inf)),
+    ],
+)
+def test_fp16(steps, expected):
+    text = f"(float16[1,{CHANNELS},4,4] x) => (y) {{ c = Conv(x, w)  {steps} }}"
+    model = parse_model(text, dtype=np.float16, w=W.tolist(), k=1536, minus=-1536, big=8192)
+    rewritten = rewrite_model(model).model
+    assert op_types(rewritten) == ["FusedConv", steps[4:7], "FusedElementwise"]
+    (y,) = open_session(rewritten).run(None, {"x": X.astype(np.float16)})
+    np.testing.assert_array_equal(y, expected(np.einsum("oi,nihw->nohw", W[..., 0, 0], X)))
+
+
+def test_a_large_fp16_constant_that_is_not_undone_is_fused():
+    text = "(float16[4] x) => (y) { a = Sub(x, k)  y = Div(a, k) }"
+    model = parse_model(text, dtype=np.float16, k=127.5)
+    assert op_types(rewrite_model(model).model) == ["FusedElementwise"]
