@@ -15,11 +15,11 @@ from ..graph.values import (
     add_integers,
     attribute_of,
     constant_of,
+    discard_unread,
     given_inputs,
     input_of,
     is_op,
     sole_reader,
-    supersede,
     unique_name,
 )
 from ..nodes.description import OLDEST_OPSET
@@ -83,12 +83,14 @@ def merge_siblings(model: ir.Model, report: Report) -> None:
         if chosen := _worth_merging([p for p in family if p.node not in reserved], in_place):
             key = tuple((p.weight, p.bias, attribute_of(p.node, "transB", 0)) for p in chosen)
             by_weights[key].append(chosen)
+    parts: dict[ir.Value, ir.Value] = {}
     for layers in by_weights.values():
         if all(len(p.weight.uses()) == len(layers) for p in layers[0]):
             weight, bias = _merged_constants(graph, layers[0])
             for family in layers:
-                _merge(graph, family, weight, bias)
+                parts |= _merge(graph, family, weight, bias)
                 report.simplified["product merged with its siblings"] += len(family)
+    _supersede_all(graph, parts)
 
 
 def _projection(node: ir.Node) -> _Projection | None:
@@ -138,7 +140,8 @@ def _merged_constants(
 
 def _merge(
     graph: ir.Graph, family: list[_Projection], weight: ir.Value, bias: ir.Value | None
-) -> None:
+) -> dict[ir.Value, ir.Value]:
+    """The part of the merged product that equals each projection's result."""
     first = family[0].node
     merged = insert_inferred(first, "MatMul", [given_inputs(first)[0], weight])
     (merged.producer() or first).name = first.name
@@ -151,7 +154,21 @@ def _merge(
         sources.append(add_integers(graph, "widths", widths))
     parts = [ir.Value(name=unique_name(graph, "projection")) for _ in family]
     graph.insert_before(first, ir.node("Split", sources, attributes, outputs=parts))
-    for projection, part in zip(family, parts, strict=True):
-        last = projection.result.producer()
-        assert last is not None
-        supersede(last, part)
+    return {projection.result: part for projection, part in zip(family, parts, strict=True)}
+
+
+def _supersede_all(graph: ir.Graph, parts: dict[ir.Value, ir.Value]) -> None:
+    """In one step, since `onnx_ir` scans the graph's outputs for each replacement or removal."""
+    for index, output in enumerate(list(graph.outputs)):
+        if output in parts:
+            graph.outputs[index] = parts[output]
+    for result, part in parts.items():
+        part.name, part.type, part.shape = result.name, result.type, result.shape
+        result.replace_all_uses_with(part)
+    nodes = {node for result in parts if (node := result.producer())}
+    # A bias was added to a product that nothing else reads.
+    added = (v.producer() for node in nodes if is_op(node, "Add") for v in given_inputs(node))
+    nodes |= {node for node in added if node}
+    inputs = [value for node in nodes for value in given_inputs(node) if value.is_initializer()]
+    graph.remove(nodes, safe=True)
+    discard_unread(*inputs)

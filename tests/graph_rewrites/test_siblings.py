@@ -1,8 +1,14 @@
+import cProfile
+import pstats
+
 import numpy as np
 import onnx
 import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
+from ort_triton.graph_rewrites.attention.siblings import merge_siblings
+from ort_triton.graph_rewrites.files.loading import load_model
+from ort_triton.graph_rewrites.pipeline import passes, run_passes
 
 from support.fused import op_types, rewritten
 from support.graphs import assert_equivalent, parse_model
@@ -59,3 +65,23 @@ def test_a_tied_head_reads_the_embedding_in_place():
     result = rewrite_model(model).model
     assert_equivalent(result, model)
     assert (op_types(result), stored_floats(result)) == (["Gather", "FusedMatMul"], 50 * 8)
+
+
+def calls_to_merge(count, family_size):
+    """Every product is an output, and `family_size` of them read each input."""
+    inputs = ", ".join(f"float[N,4] x{i}" for i in range(count // family_size))
+    outputs = ", ".join(f"float[N,2] y{i}" for i in range(count))
+    body = " ".join(f"y{i} = MatMul(x{i // family_size}, w{i})" for i in range(count))
+    weights = {f"w{i}": (4, 2) for i in range(count)}
+    model = load_model(parse_model(f"({inputs}) => ({outputs}) {{ {body} }}", **weights))
+    run_passes(model, passes()[: passes().index(merge_siblings)])
+    with cProfile.Profile() as profile:
+        report = run_passes(model, [merge_siblings])
+    assert report.simplified["product merged with its siblings"] == count
+    return pstats.Stats(profile).total_calls
+
+
+@pytest.mark.parametrize("family_size", [3, None])
+def test_the_work_is_linear(family_size):
+    few, many = (calls_to_merge(count, family_size or count) for count in (60, 240))
+    assert many < 4.2 * few
