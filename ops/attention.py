@@ -1,174 +1,24 @@
-"""Attention in one pass: a running softmax over blocks of keys, so no score reaches memory."""
+"""Plan FusedAttention: find its heads, broadcast its operands and choose its blocks."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
-import triton
-import triton.language as tl
 
-from .addressing import (
-    Axes,
-    Mode,
-    Operand,
-    await_inputs,
-    axes_of,
-    launch,
-    load_tile,
-    offsets,
-    program_index,
-    release_successor,
-    widen,
-)
+from .addressing import axes_of, launch
+from .attention_kernel import Block, Formula, Matrices, Problem, attention_kernel, padded
 from .elementwise import fused_tail, operands_of
-from .epilogue import NO_CODE, Code, Epilogue, evaluate, finish, length_of
+from .epilogue import NO_CODE, Code
+from .monotony import is_monotone
 from .node_format import MAX_HEAD_SIZE
 from .plan import Plan
-from .program import NO_STEPS, Program
+from .program import ANCHOR, NO_STEPS, Program
 from .registry import register_op
 from .sizes import Dynamic, ceil_div, known_multiple, rounded
 from .tensor import FLOATS, Shape, Tensor, broadcast_shapes, require_dtype
-from .tensor_core import Arithmetic, arithmetic_for, float_dot
-
-_Running = tuple[tl.tensor, tl.tensor, tl.tensor]
-"""For each query: its highest score so far, the sum of its weights, and their sum of values."""
-
-
-class _Matrices(NamedTuple):
-    pointer: Tensor
-    batch: Axes
-    rows: Axes
-    cols: Axes
-
-
-class _Problem(NamedTuple):
-    q: _Matrices
-    k: _Matrices
-    v: _Matrices
-    scores: Code
-    operands: tuple[_Matrices, ...]
-    queries: int
-    keys: int
-    edge: int
-    """The size of the blocks of keys that need a mask, or 0 if none does."""
-    rate: float
-    """Turns scores into powers of 2."""
-    head_size: int
-    value_size: int
-    causal: bool
-    zero_nan_rows: bool
-    zero_masked_rows: bool
-    arithmetic: Arithmetic
-
-
-class Block(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-
-@triton.constexpr_function
-def _padded(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
-
-
-@triton.jit
-def _load(
-    source: _Matrices,
-    matrix: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    row_mask: tl.tensor,
-    col_mask: tl.tensor,
-) -> tl.tensor:
-    one = Operand(source.pointer + offsets(matrix, source.batch), source.rows, source.cols)
-    return load_tile(one, rows, cols, row_mask, col_mask)
-
-
-@triton.jit
-def _load_rows(
-    source: _Matrices, matrix: tl.tensor, rows: tl.tensor, exists: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """Whole rows, with zeros up to a size that tensor cores take."""
-    cols = tl.arange(0, _padded(WIDTH))[None, :]
-    at = offsets(matrix, source.batch) + offsets(rows, source.rows) + offsets(cols, source.cols)
-    return tl.load(source.pointer + at, exists & (cols < WIDTH), other=0)
-
-
-@triton.jit
-def _attend(
-    p: _Problem,
-    running: "_Running",
-    q: tl.tensor,
-    matrix: tl.tensor,
-    rows: tl.tensor,
-    keys: tl.tensor,
-    EDGE: tl.constexpr,
-) -> "_Running":
-    """Take in a block of keys. At an `EDGE`, some lie past the last or after their query."""
-    peak, total, weighted = running
-    exists = keys < p.keys if EDGE else tl.full(keys.shape, True, tl.int1)
-    k = _load_rows(p.k, matrix, keys[:, None], exists[:, None], p.head_size)
-    v = _load_rows(p.v, matrix, keys[:, None], exists[:, None], p.value_size)
-    given: "tuple[tl.tensor, ...]" = (float_dot(q, tl.trans(k), None, p.arithmetic),)
-    for i in tl.static_range(len(p.operands)):
-        tile = _load(p.operands[i], matrix, rows, keys[None, :], rows < p.queries, exists[None, :])
-        given = given + (tile,)
-    scores = evaluate(p.scores, given)
-    if EDGE:
-        counts = exists[None, :] & (keys[None, :] <= rows) if p.causal else exists[None, :]
-        scores = tl.where(counts, scores, float("-inf"))
-
-    new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
-    shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-    if length_of(p.scores) > 0:  # A mask of the lowest float would overflow if it were scaled.
-        weights = tl.exp2((scores - shift) * p.rate)
-    else:
-        weights = tl.exp2(scores * p.rate - shift * p.rate)
-    decay = tl.exp2((peak - shift) * p.rate)
-    total = total * decay + tl.sum(weights, 1, keep_dims=True)
-    return new_peak, total, float_dot(weights, v, weighted * decay, p.arithmetic)
-
-
-@triton.jit
-def _attention(p: _Problem, epilogue: Epilogue, block: Block, mode: Mode) -> None:
-    program = program_index(mode)
-    row_tiles = (p.queries + block.queries - 1) // block.queries
-    # Under a causal mask the last rows have the most work, so they start first.
-    matrix, first = program // row_tiles, (row_tiles - 1 - program % row_tiles) * block.queries
-    rows = first + tl.arange(0, block.queries)[:, None]
-    row_mask = rows < p.queries
-    running = (
-        tl.full((block.queries, 1), float("-inf"), tl.float32),
-        tl.zeros((block.queries, 1), tl.float32),
-        tl.zeros((block.queries, _padded(p.value_size)), tl.float32),
-    )
-
-    await_inputs(mode)
-    q = _load_rows(p.q, matrix, rows, row_mask, p.head_size)
-    whole = (tl.minimum(p.keys, first) if p.causal else p.keys) // block.keys * block.keys
-    for start in range(0, whole, block.keys):
-        keys = widen(start + tl.arange(0, block.keys), mode)
-        running = _attend(p, running, q, matrix, rows, keys, False)
-    if p.edge > 0:
-        last = tl.minimum(p.keys, first + block.queries) if p.causal else p.keys
-        for start in tl.range(whole, last, p.edge, num_stages=1):
-            keys = widen(start + tl.arange(0, p.edge), mode)
-            running = _attend(p, running, q, matrix, rows, keys, True)
-    _, total, weighted = running
-    release_successor(mode)
-
-    output = weighted * (1.0 / total)
-    if p.zero_nan_rows:
-        output = tl.where(total > 0, output, 0.0)
-    elif p.zero_masked_rows:
-        output = tl.where(total == 0, 0.0, output)
-    cols = tl.arange(0, _padded(p.value_size))[None, :]
-    finish(epilogue, output, matrix * p.queries + rows, cols, row_mask, cols < p.value_size)
+from .tensor_core import arithmetic_for
 
 
 @register_op("FusedAttention")
@@ -182,6 +32,8 @@ def attention(
     head_size: int = 0,
     scores: Program = NO_STEPS,
     causal: bool = False,
+    future: Program = NO_STEPS,
+    visible: Program = NO_STEPS,
     zero_nan_rows: bool = False,
     zero_masked_rows: bool = False,
     merge_heads: bool = False,
@@ -192,15 +44,19 @@ def attention(
         raise ValueError("attribute 'columns' must have an entry for each of q, k and v")
     q, k, v = (_heads_of(x, span, head_size) for x, span in zip((q, k, v), columns, strict=True))
     _check_factors(q, k, v)
-    sources = operands_of(scores, plan.inputs)
+    if future and not (causal and is_monotone(future)):
+        raise ValueError("attribute 'future' needs 'causal', and must be monotone in its anchor")
+    sources = [x for each in (scores, future, visible) for x in operands_of(each, plan.inputs)]
     groups = _groups(q, k, v)
     shared = [(*x.shape[:1], 1) if groups > 1 else x.shape[:-2] for x in (k, v)]
     batch = broadcast_shapes(q.shape[:-2], *shared, *(x.shape[:-2] for x in sources))
-    queries, keys, value_size = q.shape[-2], *v.shape[-2:]
+    queries, keys, value_size = _count_queries(q, k, v, sources), *v.shape[-2:]
+    if k.shape[-2] != keys:  # All columns repeat the first key, which is in no query's future.
+        causal, future = False, NO_STEPS
     if merge_heads and len(batch) != 2:
         raise ValueError("attribute 'merge_heads' needs one batch axis and one of heads")
 
-    def matrices(x: Tensor, shape: Shape) -> _Matrices:
+    def matrices(x: Tensor, shape: Shape) -> Matrices:
         if groups > 1 and (x is k or x is v):
             x = x.view(0, 1, None, 2, 3).broadcast_to(
                 (batch[0], groups, batch[1] // groups, *shape)
@@ -208,7 +64,11 @@ def attention(
         else:
             x = x.broadcast_to((*batch, *shape))
         parts = (slice(-2), slice(-2, -1), slice(-1, None))
-        return _Matrices(x, *(axes_of(x.shape[part], x.strides[part]) for part in parts))
+        return Matrices(x, *(axes_of(x.shape[part], x.strides[part]) for part in parts))
+
+    def formula(program: Program, code: Code | None = None) -> Formula:
+        tiles = (matrices(x, (queries, keys)) for x in operands_of(program, plan.inputs))
+        return Formula(code or Code(program.lower(anchored=True)), tuple(tiles))
 
     count = math.prod(batch)
     plan.flops += 2 * int(count * queries * keys * (q.shape[-1] + value_size))
@@ -218,32 +78,44 @@ def attention(
             return
         if merge_heads:
             result = result.map(lambda x: x.split(2, batch[1]).view(0, 2, 1, 3))
-        block = plan.choose(_block_candidates(plan, count, queries, k, v, sources))
+        loaded = [plan.inputs[index] for index in {*scores.inputs, *visible.inputs}]
+        block = plan.choose(_block_candidates(plan, count, queries, k, v, loaded))
         code, scale = _without_scale(scores, q)
-        problem = _Problem(
-            *(matrices(q, q.shape[-2:]), matrices(k, k.shape[-2:]), matrices(v, v.shape[-2:])),
-            code,
-            tuple(matrices(x, (queries, keys)) for x in sources),
-            queries,
-            keys,
-            block.keys if causal else _edge(keys, block),
-            scale * math.log2(math.e),
-            int(q.shape[-1]),
-            int(value_size),
-            causal,
-            zero_nan_rows,
-            zero_masked_rows or keys == 0,
-            arithmetic_for(plan, q, k),
+        problem = Problem(
+            matrices(q, (queries, q.shape[-1])),
+            matrices(k, (keys, k.shape[-1])),
+            matrices(v, (keys, value_size)),
+            formula(scores, code),
+            future=(formula(future),) if future else (),
+            visible=(formula(visible),) if visible else (),
+            queries=queries,
+            keys=keys,
+            edge=block.keys if causal else _edge(keys, block),
+            scale=scale,
+            head_size=int(q.shape[-1]),
+            value_size=int(value_size),
+            causal=causal,
+            pace=int(q.shape[-2] == queries),
+            future_reads_keys=any(ANCHOR in step.args for step in future.steps),
+            zero_nan_rows=zero_nan_rows,
+            zero_masked_rows=zero_masked_rows or keys == 0,
+            arithmetic=arithmetic_for(plan, q, k),
+        )
+        # Scoring the future too must not cost the second program on each multiprocessor.
+        is_narrow = max(q.shape[-1], value_size) * q.dtype.itemsize <= 128
+        limits = (
+            {"maxnreg": 128} if future and block.warps == 8 and is_narrow and not sources else {}
         )
         launch(
             plan,
-            _attention,
+            attention_kernel,
             count * ceil_div(queries, block.queries),
             problem,
             result.epilogue(len(batch) + 1),
             block,
             num_warps=block.warps,
             num_stages=block.stages,
+            **limits,
         )
 
 
@@ -265,11 +137,24 @@ def _check_factors(q: Tensor, k: Tensor, v: Tensor) -> None:
     require_dtype("q", q, FLOATS)
     require_dtype("k", k, [q.dtype])
     require_dtype("v", v, [q.dtype])
-    if min(q.ndim, k.ndim, v.ndim) < 2 or (q.shape[-1], v.shape[-2]) != k.shape[:-3:-1]:
-        shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
-        raise ValueError(f"q, k and v of shapes {shapes} cannot be multiplied")
+    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1]:
+        raise _mismatch(q, k, v)
     if max(q.shape[-1], v.shape[-1]) > MAX_HEAD_SIZE:
         raise ValueError(f"a head has at most {MAX_HEAD_SIZE} elements")
+
+
+def _count_queries(q: Tensor, k: Tensor, v: Tensor, operands: Sequence[Tensor]) -> int:
+    """The rows of the scores. An operand may broadcast a single query, or a single key."""
+    product = q.shape[-2], k.shape[-2]
+    queries, keys = broadcast_shapes(product, *(x.shape[-2:] for x in operands))
+    if keys != v.shape[-2]:
+        raise _mismatch(q, k, v)
+    return queries
+
+
+def _mismatch(*factors: Tensor) -> ValueError:
+    shapes = ", ".join(str(list(x.shape)) for x in factors)
+    return ValueError(f"q, k and v of shapes {shapes} cannot be multiplied")
 
 
 def _groups(q: Tensor, k: Tensor, v: Tensor) -> int:
@@ -292,14 +177,14 @@ def _without_scale(scores: Program, q: Tensor) -> tuple[Code, float]:
 def _edge(keys: int, block: Block) -> int:
     if known_multiple(keys) % block.keys == 0:
         return 0
-    return block.keys if isinstance(keys, Dynamic) else _padded(keys % block.keys)
+    return block.keys if isinstance(keys, Dynamic) else padded(keys % block.keys)
 
 
 def _block_candidates(
     plan: Plan, count: int, queries: int, k: Tensor, v: Tensor, operands: Sequence[Tensor]
 ) -> list[Block]:
     """Short blocks of queries until there are enough of them to fill the GPU."""
-    keys, width = rounded(k.shape[-2]), _padded(k.shape[-1]) + _padded(v.shape[-1])
+    keys, width = rounded(v.shape[-2]), padded(k.shape[-1]) + padded(v.shape[-1])
     crowded = [Block(128, 32, 4, 3), Block(128, 64, 8, 3), Block(128, 64, 4, 3)]
     sparse = [Block(64, 128, 4, 2), Block(64, 64, 4, 3), Block(16, 128, 4, 2), Block(64, 32, 4, 2)]
     if keys > 256 or width > 128:

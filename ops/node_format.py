@@ -11,6 +11,9 @@ from .program import Program
 
 DOMAIN = "ort_triton"
 FORMAT_VERSION = 1
+"""The domain's opset version, and that of a config with none of the attributes below."""
+_INTRODUCED_IN = {"future": 2, "visible": 2}
+_NEWEST_VERSION = max(_INTRODUCED_IN.values())
 CONFIG_ATTRIBUTE = "config"
 
 MAX_NORMALISED = 16384
@@ -63,8 +66,10 @@ class Config:
     output_views: Mapping[int, View] = field(default_factory=dict)
 
     def to_json(self) -> str:
+        """In the oldest version that can hold it, so that older libraries read what they can."""
+        versions = (_INTRODUCED_IN.get(name, FORMAT_VERSION) for name in self.attributes)
         fields = {
-            "version": FORMAT_VERSION,
+            "version": max(versions, default=FORMAT_VERSION),
             "attributes": self.attributes,
             "input_views": self.input_views,
             "output_views": self.output_views,
@@ -88,7 +93,7 @@ class Config:
         try:
             fields = json.loads(text, parse_int=_parse_integer)
             version = fields["version"]
-            if version == FORMAT_VERSION:
+            if version in range(FORMAT_VERSION, _NEWEST_VERSION + 1):
                 return cls(
                     dict(fields.get("attributes", {})),
                     _parse_views(fields.get("input_views", {})),
@@ -97,8 +102,8 @@ class Config:
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ValueError(f"attribute '{CONFIG_ATTRIBUTE}' is damaged: {error!r}") from None
         raise ValueError(
-            f"the node has format version {version!r} and this ort-triton reads version "
-            f"{FORMAT_VERSION}: upgrade ort-triton, or rewrite the original model again"
+            f"the node has format version {version!r} and this ort-triton reads up to version "
+            f"{_NEWEST_VERSION}: upgrade ort-triton, or rewrite the original model again"
         )
 
 

@@ -21,7 +21,8 @@ from ..shapes.origins import destinations, origins
 from ..shapes.triangles import Triangles
 from .node import Attention, Factor
 from .op_spelling import from_op
-from .scores import Terms, apply, scores_from, unfolded
+from .programs import scores_from
+from .scores import Terms, apply, is_ordinary, unfolded
 from .softmax_spelling import around_softmax
 from .spelling import Spelling, check_factors, matrix_dims
 
@@ -127,14 +128,16 @@ class _Reading:
             raise Refusal("none of its inputs is packed")
         terms = Terms(triangles, spelling.dims, self.folded_heads)
         start = apply("Mul", ANCHOR, float(q_scale * k_scale))
-        scores = scores_from(lambda side: spelling.scores(replace(terms, side=side), start))
-        is_masked = bool(scores.operands)
+        scores = scores_from(
+            lambda side: spelling.scores(replace(terms, side=side), start),
+            lambda side: spelling.visible(replace(terms, side=side)),
+            spelling.causal,
+        )
         result, view, merged_width = self._output()
         return Attention(
             factors=(q, k, v),
-            scores=replace(scores, causal=scores.causal or spelling.causal),
+            scores=scores,
             zero_nan_rows=spelling.zero_nan_rows,
-            zero_masked_rows=spelling.zero_masked_rows and is_masked,
             head_size=self._head_size,
             merged_width=merged_width,
             result=result,
@@ -167,7 +170,7 @@ class _Reading:
         """
         for source, arrangement, scale in origins(value, through_scales=through_scales):
             dims = self._seen(arrangement.dims)
-            if dims is None or (seen := arrangement.reshaped(dims)) is None:
+            if dims is None or not is_ordinary(scale) or not (seen := arrangement.reshaped(dims)):
                 continue
             if is_transposed:
                 seen = seen.transposed((*identity(len(dims) - 2), len(dims) - 1, len(dims) - 2))

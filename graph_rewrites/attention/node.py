@@ -9,11 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ...ops.node_format import View
-from ...ops.program import ANCHOR, Argument, Step, input_name, step_name
+from ...ops.program import ANCHOR, Argument, Program, Step, input_name, step_name
 from ..graph.dims import Dim, rank_of
 from ..graph.views import HEADS_FIRST, identity
 from ..nodes.description import Fusion, Operand, Operation, Source
-from .scores import Scores
+from .programs import Scores
 
 _FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
 _LOGIC = ("And", "Not", "Or")
@@ -41,7 +41,6 @@ class Attention:
     factors: tuple[Factor, Factor, Factor]
     scores: Scores
     zero_nan_rows: bool
-    zero_masked_rows: bool
     head_size: int
     merged_width: int | None
     """The size of the output's last axis, if that holds all the heads."""
@@ -60,8 +59,9 @@ class Attention:
             "head_size": any(columns) and self.head_size,
             "scores": self.scores.program,
             "causal": self.scores.causal,
+            "future": self.scores.future,
+            "visible": self.scores.visible,
             "zero_nan_rows": self.zero_nan_rows,
-            "zero_masked_rows": self.zero_masked_rows,
             "merge_heads": self.merged_width is not None,
         }
         return Fusion(
@@ -91,19 +91,22 @@ class _Body:
         q, k, v = (self.factor(index) for index in range(3))
         *leading, rows, columns = range(attention.factors[1].rank)
         k = self.add("Transpose", k, perm=[*leading, columns, rows])
-        scores = self.names[ANCHOR] = self.add("MatMul", q, k)
-        for index, step in enumerate(attention.scores.program.steps):
-            scores = self.names[step_name(index)] = self.step(step)
-        scores = self.read(scores, _FLOAT)
-        last_axis = max(factor.rank for factor in attention.factors[:2]) - 1
-        if attention.scores.causal:
-            scores = self.hide_future(scores, last_axis)
+        self.names[ANCHOR] = self.add("MatMul", q, k)
+        programs, last_axis = attention.scores, max(f.rank for f in attention.factors[:2]) - 1
+        scores = self.run(programs.program)
+        is_future = self.future_keys(last_axis) if programs.causal else None
+        if is_future:
+            future = self.run(programs.future) if programs.future else self.read(-np.inf)
+            scores = self.add("Where", is_future, future, scores)
         weights = self.add("Softmax", scores, axis=last_axis)
         if attention.zero_nan_rows:
             weights = self.add("Where", self.add("IsNaN", weights), self.read(0.0), weights)
-        elif attention.zero_masked_rows:
-            is_masked = self.add("Less", scores, self.read(float(np.finfo(np.float32).min)))
-            weights = self.add("Where", is_masked, self.read(0.0), weights)
+        if programs.visible:
+            visible = self.add("Expand", self.run(programs.visible), self.add("Shape", scores))
+            if is_future:
+                visible = self.add("Where", is_future, self.read(0.0), visible)
+            is_seen = self.read(self.add("ReduceMax", visible, _integers(last_axis)), _BOOL)
+            weights = self.add("Where", is_seen, weights, self.read(0.0))
         result = self.add("MatMul", weights, v)
         if attention.merged_width is not None:
             result = self.add("Transpose", result, perm=HEADS_FIRST)
@@ -140,6 +143,12 @@ class _Body:
             value = self.add("Gather", value, shared, axis=1)
         return value
 
+    def run(self, program: Program) -> str:
+        result = ANCHOR
+        for index, step in enumerate(program.steps):
+            result = self.names[step_name(index)] = self.step(step)
+        return self.read(result)
+
     def step(self, step: Step) -> str:
         if step.op == "Cast":
             return self.add("Cast", self.read(step.args[0]), to=step.attributes["to"])
@@ -149,13 +158,12 @@ class _Body:
             return self.add("Clip", args[0], min=step.args[1], max=step.args[2])
         return self.add(step.op, *args, **step.attributes)
 
-    def hide_future(self, scores: str, last_axis: int) -> str:
+    def future_keys(self, last_axis: int) -> str:
         """NonZero counts in every opset, which Range and Trilu do not."""
-        shape, one = self.add("Shape", scores), ir.tensor(np.ones(1, np.float32))
+        shape, one = self.add("Shape", self.names[ANCHOR]), ir.tensor(np.ones(1, np.float32))
         rows, columns = (
             self.add("NonZero", self.add("ConstantOfShape", size, value=one))
             for axis in (last_axis - 1, last_axis)
             for size in [self.add("Gather", shape, _integers(axis))]
         )
-        is_future = self.add("Greater", columns, self.add("Transpose", rows))
-        return self.add("Where", is_future, self.read(-np.inf), scores)
+        return self.add("Greater", columns, self.add("Transpose", rows))

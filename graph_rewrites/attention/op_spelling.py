@@ -8,7 +8,7 @@ from contextlib import suppress
 import ml_dtypes
 import onnx_ir as ir
 
-from ..graph.dims import broadcast, dims_of
+from ..graph.dims import dims_of
 from ..graph.values import (
     add_integers,
     attribute_of,
@@ -22,7 +22,7 @@ from ..graph.views import HEADS_FIRST
 from ..report import Refusal, Report
 from ..shapes.inference import insert_inferred
 from .scores import Term, Terms, apply
-from .spelling import Spelling, check_factors, check_not_broadcast, matrix_dims
+from .spelling import Spelling, check_factors, check_rank, matrix_dims
 
 _UNDERSTOOD = {
     *("is_causal", "kv_num_heads", "q_num_heads", "qk_matmul_output_mode"),
@@ -51,22 +51,32 @@ def from_op(node: ir.Node) -> Spelling:
             and mask_dims[-1] < dims[-1]
         ):
             raise Refusal("its mask is shorter than its keys")
-        check_not_broadcast(dims, broadcast(dims, mask_dims))
+        check_rank(dims, mask_dims)
     scale = attribute_of(node, "scale") or int(matrix_dims(q)[-1]) ** -0.5
     cap = attribute_of(node, "softcap", 0.0)
+    is_causal = bool(attribute_of(node, "is_causal"))
 
     def scores(terms: Terms, start: Term) -> Term:
         term = apply("Mul", start, scale)
         if cap > 0:
             term = apply("Mul", apply("Tanh", apply("Div", term, cap)), cap)
-        if mask is None or mask.dtype is None:
+        if is_causal and terms.side == "upper":
+            return apply("Add", term, -math.inf)
+        if mask is None:
             return term
         given = terms.outside(mask)
+        is_boolean = mask.dtype == ir.DataType.BOOL
+        return apply("Add", term, apply("Where", given, 0.0, -math.inf) if is_boolean else given)
+
+    def visible(terms: Terms) -> Term:
+        if mask is None or mask.dtype is None:
+            return 1.0
+        given = terms.outside(mask)
         if mask.dtype == ir.DataType.BOOL:
-            return apply("Where", given, term, -math.inf)
-        # ONNX Runtime takes the lowest finite number to exclude a key, as -inf does.
-        is_excluded = apply("LessOrEqual", given, float(ml_dtypes.finfo(mask.dtype.numpy()).min))
-        return apply("Where", is_excluded, -math.inf, apply("Add", term, given))
+            return given
+        # ONNX Runtime takes the lowest finite number to hide a key, as -inf does.
+        lowest = float(ml_dtypes.finfo(mask.dtype.numpy()).min)
+        return apply("Not", apply("LessOrEqual", given, lowest))
 
     return Spelling(
         [node],
@@ -74,8 +84,8 @@ def from_op(node: ir.Node) -> Spelling:
         result=node.outputs[0],
         dims=dims,
         scores=scores,
-        causal=bool(attribute_of(node, "is_causal")),
-        zero_masked_rows=True,
+        causal=is_causal,
+        visible=visible,
     )
 
 

@@ -1,20 +1,18 @@
-"""The program between attention's first product and its Softmax.
+"""What a model computes between attention's first product and its Softmax, as a tree of terms.
 
-It is first built as a tree of terms, which simplifies itself wherever a mask is known. Building it
-once for each side of the diagonal shows whether the mask is causal.
+The tree simplifies itself wherever a mask is known, as it may be on one side of the diagonal.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 import onnx_ir as ir
 
-from ...ops.program import ANCHOR, MAX_STEPS, Argument, Program, Step, input_name, step_name
+from ...ops.program import ANCHOR
 from ..graph.dims import Dims, broadcast, dims_of, exact_quotient, rank_of
 from ..graph.values import HALVES, given_inputs
 from ..graph.views import identity
@@ -25,13 +23,6 @@ from ..shapes.arrangements import Arrangement
 from ..shapes.origins import origins
 from ..shapes.triangles import Triangles
 
-FIRST_OPERAND = 3
-"""The inputs before it are q, k and v."""
-
-_HIDING = -65504.0
-"""A score this far below another has no weight."""
-_MODERATE = 256.0
-"""The largest constant that is trusted not to lift a score by as much as that."""
 _DEEPEST_MASK = 6
 _FLOAT = int(ir.DataType.FLOAT)
 
@@ -48,8 +39,13 @@ Term: TypeAlias = Applied | Operand | float | str
 Side: TypeAlias = Literal["lower", "upper"] | None
 
 
+def is_ordinary(factor: float) -> bool:
+    """Whether a scale can be inverted, or applied at another step, and stay in fp32's range."""
+    return 2**-32 < abs(factor) < 2**32
+
+
 def apply(op: str, *args: Term, **attributes: float | str) -> Term:
-    """A step, or something simpler that equals it."""
+    """A step, or something simpler that equals it for any scores, NaN and infinities too."""
     if op in ("Add", "And", "Mul", "Or") and isinstance(args[0], float):
         args = args[::-1]
     match op, *args:
@@ -57,18 +53,17 @@ def apply(op: str, *args: Term, **attributes: float | str) -> Term:
             return x
         case ("And", _, 0.0) | ("Or", _, 1.0):
             return args[1]
-        case "Add", _, float(number) if number == -math.inf:
-            return number
         case "Cast", x if attributes["to"] == _FLOAT:
             return x
         case "Cast", float(number) if number == -math.inf and attributes["to"] in HALVES:
             return number
-        case "Div", x, float(divisor) if 2**-64 < abs(divisor) < 2**64:
+        case "Div", x, float(divisor) if is_ordinary(divisor):
             return apply("Mul", x, 1 / divisor)
         case "LessOrEqual", float(left), float(right):
             return float(left <= right)
         case "Mul", Applied("Mul", (x, float(first))), float(second) if x == ANCHOR:
-            return apply("Mul", x, first * second)
+            if all(map(is_ordinary, (first, second, first * second))):
+                return apply("Mul", x, first * second)
         case "Not", float(truth):
             return 1.0 - truth
         case "Where", float(condition), yes, no:
@@ -130,9 +125,11 @@ class Terms:
             term = self._applied(node, lambda source: self.outside(source, depth + 1))
         except Refusal:
             return operand
-        # One choice between two numbers costs less than loading its result.
-        if isinstance(term, Applied) and term.op == "Where":
-            return term if all(isinstance(arg, float) for arg in term.args[1:]) else operand
+        match term:
+            case Applied("Where", (_, float(), float())):
+                return term  # One choice between two numbers costs less than loading its result.
+            case Applied("Add", (_, float(fill))) if fill == -math.inf:
+                return term
         return operand if isinstance(term, Applied) else term
 
     def _applied(self, node: ir.Node, term_of: Callable[[ir.Value], Term]) -> Term:
@@ -192,59 +189,3 @@ def unfolded(dims: Dims, heads: int) -> Dims | None:
     """[B * heads, ...] as [B, heads, ...]."""
     batch = exact_quotient(dims[0], heads)
     return None if batch is None else (batch, heads, *dims[1:])
-
-
-@dataclass(frozen=True)
-class Scores:
-    program: Program
-    operands: list[Operand]
-    causal: bool = False
-
-
-def scores_from(term_on: Callable[[Side], Term]) -> Scores:
-    """The simplest program that gives the same weights. Raises Refusal."""
-    with suppress(Refusal):
-        lower, upper = _written(term_on("lower")), term_on("upper")
-        # A finite mask hides the future only from a row that nothing else can mask as heavily.
-        if upper == -math.inf or (_is_moderate(lower) and _is_hidden(upper, lower)):
-            return replace(lower, causal=True)
-    return _written(term_on(None))
-
-
-def _is_hidden(upper: Term, lower: Scores) -> bool:
-    match upper:
-        case Applied("Cast", (rounded,)):
-            return _is_hidden(rounded, lower)
-        case Applied("Add", (score, float(mask))):
-            return mask <= _HIDING and _written(score) == lower
-    return isinstance(upper, float) and upper <= _HIDING
-
-
-def _is_moderate(scores: Scores) -> bool:
-    """Whether no operand and no number of the program could rival a mask."""
-    steps = scores.program.steps
-    numbers = (arg for step in steps for arg in step.args if isinstance(arg, float))
-    return not scores.operands and all(abs(number) <= _MODERATE for number in numbers)
-
-
-def _written(result: Term) -> Scores:
-    steps: list[Step] = []
-    operands: list[Operand] = []
-    names: dict[Term, str] = {ANCHOR: ANCHOR}
-
-    def name_of(term: Term) -> Argument:
-        if isinstance(term, float):
-            return term
-        if term not in names and isinstance(term, Operand):
-            names[term] = input_name(FIRST_OPERAND + len(operands))
-            operands.append(term)
-        elif term not in names and isinstance(term, Applied):
-            steps.append(Step(term.op, tuple(map(name_of, term.args)), term.attributes))
-            names[term] = step_name(len(steps) - 1)
-        return names[term]
-
-    if name_of(result) != ANCHOR and not any(ANCHOR in step.args for step in steps):
-        raise Refusal("its mask hides every score")
-    if len(steps) > MAX_STEPS:
-        raise Refusal(f"its scores take more than {MAX_STEPS} steps")
-    return Scores(Program(tuple(steps)), operands)

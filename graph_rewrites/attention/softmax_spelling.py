@@ -18,7 +18,7 @@ from ..graph.values import (
 from ..nodes.elementwise import is_step
 from ..nodes.stand_ins import is_stand_in
 from ..report import Refusal
-from .spelling import Spelling, check_not_broadcast, matrix_dims
+from .spelling import Spelling, check_rank, matrix_dims
 
 
 def around_softmax(softmax: ir.Node) -> Spelling:
@@ -35,7 +35,7 @@ def around_softmax(softmax: ir.Node) -> Spelling:
     if constant_of(k) is not None and constant_of(v) is not None:
         raise Refusal("it stands between two layers with constant weights")
     matrix_dims(k)
-    check_not_broadcast(matrix_dims(product), matrix_dims(softmax.inputs[0]))
+    check_rank(matrix_dims(product), matrix_dims(softmax.inputs[0]))
     return Spelling(
         [first, *steps, softmax, second],
         *(q, k, v),

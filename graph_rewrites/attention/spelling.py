@@ -30,8 +30,8 @@ class Spelling:
     k_is_transposed: bool = False
     causal: bool = False
     zero_nan_rows: bool = False
-    zero_masked_rows: bool = False
-    """The Attention op's own rule, which needs a guard only while there is a mask."""
+    visible: Callable[[Terms], Term] = lambda _: 1.0
+    """The Attention op gives zeros for a query that its mask shows no key."""
 
 
 def matrix_dims(value: ir.Value | None) -> Dims:
@@ -48,8 +48,7 @@ def check_factors(q: ir.Value, k: ir.Value, v: ir.Value, head_sizes: list[int | 
         raise Refusal(f"its heads may be wider than {MAX_HEAD_SIZE}")
 
 
-def check_not_broadcast(product: Dims, scores: Dims) -> None:
-    """The kernel lets an operand add to the batch, but not to the queries, keys or axes."""
-    pairs = zip(product[-2:], scores[-2:], strict=True)
-    if len(scores) > len(product) or any(ours == 1 != theirs for ours, theirs in pairs):
+def check_rank(product: Dims, scores: Dims) -> None:
+    """An operand may broadcast the product along any of its axes, but not add one."""
+    if len(scores) > len(product):
         raise Refusal("a mask or bias is larger than its scores")

@@ -190,7 +190,7 @@ def test_a_node_placed_on_the_cpu_names_the_ways_out(monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "format version 2 .* upgrade ort-triton"),
+        ({"version": 3}, "format version 3 .* upgrade ort-triton"),
         ('{"version": 1, "attr', "attribute 'config' is damaged"),
         ("[]", "attribute 'config' is damaged"),
         ({"input_views": {"1": [0, 0]}}, "attribute 'config' is damaged"),

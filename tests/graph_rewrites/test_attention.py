@@ -1,5 +1,7 @@
 """Attention is recognised, and its body gives the original's results."""
 
+import json
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -399,3 +401,9 @@ def test_what_seems_idle_in_the_scores_still_counts(steps, constants):
     inputs = "float[1,3,8] x, float[4,1,1] wide, float[1,1,3,3] deep"
     model = model_of(body, inputs=inputs, outputs="y", **constants)
     assert_equivalent(rewrite_model(model).model, model)
+
+
+@pytest.mark.parametrize("name, version", [("eager", 1), ("causal", 2), ("masked op", 2)])
+def test_a_node_has_the_oldest_version_that_holds_it(name, version):
+    node, _ = attention_in(rewrite_model(layer(SPELLINGS[name])).model)
+    assert json.loads(node.attribute[0].s)["version"] == version

@@ -1,9 +1,12 @@
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
-from support.kernels import Trial, every_float, random, step
+from ort_triton.ops import attention_kernel
+
+from support.kernels import ON_GPU, Trial, every_float, random, step
 
 SCALED = [step("Mul", "anchor", 0.25)]
 ADDITIVE = [*SCALED, step("Add", "step0", "input3")]
@@ -52,6 +55,32 @@ def test_every_block(causal):
     inputs = factors((1, 1, 140, 16), (1, 1, 150, 16), dtype=torch.float16)
     bias = torch.full((140, 150), -torch.inf if causal else 0).triu(1)
     trial(inputs, attend(*inputs, bias), causal=causal).check_every_path()
+
+
+FINITE_FUTURE = {"causal": True, "future": [*SCALED, step("Add", "step0", -1e4)]}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_block_attends_to_a_future_that_outweighs_its_mask(dtype):
+    q, k, v = factors((1, 1, 140, 16), (1, 1, 150, 16), dtype=dtype)
+    q[..., 0], k[..., 0] = 0, 0
+    q[..., 5, 0], k[..., 145, 0] = -256, -256
+    expected = attend(q, k, v, torch.full((140, 150), -1e4).triu(1))
+    assert torch.equal(expected[..., 5, :], v[..., 145, :].double())
+    trial([q, k, v], expected, **FINITE_FUTURE).check_every_path()
+
+
+@pytest.mark.skipif(ON_GPU, reason="only the interpreter's products can be counted")
+@pytest.mark.parametrize("attributes", [{"causal": True}, FINITE_FUTURE], ids=["-inf", "finite"])
+def test_a_future_without_weight_is_skipped(attributes):
+    def products(**attributes):
+        with mock.patch.object(
+            attention_kernel, "float_dot", wraps=attention_kernel.float_dot
+        ) as f:
+            trial(factors((128, 16)), None, **attributes).run()
+        return f.call_count
+
+    assert (products(), products(**attributes)) == (2 * 4 * 4, 2 * (1 + 2 + 3 + 4))
 
 
 @pytest.mark.parametrize("aligned", [True, False])
@@ -120,6 +149,9 @@ def test_tf32():
         ([(4, 8), (4, 8), (5, 8)], {}, "cannot be multiplied"),
         ([(8,)], {}, "cannot be multiplied"),
         ([(1, 3, 4, 8), (1, 2, 4, 8)], {}, "do not broadcast"),
+        ([(4, 8), (1, 8), (5, 8)], {}, "cannot be multiplied"),
+        ([(4, 8)], {"future": SCALED}, "needs 'causal'"),
+        ([(4, 8)], {"causal": True, "future": [step("Abs", "anchor")]}, "monotone"),
         ([(4, 300)], {}, "at most 256"),
         ([(2, 4, 8)], {"merge_heads": True}, "merge_heads"),
         ([(2, 4, 8)], {"columns": [None]}, "columns"),
