@@ -40,6 +40,10 @@ class ZeroSizes:
         """When this grows, another sweep of inference will find simpler dims."""
         return len(self._doubted & self._positive)
 
+    def rule_out(self, *dims: Element) -> None:
+        """Take in that a run fails if one of these dims is 0."""
+        self._positive |= self._zeroing(*dims)
+
     def learn_from(self, node: ir.Node) -> None:
         """Take in what a node, whose shapes are inferred, shows about sizes of 0."""
         source, result = dims_of(input_of(node, 0)), dims_of(node.outputs[0])
