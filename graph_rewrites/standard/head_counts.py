@@ -1,37 +1,55 @@
 """Count the heads that an exporter left as a -1 beside the sizes of another input.
 
-This is the one place that trusts two inputs' dims of one name to be equal. If they were not, the
-Reshape would cut a token's features into another number of heads.
+The count is fixed only if those sizes equal the tensor's own, or else the Reshape would cut a
+token's features into another number of heads. Dims of one name suggest it, and each run checks.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import takewhile
 
 import onnx_ir as ir
 
-from ..graph.dims import Dim, alternatives, dims_of, exact_quotient, static
-from ..graph.values import WEIGHTED, constant_of, given_inputs, input_of, is_op
-from ..report import Report
+from ..graph.dims import Dim, Dims, alternatives, dims_of, exact_quotient, static
+from ..graph.values import WEIGHTED, add_integers, constant_of, given_inputs, input_of, is_op
+from ..report import Report, printable
+from ..shapes.arithmetic import listed_elements
 from ..shapes.declared_shapes import declared_names
+from ..shapes.inference import insert_inferred
+from ..shapes.size_checks import require_equal
+from ..shapes.zero_sizes import ZeroSizes
 from .reshapes import replace_by_reshape
 from .simplify import simplify
 
 
 def count_heads(model: ir.Model, report: Report) -> None:
     """Give each Reshape from [B, S, width] to [B, S, -1, size] before attention a fixed target."""
+    checks, zero_sizes = _Checks(model.graph), ZeroSizes.of(model.graph)
+    lifted = zero_sizes.doubts_lifted
+    targets = _checked_targets(model, checks)
+    if zero_sizes.doubts_lifted > lifted:
+        simplify(model, report)  # The Reshapes that merge these heads can now be made constant.
+        targets = _checked_targets(model, checks)
+    for node, target in targets.items():
+        replace_by_reshape(node, given_inputs(node)[0], target)
+    if targets:
+        report.simplified["Reshape target made constant"] += len(targets)
+        simplify(model, report)
+
+
+def _checked_targets(model: ir.Model, checks: _Checks) -> dict[ir.Node, list[int]]:
     attended, names = _before_attention(model.graph), declared_names(model)
-    count = 0
+    targets = {}
     for node in model.graph:
         source = input_of(node, 0) if node in attended and is_op(node, "Reshape") else None
         if source is None or constant_of(input_of(node, 1)) is not None:
             continue
-        if target := _target(source, node.outputs[0], names):
-            replace_by_reshape(node, source, target)
-            count += 1
-    if count:
-        report.simplified["Reshape target made constant"] += count
-        simplify(model, report)
+        wanted = _asked_for(node)
+        if target := _target(dims_of(source) or (), wanted, names):
+            checks.require_tokens(node, source, wanted[:2])
+            targets[node] = target
+    return targets
 
 
 def _before_attention(graph: ir.Graph) -> set[ir.Node | None]:
@@ -45,8 +63,14 @@ def _before_attention(graph: ir.Graph) -> set[ir.Node | None]:
     return found
 
 
-def _target(source: ir.Value, result: ir.Value, names: Mapping[str, str]) -> list[int] | None:
-    have, wanted = dims_of(source) or (), dims_of(result) or ()
+def _asked_for(reshape: ir.Node) -> Dims:
+    """The result's dims, but with each computed size taken at its word, even if it is 0."""
+    sizes, dims = listed_elements(input_of(reshape, 1)), dims_of(reshape.outputs[0])
+    pairs = zip(sizes or (), dims or (), strict=False)
+    return tuple(size if isinstance(size, str) else dim for size, dim in pairs)
+
+
+def _target(have: Dims, wanted: Dims, names: Mapping[str, str]) -> list[int] | None:
     if len(have) != 3 or len(wanted) != 4 or not (sizes := static((have[-1], wanted[-1]))):
         return None
 
@@ -56,3 +80,41 @@ def _target(source: ir.Value, result: ir.Value, names: Mapping[str, str]) -> lis
     heads = exact_quotient(*sizes)
     stays = all(as_declared(wanted[axis]) <= as_declared(have[axis]) for axis in (0, 1))
     return [0, 0, heads, sizes[1]] if stays and isinstance(heads, int) and heads else None
+
+
+class _Checks:
+    """One for each pair of [B, S] that are not proven equal, however many layers have it."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._graph = graph
+        self._made: set[tuple[Dims, Dims]] = set()
+
+    def require_tokens(self, reshape: ir.Node, source: ir.Value, wanted: Dims) -> None:
+        have = _tokens(source)
+        pair = have, wanted
+        if have == wanted or pair in self._made:
+            return
+        self._made.add(pair)
+        ZeroSizes.of(self._graph).rule_out(*wanted)  # The -1 has no solution in an empty tensor.
+        axes = [axis for axis in (0, 1) if have[axis] != wanted[axis]]
+        stored = self._stored_before(reshape)
+        own = insert_inferred(reshape, "Shape", [stored.get(have, source)])
+        target = given_inputs(reshape)[1]
+        if wanted in stored:
+            target = insert_inferred(reshape, "Shape", [stored[wanted]])
+        indices = add_integers(self._graph, "axes", axes)
+        left, right = (insert_inferred(reshape, "Gather", [v, indices]) for v in (own, target))
+        dims = {member for axis in axes for side in pair for member in alternatives(side[axis])}
+        names = (repr(v.name) for v in self._graph.inputs if dims & set(dims_of(v) or ()))
+        requirement = f"the inputs {', '.join(names)} agree in their batch size and length"
+        require_equal(reshape, left, right, printable(requirement))
+
+    def _stored_before(self, node: ir.Node) -> dict[Dims, ir.Value]:
+        """For each [B, S], the first tensor that starts so and that fusion cannot remove."""
+        earlier = takewhile(lambda other: other is not node, self._graph)
+        layers = (given_inputs(other)[0] for other in earlier if is_op(other, *WEIGHTED))
+        return {_tokens(value): value for value in reversed([*self._graph.inputs, *layers])}
+
+
+def _tokens(value: ir.Value) -> Dims:
+    return (dims_of(value) or ())[:2]
