@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
 from .ep import Mode
 from .graph_rewrites.nodes.new_nodes import ADDED
@@ -21,6 +22,15 @@ def is_rewritten(model: ir.Model) -> bool:
         and not node.overload.startswith(ADDED)
         for node in model.graph
     )
+
+
+def inline_bodies(model: ir.Model) -> bool:
+    """Replace custom nodes by their bodies, and return whether there were any."""
+
+    def is_body(function: ir.Function) -> bool:
+        return function.domain == DOMAIN or (function.domain, function.name) in registered_ops()
+
+    return InlinePass(is_body)(model).modified
 
 
 def check_custom_nodes(model: ir.Model, mode: Mode) -> None:

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 
-from .custom_nodes import check_custom_nodes, is_rewritten
-from .ep import Mode, execution_mode, get_library_path, preload_cuda_libraries
+from .custom_nodes import check_custom_nodes, inline_bodies, is_rewritten
+from .ep import Mode
 from .ep.replay import CudaGraphs, capturing, warn_of
 from .ep.runtime import CPU_PROVIDER, CUDA_PROVIDER
-from .graph_rewrites import Report, load_model
+from .graph_rewrites import ModelError, Report
 from .graph_rewrites.files.loading import ModelSource
-from .graph_rewrites.files.saving import needs_external_data, save_model, to_bytes
-from .graph_rewrites.pipeline import passes, run_passes
-from .graph_rewrites.standard.capture import capture_obstacle
+from .graph_rewrites.pipeline import Pass, passes, run_passes
+from .graph_rewrites.report import printable
+from .preparation import Prepared, as_it_is, check_overrides, load_original, serialized
+from .providers import Placement, Provider, place
+from .session_options import add_library, config_entry, has_library
 
 _ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
-_ORT_VERSION = tuple(map(int, ort.__version__.split(".")[:2]))
-
-Provider = str | tuple[str, Mapping[str, Any]]
 
 
 def _not_with_graphs(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -49,15 +46,16 @@ def _not_with_graphs(method: Callable[..., Any]) -> Callable[..., Any]:
 class InferenceSession(ort.InferenceSession):
     """Takes the arguments of `onnxruntime.InferenceSession`, and those of `rewrite_model`.
 
-    A model that is not yet rewritten is rewritten first. If a GPU is present but the CUDA
-    provider does not load, this raises. With no GPU it warns, and the nodes' bodies run.
+    A model that is not yet rewritten is rewritten first. One that cannot be is served as it is,
+    with a warning that says why. If a GPU is present but the CUDA provider does not load, this
+    raises. With no GPU it warns, and the nodes' bodies run.
 
     With `cuda_graph=True`, `run` replays a CUDA graph for each set of shapes that it has met twice.
     A model that cannot be replayed gets a warning that says why, and runs without.
     """
 
     report: Report | None
-    """What the rewrite did, or None if the model needed none."""
+    """What the rewrite did, or None if the model is served as it was given."""
     cuda_graphs: CudaGraphs | None = None
     """Has the number of `replays`, and as its length the number of graphs."""
 
@@ -80,35 +78,21 @@ class InferenceSession(ort.InferenceSession):
                 f"sess_options must be SessionOptions, not {type(sess_options).__name__}; "
                 "providers come after it, or as providers=[...]"
             )
-        mode, providers, provider_options = _placement(providers, provider_options)
-        self._mode = mode
-
-        model, source, self.report = load_model(path_or_bytes), path_or_bytes, None
-        check_custom_nodes(model, mode)
-        if precision or initializers_as_constants or not is_rewritten(model):
-            self.report = run_passes(model, passes(precision, initializers_as_constants))
-            if needs_external_data(model):
-                self._folder = tempfile.TemporaryDirectory(prefix="ort-triton-")
-                source = Path(self._folder.name, "model.onnx")
-                save_model(model, source)
-            else:
-                source = to_bytes(model)
-        self._obstacle = capture_obstacle(model, _ORT_VERSION)
-        self._unread = {value.name for value in model.graph.inputs if not value.uses()}
+        if not isinstance(path_or_bytes, str | os.PathLike | bytes | onnx.ModelProto):
+            raise TypeError(
+                f"expected a path, bytes or a ModelProto, not {type(path_or_bytes).__name__}"
+            )
+        pipeline = passes(precision, initializers_as_constants)
+        self._original, self._options = path_or_bytes, sess_options or ort.SessionOptions()
+        self._has_callers_options = sess_options is not None
+        self._placement = place(self._options, providers, provider_options)
         self._wants_graphs = cuda_graph
-        del model
-        if isinstance(source, onnx.ModelProto):
-            source = source.SerializeToString()
-
-        options = self._options = sess_options or ort.SessionOptions()
-        if mode is not Mode.BODIES:
-            preload_cuda_libraries()
-            options.register_custom_ops_library(get_library_path())
-        source = source if isinstance(source, bytes) else os.fspath(source)
         # ORT's fallback would retry on the CPU after any error, with only a printed notice.
-        kwargs["enable_fallback"] = 0
-        create = functools.partial(super().__init__, source, options, **kwargs)
-        self._start(create, providers, provider_options)
+        self._keywords = kwargs | {"enable_fallback": 0}
+        if reason := self._serve(pipeline, bool(precision or initializers_as_constants)):
+            message = f"ort-triton serves this model as it is: {printable(reason)}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        self._warn_of_obstacle()
 
     def run(
         self,
@@ -155,61 +139,112 @@ class InferenceSession(ort.InferenceSession):
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         """As in ONNX Runtime, except that a session cannot move to or from the GPU."""
-        mode, providers, provider_options = _placement(providers, provider_options)
-        if mode is not self._mode:
+        placement = place(self._options, providers, provider_options)
+        if placement.mode is not self._placement.mode:
             raise ValueError(
                 "whether a session runs Triton kernels or the nodes' bodies is fixed when it is "
                 "created: create a new one with these providers"
             )
-        self._start(super().set_providers, providers, provider_options)
+        self._open(self._prepared, placement)
+        self._warn_of_obstacle()
 
-    def _start(
-        self,
-        create: Callable[[Sequence[Provider], Sequence[Mapping[str, Any]] | None], None],
-        providers: Sequence[Provider],
-        provider_options: Sequence[Mapping[str, Any]] | None,
-    ) -> None:
-        """Create ORT's session, with the graphs that were asked for if they are safe."""
-        if self._mode is not Mode.CUDA:
-            return create(providers, provider_options)
-        settings = _settings_of(providers, provider_options)
-        cuda, graphs, obstacle = settings[CUDA_PROVIDER], None, self._obstacle
+    def _serve(self, pipeline: list[Pass], even_if_rewritten: bool) -> str | None:
+        """Open the model rewritten or, failing that, as it is. Returns the reason for that."""
+        try:
+            model = self._load()
+        except Exception as failure:
+            self._open_unread(failure)
+            return _reason(failure)
+        check_custom_nodes(model, self._placement.mode)
+        if self._has_callers_options:
+            check_overrides(model, self._original, self._options)
+        if self._placement.too_old or (is_rewritten(model) and not even_if_rewritten):
+            prepared = self._prepare(model)
+            del model  # ORT is about to hold the weights too.
+            self._open(prepared, self._placement)
+            return self._placement.too_old
+
+        try:
+            prepared = self._prepare(model, pipeline)
+            del model
+            self._open(prepared, self._placement)
+            return None
+        except Exception as failure:
+            reason = f"rewriting it failed: {_reason(failure)}"
+        self._open(self._prepare(self._load()), self._placement)
+        return reason
+
+    def _load(self) -> ir.Model:
+        options = self._options if self._has_callers_options else None
+        return load_original(self._original, options, self._placement)
+
+    def _prepare(self, model: ir.Model, pipeline: list[Pass] | None = None) -> Prepared:
+        """This uses `model` up."""
+        report = run_passes(model, pipeline) if pipeline else None
+        # A library cannot be taken out of the options again, and it would claim the nodes.
+        is_in_the_way = self._placement.mode is Mode.BODIES and has_library(self._options)
+        if (is_in_the_way and inline_bodies(model)) or report:
+            return serialized(model, report)
+        return as_it_is(self._original, model)
+
+    def _open_unread(self, failure: Exception) -> None:
+        """ORT may open what we could not read. If not, our account of why is the plainer one."""
+        try:
+            self._open(as_it_is(self._original, None), self._placement)
+        except Exception as refusal:
+            if not isinstance(failure, ModelError):
+                raise
+            message = f"{failure}. ONNX Runtime cannot open it either: {_reason(refusal)}"
+            raise ModelError(printable(message)) from None
+
+    def _open(self, prepared: Prepared, placement: Placement) -> None:
+        """Create ORT's session in place of any earlier one, with graphs if they are safe."""
+        options = prepared.suitable(self._options)
+        if placement.mode is not Mode.BODIES:
+            add_library(options)
+        settings, graphs, obstacle = dict(placement.settings), None, prepared.capture_obstacle
+        cuda = {} if placement.gpu is None else settings[CUDA_PROVIDER]
         ort_captures = str(cuda.get("enable_cuda_graph")).lower() in ("1", "true")
         if ort_captures and self._wants_graphs:
             raise ValueError("pass either cuda_graph=True or enable_cuda_graph, not both")
         if ort_captures and obstacle:
             raise _unsafe_capture(obstacle)
-        if self._wants_graphs and not (obstacle := obstacle or self._obstacle_in(settings)):
-            graphs = CudaGraphs(int(cuda.get("device_id", 0)))
-            cuda["user_compute_stream"] = str(graphs.stream.handle.value)
-            providers, provider_options = list(settings.items()), None
+        if self._wants_graphs and placement.gpu is not None:
+            obstacle = obstacle or _obstacle_to_graphs(prepared, placement, options)
+            if not obstacle:
+                graphs = CudaGraphs(placement.gpu)
+                stream = str(graphs.stream.handle.value)
+                settings[CUDA_PROVIDER] = cuda | {"user_compute_stream": stream}
 
+        providers = None if placement.is_in_options else list(settings.items())
         with capturing:
-            create(providers, provider_options)
-        self.cuda_graphs = graphs
-        self._check_cuda_loaded()
-        if (ort_captures or graphs is not None) and (obstacle := self._input_on_the_host()):
+            super().__init__(prepared.source, options, providers, None, **self._keywords)
+        self._prepared, self._placement = prepared, placement
+        self.report, self.cuda_graphs = prepared.report, graphs
+        self._name_the_original()
+        if placement.gpu is not None:
+            self._check_cuda_loaded()
+        is_captured = graphs is not None or (ort_captures and prepared.is_known)
+        if is_captured and (obstacle := self._input_on_the_host()):
             if graphs is None:
                 raise _unsafe_capture(obstacle)
             graphs.obstacle = obstacle
-        if self._wants_graphs and obstacle:
-            warn_of(obstacle, stacklevel=3)
+        self._obstacle = obstacle
 
-    def _obstacle_in(self, settings: Mapping[str, Any]) -> str | None:
-        """Replays need the session's stream and its arena to themselves."""
-        for provider in sorted(settings.keys() - {CUDA_PROVIDER, CPU_PROVIDER}):
-            return f"the session also uses {provider}"
-        for name in ("user_compute_stream", "gpu_external_alloc"):
-            if str(settings[CUDA_PROVIDER].get(name, 0)) != "0":
-                return f"the provider option {name} is set"
-        with contextlib.suppress(RuntimeError):  # The entry is not set.
-            if self._options.get_session_config_entry("session.use_env_allocators") == "1":
-                return "the session shares its allocators with others"
-        return None
+    def _name_the_original(self) -> None:
+        """Libraries such as Optimum read these, to find the files that lie beside the model."""
+        if isinstance(self._original, bytes):
+            self._model_path, self._model_bytes = None, self._original
+        elif not isinstance(self._original, onnx.ModelProto):
+            self._model_path, self._model_bytes = os.fspath(self._original), None
+
+    def _warn_of_obstacle(self) -> None:
+        if self._wants_graphs and self._placement.gpu is not None and self._obstacle:
+            warn_of(self._obstacle, stacklevel=3)
 
     def _input_on_the_host(self) -> str | None:
         for each, memory in zip(self.get_inputs(), self.get_input_memory_infos(), strict=True):
-            if memory.name != "Cuda" and each.name not in self._unread:
+            if memory.name != "Cuda" and each.name not in self._prepared.unread_inputs:
                 return f"the input {each.name!r} is read on the host"
         return None
 
@@ -221,36 +256,22 @@ class InferenceSession(ort.InferenceSession):
             )
 
 
-def _placement(
-    providers: Sequence[Provider] | None, options: Sequence[Mapping[str, Any]] | None
-) -> tuple[Mode, Sequence[Provider], Sequence[Mapping[str, Any]] | None]:
-    """What will run the custom nodes, and the providers and options to give ORT for that."""
-    providers = providers or [CUDA_PROVIDER]
-    names = [p[0] if isinstance(p, tuple) and p else p for p in providers]
-    if isinstance(providers, str) or not all(isinstance(name, str) for name in names):
-        raise TypeError(
-            f"providers must be a list of names or (name, options) tuples, not {providers!r}"
-        )
-    mode = execution_mode()
-    if mode is Mode.CUDA and CUDA_PROVIDER not in names:
-        return Mode.BODIES, providers, options  # The caller asked for the CPU.
-    if mode is not Mode.CUDA and CUDA_PROVIDER in names:
-        _say_once(f"ort-triton is not using a GPU. It runs {mode.value}.")
-        return mode, [CPU_PROVIDER], None
-    return mode, providers, options
-
-
-def _settings_of(
-    providers: Sequence[Provider], options: Sequence[Mapping[str, Any]] | None
-) -> dict[str, dict[str, Any]]:
-    """Each provider's options, in whichever of ORT's two ways they were given."""
-    if options and len(options) != len(providers):
-        raise ValueError("providers and provider_options must have the same length")
-    settings: dict[str, dict[str, Any]] = {}
-    for provider, listed in zip(providers, options or [{}] * len(providers), strict=True):
-        name, own = provider if isinstance(provider, tuple) else (provider, {})
-        settings.setdefault(name, {**own, **listed})
-    return settings
+def _obstacle_to_graphs(
+    prepared: Prepared, placement: Placement, options: ort.SessionOptions
+) -> str | None:
+    """Replays need the session's stream and its arena to themselves."""
+    if not prepared.is_known:
+        return "its nodes could not be read"
+    if placement.is_in_options:
+        return "its providers are set in the options, where they cannot be given a stream"
+    for provider in sorted(placement.settings.keys() - {CUDA_PROVIDER, CPU_PROVIDER}):
+        return f"the session also uses {provider}"
+    for name in ("user_compute_stream", "gpu_external_alloc"):
+        if str(placement.settings[CUDA_PROVIDER].get(name, 0)) != "0":
+            return f"the provider option {name} is set"
+    if config_entry(options, "session.use_env_allocators") == "1":
+        return "the session shares its allocators with others"
+    return None
 
 
 def _unsafe_capture(obstacle: str) -> ValueError:
@@ -260,6 +281,6 @@ def _unsafe_capture(obstacle: str) -> ValueError:
     )
 
 
-@functools.cache
-def _say_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=4)
+def _reason(failure: Exception) -> str:
+    text = " ".join(str(failure).split())
+    return text if isinstance(failure, ModelError) else f"{type(failure).__name__}: {text}"

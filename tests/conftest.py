@@ -15,6 +15,8 @@ if not HAS_GPU:
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "fake_cuda(*capabilities): see support/fake_cuda.py")
+    # A session that falls back gives right answers, and would hide a failure of the rewriter.
+    config.addinivalue_line("filterwarnings", "error:ort-triton serves this model as it is")
 
 
 def pytest_pyfunc_call(pyfuncitem):

@@ -103,13 +103,13 @@ const Registration& current_registration() {
 }
 
 // ORT rejects a domain that is added twice, so the options are marked with what they were given.
-// Returns false if they have this registration already.
+// An empty mark is none. Returns false if they have this registration already.
 bool claim(ort::SessionOptions* options, const Registration& registration) {
   constexpr char kKey[] = "ort_triton.registration";
   const std::string mark = std::to_string(reinterpret_cast<uintptr_t>(&registration));
   char existing[32];
   size_t size = sizeof existing;
-  if (!ort::succeeded(ort::GetSessionConfigEntry(options, kKey, existing, &size))) {
+  if (!ort::succeeded(ort::GetSessionConfigEntry(options, kKey, existing, &size)) || !*existing) {
     ort::check(ort::AddSessionConfigEntry(options, kKey, mark.c_str()));
     return true;
   }

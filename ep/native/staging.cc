@@ -87,8 +87,8 @@ void Staging::run(const Plan& plan, size_t input_count) {
   }
   for (const std::vector<int64_t>& shape : plan.output_shapes()) {
     ort::Value* output = nullptr;
-    ort::check(
-        ort::KernelContext_GetOutput(context_, targets.size(), shape.data(), shape.size(), &output));
+    const size_t index = targets.size();
+    ort::check(ort::KernelContext_GetOutput(context_, index, shape.data(), shape.size(), &output));
     targets.emplace_back(output);
   }
 

@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from ort_triton import InferenceSession, ep, session
+from ort_triton import InferenceSession, ep
 from ort_triton.cli import main
 from ort_triton.ep import cache, choices, targets
 
@@ -62,14 +62,14 @@ BAD_FILES = {
 
 @pytest.mark.parametrize("command", ["rewrite", "tune", "compile -o bundle --gpu h100"])
 @pytest.mark.parametrize("cause", BAD_FILES)
-def test_a_bad_model_is_one_line(command, cause, tmp_path, capsys, monkeypatch):
-    for module in (ep, session, targets):
+def test_a_bad_model_is_one_line(command, cause, tmp_path, capfd, monkeypatch):
+    for module in (ep, targets):
         monkeypatch.setattr(module, "execution_mode", lambda: ep.Mode.CUDA)
     monkeypatch.chdir(tmp_path)
     path = tmp_path / "bad modèl.onnx"
     if BAD_FILES[cause] is not None:
         path.write_bytes(BAD_FILES[cause])
-    assert cause in error_line(capsys, *command.split(), path).partition(f"{path}: ")[2]
+    assert cause in error_line(capfd, *command.split(), path).partition(f"{path}: ")[2]
     assert list(tmp_path.iterdir()) == [path] * path.exists()
 
 

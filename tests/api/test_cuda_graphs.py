@@ -11,8 +11,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from ort_triton import InferenceSession, ep, rewrite_model
-from ort_triton import session as session_module
+from ort_triton import InferenceSession, ep, preparation, rewrite_model
 from ort_triton.ep import replay, streams
 
 from support import fake_gpu
@@ -200,7 +199,7 @@ def obstructed(body):
 
 @pytest.mark.parametrize("op_type", OBSTACLES)
 def test_a_node_that_cannot_be_replayed_is_named(op_type, monkeypatch):
-    monkeypatch.setattr(session_module, "_ORT_VERSION", (1, 30))
+    monkeypatch.setattr(preparation, "_ORT_VERSION", (1, 30))
     body, reason = OBSTACLES[op_type]
     model, message = obstructed(body), f"the {op_type} node .*{reason}"
     assert re.search(f"CUDA graph: {message}", str(rewrite_model(model).report))

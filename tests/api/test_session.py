@@ -8,7 +8,7 @@ import pytest
 
 import ort_triton
 from ort_triton import InferenceSession, ep, rewrite_model
-from ort_triton import session as session_module
+from ort_triton import providers as providers_module
 from ort_triton.ep import runtime
 from ort_triton.graph_rewrites.files import saving
 
@@ -56,7 +56,7 @@ def test_a_model_too_large_for_one_file(monkeypatch):
     monkeypatch.setattr(saving, "MAX_INLINE_BYTES", 0)
     model = parse_model("(float[N,32] x) => (y) { y = MatMul(x, w) }", w=(32, 32))
     session = InferenceSession(model, providers=providers())
-    folder = Path(session._folder.name)
+    folder = Path(session._prepared.folder.name)
     assert len(list(folder.glob("*.data"))) == 1
     assert_runs_like(session, model, random_feed(model))
     del session
@@ -93,7 +93,7 @@ assert ort_triton.ep.launch_count() == 0"""
 
 
 def test_asking_for_the_cpu_beside_a_gpu_runs_the_bodies(monkeypatch):
-    monkeypatch.setattr(session_module, "execution_mode", lambda: ep.Mode.CUDA)
+    monkeypatch.setattr(providers_module, "execution_mode", lambda: ep.Mode.CUDA)
     model, before = small_gemm(), ep.launch_count()
     feed = random_feed(model)
     session = InferenceSession(model, providers=["CPUExecutionProvider"])
@@ -122,8 +122,8 @@ def test_set_providers_keeps_the_kernels():
     assert_runs_like(session, model, random_feed(model))
 
 
-def test_set_providers_refuses_to_move_a_session_and_leaves_it_usable(monkeypatch):
-    monkeypatch.setattr(session_module, "execution_mode", lambda: ep.Mode.CUDA)
+@pytest.mark.fake_cuda
+def test_set_providers_refuses_to_move_a_session_and_leaves_it_usable():
     model = small_gemm()
     feed, session = random_feed(model), InferenceSession(model, providers=["CPUExecutionProvider"])
     with pytest.raises(ValueError, match="create a new one"):
@@ -163,7 +163,7 @@ def test_a_faulty_custom_node_is_explained(node, message):
 
 
 def test_a_node_without_a_body_cannot_run_without_kernels(monkeypatch):
-    monkeypatch.setattr(session_module, "execution_mode", lambda: ep.Mode.BODIES)
+    monkeypatch.setattr(providers_module, "execution_mode", lambda: ep.Mode.BODIES)
     model = hand_written("y = ort_triton.SmoothL1Loss(x, t)")
     with pytest.raises(ValueError, match="needs a GPU or TRITON_INTERPRET=1"):
         InferenceSession(model, providers=["CPUExecutionProvider"])

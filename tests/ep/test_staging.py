@@ -93,8 +93,8 @@ def test_a_node_without_a_body():
 def test_a_session_without_a_gpu_does_not_borrow_one():
     model = after("ml")
     source = rewrite_model(model).model.SerializeToString()
-    with pytest.raises(Exception, match="on the CPU, .* the session has no GPU"):
+    with pytest.raises(Exception, match=r"on the CPU, .* the session has no GPU"):
         ort.InferenceSession(source, library_options(), [CPU])
     ort.InferenceSession(source, library_options(), [CUDA])
-    with pytest.raises(Exception, match="on the CPU, .* the session has no GPU"):
+    with pytest.raises(Exception, match=r"on the CPU, .* the session has no GPU"):
         ort.InferenceSession(source, library_options(), [CPU]).run(None, random_feed(model))

@@ -188,7 +188,9 @@ void __cudaRegisterFunction(void**, const void* stub, char*, const char* name) {
 }
 int __cudaGetKernel(const void** kernel, const void* stub) { return give(kernel, stub); }
 int __cudaLaunchKernel(const void* stub) {
-  if (const auto tell = on_launch.load()) tell(state.ort_kernels.at(stub), current - 1, 0, nullptr, 0);
+  if (const auto tell = on_launch.load()) {
+    tell(state.ort_kernels.at(stub), current - 1, 0, nullptr, 0);
+  }
   return 0;
 }
 }

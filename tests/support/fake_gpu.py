@@ -8,7 +8,7 @@ import itertools
 
 import onnxruntime as ort
 
-from ort_triton import session as session_module
+from ort_triton import InferenceSession, providers
 from ort_triton.ep import Mode, devices, replay
 
 HOST, DEVICE = 1, 2
@@ -107,7 +107,7 @@ def install(monkeypatch):
     """Sessions take the CPU provider for the CUDA one, and run standard nodes on it."""
     driver, create = FakeDriver(), ort.InferenceSession.__init__
 
-    def create_on_cpu(session, source, options, providers, provider_options, **keywords):
+    def create_on_cpu(session, source, *arguments, **keywords):
         create(session, source, ort.SessionOptions(), ["CPUExecutionProvider"], **keywords)
         session._providers = ["CUDAExecutionProvider"]
         session._input_meminfos = [
@@ -122,12 +122,12 @@ def install(monkeypatch):
         driver.recording.append(lambda: native.run_with_iobinding(binding._iobinding, options))
 
     def either(session, *arguments, **keywords):
-        ours = isinstance(session, session_module.InferenceSession)
+        ours = isinstance(session, InferenceSession)
         (create_on_cpu if ours else create)(session, *arguments, **keywords)
 
     monkeypatch.setattr(ort.InferenceSession, "__init__", either)
     monkeypatch.setattr(ort.InferenceSession, "run_with_iobinding", record)
     monkeypatch.setattr(devices, "_loaded_driver", lambda: driver)
     monkeypatch.setattr(replay, "_DEVICE_TYPE", "cpu")
-    monkeypatch.setattr(session_module, "execution_mode", lambda: Mode.CUDA)
+    monkeypatch.setattr(providers, "execution_mode", lambda: Mode.CUDA)
     return driver
