@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from onnx.helper import np_dtype_to_tensor_dtype
@@ -14,7 +15,9 @@ from . import compiler, executable, wire
 from .bridge import listing
 from .choices import best_plan
 from .devices import Mode
+from .fitting import fitted
 from .nodes import attribute_names
+from .variants import Variant
 
 FILE_NAME = "plans.bin"
 VERSION = 1
@@ -57,22 +60,20 @@ def encode(calls: Calls, gpu: Device, shapes: str) -> Encoded:
         for kind, of_kind in calls.items()
         for types, (name, call) in of_kind.items()
     }
-    variants = {
-        variant.key: variant
-        for _, pair in plans.values()
-        for plan in pair
-        for variant in executable.variants_of(plan)
-    }
-    compiler.compile_ahead(variants.values())
+    preferred = (plan for _, pair in plans.values() for _, plan in pair)
+    compiler.compile_ahead(v for plan in preferred for v in executable.variants_of(plan))
 
+    kernels: set[str] = set()
     pieces: dict[bytes, int] = {}
     entries: dict[Kind, list[wire.Item]] = {kind: [] for kind in calls}
     for (kind, types), (name, pair) in plans.items():
         inputs: list[wire.Item] = [(element, [*shape]) for element, shape in types]
+        numbered: list[wire.Item] = []
         try:
-            numbered: list[wire.Item] = [
-                [pieces.setdefault(piece, len(pieces)) for piece in _pieces(plan)] for plan in pair
-            ]
+            for plan in itertools.starmap(fitted, pair):
+                variants = executable.variants_of(plan)
+                kernels.update(variant.key for variant in variants)
+                numbered.append([pieces.setdefault(p, len(pieces)) for p in _cut(plan, variants)])
         except RuntimeError as error:
             raise RuntimeError(f"{name}: {error}") from None
         entries[kind].append((inputs, *numbered))
@@ -85,16 +86,16 @@ def encode(calls: Calls, gpu: Device, shapes: str) -> Encoded:
     target = gpu.name, gpu.capability, gpu.shared_memory
     payload = wire.encode((listing(Mode.CUDA, attribute_names), shapes, target, [*pieces], nodes))
     header = _MAGIC + wire.encode((VERSION, len(payload), zlib.crc32(payload)))
-    return Encoded(header + payload, len(plans), len(variants))
+    return Encoded(header + payload, len(plans), len(kernels))
 
 
-def _plan(call: Call, tf32: bool) -> Plan:
-    return best_plan(replace(call, device=replace(call.device, tf32=tf32)))
+def _plan(call: Call, tf32: bool) -> tuple[Call, Plan]:
+    call = replace(call, device=replace(call.device, tf32=tf32))
+    return call, best_plan(call)
 
 
-def _pieces(plan: Plan) -> Iterator[bytes]:
+def _cut(plan: Plan, variants: Sequence[Variant]) -> Iterator[bytes]:
     """The plan's message, cut around its cubins so that each of them is stored only once."""
-    variants = executable.variants_of(plan)
     rest, _ = executable.encode(plan, variants)
     for variant in variants:
         before, cubin, rest = rest.partition(compiler.compiled(variant).cubin)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-import triton
+import contextlib
+import functools
+from pathlib import Path
 
-from ..ops.plan import Plan
+from .. import ops
+from ..ops.plan import Plan, leaves
 from ..ops.registry import Call
 from ..ops.sizes import Dynamic, next_power_of_2
 from ..ops.tensor import Tensor
 from . import cache
+from .variants import toolchain
 
 _SECTION = "tuning"
 
@@ -32,10 +36,27 @@ def key_of(call: Call, default: Plan) -> str:
         shape = [next_power_of_2(n) if isinstance(n, Dynamic) else n for n in tensor.shape]
         return tensor.dtype.name, shape, tensor.memory_order, tensor.aligned
 
-    # A winner was checked with one version of its kernels, and is only trusted with that one.
-    sources = sorted({getattr(launch.kernel, "cache_key", "") for launch in default.launches})
+    # A winner was timed and checked against one version of each candidate, and holds only for that.
+    sources = _built_in_sources() if call.op.is_built_in else _users_kernels(call, default)
     tensors = [describe(tensor) for tensor in (*call.inputs, *default.outputs)]
     op = (call.op.domain, call.op.name, call.config)
     multiplies_fp32 = default.flops > 0 and any(t.dtype.name == "float32" for t in call.inputs)
     device = call.device.name, call.device.tf32 and multiplies_fp32
-    return cache.key_of(op, tensors, device, sources, triton.__version__)
+    code = sources, toolchain(call.device.capability)
+    return cache.key_of(op, call.last_resort, tensors, device, code)
+
+
+@functools.cache
+def _built_in_sources() -> str:
+    """All of them, since planning every candidate to find its kernels would slow each new shape."""
+    return cache.key_of(*map(Path.read_bytes, sorted(Path(ops.__file__).parent.rglob("*.py"))))
+
+
+def _users_kernels(call: Call, default: Plan) -> list[str]:
+    """The keys of the candidates' kernels, and of the functions that are passed to those."""
+    launches = []
+    for candidate in reversed(default.candidates):
+        with contextlib.suppress(Exception):  # It is reported if that candidate is ever chosen.
+            launches += call.plan(repr(candidate)).launches
+    used = leaves(tuple((launch.kernel, *launch.arguments.values()) for launch in launches))
+    return sorted({getattr(each, "cache_key", "") for each in used})

@@ -19,6 +19,7 @@ from ..ops.tensor import Buffer, Role, Tensor
 from .choices import best_plan
 from .devices import INTERPRETER, Mode, device_at, execution_mode
 from .direct import LoadedPlan, torch_dtype
+from .fitting import fitted
 
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], bool]
 """A tensor's type, shape, strides and alignment."""
@@ -98,7 +99,7 @@ def _load(
         # As in torch, a channels-last input gives a channels-last output.
         outputs_last = [Output(given=_channels_last(t)) for t in request.plan().outputs]
         request = replace(request, outputs=outputs_last)
-    return LoadedPlan(best_plan(request))
+    return LoadedPlan(fitted(request, best_plan(request)))
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

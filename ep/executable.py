@@ -7,28 +7,44 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..ops.plan import Launch, Plan
+from ..ops.plan import Device, Launch, Plan
 from ..ops.sizes import round_up
 from ..ops.tensor import Role, Tensor, TensorMap
 from . import wire
 from .binding import Constant, Parameter, Path, bind
 from .compiler import compiled
-from .variants import CompileError, Variant
+from .variants import Binary, CompileError, Variant
 
 _LITERAL = 3
 _NULL = (_LITERAL, 0, 0)
 _FLOAT_FORMATS = {"fp32": "<f4x", "fp64": "<d"}
 # Triton numbers a tensor map's element types as the device does, and the driver differs in three.
 _DRIVER_TYPES, _TF32 = {8: 10, 9: 8, 10: 9}, 11
+_TENSOR_MEMORY_COLUMNS = 512
 
 Argument = tuple[int, int, int]
 """Its source, its index there, and an offset or literal."""
+
+
+class TooLargeError(CompileError):
+    """A kernel needs more memory than a multiprocessor has."""
 
 
 def variants_of(plan: Plan) -> list[Variant]:
     """The interpreter runs kernels from their source, so its plans have none."""
     capability = plan.device.capability
     return [Variant.of(launch, capability) for launch in plan.launches if capability]
+
+
+def shortage(binary: Binary, device: Device) -> str | None:
+    """What the kernel needs more of than the GPU has, if anything."""
+    for unit, needed, present in (
+        ("bytes of shared memory", binary.shared_bytes, device.shared_memory),
+        ("columns of tensor memory", binary.tensor_memory_columns, _TENSOR_MEMORY_COLUMNS),
+    ):
+        if needed > present:
+            return f"kernel {binary.name} needs {needed} {unit} and {device.name} has {present}"
+    return None
 
 
 def encode(plan: Plan, variants: Sequence[Variant] = ()) -> tuple[bytes, int]:
@@ -40,12 +56,8 @@ def encode(plan: Plan, variants: Sequence[Variant] = ()) -> tuple[bytes, int]:
     launches: list[wire.Item] = []
     for launch, variant in zip(plan.launches, variants or variants_of(plan), strict=False):
         binary = compiled(variant)
-        if binary.shared_bytes > plan.device.shared_memory:
-            raise CompileError(
-                f"kernel {binary.name} needs {binary.shared_bytes} bytes of shared memory and "
-                f"{plan.device.name} has {plan.device.shared_memory}: use smaller blocks or "
-                "fewer stages"
-            )
+        if problem := shortage(binary, plan.device):
+            raise TooLargeError(f"{problem}: use smaller blocks or fewer stages")
         # Triton appends two pointers: scratch for its own use, and for its profiler.
         own_scratch = _NULL
         if binary.global_bytes:

@@ -7,6 +7,8 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from . import compiler, executable
 from .choices import best_plan
+from .executable import TooLargeError
+from .fitting import fitted
 from .lookahead import predicted_plans
 from .nodes import Node
 
@@ -28,7 +30,10 @@ def encoded_plan(node: Node, signature: Sequence[int], session: Iterable[Node]) 
     if not all(map(compiler.cached, variants)):
         plans = [plan, *predicted_plans(node, call, session)]
         compiler.compile_ahead(v for each in plans for v in executable.variants_of(each))
-    message, _ = executable.encode(plan, variants)
+    try:
+        message, _ = executable.encode(plan, variants)
+    except TooLargeError:
+        message, _ = executable.encode(fitted(call, plan))
     with _sharing:
         _shared[key] = message
         if len(_shared) > MAX_SHARED:

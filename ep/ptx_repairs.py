@@ -1,39 +1,56 @@
-"""Keeps PTX clear of two things that the assembler inside Triton, ptxas 12.8 or 12.9, gets wrong.
+"""Keeps PTX clear of two things that Triton and its assembler get wrong.
 
-Both give wrong answers silently, in users' kernels as in ours. ptxas 13.3 gets the first right,
-and is reported to mend the second.
+Both give wrong answers silently, in users' kernels as in ours. So each repair is checked, and what
+it does not understand is spelled in a slower way that is always right, or else refused.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
-REVISION = 3
+from .ptx import Instruction, instructions_of, while_running
+
+REVISION = 4
 """Part of a kernel's key. Raise it with each new repair, to reach kernels that are cached."""
 
-_PAIRED = re.compile(r"^\s*(add|min|max)\.([su]16)x2\s+(%\w+), (%\w+), (\S+);", re.MULTILINE)
-_UNPAIRED = r"""
-    {
-    .reg .b16 half<4>;
-    .reg .b32 pair;
-    mov.b32 pair, \5;
-    mov.b32 {half0, half1}, \4;
-    mov.b32 {half2, half3}, pair;
-    \1.\2 half0, half0, half2;
-    \1.\2 half1, half1, half3;
-    mov.b32 \3, {half0, half1};
-    }"""
+_RIGHT_ON_PAIRS = (13, 3)
+_PAIRED_TYPE = re.compile(r"\.[su]16x2\b")
+_PAIRED = re.compile(
+    r"""(?P<comment>//[^\n]*)
+    | (?P<guard>@!?[\w$%]+\s+)? \b(?P<operation>add|min|max) (?P<relu>\.relu)? \.(?P<type>[su]16)x2
+      \s+ (?P<result>[\w$%]+) \s*, (?P<left>[^,;]+) , (?P<right>[^,;]+) ;""",
+    re.VERBOSE,
+)
+_UNPAIRED = """{{
+    .reg .b16 $half<4>;
+    .reg .b32 $pair<2>;
+    mov.b32 $pair1, {right};
+    mov.b32 $pair0, {left};
+    mov.b32 {{$half0, $half1}}, $pair0;
+    mov.b32 {{$half2, $half3}}, $pair1;
+    {operation}.{type} $half0, $half0, $half2;
+    {operation}.{type} $half1, $half1, $half3;
+    {clamp}
+    {guard}mov.b32 {result}, {{$half0, $half1}};
+    }}"""
+_CLAMP = "max.s16 $half0, $half0, 0; max.s16 $half1, $half1, 0;"
 
-_PARTIAL_WAIT = re.compile(r"wgmma\.wait_group\S* [1-9]")
+_PARTIAL_WAIT = re.compile(r"\s*wgmma\.wait_group\S* [1-9]\d*;\s*")
 _FULL_WAIT = "wgmma.wait_group.sync.aligned 0;"
-_FACTOR_IN_REGISTERS = re.compile(r"\}, ?\{")
+_COMMIT = re.compile(r"wgmma\.commit_group[^;]*;")
+_FACTOR_IN_REGISTERS = re.compile(r"wgmma\.mma[^;]*\}\s*,\s*\{")
 _BARRIER = re.compile(r"\b(bar|barrier|mbarrier)\.")
 _END_OF_BLOCK = re.compile(r"\$L__BB\w+[:;]|\b(ret|exit);")
 
 
-def repaired(ptx: str) -> str:
-    """The same program, spelled so that it is assembled correctly."""
-    return _finish_products_from_registers(_unpair(ptx))
+class UnrepairableError(ValueError):
+    pass
+
+
+def repaired(ptx: str, ptxas: tuple[int, ...] = (12, 8)) -> str:
+    """The same program, spelled so that this version of ptxas assembles it correctly."""
+    return _protect_factors(ptx if ptxas >= _RIGHT_ON_PAIRS else _unpair(ptx))
 
 
 def _unpair(ptx: str) -> str:
@@ -42,19 +59,44 @@ def _unpair(ptx: str) -> str:
     LLVM narrows small index arithmetic and packs it in pairs. When half of a pair is undefined,
     ptxas drops the constant from the other half: `add.s16x2 d, a, 63` adds 0.
     """
-    return _PAIRED.sub(_UNPAIRED, ptx)
+    if not _PAIRED_TYPE.search(ptx):
+        return ptx
+
+    def in_halves(found: re.Match[str]) -> str:
+        parts = found.groupdict("")
+        return parts["comment"] or _UNPAIRED.format(**parts, clamp=parts["relu"] and _CLAMP)
+
+    ptx = _PAIRED.sub(in_halves, ptx)
+    for instruction in instructions_of(ptx):
+        if _PAIRED_TYPE.search(instruction.opcode):
+            raise UnrepairableError(
+                f"this ptxas may get {instruction.opcode} wrong: use 32-bit integers, or name "
+                "ptxas 13.3 or later in TRITON_PTXAS_PATH (TRITON_PTXAS_BLACKWELL_PATH from sm_100)"
+            )
+    return ptx
 
 
-def _finish_products_from_registers(ptx: str) -> str:
+def _protect_factors(ptx: str) -> str:
     """Let no product whose first factor is in registers outlast its step of a loop.
 
-    Hopper's products are asynchronous. Triton leaves them running into the next step, and waits
-    for each only just before it runs again. ptxas writes the new factor sooner than that, which
-    spoils a few results in some runs. One full wait between two steps does the work of Triton's.
+    Hopper's products are asynchronous. Triton leaves them running into the next step, which writes
+    the new factor too soon and so spoils a few results in some runs. Triton 3.6 does that under
+    any assembler. Waiting for every product at once is always right, but forgoes all overlap.
+    """
+    if not _FACTOR_IN_REGISTERS.search(ptx):
+        return ptx
+    moved = _with_one_wait_for_each_step(ptx)
+    program = list(instructions_of(moved))
+    if _factors_outlast_their_products(program) and (moved == ptx or _waits_suffice(program)):
+        return moved
+    return _COMMIT.sub(rf"\g<0> {_FULL_WAIT}", ptx)
+
+
+def _with_one_wait_for_each_step(ptx: str) -> str:
+    """Replace the partial waits after products from registers by a full one between two steps.
+
     A step ends with its basic block or, if the loop is unrolled, at a product after a barrier.
     """
-    if not _PARTIAL_WAIT.search(ptx):
-        return ptx
     lines = []
     from_registers = wait_is_due = past_barrier = False
     for line in ptx.split("\n"):
@@ -64,10 +106,53 @@ def _finish_products_from_registers(ptx: str) -> str:
             wait_is_due = False
         if "wgmma.mma" in line:
             from_registers = bool(_FACTOR_IN_REGISTERS.search(line))
-        if from_registers and _PARTIAL_WAIT.search(line):
+        if from_registers and _PARTIAL_WAIT.fullmatch(line):
             wait_is_due, past_barrier = True, False
             continue
         wait_is_due &= _FULL_WAIT not in line
         past_barrier |= bool(_BARRIER.search(line))
         lines.append(line)
     return "\n".join(lines)
+
+
+def _factors_outlast_their_products(program: Sequence[Instruction]) -> bool:
+    """Whether on every path a full wait, and no other, comes before a factor is written again."""
+    for at, product in enumerate(program):
+        if product.multiplies_registers:
+            factor = product.registers(1, 2)
+            for other in while_running(program, at):
+                if other.is_wait or other.leaves_sight or factor & other.registers(0, 1):
+                    return False
+    return True
+
+
+def _waits_suffice(program: Sequence[Instruction]) -> bool:
+    """Whether nothing relied on a partial wait, so that the full ones are enough.
+
+    Between a product and the next full wait there must be no jump, so that reading in
+    order sees every path, and no use of the accumulator except by further products. Triton refills
+    a buffer in shared memory a step after it was read, and behind a barrier. So the products that
+    run together must be those of one step: with no barrier among them, and the same accumulators
+    in each group.
+    """
+    accumulators: set[str] = set()
+    group: set[str] = set()
+    groups: set[frozenset[str]] = set()
+    past_barrier = False
+    for instruction in program:
+        if instruction.is_full_wait:
+            accumulators, group, groups, past_barrier = set(), set(), set(), False
+        elif instruction.is_product:
+            if past_barrier or accumulators & instruction.registers(1):
+                return False
+            group |= instruction.registers(0, 1)
+            accumulators |= group
+        elif accumulators:
+            if instruction.opcode.startswith("wgmma.commit_group") and group:
+                groups.add(frozenset(group))
+                group = set()
+            past_barrier |= instruction.is_barrier
+            jumps = instruction.is_branch or instruction.leaves_sight
+            if jumps or len(groups) > 1 or accumulators & instruction.registers():
+                return False
+    return True

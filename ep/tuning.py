@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,6 +15,7 @@ from ..ops.registry import Call
 from . import bridge, choices
 from .compiler import compile_ahead
 from .executable import variants_of
+from .fitting import fits, fitted
 from .progress import progress
 from .variants import CompileError
 from .workbench import Workbench, agree
@@ -71,13 +73,19 @@ def tune(nodes: Sequence[tuple[str, Call]], compare_all: bool = False) -> list[T
 
 
 def compiled_contests(nodes: Sequence[tuple[str, Call]]) -> dict[str, tuple[str, Call, list[Plan]]]:
-    """By key, each distinct node that has a choice, with a plan for every candidate."""
+    """By key, each distinct node that has a choice, with a plan for every candidate.
+
+    The plans start with the first that fits the GPU, which is what runs without tuning.
+    """
+    compile_ahead(variant for _, call in nodes for variant in variants_of(call.plan()))
     contests: dict[str, tuple[str, Call, list[Plan]]] = {}
     for name, call in nodes:
+        call = replace(call, last_resort=fitted(call, call.plan()).last_resort)
         default = call.plan()
         key = choices.key_of(call, default)
         if len(default.candidates) > 1 and default.launches and key not in contests:
-            contests[key] = name, call, [call.plan(repr(c)) for c in default.candidates]
+            plans = [*itertools.dropwhile(lambda plan: not fits(plan), call.plans())]
+            contests[key] = name, call, plans or [default]
     compile_ahead(v for _, _, plans in contests.values() for p in plans for v in variants_of(p))
     return contests
 
@@ -86,7 +94,7 @@ def profile(nodes: Sequence[tuple[str, Call]]) -> list[NodeProfile]:
     """Time each node on its own, with the plan that a new session would use."""
     profiles = []
     for name, call in nodes:
-        plan = choices.best_plan(call)
+        plan = fitted(call, choices.best_plan(call))
         seconds = Workbench(call).seconds(plan) if plan.launches else 0.0
         traffic = sum(int(t.size) * t.dtype.itemsize for t in (*call.inputs, *plan.outputs))
         inputs, outputs = (

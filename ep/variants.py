@@ -10,11 +10,12 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas, get_ptxas_version
 
 from ..ops.plan import Launch
 from . import cache
 from .binding import Constant, Parameter, Path, bind
-from .ptx_repairs import REVISION, repaired
+from .ptx_repairs import REVISION, UnrepairableError, repaired
 from .triton_cache import compile_kernel
 
 
@@ -32,6 +33,7 @@ class Binary:
     cubin: bytes
     map_layouts: list[dict[str, Any]] = field(default_factory=list)
     """How the kernel wants each `TensorMap`'s blocks cut and swizzled."""
+    tensor_memory_columns: int = 0
 
     def to_bytes(self) -> bytes:
         return json.dumps(asdict(self) | {"cubin": None}).encode() + b"\n" + self.cubin
@@ -72,7 +74,7 @@ class Variant:
         constants = {path: getattr(v, "cache_key", v) for path, v in self.constants.items()}
         specialisation = (self.signature, constants, self.divisors, self.options)
         return cache.key_of(
-            self.kernel.cache_key, triton.__version__, REVISION, self.capability, *specialisation
+            self.kernel.cache_key, toolchain(self.capability), self.capability, *specialisation
         )
 
     def assemble(self) -> Any:
@@ -95,17 +97,21 @@ class Variant:
         facts = compiled.metadata
         if facts.num_ctas != 1 or facts.launch_cooperative_grid:
             raise CompileError("clusters (num_ctas) and cooperative grids are not supported")
-        shared_bytes, global_bytes = facts.shared, facts.global_scratch_size
-        cubin, ptx = compiled.kernel, repaired(compiled.asm["ptx"])
-        if ptx != compiled.asm["ptx"]:
-            backend = triton.compiler.make_backend(facts.target)
-            options = backend.parse_options(self.options)
-            try:
-                cubin = backend.make_cubin(ptx, {}, options, self.capability)
-            except triton.TritonError as error:
-                raise CompileError(f"kernel {facts.name} does not assemble: {error}") from error
-        layouts = facts.tensordesc_meta or []
-        return Binary(facts.name, facts.num_warps, shared_bytes, global_bytes, cubin, layouts)
+        try:
+            cubin = self._repaired_cubin(compiled)
+        except (triton.TritonError, UnrepairableError) as error:
+            raise CompileError(f"kernel {facts.name} does not assemble: {error}") from error
+        needs = facts.shared, facts.global_scratch_size
+        layouts, columns = facts.tensordesc_meta or [], facts.tmem_size or 0
+        return Binary(facts.name, facts.num_warps, *needs, cubin, layouts, columns)
+
+    def _repaired_cubin(self, compiled: Any) -> bytes:
+        ptxas = tuple(map(int, get_ptxas(self.capability).version.split(".")))
+        ptx = repaired(compiled.asm["ptx"], ptxas)
+        if ptx == compiled.asm["ptx"]:
+            return compiled.kernel
+        backend = triton.compiler.make_backend(compiled.metadata.target)
+        return backend.make_cubin(ptx, {}, backend.parse_options(self.options), self.capability)
 
     def __getstate__(self) -> dict[str, Any]:
         """Kernels cannot be pickled, so a worker process is sent the name of one."""
@@ -115,6 +121,11 @@ class Variant:
         module, name = state["kernel"]
         __import__(module)
         vars(self).update(state, kernel=getattr(sys.modules[module], name))
+
+
+def toolchain(capability: int) -> tuple[str, str, int]:
+    """The versions of all that turns a kernel's source into machine code."""
+    return triton.__version__, get_ptxas_version(capability), REVISION
 
 
 def _innermost(error: BaseException) -> str:

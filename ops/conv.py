@@ -60,13 +60,13 @@ def conv(
             if shortcut:
                 terms.append(_shortcut(plan, shortcut, shortcut_strides, shape))
             launch_matmul(plan, terms, result, (x_zero, w_zero))
-        elif suits_stem(x, w, windows):
+        elif suits_stem(x, w, windows) and not plan.last_resort:
             launch_stem(plan, x, w, windows, result)
         elif group == 1 and _cuts_patches(x, w, windows):
             launch_matmul(plan, [_patches(plan, x, w, windows)], result, (None, None))
         elif suits_depthwise(x, w, windows):
             launch_depthwise(plan, x, w, windows, result)
-        elif suits_narrow_groups(plan, x, w):
+        elif suits_narrow_groups(plan, x, w) and not plan.last_resort:
             launch_narrow_groups(plan, x, w, windows, result)
         else:
             walks = [forward_walk(window) for window in windows]

@@ -116,7 +116,7 @@ def conv_grad_weight(
     patch = channels * math.prod(kernel_shape)
     product = Product(filters, patch, pixels, group, x.dtype.itemsize, True, gathers)
     plan.flops += product.flops
-    tile = plan.choose(tile_candidates(product, plan.device))
+    tile = plan.choose(tile_candidates(product, plan))
     if tile.repack:
         x, dy = (
             t if t.loads_wide_along(1) else repacked(plan, t, (0, 2, 3, 1), t.dtype)

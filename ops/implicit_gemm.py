@@ -277,7 +277,7 @@ def launch_implicit_gemm(
         # cuDNN keeps such layers in fp32, and they leave the tensor cores time to spare.
         arithmetic, product = arithmetic._replace(thrice=True), replace(product, thrice=True)
     plan.flops += product.flops
-    tile = plan.choose(tile_candidates(product, plan.device))
+    tile = plan.choose(tile_candidates(product, plan))
     if tile.streamed:
         launch_streamed(plan, streams, result, product, tile)
         return

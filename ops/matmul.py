@@ -223,7 +223,7 @@ def launch_matmul(
         # cuBLAS and cuDNN keep these in fp32, and they leave the tensor cores time to spare.
         arithmetic, product = arithmetic._replace(thrice=True), replace(product, thrice=True)
     plan.flops += product.flops
-    tiles = tile_candidates(product, plan.device)
+    tiles = tile_candidates(product, plan)
     if head.instructions and not product.gathers:  # The head may be quicker as a launch of its own.
         tiles = (*tiles, *(tile._replace(repack=True) for tile in tiles[:2]))
     tile = plan.choose(tiles)

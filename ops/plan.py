@@ -68,6 +68,8 @@ class Plan:
     expected: Sequence[Output] = ()
     choice: str | None = None
     """The `repr` of the candidate to use. Planning replaces it by the one that was used."""
+    last_resort: bool = False
+    """None of the usual candidates fitted the GPU, so the planner should offer what needs less."""
 
     candidates: Sequence[Any] = ()
     outputs: list[Tensor] = field(default_factory=list)
@@ -111,7 +113,7 @@ class Plan:
         return tensor
 
     def choose(self, candidates: Sequence[T]) -> T:
-        """The candidate that tuning found fastest, or else the first."""
+        """The candidate that tuning found fastest, or else the first that fits the GPU."""
         if self.candidates or not candidates:
             raise ValueError("call plan.choose at most once, with at least one candidate")
         self.candidates = candidates

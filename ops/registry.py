@@ -9,7 +9,7 @@ import numbers
 import pkgutil
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
@@ -86,6 +86,8 @@ class Call:
     outputs: Sequence[Output]
     """Empty to accept however many outputs the planner declares."""
     device: Device
+    last_resort: bool = False
+    """As in `Plan`."""
 
     def plan(self, choice: str | None = None) -> Plan:
         input_views, output_views = self.config.input_views, self.config.output_views
@@ -94,7 +96,7 @@ class Call:
             for index, tensor in enumerate(self.inputs)
         ]
         expected = [replace(o, view=output_views.get(i)) for i, o in enumerate(self.outputs)]
-        plan = Plan(self.device, inputs, expected, choice)
+        plan = Plan(self.device, inputs, expected, choice, self.last_resort)
         self.op.check_input_count(len(inputs))
         self.op.planner(plan, *inputs, **self.op.check_attributes(self.config.attributes))
         if len(plan.outputs) != (len(expected) or len(plan.outputs) or 1):
@@ -105,6 +107,12 @@ class Call:
         if not self.op.is_built_in:
             _check_outputs_are_used(plan)
         return plan
+
+    def plans(self) -> Iterator[Plan]:
+        """A plan for each candidate, in the planner's order."""
+        yield (first := self.plan())
+        for candidate in first.candidates[1:]:
+            yield self.plan(repr(candidate))
 
 
 def _check_outputs_are_used(plan: Plan) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from .boxes import Streaming
 from .epilogue import Result
-from .plan import Device
+from .plan import Device, Plan
 from .sizes import ceil_div, next_power_of_2, rounded
 from .tile_costs import predicted_times
 
@@ -111,10 +111,16 @@ class Product:
         return row_tiles * ceil_div(self.n, tile.n) * self.count * tile.splits
 
 
-def tile_candidates(product: Product, device: Device) -> tuple[Tile, ...]:
+def tile_candidates(product: Product, plan: Plan) -> tuple[Tile, ...]:
     """The tiles worth timing, the most promising first."""
     m, n, k, count = map(rounded, (product.m, product.n, product.k, product.count))
-    return _candidates(replace(product, m=m, n=n, k=k, count=count), device)
+    tiles = _candidates(replace(product, m=m, n=n, k=k, count=count), plan.device)
+    return (*tiles, *_frugal_tiles(product)) if plan.last_resort or not tiles else tiles
+
+
+def _frugal_tiles(product: Product) -> list[Tile]:
+    """With one stage, only the two factors of a step are ever in shared memory."""
+    return [Tile(side, side, max(16, 32 // product.itemsize), 4, 1) for side in (64, 16)]
 
 
 @functools.lru_cache(4096)
@@ -125,6 +131,8 @@ def _candidates(product: Product, device: Device) -> tuple[Tile, ...]:
         for (tile, usual), time in zip(menu.items(), predicted, strict=True):
             if time < math.inf:
                 times[tile] = time if usual else time * _UNUSUAL_FACTOR
+    if not times:
+        return ()
     by_time = sorted(times, key=times.__getitem__)
     by_shape: dict[tuple[int, int], list[Tile]] = {}
     for tile in by_time:

@@ -1,6 +1,24 @@
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
 
 from ort_triton.ops import registry
+
+from support.kernels import ON_GPU
+
+
+@pytest.fixture(scope="module")
+def compiling():
+    """`compiling(job, *args)` runs a job in a process that does not use the interpreter."""
+    if ON_GPU:
+        yield lambda job, *args: job(*args)
+        return
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TRITON_INTERPRET")
+            pool.submit(int).result()
+        yield lambda job, *args: pool.submit(job, *args).result()
 
 
 @pytest.fixture

@@ -1,9 +1,7 @@
 """Every kernel assembles for Ampere and Hopper, which takes no GPU."""
 
-import multiprocessing
 import os
 import re
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -13,9 +11,10 @@ from ort_triton.ops.formulas import FORMULAS
 from ort_triton.ops.plan import Device
 from ort_triton.ops.tiles import Tile
 
-from support import assembly
+from support import assembly, user_products
 from support.candidates import STREAMED, detours
-from support.kernels import ON_GPU, Trial, channels_last, step
+from support.kernels import step
+from support.kernels import trial_of_shapes as trial
 from support.trials import BIAS_RESIDUAL_RELU
 
 AMPERE = Device("A100", 80, 108, 163 * 1024, tf32=False)
@@ -26,29 +25,6 @@ WINDOW = {"kernel_shape": [3, 3], "strides": [2, 2], **SAME}
 GATE = step("Mul", "input0", "input2")
 
 devices = pytest.mark.parametrize("device", [AMPERE, HOPPER], ids=["sm_80", "sm_90"])
-
-
-@pytest.fixture(scope="module")
-def compiling():
-    """`compiling(job, *args)` runs a job in a process that does not use the interpreter."""
-    if ON_GPU:
-        yield lambda job, *args: job(*args)
-        return
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.delenv("TRITON_INTERPRET")
-            pool.submit(int).result()
-        yield lambda job, *args: pool.submit(job, *args).result()
-
-
-def trial(op, shapes, dtype, **attributes):
-    """A trial with shapes and no data, channels-last where there are images."""
-    inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes]
-    images = len(shapes[0]) == 4
-    inputs = [channels_last(x) if x.ndim == 4 else x for x in inputs]
-    result = None if dtype.is_floating_point else torch.int32
-    weights = tuple(index for index, shape in enumerate(shapes) if shape[:1] != shapes[0][:1])
-    return Trial(op, inputs, attributes, None, result, images, constants=weights)
 
 
 def each_op(dtype=HALF, batch=33):
@@ -145,6 +121,11 @@ def test_no_factor_is_overwritten_while_tensor_cores_read_it(compiling, warps):
     tile = Tile(16 * warps, 128, 64, warps, 4, early=True)
     assert compiling(assembly.races_before_repair, gated.call(HOPPER), tile)
     ptx_of(compiling, gated, HOPPER, tile)
+
+
+@pytest.mark.parametrize("kernel", user_products.KERNELS, ids=lambda kernel: kernel.__name__)
+def test_no_factor_of_a_users_kernel_is_overwritten(compiling, kernel):
+    assert compiling(assembly.races_in_users_kernel, kernel.__name__) == []
 
 
 def test_a_repair_holds_where_the_loop_is_unrolled(compiling):

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from ort_triton.ep import cache, compiler
+from ort_triton.ep import cache, compiler, variants
 from ort_triton.ep.variants import Binary, Variant
 
 from support.sessions import run_python
@@ -60,14 +60,16 @@ for _ in range(200):
     assert [entry.name for entry in (cache.folder() / "kernels").iterdir()] == ["shared"]
 
 
-def test_the_key_covers_the_source_the_version_of_triton_and_the_gpu(monkeypatch):
+def test_the_key_covers_the_source_the_versions_of_the_tools_and_the_gpu(monkeypatch):
     def key(source="first", capability=90):
         return Variant(mock.Mock(cache_key=source), capability, {}, {}, {}, {}).key
 
     keys = [key(), key(source="second"), key(capability=80)]
     assert key() == keys[0]
     monkeypatch.setattr("triton.__version__", "9.9")
-    assert len({*keys, key()}) == 4
+    keys.append(key())
+    monkeypatch.setattr(variants, "get_ptxas_version", lambda capability: "release 99.9")
+    assert len({*keys, key()}) == 5
 
 
 def test_an_entry_under_another_name_is_not_trusted(compiles):
@@ -100,6 +102,6 @@ def test_a_few_kernels_or_a_users_own_start_no_workers(compiles, monkeypatch, mo
     monkeypatch.setattr(compiler.os, "sched_getaffinity", lambda _: range(8))
     monkeypatch.setattr(compiler.subprocess, "Popen", mock.Mock(side_effect=AssertionError))
     traits = {"compile.return_value": BINARY, "kernel.fn.__module__": module}
-    variants = [mock.Mock(key=str(index), **traits) for index in range(count)]
-    compiler.compile_ahead(variants)
-    assert [compiler.cached(variant) for variant in variants] == [BINARY] * count
+    missing = [mock.Mock(key=str(index), **traits) for index in range(count)]
+    compiler.compile_ahead(missing)
+    assert [compiler.cached(variant) for variant in missing] == [BINARY] * count

@@ -1,16 +1,17 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from ort_triton import ep
-from ort_triton.ep import choices
+from ort_triton.ep import choices, fitting, tuning, variants
 from ort_triton.ep.variants import CompileError
 from ort_triton.ep.workbench import Workbench, agree
 
 from support.graphs import random_feed
-from support.sessions import assert_runs_like, open_rewritten, open_session, small_cnn
+from support.sessions import assert_runs_like, open_rewritten, open_session, small_cnn, small_gemm
 from support.user_ops import FEED, launch_scale, one_node
 
 # Made-up times, so that the order is certain.
@@ -114,6 +115,59 @@ def test_a_winner_that_is_no_longer_a_candidate_is_ignored(chosen):
     [(_, call)] = recorded(open_session(one_node("Tunable")), FEED)
     choices.store(choices.key_of(call, call.plan()), "'retired'")
     assert choices.best_plan(call).choice == "'default'"
+
+
+@pytest.mark.parametrize("changed", ["a loser's kernel", "a function it is given", "ptxas"])
+def test_a_winner_is_forgotten_when_any_candidates_code_changes(register, monkeypatch, changed):
+    kernel, function = SimpleNamespace(cache_key="kernel"), SimpleNamespace(cache_key="function")
+
+    @register("Tunable")
+    def tunable(plan, x):
+        choice = plan.choose(["default", "winner", "loser", "faulty"])
+        launch_scale(plan, x, plan.output(x.shape), 1 / (choice != "faulty"))
+        if choice == "loser":
+            plan.launches.append(replace(plan.launches[0], kernel=kernel, arguments={0: function}))
+
+    [(_, call)] = recorded(open_session(one_node("Tunable")), FEED)
+    choices.store(choices.key_of(call, call.plan()), "'winner'")
+    assert choices.best_plan(call).choice == "'winner'"
+    if changed == "ptxas":
+        monkeypatch.setattr(variants, "get_ptxas_version", lambda capability: "release 99.9")
+    else:
+        (kernel if changed == "a loser's kernel" else function).cache_key = "edited"
+    assert choices.best_plan(call).choice == "'default'"
+
+
+def test_built_in_winners_are_forgotten_when_any_kernel_changes(monkeypatch, tmp_path):
+    model, source = small_gemm(), tmp_path / "kernels" / "seldom_chosen.py"
+    [(_, call)] = recorded(open_rewritten(model), random_feed(model))
+    monkeypatch.setattr(choices, "_built_in_sources", choices._built_in_sources.__wrapped__)
+    monkeypatch.setattr(choices.ops, "__file__", str(tmp_path / "__init__.py"))
+    source.parent.mkdir()
+    keys = set()
+    for text in ("first", "second", "first"):
+        source.write_text(text)
+        keys.add(choices.key_of(call, call.plan()))
+    assert len(keys) == 2
+
+
+@pytest.mark.parametrize(("room", "default", "winner"), [(3, 3, 1), (0, -1, -2)])
+def test_only_what_fits_the_gpu_is_tuned(register, monkeypatch, room, default, winner):
+    """A candidate is its own need for memory, and the larger the slower."""
+
+    @register("Tunable")
+    def tunable(plan, x):
+        plan.choose([5, -1, -2] if plan.last_resort else [4, 3, 1])
+        launch_scale(plan, x, plan.output(x.shape), 2)
+
+    for module in (fitting, tuning):
+        monkeypatch.setattr(module, "fits", lambda plan: int(plan.choice) <= room)
+    monkeypatch.setattr(Workbench, "seconds", lambda bench, plan: 10 + int(plan.choice))
+    [(_, call)] = nodes = recorded(open_session(one_node("Tunable")), FEED)
+    assert fitting.fitted(call, choices.best_plan(call)).choice == str(default)
+    [result] = ep.tune(nodes)
+    assert (result.choice, result.default_seconds) == (str(winner), 10 + default)
+    assert fitting.fitted(call, choices.best_plan(call)).choice == str(winner)
 
 
 def test_built_in_ops_keep_their_answers_with_any_winner():

@@ -8,9 +8,10 @@ import shutil
 import subprocess
 from unittest import mock
 
-from ort_triton.ep import compiler, executable
+from ort_triton.ep import compiler, executable, fitting
 from ort_triton.ep.variants import Variant
 
+from . import user_products
 from .candidates import plan_with
 from .machine_code import overwritten_factors
 
@@ -30,6 +31,27 @@ def assemble(call, choice=None):
 def races_before_repair(call, choice):
     [variant] = executable.variants_of(plan_with(call, choice))
     return overwritten_factors(variant.assemble().kernel)
+
+
+def races_in_users_kernel(name):
+    signature = {"a": "*fp16", "b": "*fp16", "y": "*fp32", "depth": "i32"}
+    aligned = {(index,): 16 for index in range(len(signature))}
+    variant = Variant(getattr(user_products, name), 90, signature, {}, aligned, {})
+    return overwritten_factors(variant.compile().cubin)
+
+
+def needs_when_fitted(call):
+    """The name, shared bytes and columns of tensor memory of each kernel that a session runs."""
+    return _needs(fitting.fitted(call, call.plan()))
+
+
+def needs_of_last_candidate(call):
+    return _needs(call.plan(repr(call.plan().candidates[-1])))
+
+
+def _needs(plan):
+    binaries = map(compiler.compiled, executable.variants_of(plan))
+    return [(each.name, each.shared_bytes, each.tensor_memory_columns) for each in binaries]
 
 
 def variant_keys(call, choice=None):

@@ -1,0 +1,84 @@
+"""Reads PTX as far as is needed to follow its asynchronous products (wgmma)."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+_LABEL = ":"
+"""The opcode of a label, whose operand is its name."""
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_STATEMENT = re.compile(
+    r"""\.[^;\n]*                             # a directive
+    | (?P<label>[\w$%]+) \s* :(?!:)
+    | (?P<guard>@\s*!?\s*[\w$%]+\s+)? (?P<opcode>[a-z][\w.:]*) (?P<operands>[^;]*) ;""",
+    re.VERBOSE,
+)
+_OPERAND = re.compile(r"\{[^}]*\}|[^,\s][^,]*")
+_REGISTER = re.compile(r"(?<!\w)[%$_a-zA-Z][\w$]*")
+
+
+@dataclass(frozen=True)
+class Instruction:
+    opcode: str
+    operands: tuple[str, ...] = ()
+    is_guarded: bool = False
+
+    def registers(self, first: int = 0, end: int | None = None) -> frozenset[str]:
+        """Those in a range of the operands. An instruction writes only to its first."""
+        return frozenset(_REGISTER.findall(" ".join(self.operands[first:end])))
+
+    @property
+    def is_branch(self) -> bool:
+        return self.opcode.partition(".")[0] == "bra"
+
+    @property
+    def leaves_sight(self) -> bool:
+        """Whether control may go where `while_running` cannot follow."""
+        return self.opcode.partition(".")[0] in ("brx", "call", "ret", "exit")
+
+    @property
+    def is_barrier(self) -> bool:
+        return self.opcode.partition(".")[0] in ("bar", "barrier", "mbarrier")
+
+    @property
+    def is_product(self) -> bool:
+        """Its operands are the accumulator, and then the two factors."""
+        return self.opcode.startswith("wgmma.mma")
+
+    @property
+    def multiplies_registers(self) -> bool:
+        return self.is_product and self.operands[1].startswith("{")
+
+    @property
+    def is_wait(self) -> bool:
+        return self.opcode.startswith("wgmma.wait_group")
+
+    @property
+    def is_full_wait(self) -> bool:
+        return self.is_wait and not self.is_guarded and self.operands == ("0",)
+
+
+def instructions_of(ptx: str) -> Iterator[Instruction]:
+    for found in _STATEMENT.finditer(_COMMENT.sub("", ptx)):
+        if found["label"]:
+            yield Instruction(_LABEL, (found["label"],))
+        elif found["opcode"]:
+            operands = tuple(map(str.strip, _OPERAND.findall(found["operands"])))
+            yield Instruction(found["opcode"], operands, bool(found["guard"]))
+
+
+def while_running(program: Sequence[Instruction], product: int) -> Iterator[Instruction]:
+    """Each instruction on any path from the product at this position to a full wait."""
+    waiting, seen = [product + 1], {len(program)}
+    while waiting:
+        if (at := waiting.pop()) in seen or (instruction := program[at]).is_full_wait:
+            continue
+        seen.add(at)
+        yield instruction
+        if instruction.is_branch:  # Inline assembly may repeat a label, so all of them count.
+            target = Instruction(_LABEL, instruction.operands)
+            waiting += (place for place, other in enumerate(program) if other == target)
+        if instruction.is_guarded or not instruction.is_branch:
+            waiting.append(at + 1)
