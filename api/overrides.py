@@ -201,7 +201,7 @@ def _values(
             graph.node.add(op_type="Identity", input=[name], output=[output.name])
     probe = open_probe(graph, options, providers)
     return {
-        name: _tensor_of(*probe.run_with_ort_values([outputs[name]], {}), name)
+        name: _tensor_of(probe.run_with_ort_values([outputs[name]], {})[0], name)
         for name in on_device or declarations
     }
 

@@ -12,6 +12,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
+from onnxruntime.capi._pybind_state import InvalidProtobuf, NoSuchFile
 
 from .custom_nodes import check_custom_nodes, inline_bodies, is_rewritten
 from .ep import Mode
@@ -58,6 +59,8 @@ class InferenceSession(ort.InferenceSession):
     """What the rewrite did, or None if the model is served as it was given."""
     cuda_graphs: CudaGraphs | None = None
     """Has the number of `replays`, and as its length the number of graphs."""
+    _model_path: str | None
+    _model_bytes: bytes | None
 
     def __init__(
         self,
@@ -191,6 +194,8 @@ class InferenceSession(ort.InferenceSession):
         """ORT may open what we could not read. If not, our account of why is the plainer one."""
         try:
             self._open(as_it_is(self._original, None), self._placement)
+        except (NoSuchFile, InvalidProtobuf):
+            raise failure from None
         except Exception as refusal:
             if not isinstance(failure, ModelError):
                 raise

@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from ort_triton import InferenceSession, ep
+from ort_triton import InferenceSession, ep, providers
 from ort_triton.cli import main
 from ort_triton.ep import cache, choices, targets
 
@@ -65,6 +65,7 @@ BAD_FILES = {
 def test_a_bad_model_is_one_line(command, cause, tmp_path, capfd, monkeypatch):
     for module in (ep, targets):
         monkeypatch.setattr(module, "execution_mode", lambda: ep.Mode.CUDA)
+    monkeypatch.setattr(providers, "_say_once", lambda message: None)  # That there is no GPU.
     monkeypatch.chdir(tmp_path)
     path = tmp_path / "bad modèl.onnx"
     if BAD_FILES[cause] is not None:

@@ -54,13 +54,17 @@ def test_a_rewrite_that_fails_or_does_not_open(bad_pass, reason, monkeypatch):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(None, "No such file"), (b"", "it is empty"), (b"\xff" * 99, "not an ONNX model")],
+    [
+        (None, "No such file"),
+        (b"", "is empty.* open it either"),
+        (b"\xff" * 99, "not an ONNX model"),
+    ],
 )
 def test_a_file_that_neither_can_open(content, cause, tmp_path):
     path = tmp_path / "bad.onnx"
     if content is not None:
         path.write_bytes(content)
-    with pytest.raises(ModelError, match=f"bad.onnx: .*{cause}.* cannot open it either"):
+    with pytest.raises(ModelError, match=f"bad.onnx: .*{cause}"):
         InferenceSession(path, providers=providers())
 
 
