@@ -14,10 +14,15 @@ from ...ops.node_format import DOMAIN
 from ..report import Report
 
 _KEY = "ort_triton.replaced_weights"
+_UNKNOWN = -1
 
 
 def count_weight_readers(model: ir.Model, report: Report) -> None:
     model.meta[_KEY] = _reader_counts(model)
+    if replaced_weights(model) is None:  # Version 0.1 repacked weights under their old names.
+        fused = (n for n in model.graph if n.domain == DOMAIN and n.op_type.startswith("Fused"))
+        operands = (value for node in fused for value in node.inputs if value)
+        model.meta[_KEY] |= {value.name: _UNKNOWN for value in operands if value.is_initializer()}
 
 
 def record_replaced_weights(model: ir.Model, report: Report) -> None:

@@ -121,8 +121,9 @@ def test_a_file_with_no_record_takes_only_its_own_weights():
     arrays = weights_of(rewritten)
     own = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in arrays.items()}
     assert_serves(rewritten, overriding(*own, values=own), layers())
-    with pytest.raises(ValueError, match="'b', which was folded or repacked"):
-        InferenceSession(rewritten, overriding("b"), providers())
+    for model in (rewritten, rewrite_model(rewritten).model):
+        with pytest.raises(ValueError, match="'b', which was folded or repacked"):
+            InferenceSession(model, overriding("b"), providers())
 
 
 @pytest.fixture(params=["small", "too large for bytes"])

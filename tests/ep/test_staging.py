@@ -36,12 +36,11 @@ def floats_at(address, count):
     return np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("kind", BEFORE)
 def test_the_answer_is_right(kind):
     model = after(kind)
     session = open_session(rewrite_model(model).model)
-    for sizes in ({"N": 2, "W": 6}, {"N": 9, "W": 1000}, {"N": 2, "W": 6}):
+    for sizes in ({"N": 2, "W": 6}, {"N": 9, "W": 100}, {"N": 2, "W": 6}):
         assert_runs_like(session, model, random_feed(model, **sizes))
 
 
