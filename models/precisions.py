@@ -16,6 +16,8 @@ from ..graph_rewrites.files.disguises import DISGUISED
 from ..graph_rewrites.files.saving import save_model
 
 _NARROW = {ir.DataType.BFLOAT16: "bf16", ir.DataType.FLOAT16: "fp16"}
+_QUANTISING = ("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear")
+"""ONNX Runtime's converter would give them fp16 scales, with which the model does not load."""
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
@@ -51,10 +53,12 @@ def files_for(path: Path, precision: str, folder: Path) -> ModelFiles:
 
 def _narrow(path: Path) -> ir.Model:
     """As a user of stock ONNX Runtime would do it."""
-    from onnxruntime.transformers.float16 import convert_float_to_float16
+    from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST, convert_float_to_float16
 
+    kept = [*DEFAULT_OP_BLOCK_LIST, *_QUANTISING]
     with warnings.catch_warnings(action="ignore"):
-        return load_model(convert_float_to_float16(onnx.load(path), keep_io_types=True))
+        narrow = convert_float_to_float16(onnx.load(path), keep_io_types=True, op_block_list=kept)
+    return load_model(narrow)
 
 
 def save_beside_weights(model: ir.Model, path: Path) -> Path:

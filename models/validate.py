@@ -17,11 +17,12 @@ from ..graph_rewrites import load_model, rewrite_model
 from ..graph_rewrites.report import printable
 from ..ops.node_format import DOMAIN
 from .accuracy import ROUNDOFF, compare, cosine_problem, embedding_cosine, top1_agreement
+from .compared import Versions
 from .export import exported, must_convert
 from .feeds import MASK, Feeds, describe_shapes, random_feeds, stored_feeds
 from .files import write_json
 from .precisions import ModelFiles, files_for
-from .sessions import default_device, open_reference, open_session, run_reference, what_ran
+from .sessions import what_ran
 from .table import format_table, number
 from .text import text_feeds
 from .workers import Job, run_together
@@ -60,6 +61,8 @@ class Row:
     launches: int = 0
     ran: str = "-"
     problem: str | None = None
+    notes: Sequence[str] = ()
+    """How the comparison departed from running the files as they are."""
 
 
 def validate_all(
@@ -97,40 +100,48 @@ def validate(request: Request) -> list[Row]:
         domains = [node.domain for node in load_model(rewritten).graph]
         nodes_before = len(load_model(files.original).graph)
 
-        device = default_device()
-        reference = open_reference(files.reference)
-        stock = open_session(files.stock, device)
-        ours = open_session(rewritten, device, with_library=True)
-        names = [output.name for output in stock.get_outputs()]
         floor = _floor(files, nodes_before, request)
-
-        rows = []
-        for feeds in feed_sets:
-            expected = run_reference(reference, feeds)
-            launches = ep.launch_count()
-            results = ours.run(names, feeds)
-            launches = ep.launch_count() - launches
-            comparison = compare(names, results, stock.run(names, feeds), expected, floor)
-            row = Row(
-                *name_and_weights(request.model),
-                precision=files.precision,
-                inputs=describe_shapes(feeds),
-                nodes_before=nodes_before,
-                nodes_after=len(domains),
-                error=_finite(comparison.error),
-                stock_error=_finite(comparison.stock_error),
-                limit=comparison.limit,
-                top1_agreement=top1_agreement(results[0], expected[0]),
-                cosine=embedding_cosine(results[0], expected[0], feeds.get(MASK)),
-                launches=launches,
-                ran=what_ran(launches),
-                problem=comparison.problem,
-            )
-            row = replace(row, problem=row.problem or cosine_problem(row.cosine, files.precision))
-            if DOMAIN in domains and not launches and ep.execution_mode() is not ep.Mode.BODIES:
-                row = replace(row, problem="it has fused nodes, yet no kernel of ours ran")
-            rows.append(row)
+        base = Row(
+            *name_and_weights(request.model),
+            precision=files.precision,
+            nodes_before=nodes_before,
+            nodes_after=len(domains),
+        )
+        whole = Versions(files.reference, files.stock, rewritten, Path(scratch)).with_fixed_draws()
+        rows = [_judge(whole, feeds, floor, base) for feeds in feed_sets]
+        if any(row.problem for row in rows) and (pieces := whole.in_pieces()):
+            rows = [
+                _judge(pieces, feeds, floor, base) if row.problem else row
+                for row, feeds in zip(rows, feed_sets, strict=True)
+            ]
+        if DOMAIN in domains and ep.execution_mode() is not ep.Mode.BODIES:
+            idle = "it has fused nodes, yet no kernel of ours ran"
+            rows = [row if row.launches else replace(row, problem=idle) for row in rows]
         return rows
+
+
+def _judge(versions: Versions, feeds: Feeds, floor: float, base: Row) -> Row:
+    launches = ep.launch_count()
+    names, results, stock, expected = versions.run(feeds)
+    launches = ep.launch_count() - launches
+    comparison = compare(names, results, stock, expected, floor)
+    cosine = embedding_cosine(results[0], expected[0], feeds.get(MASK))
+    problem = comparison.problem or cosine_problem(cosine, base.precision)
+    if problem and compare(names, versions.run(feeds).expected, expected, expected, floor).problem:
+        problem = "it cannot be judged, since the original gives other results in every run"
+    return replace(
+        base,
+        inputs=describe_shapes(feeds),
+        error=_finite(comparison.error),
+        stock_error=_finite(comparison.stock_error),
+        limit=comparison.limit,
+        top1_agreement=top1_agreement(results[0], expected[0]),
+        cosine=cosine,
+        launches=launches,
+        ran=what_ran(launches),
+        problem=problem,
+        notes=versions.notes,
+    )
 
 
 def format_rows(rows: Sequence[Row]) -> str:
@@ -154,8 +165,13 @@ def format_rows(rows: Sequence[Row]) -> str:
             for row in rows
         ],
     )
-    problems = [f"{row.model} {row.precision}: {row.problem}" for row in rows if row.problem]
-    return "\n".join([table, *map(printable, dict.fromkeys(problems))])
+    remarks = [
+        f"{row.model} {row.precision}: {remark}"
+        for row in rows
+        for remark in (*row.notes, row.problem)
+        if remark
+    ]
+    return "\n".join([table, *map(printable, dict.fromkeys(remarks))])
 
 
 def _files(request: Request, folder: Path) -> ModelFiles:

@@ -7,9 +7,10 @@ import onnx
 import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
-from ort_triton.models.validate import Request, validate
+from ort_triton.models.validate import Request, format_rows, validate
 
 from support.commands import run_command, small_resnet_file
+from support.graphs import parse_model
 
 
 def test_a_good_model_passes_and_a_broken_file_does_not_stop_it(tmp_path, capsys):
@@ -89,3 +90,90 @@ def test_listing_the_commands_imports_no_framework():
     code = "import sys, ort_triton.models.commands; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "triton", "onnxruntime", "timm", "matplotlib"} & set(modules)
+
+
+def validated(folder, original, candidate=None, precision="fp32"):
+    """The one row for a fresh rewrite, or for that of a model which may differ."""
+    onnx.save(original, path := folder / "original.onnx")
+    rewritten = candidate and folder / "rewritten.onnx"
+    if candidate:
+        rewrite_model(candidate, rewritten)
+    (row,) = validate(Request(path, precision, rewritten=rewritten))
+    return row
+
+
+def noisy(first="RandomNormalLike(h)", second="RandomNormalLike(h)"):
+    text = f"""(float[3,8] x) => (y) {{
+        h = MatMul(x, w)  p = Sigmoid(h)  a = {first}  b = {second}  d = Sub(a, b)  y = Add(p, d)
+    }}"""
+    return parse_model(text, w=(8, 1500))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_random_nodes_draw_the_same_numbers_on_all_sides(tmp_path, precision):
+    row = validated(tmp_path, noisy(second="RandomUniform<shape=[1500]>()"), precision=precision)
+    assert row.problem is None
+    assert "its random nodes (2) drew the same numbers" in format_rows([row])
+
+
+@pytest.mark.parametrize(
+    ("candidate", "passes"),
+    [
+        (noisy(), True),
+        (noisy(second="Identity(a)"), False),
+        (noisy("RandomNormalLike<scale=1.1>(h)"), False),
+        (noisy("RandomUniformLike(h)"), False),
+    ],
+    ids=["same", "merged", "scaled", "uniform"],
+)
+def test_a_wrong_rewrite_of_random_nodes_fails(tmp_path, candidate, passes):
+    assert (validated(tmp_path, noisy(), candidate).problem is None) == passes
+
+
+def test_bernoulli_is_fixed_and_multinomial_is_explained(tmp_path):
+    assert validated(tmp_path, noisy("Bernoulli(p)")).problem is None
+    text = "(float[2,50] x) => (y) { s = Sin(x)  y = Multinomial<sample_size=40>(s) }"
+    model = parse_model(text)
+    other = parse_model(text.replace("<", "<seed=5.0, "))
+    assert "cannot be judged" in validated(tmp_path, model, other).problem
+
+
+def quantised(before=1.0, between=0.01):
+    """Every value lies halfway between two steps, where the last bit decides."""
+    text = """(float[1] x) => (y) {
+        z = Mul(x, zero)  t = Add(z, ties)  h = Mul(t, before)
+        q, step, offset = DynamicQuantizeLinear(h)  p = MatMulInteger(q, w, offset)
+        f = Cast<to=1>(p)  g = Mul(f, step)  y = Mul(g, between)
+    }"""
+    ties = [[0, 255, *np.arange(30) + 0.5]]
+    w = np.random.default_rng(0).integers(-50, 50, (32, 8), np.int8)
+    numbers = {"zero": 0, "before": [1, 1, *[before] * 30], "between": between}
+    return parse_model(text, ties=ties, w=w, **numbers)
+
+
+def test_a_quantised_model_is_judged_in_pieces_only_if_it_must(tmp_path):
+    assert validated(tmp_path, quantised()).notes == ()
+    row = validated(tmp_path, quantised(), quantised(before=1 + 2**-22))
+    assert row.problem is None
+    assert "its nodes that round (1)" in format_rows([row])
+
+
+@pytest.mark.parametrize(
+    ("candidate", "output"),
+    [
+        (quantised(before=1.05), "input 0 of DynamicQuantizeLinear q"),
+        (quantised(between=0.0102), "y"),
+    ],
+    ids=["before", "after"],
+)
+def test_a_fault_in_any_piece_fails(tmp_path, candidate, output):
+    assert validated(tmp_path, quantised(), candidate).problem.startswith(f"output {output!r}")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_map_output(tmp_path, precision):
+    text = """(float[1,4] x) => (seq(map(int64, float[])) y) {
+        h = MatMul(x, w)  y = ai.onnx.ml.ZipMap<classlabels_int64s=[0,1]>(h)
+    }"""
+    model = parse_model(text, domains=["ai.onnx.ml"], w=(4, 2))
+    assert validated(tmp_path, model, precision=precision).problem is None
