@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ..graph.values import FLOATS, standard_op
 from ..report import Refusal
 from ..shapes.inference import schema_of
+from ..standard.intended_rounding import rounds_on_purpose
 from .anchor import Anchor, require
 from .copy_anchors import concat, upsample
 from .product_anchors import gemm, matmul, matmul_integer
@@ -55,4 +56,5 @@ def anchor_for(node: ir.Node) -> Anchor:
         given_type = getattr(schema.AttrType, attribute.type.name, None)
         is_valid = name in schema.attributes and schema.attributes[name].type == given_type
         require(is_valid, f"attribute {name!r} is invalid")
+    require(not rounds_on_purpose(node), "its bias is so large that it rounds the result")
     return ANCHORS[node.op_type](node)

@@ -62,6 +62,20 @@ def test_fp16(steps, expected):
     np.testing.assert_array_equal(y, expected(np.einsum("oi,nihw->nohw", W[..., 0, 0], X)))
 
 
+@pytest.mark.parametrize(
+    ("body", "left"),
+    [
+        ("c = Conv(x, w)  a = Add(c, up)  y = Sub(a, up)", "FusedConv Add FusedElementwise"),
+        ("c = Conv(x, w, ups)  y = Sub(c, up)", "Conv FusedElementwise"),
+        ("c = Conv(x, w)  r = Relu(c)  a = Add(r, up)  y = Sub(a, up)", "FusedConv"),
+    ],
+)
+def test_no_product_starts_its_sum_from_the_constant(body, left):
+    text = f"(float[1,{CHANNELS},4,4] x) => (y) {{ {body} }}"
+    model = parse_model(text, w=W, up=MAGIC, ups=[MAGIC] * CHANNELS)
+    assert op_types(rewrite_model(model).model) == left.split()
+
+
 def test_a_large_fp16_constant_that_is_not_undone_is_fused():
     text = "(float16[4] x) => (y) { a = Sub(x, k)  y = Div(a, k) }"
     model = parse_model(text, dtype=np.float16, k=127.5)
