@@ -12,12 +12,20 @@ _REAL = (*FLOATS, ir.DataType.DOUBLE)
 
 
 def uncast(value: ir.Value) -> ir.Value:
+    """A trip through a narrower type is a rounding, and is not ignored."""
+    dtype = value.dtype
     while (cast := value.producer()) and is_op(cast, "Cast") and value.dtype in _REAL:
         source = cast.inputs[0]
         if source is None or source.dtype not in _REAL:
             break
+        if not (_holds(value.dtype, dtype) or _holds(value.dtype, source.dtype)):
+            break
         value = source
     return value
+
+
+def _holds(wide: ir.DataType | None, narrow: ir.DataType | None) -> bool:
+    return wide in (narrow, ir.DataType.DOUBLE) or (wide == ir.DataType.FLOAT and narrow in HALVES)
 
 
 def widened_from(value: ir.Value) -> ir.Value | None:

@@ -80,3 +80,20 @@ def test_a_large_fp16_constant_that_is_not_undone_is_fused():
     text = "(float16[4] x) => (y) { a = Sub(x, k)  y = Div(a, k) }"
     model = parse_model(text, dtype=np.float16, k=127.5)
     assert op_types(rewrite_model(model).model) == ["FusedElementwise"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "d = Div(r, root)  e = Erf(d)  p = Add(e, one)  m = Mul(r, p)  y = Mul(m, half)",
+        """m = ReduceMean(r, last)  d = Sub(r, m)  s = Mul(d, d)  v = ReduceMean(s, last)
+           e = Add(v, half)  q = Sqrt(e)  y = Div(d, q)""",
+        """s = Mul(x, x)  v = ReduceMean(s, last)  h = Cast<to=16>(v)  u = Cast<to=1>(h)
+           e = Add(u, half)  q = Sqrt(e)  y = Div(x, q)""",
+    ],
+    ids=["before GELU", "before LayerNorm", "inside RMSNorm"],
+)
+def test_a_trip_through_a_narrower_type_is_kept(body):
+    text = f"(float[3,8] x) => (y) {{ n = Cast<to=16>(x)  r = Cast<to=1>(n)  {body} }}"
+    model = parse_model(text, root=2**0.5, one=1, half=0.5, last=np.int64([-1]))
+    assert_equivalent(rewrite_model(model).model, model)
