@@ -27,6 +27,7 @@ from .ep.targets import target
 from .graph_rewrites import load_model, rewrite_model
 from .graph_rewrites.files.loading import ModelSource
 from .graph_rewrites.files.saving import save_model
+from .graph_rewrites.precision.peaks import Feeds
 from .graph_rewrites.report import printable
 from .graph_rewrites.standard.widening import widen
 from .models.feeds import element_type, random_feeds
@@ -46,6 +47,8 @@ def compile_model(
     gpu: str | None = None,
     precision: str | None = None,
     initializers_as_constants: bool = False,
+    sample_inputs: Feeds | Sequence[Feeds] = (),
+    keep_fp32: str | Sequence[str] = (),
 ) -> dict[str, Any]:
     """Write the rewritten model, the library and its plans to `folder`, and return the manifest.
 
@@ -59,6 +62,8 @@ def compile_model(
         gpu: The GPU to compile for, such as "h100". The default is this machine's first.
         precision: As for `rewrite_model`.
         initializers_as_constants: As for `rewrite_model`.
+        sample_inputs: As for `rewrite_model`.
+        keep_fp32: As for `rewrite_model`.
     """
     device = target(gpu)
     if isinstance(feeds, Mapping):
@@ -73,6 +78,8 @@ def compile_model(
             draft / MODEL_FILE,
             precision=precision,
             initializers_as_constants=initializers_as_constants,
+            sample_inputs=sample_inputs,
+            keep_fp32=keep_fp32,
         )
         calls, runs = dry_run(draft / MODEL_FILE, device, sizings, feeds)
         summary = bundle_shapes.summary(runs)

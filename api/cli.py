@@ -15,7 +15,7 @@ from typing import Any
 from . import __version__, bundle_options
 from .ep.targets import GPU_NAMES
 from .models.commands import add_commands
-from .models.feeds import describe_shapes, random_feeds
+from .models.feeds import Feeds, describe_shapes, random_feeds, stored_feeds
 from .models.size_options import add_shape_arguments
 from .serving_command import add_serving_command
 
@@ -91,10 +91,38 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="treat initializers that are listed as inputs as constants",
     )
+    parser.add_argument(
+        "--sample-inputs",
+        action="append",
+        type=Path,
+        default=[],
+        metavar="FILE.npz",
+        help="real inputs, which show the values that do not fit fp16; may be repeated",
+    )
+    parser.add_argument(
+        "--keep-fp32",
+        action="append",
+        default=[],
+        metavar="NODE",
+        help="a node's name, which may have wildcards, to leave out of fp16; may be repeated",
+    )
 
 
 def _rewrite_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in ("precision", "initializers_as_constants")}
+    names = "precision", "initializers_as_constants", "keep_fp32"
+    return {name: getattr(args, name) for name in names} | {"sample_inputs": _samples(args)}
+
+
+def _samples(args: argparse.Namespace) -> list[Feeds]:
+    import onnx
+
+    from .graph_rewrites import load_model
+
+    if not args.sample_inputs:
+        return []
+    load_model(args.model)  # It says plainly what is wrong with a file.
+    model = onnx.load(args.model, format="protobuf", load_external_data=False)
+    return [stored_feeds(model, path) for path in args.sample_inputs]
 
 
 def _add_import_argument(parser: argparse.ArgumentParser) -> None:

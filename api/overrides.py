@@ -24,6 +24,9 @@ from .graph_rewrites.files.wire_format import INLINE
 from .graph_rewrites.graph.values import is_op
 from .session_options import DATA_FOLDER, config_entry, copy_of, open_probe
 
+BORROWS_WEIGHTS = "borrows_weights"
+"""The key in `model.meta` of whether the options hold external data, or say where it lies."""
+
 _SUPPLIED = "supplied_weights"
 """The key in `model.meta` of the declarations that `add_external_initializers` fills."""
 
@@ -48,7 +51,9 @@ def apply_overrides(model: ir.Model, options: ort.SessionOptions, gpu: Any = Non
     overridden = overridden_names(options, (weight.name for weight in weights))
     supplied = _held(options, (weight.name for weight in external), _add_external)
     files = {form(each.file or "") for each in external for form in (str, os.path.normpath)}
-    is_elsewhere = config_entry(options, DATA_FOLDER) or _held(options, files, _add_file)
+    in_memory = _held(options, files, _add_file)
+    is_elsewhere = config_entry(options, DATA_FOLDER) or in_memory
+    model.meta[BORROWS_WEIGHTS] = bool(supplied or is_elsewhere)
 
     asked: list[tuple[_Weight, onnx.TensorProto]] = []
     for index, weight in enumerate(weights):

@@ -14,12 +14,18 @@ import onnxruntime as ort
 
 from .custom_nodes import is_rewritten
 from .graph_rewrites import Report, load_model
-from .graph_rewrites.files.loading import ModelSource
+from .graph_rewrites.files.loading import DATA_FILES, ModelSource
 from .graph_rewrites.files.saving import needs_external_data, save_model, to_bytes
 from .graph_rewrites.standard.capture import capture_obstacle
 from .graph_rewrites.standard.replaced_weights import replaced_weights
 from .ops.node_format import DOMAIN
-from .overrides import apply_overrides, declare_supplied, fix_free_dimensions, overridden_names
+from .overrides import (
+    BORROWS_WEIGHTS,
+    apply_overrides,
+    declare_supplied,
+    fix_free_dimensions,
+    overridden_names,
+)
 from .providers import Placement
 from .session_options import DATA_FOLDER, config_entry, copy_of
 
@@ -36,6 +42,9 @@ class Prepared:
     """Whether we could read the model. If not, it may have obstacles that we have not seen."""
     capture_obstacle: str | None = None
     unread_inputs: frozenset[str | None] = frozenset()
+    data_files: frozenset[Path] = frozenset()
+    """Those that the original's weights were read from."""
+    borrows_weights: bool = False
     folder: tempfile.TemporaryDirectory[str] | None = None
     """Holds a model that is too large for bytes, until nothing refers to it."""
 
@@ -80,8 +89,14 @@ def as_it_is(source: ModelSource, model: ir.Model | None) -> Prepared:
     content = source if isinstance(source, bytes) else os.fspath(source)
     if model is None:
         return Prepared(content)
-    unread = frozenset(value.name for value in model.graph.inputs if not value.uses())
-    return Prepared(content, None, True, capture_obstacle(model, _ORT_VERSION), unread)
+    return Prepared(
+        content,
+        is_known=True,
+        capture_obstacle=capture_obstacle(model, _ORT_VERSION),
+        unread_inputs=frozenset(value.name for value in model.graph.inputs if not value.uses()),
+        data_files=frozenset(model.meta.get(DATA_FILES, ())),
+        borrows_weights=model.meta.get(BORROWS_WEIGHTS, False),
+    )
 
 
 def check_overrides(model: ir.Model, source: ModelSource, options: ort.SessionOptions) -> None:

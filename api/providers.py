@@ -6,7 +6,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnxruntime as ort
@@ -39,6 +39,17 @@ class Placement:
     @property
     def gpu_provider(self) -> Provider | None:
         return None if self.gpu is None else (CUDA_PROVIDER, {"device_id": self.gpu})
+
+    @property
+    def ort_captures(self) -> bool:
+        cuda = {} if self.gpu is None else self.settings[CUDA_PROVIDER]
+        return str(cuda.get("enable_cuda_graph")).lower() in ("1", "true")
+
+    def without_capture(self) -> Placement:
+        if not self.ort_captures:
+            return self
+        cuda = self.settings[CUDA_PROVIDER] | {"enable_cuda_graph": "0"}
+        return replace(self, settings=self.settings | {CUDA_PROVIDER: cuda}, is_in_options=False)
 
 
 def place(

@@ -18,7 +18,7 @@ DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 _LIBRARY_MARK = "ort_triton.registration"  # Set by ep/native/register.cc.
 _FATAL = 4
-_borrowing = threading.Lock()
+_borrowing = threading.RLock()
 
 
 def config_entry(options: ort.SessionOptions, key: str) -> str | None:
@@ -33,7 +33,7 @@ def has_library(options: ort.SessionOptions) -> bool:
     if not config_entry(options, _LIBRARY_MARK):
         return False
     try:
-        with _writing_no_files(options):
+        with temporarily(options):
             _unstarted_session(options, f"{DOMAIN}.FusedElementwise")
     except Exception:
         return _opens_only_ort_files(options)
@@ -48,7 +48,7 @@ def add_library(options: ort.SessionOptions) -> None:
 
 def copy_of(options: ort.SessionOptions) -> ort.SessionOptions:
     """With their settings and initializers, but without their providers and custom ops."""
-    with _writing_no_files(options):
+    with temporarily(options):
         copy = _unstarted_session(options).session_options
     copy.enable_profiling = options.enable_profiling
     copy.optimized_model_filepath = options.optimized_model_filepath
@@ -59,7 +59,7 @@ def providers_in(options: ort.SessionOptions) -> dict[str, dict[str, Any]]:
     """The providers that they add or select, in order, each with its options."""
     if _opens_only_ort_files(options):
         return {}
-    with _writing_no_files(options):
+    with temporarily(options):
         session = _unstarted_session(options)
         # Options for a certain model may not suit this one, but providers are set up first.
         with contextlib.suppress(Exception):
@@ -102,13 +102,16 @@ def _unstarted_session(options: ort.SessionOptions, op: str = "Neg") -> Any:
 
 
 @contextlib.contextmanager
-def _writing_no_files(options: ort.SessionOptions) -> Iterator[None]:
+def temporarily(options: ort.SessionOptions, **settings: Any) -> Iterator[None]:
+    """For a session of our own: it has these settings, and writes no file."""
+    settings |= {"enable_profiling": False, "optimized_model_filepath": ""}
     with _borrowing:
-        kept = options.enable_profiling, options.optimized_model_filepath
-        if any(kept):
-            options.enable_profiling, options.optimized_model_filepath = False, ""
+        kept = {name: getattr(options, name) for name in settings}
+        changed = [name for name in settings if kept[name] != settings[name]]
         try:
+            for name in changed:
+                setattr(options, name, settings[name])
             yield
         finally:
-            if any(kept):
-                options.enable_profiling, options.optimized_model_filepath = kept
+            for name in changed:
+                setattr(options, name, kept[name])

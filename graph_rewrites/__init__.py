@@ -7,6 +7,7 @@ files      loading and saving
 shapes     shape inference, and what else can be proven about a tensor
 standard   passes that leave only standard nodes
 nodes      what a custom node may hold, and its config and body
+precision  which values go to fp16, and how an overflow shows
 attention  attention as one node
 fusion     every other custom node, and the layouts between them
 """

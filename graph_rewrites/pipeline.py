@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,8 @@ from .files.saving import check_destination, needs_external_data, save_model, to
 from .fusion.composites import collapse_composites
 from .fusion.decompositions import decompose_norms
 from .fusion.fuse import fuse
+from .precision.conversion import Fp16Conversion
+from .precision.peaks import Feeds
 from .report import Report
 from .shapes.declared_shapes import restore_declared_shapes, set_declared_shapes_aside
 from .standard.broadcasts import narrow_broadcasts
@@ -32,7 +34,6 @@ from .standard.head_counts import count_heads
 from .standard.names import separate_names, settle_names
 from .standard.pad_folding import fold_pads
 from .standard.patches import write_pixels_as_tokens
-from .standard.precision import convert_to_fp16
 from .standard.replaced_weights import count_weight_readers, record_replaced_weights
 from .standard.reshapes import merge_reshapes, unflatten_gemms
 from .standard.shape_readers import move_shape_readers
@@ -44,13 +45,51 @@ Pass = Callable[[ir.Model, Report], None]
 PRECISIONS = (None, "fp16")
 
 
-def passes(precision: str | None = None, initializers_as_constants: bool = False) -> list[Pass]:
+def conversion_for(
+    precision: str | None,
+    sample_inputs: Feeds | Sequence[Feeds] = (),
+    keep_fp32: str | Sequence[str] = (),
+) -> Fp16Conversion | None:
+    """Check the arguments of `rewrite_model` that concern precision."""
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be None or 'fp16', not {precision!r}")
+    samples = [sample_inputs] if isinstance(sample_inputs, Mapping) else list(sample_inputs)
+    names = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
+    if not all(isinstance(feeds, Mapping) for feeds in samples):
+        raise TypeError("sample_inputs must map input names to arrays, or be a list of such maps")
+    if precision is None and (samples or names):
+        raise ValueError("sample_inputs and keep_fp32 need precision='fp16'")
+    return Fp16Conversion(names, samples) if precision else None
+
+
+def passes(
+    fp16: Fp16Conversion | None = None, initializers_as_constants: bool = False
+) -> list[Pass]:
+    return [
+        *_standard_passes(fp16, initializers_as_constants),
+        *([fp16.run_samples] if fp16 else []),
+        collapse_composites,
+        *([fp16.convert] if fp16 else []),  # It takes a spelled-out norm or GELU as one op.
+        decompose_norms,  # After both, or rows across channels-last data would become LayerNorms.
+        split_heads,
+        merge_siblings,
+        fuse,
+        *_FINAL_PASSES,
+    ]
+
+
+def probing_passes(fp16: Fp16Conversion, initializers_as_constants: bool) -> list[Pass]:
+    """The model stays in fp32, and measures the values that `fp16` has narrowed."""
+    return [*_standard_passes(fp16, initializers_as_constants), fp16.add_probes, *_FINAL_PASSES]
+
+
+def _standard_passes(fp16: Fp16Conversion | None, initializers_as_constants: bool) -> list[Pass]:
+    """They leave standard nodes in the model's own precision, under names that do not vary."""
     return [
         *([freeze_initializers] if initializers_as_constants else []),
         settle_initializers,
         inline_functions,
+        *([fp16.find_named_nodes] if fp16 else []),
         separate_names,
         count_weight_readers,
         remove_dead_code,
@@ -67,19 +106,17 @@ def passes(precision: str | None = None, initializers_as_constants: bool = False
         fold_channel_affines,
         write_pixels_as_tokens,
         simplify,  # Gives the new values their types and shapes.
-        *([convert_to_fp16, remove_dead_code, simplify] if precision else []),
         remove_dead_code,
         upload_sizes,
-        collapse_composites,
-        decompose_norms,  # After it, or rows across channels-last data would become LayerNorms.
-        split_heads,
-        merge_siblings,
-        fuse,
-        settle_names,
-        record_replaced_weights,
-        restore_declared_shapes,
-        note_capture_obstacle,
     ]
+
+
+_FINAL_PASSES: list[Pass] = [
+    settle_names,
+    record_replaced_weights,
+    restore_declared_shapes,
+    note_capture_obstacle,
+]
 
 
 @dataclass(frozen=True)
@@ -95,6 +132,8 @@ def rewrite_model(
     *,
     precision: str | None = None,
     initializers_as_constants: bool = False,
+    sample_inputs: Feeds | Sequence[Feeds] = (),
+    keep_fp32: str | Sequence[str] = (),
 ) -> RewriteResult:
     """Simplify a model and fuse what can be fused. The input is never changed.
 
@@ -104,11 +143,16 @@ def rewrite_model(
         precision: "fp16" computes an fp32 model in fp16, keeping its input and output types.
         initializers_as_constants: Treat initializers that are listed as inputs as constants.
             They can then be folded and repacked, but no longer fed.
+        sample_inputs: Arrays by input name, or several such sets. The model runs on them in fp32,
+            and the values that come near the limits of fp16 are not converted.
+        keep_fp32: The names of nodes that are not converted. They may have wildcards.
 
     Raises:
         ModelError: The model cannot be read, or the result cannot be written.
     """
-    pipeline = passes(precision, initializers_as_constants)
+    pipeline = passes(
+        conversion_for(precision, sample_inputs, keep_fp32), initializers_as_constants
+    )
     working = load_model(model)
     if output_path is not None:
         check_destination(working, Path(output_path))

@@ -32,22 +32,21 @@ class Report:
     left_alone: list[LeftAlone] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Advice and warnings about the model as a whole."""
+    kept_in_fp32: list[LeftAlone] = field(default_factory=list)
+    """The products and the unknown ops that `precision="fp16"` did not convert."""
 
     def leave_alone(self, node: ir.Node, reason: Refusal) -> None:
-        name = node.name or node.outputs[0].name or ""
-        self.left_alone.append(LeftAlone(name, node.op_type, str(reason)))
+        self.left_alone.append(LeftAlone(name_of(node), node.op_type, str(reason)))
+
+    def keep_in_fp32(self, node: ir.Node, reason: str) -> None:
+        self.kept_in_fp32.append(LeftAlone(name_of(node), node.op_type, reason))
 
     def __str__(self) -> str:
-        nodes_by_reason: dict[tuple[str, str], list[str]] = {}
-        for entry in self.left_alone:
-            nodes_by_reason.setdefault((entry.op_type, entry.reason), []).append(entry.node)
         sections = {
             "Fused": [_counted(count, what) for what, count in self.fused.most_common()],
             "Simplified": [_counted(count, what) for what, count in self.simplified.most_common()],
-            "Left alone": [
-                _counted(len(nodes), f"{op_type}: {reason}{_examples(nodes)}")
-                for (op_type, reason), nodes in nodes_by_reason.items()
-            ],
+            "Left alone": _by_reason(self.left_alone),
+            "Kept in fp32": _by_reason(self.kept_in_fp32),
             "Notes": [f"  {note}" for note in self.notes],
         }
         lines = [f"Nodes: {self.nodes_before} before, {self.nodes_after} after"]
@@ -60,6 +59,21 @@ class Report:
 def printable(text: str) -> str:
     """Escape what would let a name from a model start a new line or drive the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def name_of(node: ir.Node) -> str:
+    """What the report calls a node. One without a name goes by that of its result."""
+    return node.name or next((value.name for value in node.outputs if value.name), "")
+
+
+def _by_reason(entries: list[LeftAlone]) -> list[str]:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for entry in entries:
+        groups.setdefault((entry.op_type, entry.reason), []).append(entry.node)
+    return [
+        _counted(len(nodes), f"{op_type}: {reason}{_examples(nodes)}")
+        for (op_type, reason), nodes in groups.items()
+    ]
 
 
 def _counted(count: int, what: str) -> str:

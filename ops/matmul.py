@@ -56,6 +56,9 @@ from .tensor_core import (
 )
 from .tiles import Product, Tile, tile_candidates
 
+_TF32_DEPTH = 8
+"""The terms that one tensor-core instruction adds up."""
+
 
 class Term(NamedTuple):
     """A product whose first factor is the one tensor in `a`, or else `head` of them all."""
@@ -219,7 +222,8 @@ def launch_matmul(
         streaming=streaming_of(plan.device, streams),
         a_loads=sum(_share_loaded(x, batch_axes) for x in a) / b.dtype.itemsize,
     ).finishing(result)
-    if arithmetic.tf32 and len(terms) == 1 and (m == 1 or terms[0].skips_pixels):
+    is_shallow = k < _TF32_DEPTH  # As of coordinates or positions, whose digits matter.
+    if arithmetic.tf32 and len(terms) == 1 and (m == 1 or is_shallow or terms[0].skips_pixels):
         # cuBLAS and cuDNN keep these in fp32, and they leave the tensor cores time to spare.
         arithmetic, product = arithmetic._replace(thrice=True), replace(product, thrice=True)
     plan.flops += product.flops

@@ -5,6 +5,9 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
+KEEP_FP32 = "keep_fp32"
+"""Set in a value's `meta` by a pass that needs it to be computed in fp32."""
+
 
 def rounded(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     with np.errstate(over="ignore", under="ignore"):

@@ -58,6 +58,18 @@ def _fingerprint(fusion: Fusion) -> Hashable:
     )
 
 
+def _moves_batch_axis(value: ir.Value | None) -> bool:
+    """ONNX Runtime crashes while it optimises such a Transpose, a Cast and a MatMul.
+
+    On the CPU it adds that Cast to fp16 by itself. A Sum of one term keeps them apart.
+    """
+    node = value.producer() if value else None
+    if node and node.op_type == "Cast":
+        return _moves_batch_axis(node.inputs[0])
+    perm = node.attributes.get_ints("perm", ()) if node else ()
+    return len(perm) > 2 and perm[0] == 1
+
+
 class _Body:
     def __init__(self, opset: int) -> None:
         self.opset = opset
@@ -72,6 +84,8 @@ class _Body:
             self.unseen[input_name(index)] = value, view or ()
         for operation in spell_out(fusion.body, self.opset):
             args = [self.read(arg) for arg in operation.args]
+            if operation.op_type == "MatMul":
+                args = [self.add("Sum", [arg]) if _moves_batch_axis(arg) else arg for arg in args]
             result = self.add(operation.op_type, args, operation.attributes)
             self.values[operation.result] = result
         result = self.store(result, fusion.output_view or ())

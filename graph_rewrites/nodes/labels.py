@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.program import ANCHOR, Program, Step, input_name, step_name
+from ...ops.program import ANCHOR, Argument, Program, Step, input_name, step_name
 from ..graph.dims import rank_of
 
 _LONGEST_SPELLING = 12
 _LONGEST_LABEL = 8
+_FP32 = int(ir.DataType.FLOAT)
 _REDUCTIONS = {"ReduceMax": "max", "ReduceMean": "mean", "ReduceSum": "sum"}
 
 _PRIMITIVES: dict[str, Callable[..., Any]] = {
@@ -89,11 +90,11 @@ def attention_label(attributes: Mapping[str, Any]) -> str:
 
 def _name_steps(steps: Sequence[Step], parameters: set[str], anchored: bool) -> list[str]:
     unnamed, parameters = {}, set(parameters)
-    for index, step in enumerate(steps):
+    for result, step in _visible(steps):
         if anchored and parameters.issuperset(a for a in step.args if isinstance(a, str)):
-            parameters.add(step_name(index))
+            parameters.add(result)
         else:
-            unnamed[step_name(index)] = step
+            unnamed[result] = step
     parts = []
     while unnamed:
         result, step = next(reversed(unnamed.items()))
@@ -107,6 +108,20 @@ def _name_steps(steps: Sequence[Step], parameters: set[str], anchored: bool) -> 
         for key in covered:
             del unnamed[key]
     return [part for part in reversed(parts) if part not in ("Cast", "Identity")]
+
+
+def _visible(steps: Sequence[Step]) -> Iterator[tuple[str, Step]]:
+    """Without the steps that change no finite value: widening Casts, and `+ 0 * x`."""
+    same: dict[Argument, Argument] = {}
+    zeros: set[Argument] = set()
+    for index, step in enumerate(steps):
+        result, args = step_name(index), tuple(same.get(arg, arg) for arg in step.args)
+        if step.op == "Mul" and args[1] == 0:
+            zeros.add(result)
+        elif (step.op == "Add" and args[1] in zeros) or step.attributes.get("to") == _FP32:
+            same[result] = args[0]
+        else:
+            yield result, Step(step.op, args, step.attributes)
 
 
 def _plain_name(step: Step, parameters: set[str], anchored: bool) -> str:

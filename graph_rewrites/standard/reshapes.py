@@ -155,6 +155,7 @@ def _unflatten(gemm: ir.Node) -> bool:
     if transposed:
         weight = insert_node(after, "Transpose", [weight], f"{weight.name}_transposed", perm=[1, 0])
     result = insert_node(after, "MatMul", [source, weight], f"{gemm.outputs[0].name}_product")
+    (result.producer() or gemm).name = gemm.name
     if bias:
         result = insert_node(after, "Add", [result, bias], "biased")
     supersede(after, result)

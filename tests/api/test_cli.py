@@ -1,3 +1,4 @@
+import numpy as np
 import onnx
 import pytest
 
@@ -5,6 +6,7 @@ from ort_triton import InferenceSession, ep, providers
 from ort_triton.cli import main
 from ort_triton.ep import cache, choices, targets
 
+from support.fp16_cases import OVERFLOWING
 from support.graphs import assert_equivalent, op_counts, random_feed
 from support.sessions import assert_runs_like, run_python, small_cnn, small_gemm
 
@@ -40,6 +42,19 @@ def test_rewrite_to_a_named_file_in_fp16(path):
     model = onnx.load(output)
     assert op_counts(model)["FusedConv"] == 2
     assert any(w.data_type == onnx.TensorProto.FLOAT16 for w in model.graph.initializer)
+
+
+def test_rewrite_with_samples_and_names(tmp_path, capsys):
+    model, (_, wild) = OVERFLOWING["residual_stream_before_a_norm"]()
+    onnx.save(model, path := tmp_path / "model.onnx")
+    np.savez(samples := tmp_path / "samples.npz", x=wild["x"].astype(np.float64))
+    command = ["rewrite", str(path), "--precision=fp16", f"--sample-inputs={samples}"]
+    assert main([*command, "--keep-fp32=h"]) == 0
+    report = capsys.readouterr().out
+    assert "MatMul: its values are too large for fp16 (o)" in report
+    assert "MatMul: it was named (h)" in report
+    np.savez(samples, y=wild["x"])
+    assert "'y'" in error_line(capsys, *command)
 
 
 def with_data_at(location):

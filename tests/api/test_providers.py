@@ -95,7 +95,7 @@ def test_an_old_gpu_runs_what_a_stock_session_would():
     for source in (original, rewritten):
         with pytest.warns(RuntimeWarning, match="as it is: Tesla T4 has compute capability 7.5"):
             session = InferenceSession(source)
-        assert session._prepared.source is source
+        assert session._engine.prepared.source is source
         assert ours_and_others(session) == expected
     assert ours_and_others(ort.InferenceSession(rewritten, library_options(), [CUDA])) == expected
 
@@ -119,6 +119,6 @@ def test_an_override_that_lies_on_the_gpu():
     borrowed = ort.OrtValue.from_dlpack(owner)
     options = ort.SessionOptions()
     options.add_initializer("w", borrowed)
-    served = onnx.load_from_string(InferenceSession(small_gemm(), options)._prepared.source)
+    served = onnx.load_from_string(InferenceSession(small_gemm(), options)._engine.prepared.source)
     [packed] = [onnx.numpy_helper.to_array(x) for x in served.graph.initializer if len(x.dims) > 1]
     assert sorted(packed.flat) == list(weight.flat)

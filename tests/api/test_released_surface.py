@@ -19,7 +19,7 @@ NAMES = """InferenceSession ModelError Plan Report RewriteResult Tensor TensorMa
 MEMBERS = {
     ort_triton.InferenceSession: "report cuda_graphs",
     ort_triton.RewriteResult: "model report",
-    ort_triton.Report: "nodes_before nodes_after fused simplified left_alone notes",
+    ort_triton.Report: "nodes_before nodes_after fused simplified left_alone notes kept_in_fp32",
     ort_triton.Plan: "device",
     ort_triton.Tensor: "shape strides ndim size dtype",
     CudaGraphs: "replays __len__",
@@ -28,7 +28,8 @@ MEMBERS = {
     Tuned: "name choice seconds default_seconds",
 }
 
-REWRITING = "m.onnx --precision fp16 --initializers-as-constants"
+REWRITING = """m.onnx --precision fp16 --initializers-as-constants --sample-inputs a.npz
+    --keep-fp32 a --keep-fp32 b"""
 SIZES = "--batch 1 2 --dim a=1 --dim b=2 --shape x=1x2"
 SUITE = f"""a b --precision fp32 fp16 {SIZES} --inputs a.npz b.npz --attention sdpa eager --seeded
     --exporter dynamo --exporter torchscript --json r.json --jobs 2 --verbose"""

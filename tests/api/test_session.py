@@ -56,7 +56,7 @@ def test_a_model_too_large_for_one_file(monkeypatch):
     monkeypatch.setattr(saving, "MAX_INLINE_BYTES", 0)
     model = parse_model("(float[N,32] x) => (y) { y = MatMul(x, w) }", w=(32, 32))
     session = InferenceSession(model, providers=providers())
-    folder = Path(session._prepared.folder.name)
+    folder = Path(session._engine.prepared.folder.name)
     assert len(list(folder.glob("*.data"))) == 1
     assert_runs_like(session, model, random_feed(model))
     del session

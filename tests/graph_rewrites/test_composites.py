@@ -196,7 +196,7 @@ def test_every_spelling_of_gelu_is_one_step(name, element, dtype):
 def test_gelu_is_one_step_after_conversion_to_fp16(name):
     model = gelu_model(GELUS[name])
     result = rewrite_model(model, precision="fp16").model
-    assert steps(result) == ["Add", "Gelu", "Cast"]
+    assert steps(result) == ["Cast", "Add", "Gelu"]
     assert_equivalent(result, model, computed_in=np.float16)
 
 

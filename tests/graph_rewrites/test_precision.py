@@ -1,5 +1,9 @@
+"""Which nodes go to fp16. tests/ep/test_fp16.py has the answers that this protects."""
+
 import numpy as np
+import onnx
 import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
@@ -8,32 +12,46 @@ from support.graphs import assert_equivalent, ints, parse_model, random_feed
 from support.normalising import normalise
 
 
-def convert(model, feeds=None):
-    """The op types that compute in fp16, those that compute in fp32, and the report."""
-    result = normalise(model, precision="fp16")
+def convert(model, feeds=None, **options):
+    """The op types that compute in fp16, those that compute in fp32, and the result."""
+    result = normalise(model, precision="fp16", **options)
     assert_equivalent(result.model, model, feeds, computed_in=np.float16)
     assert result.model.graph.input == model.graph.input
     graph = ir.from_proto(result.model).graph
-    assert all(
-        np.isfinite(value.const_value.numpy()).all() for value in graph.initializers.values()
-    )
+    halves = [v for v in graph.initializers.values() if v.dtype == ir.DataType.FLOAT16]
+    assert all(np.isfinite(value.const_value.numpy()).all() for value in halves)
+    nodes = [node for node in graph if node.op_type != "Cast"]
     half, single = (
-        " ".join(n.op_type for n in graph if n.op_type != "Cast" and n.outputs[0].dtype == dtype)
+        " ".join(node.op_type for node in nodes if node.outputs[0].dtype == dtype)
         for dtype in (ir.DataType.FLOAT16, ir.DataType.FLOAT)
     )
     return half, single, result
 
 
-def test_only_the_boundary_is_cast():
+def reasons(result):
+    return {entry.node: entry.reason for entry in result.report.kept_in_fp32}
+
+
+def test_products_and_what_flows_between_them():
     text = """(float[N,3,4,4] x) => (r, y) {
-        c = Conv(x, w)  n = BatchNormalization(c, g, g, g, v)  r = Relu(n)
-        big = Resize(r, , scales)  y = GlobalAveragePool(big)
+        centred = Sub(x, mean)
+        c = Conv(centred, w)  n = BatchNormalization(c, g, g, g, v)  r = Relu(n)
+        big = Resize(r, , scales)  pooled = GlobalAveragePool(big)
+        logits = Conv(pooled, u)  y = Softmax<axis=1>(logits)
     }"""
-    model = parse_model(text, w=(2, 3, 1, 1), g=(2,), v=[1, 2], scales=[1, 1, 2, 2])
-    half, single, result = convert(model)
-    assert (half, single) == ("Conv Relu Resize GlobalAveragePool", "")
+    weights = {"w": (2, 3, 1, 1), "g": (2,), "v": [1, 2], "u": (5, 2, 1, 1)}
+    half, single, result = convert(parse_model(text, mean=0.4, scales=[1, 1, 2, 2], **weights))
+    assert (half, single) == ("Conv Relu Resize GlobalAveragePool Conv", "Sub Softmax")
     assert sum(node.op_type == "Cast" for node in result.model.graph.node) == 3
-    assert not result.report.notes
+    assert result.report.notes == ["In fp16: 2 of 2 products, and 78% of the weights."]
+    assert not result.report.kept_in_fp32
+
+
+def test_a_model_without_products_is_not_converted():
+    text = "(float[3] x) => (y) { a = Mul(x, k)  y = Relu(a) }"
+    half, single, result = convert(parse_model(text, k=3.0))
+    assert (half, single) == ("", "Mul Relu")
+    assert "0 of 0 products" in str(result.report)
 
 
 def test_batch_norm_is_folded_before_rounding():
@@ -43,28 +61,44 @@ def test_batch_norm_is_folded_before_rounding():
 
 
 def test_lone_batch_norm_stays_in_fp32():
-    text = "(float[1,2,4] x) => (y) { n = BatchNormalization(x, g, g, g, v)  y = Relu(n) }"
-    assert convert(parse_model(text, g=(2,), v=[1, 2]))[:2] == ("Relu", "Mul Add")
+    text = """(float[1,2,4] x) => (y) {
+        c = Conv(x, w)  r = Relu(c)  n = BatchNormalization(r, g, g, g, v)  y = Conv(n, w)
+    }"""
+    model = parse_model(text, w=(2, 2, 1), g=(2,), v=[1, 2])
+    assert convert(model)[:2] == ("Conv Relu Conv", "Mul Add")
 
 
 @pytest.mark.parametrize(("first", "second"), [(1e6, 1e-6), (1e-7, 1e7)])
 def test_weights_outside_the_range_stay_in_fp32_and_are_reported(first, second):
     text = "(float[3,2] x) => (y) { p = MatMul(x, u)  q = MatMul(p, w)  y = Tanh(q) }"
-    half, single, result = convert(parse_model(text, u=[[first], [first]], w=[[second]]))
+    model = parse_model(text, u=np.eye(2, dtype="f") * first, w=np.eye(2, dtype="f") * second)
+    half, single, result = convert(model)
     assert (half, single) == ("", "MatMul MatMul Tanh")
-    assert "kept in fp32" in result.report.notes[0]
+    assert (
+        reasons(result)["p"] == f"its values are too {'large' if first > 1 else 'small'} for fp16"
+    )
 
 
-def test_fully_masked_row_stays_uniform():
-    text = """(float[2,3] x, int64[2,3] keep) => (y) {
+def test_a_tiny_scale_on_a_branch_leaves_the_stream_in_fp16():
+    text = """(float[2,4] x) => (y) {
+        h = MatMul(x, w)  branch = MatMul(h, w)  faint = Mul(branch, scale)
+        total = Add(h, faint)  r = Relu(total)  y = MatMul(r, w)
+    }"""
+    model = parse_model(text, w=(4, 4), scale=[1e-6] * 4)
+    assert convert(model)[:2] == ("MatMul MatMul Relu MatMul", "Mul Add")
+
+
+@pytest.mark.parametrize("lowest", [-3.4e38, -1e4])
+def test_fully_masked_row_keeps_its_weights(lowest):
+    text = """(float[2,3] x, bool[2,3] keep) => (y) {
         s = MatMul(x, w)
         k = Cast<to=1>(keep)  drop = Sub(one, k)  mask = Mul(drop, lowest)
         masked = Add(s, mask)  p = Softmax(masked)
         y = MatMul(p, w)
     }"""
-    model = parse_model(text, w=(3, 3), one=1.0, lowest=-3.4e38)
-    feed = random_feed(model) | {"keep": np.int64([[1, 1, 0], [0, 0, 0]])}
-    assert convert(model, [feed])[:2] == ("MatMul MatMul", "Sub Mul Add Softmax")
+    model = parse_model(text, w=(3, 3), one=1.0, lowest=lowest)
+    feed = random_feed(model) | {"keep": np.array([[1, 1, 0], [0, 0, 0]], bool)}
+    assert convert(model, [feed])[:2] == ("MatMul Sub MatMul", "Mul Add Softmax")
 
 
 def test_second_rewrite_does_not_narrow_a_mask_that_fusion_hid():
@@ -75,56 +109,105 @@ def test_second_rewrite_does_not_narrow_a_mask_that_fusion_hid():
     once = rewrite_model(model, precision="fp16").model
     twice = rewrite_model(once, precision="fp16")
     assert twice.model.graph.node == once.graph.node
-    assert "already fused" in twice.report.notes[0]
+    assert list(reasons(twice).values()) == ["it is already fused"]
     feed = random_feed(model) | {"keep": np.zeros((2, 3), bool)}
     assert_equivalent(twice.model, model, [feed])
 
 
 def test_variance_and_epsilon_stay_in_fp32():
     text = """(float[2,4] x) => (y) {
-        squares = Mul(x, x)  variance = ReduceMean(squares, last)  safe = Add(variance, epsilon)
-        deviation = Sqrt(safe)  n = Div(x, deviation)  y = Mul(n, g)
+        h = MatMul(x, w)
+        squares = Mul(h, h)  variance = ReduceMean(squares, last)  safe = Add(variance, epsilon)
+        deviation = Sqrt(safe)  n = Div(h, deviation)  y = MatMul(n, w)
     }"""
-    model = parse_model(text, last=ints(-1), epsilon=1e-12, g=(4,))
+    model = parse_model(text, last=ints(-1), epsilon=1e-12, w=(4, 4))
     feed = {"x": np.float32([[0, 0, 0, 0], [900, -700, 3, 1]])}
-    assert convert(model, [feed])[:2] == ("Mul", "Mul ReduceMean Add Sqrt Div")
+    assert convert(model, [feed])[:2] == ("MatMul MatMul", "Mul ReduceMean Add Sqrt Div")
 
 
-def test_positions_keep_their_digits():
-    text = """(int64[3] at, float[3] x) => (y) {
-        real = Cast<to=1>(at)  angle = Mul(real, speed)  wave = Sin(angle)  y = Mul(x, wave)
+def test_positions_keep_their_digits_until_they_are_a_wave():
+    text = """(int64[4] at, float[2,4] x) => (y) {
+        real = Cast<to=1>(at)  angle = Mul(real, speed)  wave = Sin(angle)
+        h = MatMul(x, w)  turned = Mul(h, wave)  y = MatMul(turned, w)
     }"""
-    model = parse_model(text, speed=0.77)
-    feed = random_feed(model) | {"at": ints(3, 4097, 70001)}
-    assert convert(model, [feed])[:2] == ("Mul", "Mul Sin")
+    model = parse_model(text, speed=0.77, w=(4, 4))
+    feed = random_feed(model) | {"at": ints(3, 4097, 70001, 9)}
+    assert convert(model, [feed])[:2] == ("MatMul Mul MatMul", "Mul Sin")
 
 
 def test_a_bucket_is_computed_in_fp32_until_it_is_an_integer():
     text = """(int64[2000] distance) => (y) {
         real = Cast<to=1>(distance)  log = Log(real)  scaled = Mul(log, per_octave)
-        bucket = Cast<to=7>(scaled)  row = Gather(table, bucket)  y = Neg(row)
+        bucket = Cast<to=7>(scaled)  row = Gather(table, bucket)  y = MatMul(row, w)
     }"""
-    model = parse_model(text, per_octave=2.886, table=(32,))
-    assert convert(model, [{"distance": np.arange(1, 2001)}])[:2] == ("Gather Neg", "Log Mul")
+    model = parse_model(text, per_octave=2.886, table=(32, 4), w=(4, 4))
+    assert convert(model, [{"distance": np.arange(1, 2001)}])[:2] == ("Gather MatMul", "Log Mul")
+
+
+TWO_LAYERS = "h = MatMul(x, w)  r = Relu(h)  z = MatMul(r, w)"
+
+
+@pytest.mark.parametrize(
+    ("ending", "kept"),
+    [
+        ("y = ArgMax(z)", {}),
+        ("p = Softmax(z)  y = Log(p)", {}),
+        ("e = Exp(z)  s = Add(e, k)  y = Log(s)", {}),
+        ("s = Sin(z)  q = Mul(s, s)  y = Add(z, q)", {}),
+        ("y = Sin(z)", {"z": "Sin"}),
+        ("y = Det(z)", {"z": "Det"}),
+        ("a = CumSum(z, axis)  y = Sin(a)", {"h": "CumSum", "z": "CumSum"}),
+        ("a = Atan(z)  y = MatMul(a, w)", {"h": "Atan", "z": "Atan"}),
+        (
+            "a = Abs(z)  n = ReduceSum<keepdims=0>(a)  y = Range(k, n, k)",
+            {"h": "Range", "z": "Range"},
+        ),
+    ],
+)
+def test_how_far_back_a_reader_keeps_products_in_fp32(ending, kept):
+    text = f"(float[4,4] x) => (y) {{ {TWO_LAYERS}  {ending} }}"
+    result = convert(parse_model(text, w=(4, 4), k=0.5, axis=np.int64(0)))[2]
+    assert reasons(result) == {k: f"{op} needs the digits of its result" for k, op in kept.items()}
 
 
 def test_a_bound_that_is_never_reached_affects_only_its_node():
-    text = "(float[3] x) => (y) { c = Clip(x, low, high)  y = Neg(c) }"
-    assert convert(parse_model(text, low=0.0, high=3e38))[:2] == ("Neg", "Clip")
+    text = "(float[2,3] x) => (y) { h = MatMul(x, w)  c = Clip(h, low, high)  y = MatMul(c, w) }"
+    assert convert(parse_model(text, w=(3, 3), low=0.0, high=3e38))[:2] == ("MatMul MatMul", "Clip")
 
 
-def test_subgraphs_and_ops_without_a_kernel_read_fp32():
-    text = """(float[2,2] x, bool flag) => (y) {
-        p = MatMul(x, w)  d = Det(p)
+def test_subgraphs_and_unknown_ops_are_reported():
+    text = """(float[2,2] x, bool flag) => (float[2,2] y) {
+        h = MatMul(x, w)  p = Relu(h)
         z = If(flag) <
-            then_branch = yes () => (float[2,2] t) { t = Mul(p, w) },
-            else_branch = no () => (float[2,2] e) { e = Add(p, d) }
+            then_branch = yes () => (float[2,2] t) { t = MatMul(p, w) },
+            else_branch = no () => (float[2,2] e) { e = Neg(p) }
         >
-        y = Relu(z)
+        g = com.microsoft.Gelu(z)  y = MatMul(g, w)
     }"""
-    model = parse_model(text, w=(2, 2))
+    model = parse_model(text, w=(2, 2), domains=["com.microsoft"])
     feeds = [random_feed(model) | {"flag": np.array(flag)} for flag in (True, False)]
-    assert convert(model, feeds)[:2] == ("MatMul Relu", "Det If")
+    half, _, result = convert(model, feeds)
+    assert half == "MatMul"
+    assert reasons(result) == {
+        "t": "it is inside a subgraph of If",
+        "g": "nothing is known of ops from com.microsoft",
+        "y": "its element type is unknown",
+    }
+    assert "Kept in fp32:" in str(result.report)
+    assert "1 of 3 products" in str(result.report)
+
+
+def test_a_quantised_pattern_stays_whole():
+    text = """(float[2,4] x) => (y) {
+        xq = QuantizeLinear(x, scale)  xd = DequantizeLinear(xq, scale)
+        wd = DequantizeLinear(wq, scale)  wt = Transpose(wd)
+        h = MatMul(xd, wt)  r = Relu(h)
+        rq = QuantizeLinear(r, scale)  rd = DequantizeLinear(rq, scale)  y = MatMul(rd, wt)
+    }"""
+    model = parse_model(text, scale=0.02, wq=np.arange(16, dtype=np.int8).reshape(4, 4))
+    result = convert(model)[2]
+    assert [n.op_type for n in result.model.graph.node] == [n.op_type for n in model.graph.node]
+    assert all("QuantizeLinear" in reasons(result)[name] for name in "hy")
 
 
 def test_the_models_own_casts_are_merged():
@@ -133,3 +216,79 @@ def test_the_models_own_casts_are_merged():
     }"""
     result = convert(parse_model(text, w=(3, 3)))[2]
     assert [node.op_type for node in result.model.graph.node] == ["MatMul"]
+
+
+def three_layers():
+    text = """(float[N,4] x) => (y) {
+        ["block.0/in"] a = MatMul(x, w)  ["block.0/out"] b = MatMul(a, w)  y = MatMul(b, w)
+    }"""
+    return parse_model(text, w=(4, 4))
+
+
+@pytest.mark.parametrize(
+    ("names", "kept"),
+    [
+        ("block.0/out", ["block.0/out"]),
+        (["y"], ["y"]),
+        (["block.0/*"], ["block.0/in", "block.0/out"]),
+    ],
+)
+def test_named_nodes_stay_in_fp32(names, kept):
+    _, single, result = convert(three_layers(), keep_fp32=names)
+    assert single.split() == ["MatMul"] * len(kept)
+    assert reasons(result) == dict.fromkeys(kept, "it was named")
+
+
+def test_a_name_follows_a_gemm_that_becomes_a_matmul():
+    text = """(float[2,3,4] x) => (y) {
+        rows = Reshape(x, flat)  ["dense"] h = Gemm(rows, w, b)  y = Reshape(h, whole)
+    }"""
+    model = parse_model(text, flat=ints(-1, 4), whole=ints(2, 3, 4), w=(4, 4), b=(4,))
+    assert convert(model, keep_fp32=["dense"])[:2] == ("", "MatMul Add")
+
+
+@pytest.mark.parametrize(("size", "reason"), [(1e5, "too large"), (1e-7, "too small")])
+def test_samples_show_what_does_not_fit(size, reason):
+    text = """(float[N,4] x) => (y) {
+        h = MatMul(x, w)  n = LayerNormalization<epsilon=1e-30>(h, g)  y = MatMul(n, w)
+    }"""
+    model = parse_model(text, w=(4, 4), g=[1] * 4)
+    sample = {"x": random_feed(model)["x"] * np.float32(size)}
+    empty = random_feed(model, N=0)
+    half, _, result = convert(model, [sample], sample_inputs=[empty, sample])
+    assert half == "MatMul"
+    assert reasons(result) == {"h": f"its values are {reason} for fp16"}
+
+
+def test_samples_that_fit_change_nothing():
+    model = three_layers()
+    plain = rewrite_model(model, precision="fp16").model
+    assert rewrite_model(model, precision="fp16", sample_inputs=random_feed(model)).model == plain
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"keep_fp32": ["blok"]}, ValueError, "'blok', which is the name of no node"),
+        ({"sample_inputs": {"z": np.ones(4, "f")}}, ValueError, "sample_inputs: .*'x'"),
+        ({"sample_inputs": [np.ones(4, "f")]}, TypeError, "must map input names to arrays"),
+        ({"keep_fp32": "y", "precision": None}, ValueError, "need precision='fp16'"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        rewrite_model(three_layers(), **{"precision": "fp16"} | options)
+
+
+def test_a_moved_batch_axis_before_a_product_opens_with_all_optimisations():
+    """ONNX Runtime's CPU provider crashes on the plain spelling in fp16."""
+    text = (
+        "(float[T,1,8] x, float[T,F] a) => (y) { t = Transpose<perm=[1,2,0]>(x)  y = MatMul(t, a) }"
+    )
+    model = parse_model(text)
+    rewritten = rewrite_model(model, precision="fp16").model
+    (body,) = rewritten.functions
+    assert [node.op_type for node in body.node][:3] == ["Transpose", "Sum", "MatMul"]
+    onnx.checker.check_model(rewritten)
+    session = ort.InferenceSession(rewritten.SerializeToString(), None, ["CPUExecutionProvider"])
+    assert session.run(None, random_feed(model))[0].shape == (1, 8, 2)

@@ -105,8 +105,9 @@ def test_tf32_rounds_its_factors(make, reference):
         lambda: conv_transpose((1, 64, 4, 4), (64, 16, 4, 4), strides=[2, 2]),
         lambda: conv((4, 64, 12, 12), (128, 64, 1, 1), strides=[2, 2]),
         lambda: matmul((1, 512), (512, 100), transposed="b"),
+        lambda: matmul((300, 2), (2, 64)),
     ],
-    ids=["narrow", "transposed", "strided", "one row"],
+    ids=["narrow", "transposed", "strided", "one row", "shallow"],
 )
 def test_layers_that_cudnn_keeps_in_fp32_are_as_exact(make):
     replace(make(), tf32=True).check()

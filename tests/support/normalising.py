@@ -4,14 +4,14 @@ from ort_triton.graph_rewrites import Report, RewriteResult, load_model
 from ort_triton.graph_rewrites.files.saving import to_proto
 from ort_triton.graph_rewrites.fusion.composites import collapse_composites
 from ort_triton.graph_rewrites.fusion.fuse import fuse
-from ort_triton.graph_rewrites.pipeline import passes
+from ort_triton.graph_rewrites.pipeline import conversion_for, passes
 
 from .graphs import assert_equivalent
 
 
-def normalise(source, **options):
+def normalise(source, initializers_as_constants=False, precision=None, **options):
     model, report = load_model(source), Report()
-    for run_pass in passes(**options):
+    for run_pass in passes(conversion_for(precision, **options), initializers_as_constants):
         if run_pass not in (collapse_composites, fuse):
             run_pass(model, report)
     return RewriteResult(to_proto(model), report)

@@ -1,0 +1,119 @@
+"""The passes that convert one model to fp16, and what they tell each other."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import onnx_ir as ir
+
+from ..graph.values import FLOATS, HALVES, given_inputs, is_op, nested_nodes, unique_name, values_in
+from ..report import Report, name_of
+from ..shapes.inference import schema_of
+from .magnitudes import Misfit, is_fused
+from .narrowing import narrow
+from .op_kinds import is_product
+from .overflow import add_alarm
+from .peaks import Feeds, add_probes, measure, misfits_among
+from .region import Region
+
+_RECURRENT = ("GRU", "LSTM", "RNN")
+
+
+class PrecisionError(ValueError):
+    """The caller's names or samples do not suit the model."""
+
+
+@dataclass
+class Fp16Conversion:
+    """It may convert the same model again, after it has learnt more about its values."""
+
+    keep_fp32: Sequence[str] = ()
+    """Names of nodes, or patterns with wildcards."""
+    samples: Sequence[Feeds] = ()
+    wants_alarm: bool = False
+    """Whether to add a last output that is finite unless a value has overflowed."""
+    alarm: str | None = field(default=None, init=False)
+    """That output's name. A model of which nothing is converted needs none."""
+    _named: set[str] = field(default_factory=set, init=False)
+    _misfits: dict[str, Misfit] = field(default_factory=dict, init=False)
+    _narrowed: set[str | None] = field(default_factory=set, init=False)
+    _probed: list[str] = field(default_factory=list, init=False)
+
+    def find_named_nodes(self, model: ir.Model, report: Report) -> None:
+        """Early, while the nodes are those that the user knows."""
+        nodes = {name_of(node): node for node in model.graph.all_nodes()}
+        for pattern in self.keep_fp32:
+            names = [pattern] if pattern in nodes else [n for n in nodes if fnmatchcase(n, pattern)]
+            if not names:
+                raise PrecisionError(f"keep_fp32 has {pattern!r}, which is the name of no node")
+            for name in names:
+                nodes[name].name = name  # Its result may be renamed.
+            self._named.update(names)
+
+    def run_samples(self, model: ir.Model, report: Report) -> None:
+        samples, self.samples = self.samples, ()
+        try:
+            self._misfits |= measure(model, samples) if samples else {}
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise PrecisionError(f"the model does not run on sample_inputs: {error}") from None
+
+    def add_probes(self, model: ir.Model, report: Report) -> None:
+        """In place of converting again: the alarm's output gets the peaks of what was narrowed."""
+        assert self.alarm is not None
+        values = [value for value in values_in(model.graph) if value.name in self._narrowed]
+        self._probed = add_probes(model.graph, values, self.alarm)
+
+    def learn(self, peaks: Iterable[float]) -> bool:
+        """From what the probes measured. Returns whether a conversion would now differ."""
+        found = misfits_among(self._probed, peaks)
+        too_large = {name: kind for name, kind in found.items() if kind is Misfit.LARGE}
+        is_news = not too_large.keys() <= self._misfits.keys()
+        self._misfits |= too_large
+        return is_news
+
+    def convert(self, model: ir.Model, report: Report) -> None:
+        graph = model.graph
+        region = Region(graph, self._named, self._misfits)
+        products = sum(map(is_product, region.nodes))
+        kept = {**region.kept, **dict(_out_of_reach(graph))}
+        for node, reason in kept.items():
+            report.keep_in_fp32(node, reason)
+
+        halves = narrow(graph, region)
+        self._narrowed = {wide.name for wide in halves}
+        if self.wants_alarm and (halves or self.alarm):
+            self.alarm = self.alarm or unique_name(graph, "overflow_alarm")
+            add_alarm(graph, set(halves.values()), region.activations, self.alarm)
+
+        if region.nodes:
+            report.simplified["node converted to fp16"] += len(region.nodes)
+        report.notes.append(
+            f"In fp16: {products} of {products + sum(map(is_product, kept))} products, "
+            f"and {_share_of_halves(model):.0%} of the weights."
+        )
+
+
+def _out_of_reach(graph: ir.Graph) -> Iterator[tuple[ir.Node, str]]:
+    """The nodes that may do much work in fp32, and that the conversion does not look at."""
+
+    def may_be_fp32(node: ir.Node) -> bool:
+        return any(value.dtype in (ir.DataType.FLOAT, None) for value in given_inputs(node))
+
+    for node in graph:
+        for each in filter(may_be_fp32, (node, *nested_nodes(node))):
+            if each is not node and (is_product(each) or is_op(each, *_RECURRENT) or each.domain):
+                yield each, f"it is inside a subgraph of {node.op_type}"
+            elif is_fused(each):
+                yield each, "it is already fused"
+            elif is_op(each, *_RECURRENT):
+                yield each, "the errors of a recurrence add up"
+            elif each.domain and schema_of(each) is None:
+                yield each, f"nothing is known of ops from {each.domain}"
+
+
+def _share_of_halves(model: ir.Model) -> float:
+    tensors = [v.const_value for graph in model.graphs() for v in graph.initializers.values()]
+    sizes = [(it.size, it.dtype in HALVES) for it in tensors if it and it.dtype in FLOATS]
+    return sum(size for size, is_half in sizes if is_half) / max(sum(s for s, _ in sizes), 1)

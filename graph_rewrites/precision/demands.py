@@ -1,0 +1,106 @@
+"""What the readers of each value ask of its precision, found in one sweep from the outputs back."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import onnx_ir as ir
+
+from ..graph.operands import base_of, operands
+from ..graph.values import HALVES, given_inputs, is_op, nested_nodes, sole_reader
+from ..shapes.host_sizes import is_read_on_host
+from .op_kinds import (
+    DECISIONS,
+    NARROWABLE,
+    OBSERVERS,
+    REARRANGEMENTS,
+    STATISTICS,
+    ends_a_layer,
+    is_product,
+)
+
+
+class Level(IntEnum):
+    """A value gets the highest that any of its readers asks for."""
+
+    NONE = 0
+    """It leads to no product, so nothing is gained by narrowing it."""
+    FLOW = 1
+    """It leads to a product in fp16, by ops that keep a rounding error small."""
+    OPERAND = 2
+    """A product in fp16 reads all of it, so it is rounded anyway."""
+    RANGE = 3
+    """It stays in fp32, but may come from a product in fp16."""
+    DIGITS = 4
+    """So do the products that make it, back to the last norm or activation function."""
+    EXACT = 5
+    """So does all that it is computed from."""
+
+
+@dataclass(frozen=True, order=True)
+class Demand:
+    level: Level = Level.NONE
+    reader: str = field(default="", compare=False)
+    """The type of the op that first asked for as much."""
+
+
+def find_demands(graph: ir.Graph, kept: Mapping[ir.Node, str]) -> dict[ir.Value, Demand]:
+    """`kept` has the nodes that stay in fp32 whatever reads them."""
+    demands: dict[ir.Value, Demand] = defaultdict(Demand)
+
+    def ask(value: ir.Value, demand: Demand) -> None:
+        demands[value] = max(demands[value], demand)
+
+    for node in reversed(graph):
+        wanted = max((demands[value] for value in node.outputs), default=Demand())
+        for index, value in enumerate(node.inputs):
+            if value is not None:
+                level = _asked_of_input(node, index, wanted.level)
+                level = max(level, Level.RANGE) if node in kept else level
+                ask(value, wanted if level == wanted.level else Demand(level, node.op_type))
+        for value in (value for inner in nested_nodes(node) for value in given_inputs(inner)):
+            ask(value, max(wanted, Demand(Level.DIGITS, node.op_type)))
+    return demands
+
+
+def _asked_of_input(node: ir.Node, index: int, wanted: Level) -> Level:
+    if is_op(node, *OBSERVERS):
+        return Level.NONE
+    if is_op(node, *DECISIONS):
+        return Level.RANGE
+    if wanted == Level.EXACT or _magnifies_errors(node, index, wanted):
+        return Level.EXACT
+    if is_product(node):
+        return wanted if wanted == Level.DIGITS else Level.OPERAND
+    if is_op(node, "Cast") and node.outputs[0].dtype in HALVES:
+        return Level.NONE
+    if ends_a_layer(node):
+        return min(wanted, Level.FLOW)
+    if is_op(node, "Exp") or _is_snake(node):  # Spelled-out activation functions.
+        return Level.RANGE
+    if is_op(node, *STATISTICS) or (is_op(node, "Div") and index == 1):
+        return max(wanted, Level.RANGE)
+    if is_op(node, *REARRANGEMENTS):
+        return wanted
+    if is_op(node, *NARROWABLE):
+        return Level.FLOW if wanted == Level.OPERAND else wanted
+    return Level.DIGITS
+
+
+def _magnifies_errors(node: ir.Node, index: int, wanted: Level) -> bool:
+    if is_op(node, "CumSum") and index == 0:  # They add up, as in a running angle.
+        return wanted >= Level.DIGITS
+    if is_op(node, "Atan"):  # The phase of a faint frequency is all error, and the model goes on.
+        return wanted >= Level.FLOW
+    return is_read_on_host(node, index)  # A size must not be off by one.
+
+
+def _is_snake(node: ir.Node) -> bool:
+    """The sine of x + sin(a * x)^2 / a, which vocoders put after every layer."""
+    sine = node.outputs[0]
+    reader = sole_reader(sine) if is_op(node, "Sin") else None
+    square = reader and reader.outputs[0]
+    return bool(square and (base_of(square, 2) is sine or operands(square, "Mul") == [sine] * 2))

@@ -1,0 +1,88 @@
+"""What each op does with a rounding error. An op that is in no list is never trusted with one."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.values import RESHAPES, WEIGHTED, attribute_of, constant_of, input_of, is_op
+
+REARRANGEMENTS = (
+    *RESHAPES,
+    *("Concat", "DepthToSpace", "Expand", "Identity", "SpaceToDepth", "Tile", "Transpose"),
+)
+"""Every element of their data is in their result, so rounding may come before them or after."""
+
+SELECTIONS = ("Gather", "GatherElements", "GatherND", "Pad", "Slice", "Split", "Trilu", "Where")
+"""They copy some elements of their data."""
+
+BLENDS = (
+    *("Abs", "Add", "Div", "Mul", "Neg", "Sub", "Sum", "RotaryEmbedding"),
+    *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "Resize", "Upsample"),
+    *("ReduceMax", "ReduceMean", "ReduceMin", "ScatterElements", "ScatterND"),
+)
+"""Given activations, they make one, with an error like theirs. A divisor is an exception."""
+
+CLAMPS = ("Clip", "Max", "Min")
+
+NORMS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization")
+SQUASHES = ("Erf", "HardSigmoid", "Sigmoid", "Softmax", "Softsign", "Tanh")
+RECTIFIERS = (
+    *("Elu", "Gelu", "HardSwish", "LeakyRelu", "LRN", "Mish", "PRelu", "Relu", "Selu"),
+    *("Softplus", "ThresholdedRelu"),
+)
+
+NARROWABLE = (*REARRANGEMENTS, *SELECTIONS, *BLENDS, *CLAMPS, *NORMS, *SQUASHES, *RECTIFIERS)
+"""What may lie between products in fp16. ONNX Runtime's CUDA provider can run each in that type."""
+
+BOUNDED = (*NORMS, *SQUASHES, "Cos", "Sin")
+"""Their results are of order one, whatever they are given."""
+
+STATISTICS = (
+    *("CumSum", "LogSoftmax", "LpNormalization", "Mean", "Pow", "Reciprocal", "Sqrt"),
+    *("ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceSum", "ReduceSumSquare"),
+)
+"""They need fp32's range, but a small relative error stays small."""
+
+DECISIONS = (
+    *("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK"),
+    *("Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+)
+"""A small error changes their results only where it was nearly a tie."""
+
+OBSERVERS = ("IsNaN", "Shape", "Size")
+"""They take any type, and rounding does not change what they see."""
+
+
+def is_product(node: ir.Node) -> bool:
+    return is_op(node, *WEIGHTED, "Attention") or (is_op(node, "Einsum") and len(node.inputs) > 1)
+
+
+def ends_a_layer(node: ir.Node) -> bool:
+    """A norm or an activation function. Networks are trained to bear small errors before one."""
+    return is_op(node, *NORMS, *SQUASHES, *RECTIFIERS) or clip_bounds(node) == (0, 6)
+
+
+def clip_bounds(node: ir.Node) -> tuple[float, float] | None:
+    """Those of a Clip, if they are constant."""
+    if not is_op(node, "Clip"):
+        return None
+
+    def bound(index: int, name: str, default: float) -> float | None:
+        if (value := input_of(node, index)) is None:
+            return attribute_of(node, name, default)
+        array = constant_of(value)
+        return float(array.item()) if array is not None and array.size == 1 else None
+
+    low, high = bound(1, "min", -np.inf), bound(2, "max", np.inf)
+    return None if low is None or high is None else (low, high)
+
+
+def data_inputs(node: ir.Node) -> dict[int, ir.Value]:
+    """The fp32 inputs that share the result's type, by position. A Resize's scales do not."""
+    inputs = node.inputs[:1] if is_op(node, "Resize", "Upsample") else node.inputs
+    return {index: value for index, value in enumerate(inputs) if value and is_fp32(value)}
+
+
+def is_fp32(value: ir.Value) -> bool:
+    return value.dtype == ir.DataType.FLOAT and isinstance(value.type, ir.TensorType)

@@ -1,0 +1,141 @@
+"""Make sure that an overflow shows.
+
+A value that does not fit fp16 becomes infinite. Most ops pass that on, as an infinity or a NaN, but
+a Relu, a Sigmoid or an ArgMax would turn it into a plausible number. So an activation function gets
+`+ 0 * x`, which changes no finite result and costs its kernel one instruction. Where that cannot
+carry the news any further, the activation is a witness: it is finite unless something overflowed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from functools import reduce
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.operands import number_of
+from ..graph.values import FLOATS, add_constant, given_inputs, is_op, unique_name
+from ..shapes.inference import insert_inferred
+from ..standard.no_ops import remove_no_op
+from .op_kinds import (
+    BLENDS,
+    CLAMPS,
+    NORMS,
+    OBSERVERS,
+    REARRANGEMENTS,
+    SELECTIONS,
+    STATISTICS,
+    is_product,
+)
+
+_PASSING = (
+    *(*REARRANGEMENTS, *SELECTIONS, *BLENDS, *NORMS, *STATISTICS),
+    *("Cos", "Gelu", "HardSwish", "LeakyRelu", "Log", "LRN", "Mish", "PRelu", "Sin"),
+    *("Softmax", "Softsign"),
+)
+_SATURATING = (
+    *CLAMPS,
+    *("Elu", "Erf", "Exp", "HardSigmoid", "Relu", "Selu", "Sigmoid", "Softplus", "Tanh"),
+    "ThresholdedRelu",
+)
+
+
+def add_alarm(
+    graph: ir.Graph, halves: Set[ir.Value], activations: Set[ir.Value], name: str
+) -> None:
+    """Add an output: an fp32 scalar that is finite unless one of `halves` has overflowed."""
+    witnesses = _find_witnesses(graph, halves, activations)
+    witnesses = witnesses or [add_constant(graph, "no_overflow", np.zeros(1, np.float32))]
+    alarm = ir.val(name, ir.DataType.FLOAT, ir.Shape([]))
+    graph.append(total := ir.node("Sum", [None] * len(witnesses), outputs=[alarm]))
+    graph.outputs.append(alarm)
+    for index, value in enumerate(witnesses):
+        if value.dtype != alarm.dtype:
+            value = insert_inferred(total, "Cast", [value], to=alarm.dtype)
+        total.replace_input_with(index, insert_inferred(total, "ReduceSum", [value], keepdims=0))
+    remove_no_op(total)
+
+
+def _find_witnesses(
+    graph: ir.Graph, halves: Set[ir.Value], activations: Set[ir.Value]
+) -> list[ir.Value]:
+    """Few values, of which one shows any overflow once the activation functions pass it on.
+
+    Only `activations` are known to be finite: a mask may hold infinities by design.
+    """
+    suspects = _descendants(graph, halves) & set(activations)
+    shown: set[ir.Value] = set()
+    witnesses: dict[ir.Value, ir.Value] = {}
+    gated: dict[ir.Node, list[ir.Value]] = {}
+    for value in (value for node in reversed(graph) for value in node.outputs):
+        if _is_passed_on(value, shown):
+            shown.add(value)
+        elif value in suspects and (value.is_graph_output() or _readers(value)):
+            shown.add(value)
+            if gate := next((node for node in _readers(value) if _is_gate(node, shown)), None):
+                gated.setdefault(gate, []).append(value)
+            else:
+                witnesses[value] = value
+    for gate, inputs in gated.items():
+        result = reduce(_plus_zero_times, inputs, gate.outputs[0])
+        if gate.outputs[0] in witnesses:
+            witnesses[gate.outputs[0]] = result
+    return list(witnesses.values())
+
+
+def _descendants(graph: ir.Graph, values: Set[ir.Value]) -> set[ir.Value]:
+    found = set(values)
+    for node in graph:
+        if not is_op(node, *OBSERVERS) and not found.isdisjoint(node.inputs):
+            found.update(value for value in node.outputs if value.dtype in FLOATS)
+    return found
+
+
+def _readers(value: ir.Value) -> list[ir.Node]:
+    return [node for node in value.consumers() if not is_op(node, *OBSERVERS)]
+
+
+def _is_passed_on(value: ir.Value, shown: Set[ir.Value]) -> bool:
+    """By one reader that takes all of it, or else by every reader."""
+    readers = _readers(value)
+    passing = [node for node in readers if _passes(node, value) and _is_shown(node, shown)]
+    if any(not is_op(node, *SELECTIONS) for node in passing):
+        return True
+    return 0 < len(passing) == len(readers) and not value.is_graph_output()
+
+
+def _is_shown(node: ir.Node, shown: Set[ir.Value]) -> bool:
+    return all(value in shown for value in node.outputs if value.uses() or value.is_graph_output())
+
+
+def _passes(node: ir.Node, value: ir.Value) -> bool:
+    if is_op(node, "Cast"):
+        return node.outputs[0].dtype in FLOATS
+    if is_op(node, "Pow"):
+        return (number_of(given_inputs(node)[1]) or 0) > 0
+    if is_op(node, "Div"):
+        return node.inputs[0] is value
+    return is_product(node) or (is_op(node, *_PASSING) and node.op_type != "Reciprocal")
+
+
+def _is_gate(node: ir.Node, shown: Set[ir.Value]) -> bool:
+    """Whether only this node's saturation keeps an overflow from showing."""
+    return is_op(node, *_SATURATING) and node.outputs[0] in shown
+
+
+def _plus_zero_times(result: ir.Value, x: ir.Value) -> ir.Value:
+    """Put `result + 0 * x` in the place of `result`."""
+    graph, node = result.graph, result.producer()
+    assert graph is not None and node is not None and x.dtype is not None
+    total = ir.Value(name=result.name, type=result.type, shape=result.shape)
+    result.replace_all_uses_with(total, replace_graph_outputs=True)
+    result.name = unique_name(graph, f"{result.name}_saturated")
+    zero = add_constant(graph, "zero", np.zeros((), x.dtype.numpy()))
+    news = ir.Value(name=unique_name(graph, f"{x.name}_zero"), type=x.type, shape=x.shape)
+    steps = [
+        ir.node("Mul", [x, zero], outputs=[news]),
+        ir.node("Add", [result, news], outputs=[total]),
+    ]
+    graph.insert_after(node, steps)
+    return total

@@ -1,0 +1,70 @@
+"""Measure how large each value becomes in fp32, to find those that do not fit fp16."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ..files.saving import save_model
+from ..graph.values import add_constant, add_integers, constant_of, unique_name, values_in
+from ..shapes.inference import insert_inferred
+from .magnitudes import Misfit, misfit_of
+from .op_kinds import is_fp32
+
+Feeds = Mapping[str, Any]
+
+_HEADROOM = 4
+"""The next request may be larger than the one that was measured."""
+
+
+def add_probes(graph: ir.Graph, values: Iterable[ir.Value], output: str) -> list[str]:
+    """Add an output with the largest magnitude in each fp32 value. Returns those values' names."""
+    values = [value for value in values if value.name and is_fp32(value)]
+    flat, zero = add_integers(graph, "flat", [-1]), add_constant(graph, "zero", np.float32([0]))
+    peaks = ir.val(output, ir.DataType.FLOAT, ir.Shape([len(values) + 1]))
+    graph.append(
+        last := ir.node("Concat", [zero] * (len(values) + 1), {"axis": 0}, outputs=[peaks])
+    )
+    graph.outputs.append(peaks)
+    following = dict(itertools.pairwise([None, *graph]))
+    for index, value in enumerate(values):
+        add = functools.partial(insert_inferred, following[value.producer()])
+        elements = add("Concat", [add("Reshape", [value, flat]), zero], axis=0)  # It may be empty.
+        last.replace_input_with(index, add("ReduceMax", [add("Abs", [elements])]))
+    return [value.name or "" for value in values]
+
+
+def misfits_among(names: Sequence[str], peaks: Iterable[float]) -> dict[str, Misfit]:
+    """An infinity comes from an input or a mask, and says nothing of a value's range."""
+    return {
+        name: kind
+        for name, peak in zip(names, peaks, strict=False)  # The last peak is only padding.
+        if np.isfinite(peak) and (kind := misfit_of(float(peak) * _HEADROOM))
+    }
+
+
+def measure(model: ir.Model, samples: Sequence[Feeds]) -> dict[str, Misfit]:
+    """Run a copy of the model on ONNX Runtime's CPU provider."""
+    import onnxruntime as ort
+
+    probed = model.clone()
+    graph = probed.graph
+    graph.meta.clear()
+    output = unique_name(graph, "peaks")
+    names = add_probes(graph, [v for v in values_in(graph) if constant_of(v) is None], output)
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # Frees each value once measured.
+    with tempfile.TemporaryDirectory(prefix="ort-triton-") as folder:
+        save_model(probed, path := Path(folder, "probed.onnx"))
+        session = ort.InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=0)
+        peaks = [session.run([output], dict(feeds))[0] for feeds in samples]
+    return misfits_among(names, np.nan_to_num(peaks, posinf=0).max(axis=0))

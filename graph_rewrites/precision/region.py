@@ -1,0 +1,182 @@
+"""The part of a graph that goes to fp16: products, and the activations that flow between them.
+
+An activation is what a product in fp16 makes or reads, and what is computed from activations and
+moderate constants alone. It has a rounding error already, so another does no harm. Whatever else is
+mixed in, such as a mask or a grid of coordinates, may have digits that matter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Set
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.dims import dims_of
+from ..graph.rounding import KEEP_FP32
+from ..graph.values import attribute_of, constant_of, given_inputs, is_op, values_in
+from ..nodes.reserved import unfusable_nodes
+from ..nodes.stand_ins import is_stand_in
+from ..shapes.inference import schema_of
+from .demands import Level, find_demands
+from .magnitudes import Misfit, find_misfits, peak_of
+from .op_kinds import (
+    BOUNDED,
+    NARROWABLE,
+    NORMS,
+    REARRANGEMENTS,
+    SELECTIONS,
+    clip_bounds,
+    data_inputs,
+    is_fp32,
+    is_product,
+)
+
+_MODERATE = 256.0
+"""Beside a larger constant, an activation of order one has fewer than two bits left."""
+
+
+class Region:
+    nodes: set[ir.Node]
+    """Those that compute in fp16."""
+    activations: set[ir.Value]
+    narrow: set[ir.Value]
+    """The activations that are stored in fp16, for all their readers."""
+    kept: dict[ir.Node, str]
+    """Why each product that stays in fp32 does, and each node that was named."""
+
+    def __init__(self, graph: ir.Graph, named: Set[str], measured: Mapping[str, Misfit]) -> None:
+        """`named` has the nodes to keep in fp32, and `measured` the values that did not fit."""
+        self._misfits = find_misfits(graph)
+        self._misfits |= {v: measured[v.name] for v in values_in(graph) if v.name in measured}
+        unfusable = unfusable_nodes(graph)
+        self._fixed = unfusable | {n: "it was named" for n in graph if n.name in named}
+        products = [n for n in graph if is_product(n) and n.outputs[0].dtype in _MAYBE_FP32]
+        self.kept = {node: reason for node in products if (reason := self._obstacle(node))}
+        self.kept |= {n: why for n, why in self._fixed.items() if n not in unfusable}
+        self._demands = find_demands(graph, self.kept)
+        for node in products:
+            if (demand := self._demands[node.outputs[0]]).level >= Level.DIGITS:
+                self.kept.setdefault(node, f"{demand.reader} needs the digits of its result")
+
+        self.nodes = {node for node in products if node not in self.kept}
+        self.activations, self.narrow = set(), set()
+        self.activations.update(filter(self._is_rounded_anyway, graph.inputs))
+        for node in graph:
+            self._visit(node)
+
+    def _obstacle(self, product: ir.Node) -> str | None:
+        """What keeps a product in fp32, whatever reads its result."""
+        if product in self._fixed:
+            return self._fixed[product]
+        if not _takes_fp16(product):
+            return "its element type is unknown"
+        for value in (*given_inputs(product)[:2], *product.outputs):
+            if misfit := self._misfits.get(value):
+                return f"its values are {misfit.value} for fp16"
+        if any(map(_is_dequantised, given_inputs(product))):
+            return "it is part of a QuantizeLinear/DequantizeLinear pattern"
+        if _is_outer_product(product):
+            return "it is an outer product, which fp16 makes no faster"
+        mask = data_inputs(product).get(3) if is_op(product, "Attention") else None
+        return "its mask may not fit fp16" if mask and not _is_moderate(mask) else None
+
+    def _visit(self, node: ir.Node) -> None:
+        results = [value for value in node.outputs if is_fp32(value)]
+        if node in self._fixed or not results:
+            return
+        if node in self.nodes or self._makes_activations(node):
+            made = [value for value in results if value not in self._misfits]
+            self.activations.update(made)
+            self.narrow.update(filter(self._is_worth_narrowing, made))
+        self.activations.update(filter(self._is_rounded_anyway, results))
+        if is_op(node, *NARROWABLE) and self._can_compute_in_fp16(node, results):
+            self.nodes.add(node)
+            self.narrow.update(results)
+
+    def _makes_activations(self, node: ir.Node) -> bool:
+        if is_op(node, "Cast"):
+            return given_inputs(node)[0].dtype == ir.DataType.BOOL
+        if is_op(node, *BOUNDED) or clip_bounds(node) == (0, 6):
+            return True
+        inputs = list(data_inputs(node).values())
+        if is_op(node, "Div") and not _is_moderate_divisor(inputs[-1]):
+            return False
+        return is_op(node, *NARROWABLE) and all(
+            value in self.activations
+            or self._misfits.get(value) is Misfit.SMALL
+            or _is_moderate(value)
+            or KEEP_FP32 in node.outputs[0].meta
+            for value in (inputs[:1] if clip_bounds(node) else inputs)
+        )
+
+    def _can_compute_in_fp16(self, node: ir.Node, results: list[ir.Value]) -> bool:
+        """Copies may be rounded first. Arithmetic needs its inputs to be in fp16 already."""
+        inputs = data_inputs(node).values()
+        if not _takes_fp16(node) or Misfit.LARGE in map(self._misfits.get, inputs):
+            return False
+        if all(map(self._is_rounded_anyway, results)):
+            is_lookup = is_op(node, *SELECTIONS) and all(map(_is_constant, inputs))
+            if is_lookup or is_op(node, *REARRANGEMENTS):
+                return True
+        return self.narrow.issuperset(results) and all(
+            value in self.narrow or self._is_rounded_anyway(value) or _is_constant(value)
+            for value in inputs
+        )
+
+    def _is_rounded_anyway(self, value: ir.Value) -> bool:
+        fits = is_fp32(value) and value not in self._misfits
+        return fits and self._demands[value].level == Level.OPERAND
+
+    def _is_worth_narrowing(self, value: ir.Value) -> bool:
+        is_between_products = self._demands[value].level in (Level.FLOW, Level.OPERAND)
+        return is_between_products and KEEP_FP32 not in value.meta
+
+
+_MAYBE_FP32 = (ir.DataType.FLOAT, None)
+
+
+def _takes_fp16(node: ir.Node) -> bool:
+    if any(value.dtype is None for value in (*given_inputs(node), *node.outputs) if value.name):
+        return False
+    if is_op(node, *NORMS) and any(value.name for value in node.outputs[1:]):
+        return False  # Its statistics have a type of their own.
+    schema = schema_of(node)
+    types = (
+        {name for it in schema.type_constraints for name in it.allowed_type_strs} if schema else ()
+    )
+    return is_stand_in(node) or "tensor(float16)" in types
+
+
+def _is_constant(value: ir.Value) -> bool:
+    return constant_of(value) is not None
+
+
+def _is_moderate(value: ir.Value) -> bool:
+    return (peak := peak_of(value)) is not None and peak <= _MODERATE
+
+
+def _is_moderate_divisor(value: ir.Value) -> bool:
+    array = constant_of(value)
+    return array is not None and bool(np.all(abs(array) >= 1 / _MODERATE))
+
+
+def _is_dequantised(value: ir.Value) -> bool:
+    return any(is_op(node, "DequantizeLinear") for node in _rearrangements_before(value))
+
+
+def _rearrangements_before(value: ir.Value) -> Iterator[ir.Node]:
+    """And the node that they start from."""
+    while node := value.producer():
+        yield node
+        if not is_op(node, *REARRANGEMENTS):
+            return
+        value = given_inputs(node)[0]
+
+
+def _is_outer_product(node: ir.Node) -> bool:
+    """As of positions and frequencies or slopes."""
+    if is_op(node, "Einsum"):
+        factors, arrow, result = attribute_of(node, "equation", "").partition("->")
+        return bool(arrow) and set(filter(str.isalpha, factors)) <= set(result)
+    return is_op(node, "MatMul") and (dims_of(node.inputs[0]) or ())[-1:] == (1,)
