@@ -21,6 +21,7 @@ from ..nodes.labels import label
 from ..nodes.reserved import reserved_nodes
 from ..report import Refusal, Report
 from ..standard.canonical_form import remove_dead_code
+from ..standard.disputed_shapes import disputes_guarded
 from ..standard.reshapes import merge_reshapes
 from .bare_products import without_bare_products
 from .groups import Frame, Group, find_groups, operand_view
@@ -34,6 +35,11 @@ def fuse(model: ir.Model, report: Report) -> None:
 
     Its inputs, its outputs and the values that subgraphs capture keep their names and layouts.
     """
+    with disputes_guarded(model, report):
+        _fuse(model, report)
+
+
+def _fuse(model: ir.Model, report: Report) -> None:
     graph = model.graph
     reserved = _reserved(graph)
     if fusions := fuse_attention(graph, reserved, report):

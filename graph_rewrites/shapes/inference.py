@@ -25,14 +25,17 @@ from ..graph.values import (
     insert_node,
     is_op,
     nested_nodes,
+    standard_op,
+    subgraphs_of,
 )
 from .arithmetic import Element, track_elements
 from .equal_dims import EqualDims
-from .rules import SHAPE_RULES, Shape
+from .rules import MEASURABLE, SHAPE_RULES, Shape
+from .trial_runs import measured_shapes
 from .zero_sizes import ZeroSizes
 
 _MAX_INTEGERS, _MAX_SCALES = 1024, 16
-"""The longest constant vectors whose data ONNX's inference is shown."""
+"""The longest constants whose data ONNX's inference is shown."""
 
 
 @functools.cache
@@ -56,17 +59,32 @@ def infer_node(node: ir.Node) -> None:
         shape: Shape = None
         if (proto := types.get(index)) is not None:
             output.type = ir.serde.deserialize_type_proto_for_type(proto) or output.type
-            shape = _shape_in(proto)
+            shape = _predicted(node, proto)
         elif node.domain == DOMAIN and output.shape is not None:
             # Nothing else describes these ops. Editing a model's sizes leaves their ranks right.
             shape = [None] * len(output.shape)
         if rule:
-            shape = rule(node, shape) if index == 0 else shape and [None] * len(shape)
+            ruled = rule(node, shape) if index == 0 else shape and [None] * len(shape)
+            shape = _arbitrated(node, output, ruled, shape)
         _set_shape(output, shape, equal)
     if types:
         track_elements(node)
         equal.learn_from(node)
         ZeroSizes.of(node.graph).learn_from(node)
+
+
+def predicted_shapes(node: ir.Node) -> dict[ir.Value, list[Element]]:
+    """What ONNX infers for the outputs of a node, if it is one of those it can be wrong about."""
+    types = _output_types(node) if standard_op(node) in SHAPE_RULES else {}
+    shapes = {node.outputs[index]: _predicted(node, proto) for index, proto in types.items()}
+    return {value: shape for value, shape in shapes.items() if shape is not None}
+
+
+def onnx_accepts(node: ir.Node) -> bool:
+    """Whether ONNX gets past a node if, like a loader, it trusts what subgraphs declare."""
+    if any(True for _ in subgraphs_of(node)):
+        return bool(_ask_onnx(node, trusts_declared=True))
+    return bool(_output_types(node))
 
 
 def insert_inferred(
@@ -91,6 +109,19 @@ def insert_on_axes(
     return insert_inferred(
         before, op_type, [x, add_integers(graph, "integers", axes)], **attributes
     )
+
+
+def _arbitrated(node: ir.Node, output: ir.Value, ruled: Shape, predicted: Shape) -> Shape:
+    """Where ONNX predicts a size that a rule does not confirm, a run decides."""
+    if ruled is None or predicted is None or len(ruled) != len(predicted):
+        return ruled
+    disputed = [
+        axis for axis, size in enumerate(predicted) if isinstance(size, int) and ruled[axis] is None
+    ]
+    if not disputed or not is_op(node, *MEASURABLE):
+        return ruled
+    measured = measured_shapes(node).get(output)
+    return [measured[i] if measured and i in disputed else dim for i, dim in enumerate(ruled)]
 
 
 def _set_shape(value: ir.Value, shape: Shape, equal: EqualDims) -> None:
@@ -123,7 +154,7 @@ def _output_types(node: ir.Node) -> dict[int, onnx.TypeProto]:
 def _data_of(value: ir.Value) -> np.ndarray | None:
     """Inference reads axes, pads, splits and scales, never weights."""
     tensor = value.const_value
-    if tensor is None or len(tensor.shape) > 1:
+    if tensor is None or (len(tensor.shape) > 1 and tensor.dtype != ir.DataType.INT64):
         return None
     most = _MAX_INTEGERS if tensor.dtype.is_integer() else _MAX_SCALES
     return constant_of(value) if tensor.size <= most else None
@@ -133,7 +164,7 @@ def _data_key(value: ir.Value) -> Hashable:
     return None if (array := _data_of(value)) is None else tuple(array.ravel().tolist())
 
 
-def _ask_onnx(node: ir.Node) -> dict[int, onnx.TypeProto]:
+def _ask_onnx(node: ir.Node, *, trusts_declared: bool = False) -> dict[int, onnx.TypeProto]:
     """The output types by position; none if ONNX does not know the op or rejects the node."""
     assert node.graph is not None
     schema = schema_of(node)
@@ -149,7 +180,8 @@ def _ask_onnx(node: ir.Node) -> dict[int, onnx.TypeProto]:
         if (array := _data_of(value)) is not None
     }
     proto = ir.serde.serialize_node(node)
-    _clear_declared_shapes(proto)
+    if not trusts_declared:
+        _clear_declared_shapes(proto)
     try:
         types = onnx.shape_inference.infer_node_outputs(
             schema,
@@ -190,10 +222,14 @@ def _type_of(value: ir.Value) -> onnx.TypeProto:
     return proto
 
 
-def _shape_in(proto: onnx.TypeProto) -> list[Element] | None:
+def _predicted(node: ir.Node, proto: onnx.TypeProto) -> list[Element] | None:
     if not proto.tensor_type.HasField("shape"):
         return None
-    return [
+    shape: list[Element] = [
         dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None
         for dim in proto.tensor_type.shape.dim
     ]
+    if is_op(node, "ConvTranspose") and "output_shape" in node.attributes:
+        # ONNX drops the axes from the first one on that is smaller than the input's.
+        shape += [-1] * (len(dims_of(node.inputs[0]) or ()) - len(shape))
+    return shape

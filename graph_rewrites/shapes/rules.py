@@ -1,7 +1,7 @@
 """Output shapes for the ops where ONNX's own inference knows too little, or is wrong.
 
 It cannot multiply symbolic dims or read a computed shape, and in a few corners it predicts another
-size than ONNX Runtime produces. There the size is left symbolic, which contradicts neither.
+size than ONNX Runtime produces. There a rule leaves the size unknown, for a trial run to find.
 A rule gets the node and ONNX's answer for its first output; None stands for an unknown dim or rank.
 For any further output of these ops, only the rank is trusted.
 """
@@ -180,7 +180,7 @@ def _convolution(node: ir.Node, inferred: Shape) -> Shape:
     disputed = _pads_itself(node) and any(attribute_of(node, "output_padding", ()))
     if disputed or not inferred or len(inferred) != len(dims):
         return (dims[0], channels, *[None] * (len(dims) - 2))
-    return (dims[0], channels, *inferred[2:])
+    return (dims[0], channels, *(None if is_negative(size) else size for size in inferred[2:]))
 
 
 def _pool(node: ir.Node, inferred: Shape) -> Shape:
@@ -226,6 +226,12 @@ BROADCASTING = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sum", "Mean", "Where"),
     *("And", "Or", "Xor", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
 )
+
+MEASURABLE = (
+    *("AveragePool", "LpPool", "MaxPool", "Conv", "ConvTranspose"),
+    *("Resize", "Upsample", "Slice"),
+)
+"""The ops for which ONNX predicts a size only if it is the same in every run."""
 
 SHAPE_RULES: dict[str, Callable[[ir.Node, Shape], Shape]] = {
     **dict.fromkeys(BROADCASTING, _broadcasting),

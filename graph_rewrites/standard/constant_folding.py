@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from ..graph.dims import dims_of, static
@@ -22,6 +21,7 @@ from ..graph.values import (
     subgraphs_of,
 )
 from ..shapes.arithmetic import elements_of
+from ..shapes.trial_runs import run_node
 
 MAX_GROWTH_PER_NODE = 2**20
 MAX_GROWTH = 2**26
@@ -143,29 +143,9 @@ def _evaluate(node: ir.Node) -> list[np.ndarray] | None:
 
 
 def _run(node: ir.Node) -> list[np.ndarray] | None:
-    """What ONNX Runtime computes for the node, if it can."""
-    import onnxruntime as ort  # Many models never get here.
-
-    assert node.graph is not None
-    inputs = {value.name: value for value in node.inputs if value}
-    feed = {name: constant_of(value) for name, value in inputs.items()}
-    graph = onnx.helper.make_graph(
-        [ir.serde.serialize_node(node)],
-        "constant",
-        [ir.serde.serialize_value(value) for value in inputs.values()],
-        [ir.serde.serialize_value(value) for value in node.outputs],
-    )
-    opset = onnx.helper.make_opsetid("", node.graph.opset_imports[""])
-    model = onnx.helper.make_model(graph, opset_imports=[opset], ir_version=10)
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
-    options.enable_cpu_mem_arena = False
-    options.log_severity_level = 4
-    try:
-        session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        arrays = session.run(None, feed)
-    except Exception:  # Its errors share no narrower base. The node stays, to run or fail later.
-        return None
+    feed = {
+        value: array for value in node.inputs if value and (array := constant_of(value)) is not None
+    }
+    arrays = run_node(node, feed) or []
     expected = [(static(dims_of(value)), _numpy_type(value)) for value in node.outputs]
     return arrays if [(array.shape, array.dtype) for array in arrays] == expected else None

@@ -1,0 +1,99 @@
+"""The result opens, although ONNX's inference is wrong about a node that folding lays bare."""
+
+import random
+
+import numpy as np
+import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
+
+from ort_triton.graph_rewrites import rewrite_model
+
+from support.graphs import assert_outputs_agree, ints, parse_model, random_feed, run_reference
+from support.sessions import assert_kernels_agree
+
+PINNED = "size pinned, since ONNX infers another"
+CONSTANTS = {
+    "w": (2, 2, 3, 3),
+    "last": ints(-1),
+    "far": ints(2**63 - 1),
+    "scales": [1, 1, 0.7, 0.7],
+}
+
+
+def hidden_from_the_loader(call, size, opset=18):
+    """A computed Reshape hides the size of `t`. It then meets a tensor of its real size."""
+    head = f"float[N,2,{size},{size}] x"
+    body = f"end = Concat<axis=0>(far)  ratio = Concat<axis=0>(scales)  {call}"
+    alone = parse_model(f"({head}) => (float[] t) {{ {body} }}", opset=opset, **CONSTANTS)
+    _, _, rows, columns = run_reference(alone, random_feed(alone))[0].shape
+    text = f"""({head}, float[{rows},{columns}] r) => (float[N,2,?,?] y) {{
+        {body}  to = Concat<axis=0>(same)  u = Reshape(t, to)  y = Add(u, r)
+    }}"""
+    return parse_model(text, opset=opset, same=ints(0, 0, 0, 0), **CONSTANTS)
+
+
+def assert_opens_and_agrees(model):
+    result, feed = rewrite_model(model), random_feed(model)
+    for rewritten in (result.model, rewrite_model(result.model).model):
+        assert_outputs_agree(run_reference(rewritten, feed), run_reference(model, feed))
+    return result
+
+
+DILATED = 'auto_pad="SAME_UPPER", dilations=[2,1], kernel_shape=[2,2]'
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "t = Slice(x, last, end, last, last)",
+        "t = Resize(x, , ratio)",
+        't = ConvTranspose<auto_pad="SAME_LOWER", strides=[2,2], output_padding=[1,1]>(x, w)',
+        "t = ConvTranspose<output_shape=[9,9]>(x, w)",
+        "t = AveragePool<kernel_shape=[2,2], strides=[5,5], ceil_mode=1>(x)",
+        f"t = MaxPool<{DILATED}>(x)",
+        "p = MaxPool<kernel_shape=[2,2], strides=[5,5], ceil_mode=1>(x)  t = Tanh(p)",
+        f"p, at = MaxPool<{DILATED}>(x)  t = Cast<to=1>(at)",
+        f"p = MaxPool<{DILATED}>(x)  t = MaxPool<{DILATED}>(p)",
+    ],
+)
+def test_a_disputed_size_is_pinned(call):
+    model = hidden_from_the_loader(call, 10)
+    result = assert_opens_and_agrees(model)
+    assert PINNED in result.report.simplified
+    assert_kernels_agree(result.model, model, [random_feed(model, N=3)])
+
+
+def test_an_undisputed_size_is_not():
+    model = hidden_from_the_loader("t = MaxPool<kernel_shape=[3,3], ceil_mode=1>(x)", 10)
+    assert PINNED not in assert_opens_and_agrees(model).report.simplified
+
+
+def test_random_windows():
+    draw, pinned = random.Random(0), 0
+    for _ in range(80):
+        op = draw.choice(["AveragePool", "ConvTranspose", "LpPool", "MaxPool"])
+        stride, gap, flag = draw.randint(2, 4), draw.randint(1, 2), draw.randint(0, 1)
+        padding = draw.choice(['auto_pad="SAME_UPPER"', 'auto_pad="VALID"', "pads=[1,0,2,2]"])
+        window = f"kernel_shape=[3,3], strides=[{stride},2], dilations=[1,{gap}], {padding}"
+        call = f"t = {op}<{window}, ceil_mode={flag}>(x)"
+        if op == "ConvTranspose":
+            call = f"t = {op}<{window}, output_padding=[{flag},0]>(x, w)"
+        try:
+            model = hidden_from_the_loader(call, draw.randint(5, 9), draw.choice([19, 22]))
+        except (Fail, InvalidArgument, RuntimeException):
+            continue
+        pinned += PINNED in assert_opens_and_agrees(model).report.simplified
+    assert pinned > 5
+
+
+@pytest.mark.parametrize(
+    ("call", "operand"),
+    [("Pad(x, k)", np.int64([[0, 1, 0, 0, 2, 0]])), ("DFT(x, , k)", ints(1))],
+)
+def test_an_operand_that_only_the_kernel_takes_is_veiled(call, operand):
+    text = f"""(float[1,4,1] x) => (float[?,?,?] y) {{
+        to = Concat<axis=0>(shape)  k = Reshape(operand, to)  y = {call}
+    }}"""
+    assert_opens_and_agrees(
+        parse_model(text, opset=20, operand=operand, shape=ints(*operand.shape))
+    )
