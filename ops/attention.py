@@ -66,9 +66,9 @@ def attention(
         parts = (slice(-2), slice(-2, -1), slice(-1, None))
         return Matrices(x, *(axes_of(x.shape[part], x.strides[part]) for part in parts))
 
-    def formula(program: Program, code: Code | None = None) -> Formula:
+    def formula(program: Program) -> Formula:
         tiles = (matrices(x, (queries, keys)) for x in operands_of(program, plan.inputs))
-        return Formula(code or Code(program.lower(anchored=True)), tuple(tiles))
+        return Formula(_code_of(program) if program else NO_CODE, tuple(tiles))
 
     count = math.prod(batch)
     plan.flops += 2 * int(count * queries * keys * (q.shape[-1] + value_size))
@@ -85,9 +85,9 @@ def attention(
             matrices(q, (queries, q.shape[-1])),
             matrices(k, (keys, k.shape[-1])),
             matrices(v, (keys, value_size)),
-            formula(scores, code),
-            future=(formula(future),) if future else (),
-            visible=(formula(visible),) if visible else (),
+            formula(scores)._replace(code=code),
+            future=formula(future),
+            visible=formula(visible),
             queries=queries,
             keys=keys,
             edge=block.keys if causal else _edge(keys, block),
@@ -164,9 +164,14 @@ def _groups(q: Tensor, k: Tensor, v: Tensor) -> int:
     return 1
 
 
+def _code_of(program: Program) -> Code:
+    """Never empty, which has a meaning of its own to the kernel."""
+    return Code(program.lower(anchored=True) or (("copy", len(program.inputs)),))
+
+
 def _without_scale(scores: Program, q: Tensor) -> tuple[Code, float]:
     """A lone scale can join the exponent's own in one multiply-add, for scores in fp16's range."""
-    code = Code(scores.lower(anchored=True) or (("copy", 0),))
+    code = _code_of(scores)
     match code.instructions:
         case (("constant", scale), ("mul", 0, 1) | ("mul", 1, 0)) if q.dtype == np.float16:
             if 0 < float(scale) <= 1:

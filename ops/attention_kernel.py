@@ -52,9 +52,10 @@ class Problem(NamedTuple):
     k: Matrices
     v: Matrices
     scores: Formula
-    future: tuple[Formula, ...]
-    """The scores of the keys after a query, unless they are -inf. It is monotone."""
-    visible: tuple[Formula, ...]
+    future: Formula
+    """The scores of the keys after a query, or -inf if it has no code. It is monotone."""
+    visible: Formula
+    """Without code, every key is."""
     queries: int
     keys: int
     edge: int
@@ -141,15 +142,15 @@ def _attend(
     counts = exists[None, :]
     if EDGE and p.causal:
         counts = counts & (keys[None, :] <= rows * p.pace)
-    has_future: tl.constexpr = EDGE and len(p.future) > 0
+    has_future: tl.constexpr = EDGE and length_of(p.future.code) > 0
     if has_future:
-        future = _apply(p.future[0], products, matrix, rows, keys, rows < p.queries, exists)
+        future = _apply(p.future, products, matrix, rows, keys, rows < p.queries, exists)
         scores = tl.where(keys[None, :] <= rows * p.pace, scores * p.scale, future)
         scores = tl.where(exists[None, :], scores, float("-inf"))
     elif EDGE:
         scores = tl.where(counts, scores, float("-inf"))
-    if len(p.visible) > 0:
-        visible = _apply(p.visible[0], products, matrix, rows, keys, rows < p.queries, exists)
+    if length_of(p.visible.code) > 0:
+        visible = _apply(p.visible, products, matrix, rows, keys, rows < p.queries, exists)
         seen = tl.maximum(seen, tl.max(tl.where(counts, visible, 0.0), 1, keep_dims=True))
 
     rate: tl.constexpr = _LOG2_E if has_future else p.scale * _LOG2_E
@@ -225,20 +226,18 @@ def _ceiling(
     It is infinite if one of their values is not finite, since that spoils even a weight of 0.
     """
     ceiling = tl.full(rows.shape, float("-inf"), tl.float32)
-    if len(p.future) > 0:
+    if length_of(p.future.code) > 0:
         reach = tl.zeros(rows.shape, tl.float32)
         if p.future_reads_keys:
             largest = _largest_magnitude(p.k, matrix, first, p.keys, p.head_size, block, mode)
             reach = tl.sum(tl.abs(q.to(tl.float32)), 1, keep_dims=True) * largest * _SLACK
         # Without operands one key stands for all.
-        WIDTH: tl.constexpr = p.edge if len(p.future[0].operands) > 0 else 1
+        WIDTH: tl.constexpr = p.edge if len(p.future.operands) > 0 else 1
         for start in tl.range(first, p.keys if WIDTH > 1 else first + 1, WIDTH, num_stages=1):
             keys = widen(start + tl.arange(0, WIDTH), mode)
             exists = keys < p.keys
             for sign in tl.static_range(-1, 2, 2):
-                end = _apply(
-                    p.future[0], sign * reach, matrix, rows, keys, rows < p.queries, exists
-                )
+                end = _apply(p.future, sign * reach, matrix, rows, keys, rows < p.queries, exists)
                 end = tl.where(exists[None, :], _nan_as_infinity(end), float("-inf"))
                 ceiling = tl.maximum(ceiling, tl.max(end, 1, keep_dims=True))
     largest = _largest_magnitude(p.v, matrix, first, p.keys, p.value_size, block, mode)
@@ -259,10 +258,10 @@ def _with_rows_zeroed(
     is_zeroed = tl.zeros(total.shape, tl.int1)
     if p.zero_nan_rows or p.zero_masked_rows:
         is_zeroed = total == 0
-    if len(p.visible) > 0:
+    if length_of(p.visible.code) > 0:
         is_zeroed = is_zeroed | (seen == 0)
     output = weighted * tl.where(is_zeroed, 0.0, 1.0 / total)
-    if p.zero_nan_rows or len(p.visible) > 0:
+    if p.zero_nan_rows or length_of(p.visible.code) > 0:
         # Weights that were NaN have left no trace of the values, so those are read again.
         is_lost = row_mask & (total != total) & (p.zero_nan_rows or seen == 0)
         if _any(is_lost):
@@ -302,7 +301,7 @@ def attention_kernel(p: Problem, epilogue: Epilogue, block: Block, mode: Mode) -
         keys = widen(start + tl.arange(0, block.keys), mode)
         running = _attend(p, running, q, matrix, rows, keys, False)
     if p.causal:
-        if len(p.future) > 0:  # Its scores are scaled, so from here on all are.
+        if length_of(p.future.code) > 0:  # Its scores are scaled, so from here on all are.
             running = (running[0] * p.scale, running[1], running[2], running[3])
         running = _attend_edge(p, running, q, matrix, rows, whole, near, p.edge, mode)
         # The keys that remain are skipped only if all their weights would be 0.
