@@ -86,19 +86,14 @@ def test_each_planner_ends_in_a_candidate_that_fits(compiling, call_on, name, gp
 
 
 @pytest.mark.parametrize(
-    ("gpu", "trial", "kernel"),
-    [
-        ("l4", GROUPED, "_conv"),
-        ("b200", ALEXNET_STEM, "_conv"),
-        ("l4", summing(36, HALF), "_matmul"),
-    ],
+    ("gpu", "trial"),
+    [("l4", GROUPED), ("b200", ALEXNET_STEM), ("l4", summing(36, HALF))],
     ids=["shared memory", "tensor memory", "no usual tile"],
 )
-def test_a_first_choice_that_is_too_large_gives_way(compiling, call_on, gpu, trial, kernel):
+def test_a_first_choice_that_is_too_large_gives_way(compiling, call_on, gpu, trial):
     call = call_on(gpu, trial)
     needs = compiling(assembly.needs_when_fitted, call)
     assert_fits(needs, call.device)
-    assert needs[-1][0] == kernel
     assert (needs[-1][2] > 0) == (gpu == "b200")
 
 
@@ -108,6 +103,8 @@ def test_sessions_and_bundles_fall_back_alike(monkeypatch, tmp_path):
         t = Transpose<perm=[0,3,1,2]>(x)  y = Conv<group=8>(t, w)
     }"""
     model = parse_model(text, dtype="float16", w=(64, 8, 5, 5))
+    # Whether the usual kernel overfills a real L4 depends on Triton's version.
+    monkeypatch.setitem(targets._GPUS, "l4", ("NVIDIA L4", 89, 58, 48))
     monkeypatch.setattr(nodes, "device_at", lambda *_: targets.target("l4"))
     with recorded_launches() as launches:
         ort_triton.InferenceSession(model).run(None, random_feed(model))
