@@ -138,6 +138,7 @@ class _Reading:
             factors=(q, k, v),
             scores=scores,
             zero_nan_rows=spelling.zero_nan_rows,
+            zero_masked_rows=spelling.zero_masked_rows,
             head_size=self._head_size,
             merged_width=merged_width,
             result=result,

@@ -41,6 +41,7 @@ class Attention:
     factors: tuple[Factor, Factor, Factor]
     scores: Scores
     zero_nan_rows: bool
+    zero_masked_rows: bool
     head_size: int
     merged_width: int | None
     """The size of the output's last axis, if that holds all the heads."""
@@ -62,6 +63,7 @@ class Attention:
             "future": self.scores.future,
             "visible": self.scores.visible,
             "zero_nan_rows": self.zero_nan_rows,
+            "zero_masked_rows": self.zero_masked_rows,
             "merge_heads": self.merged_width is not None,
         }
         return Fusion(
@@ -101,11 +103,14 @@ class _Body:
         weights = self.add("Softmax", scores, axis=last_axis)
         if attention.zero_nan_rows:
             weights = self.add("Where", self.add("IsNaN", weights), self.read(0.0), weights)
+        if attention.zero_masked_rows:
+            is_masked = self.add("Equal", self.largest(scores, last_axis), self.read(-np.inf))
+            weights = self.add("Where", is_masked, self.read(0.0), weights)
         if programs.visible:
             visible = self.add("Expand", self.run(programs.visible), self.add("Shape", scores))
             if is_future:
                 visible = self.add("Where", is_future, self.read(0.0), visible)
-            is_seen = self.read(self.add("ReduceMax", visible, _integers(last_axis)), _BOOL)
+            is_seen = self.read(self.largest(visible, last_axis), _BOOL)
             weights = self.add("Where", is_seen, weights, self.read(0.0))
         result = self.add("MatMul", weights, v)
         if attention.merged_width is not None:
@@ -126,6 +131,11 @@ class _Body:
             return np.array(arg, dtype.numpy())
         name = self.names.get(arg, arg)
         return name if self.types[name] == dtype else self.add("Cast", name, to=int(dtype))
+
+    def largest(self, value: str, axis: int) -> str:
+        if self.opset < 18:
+            return self.add("ReduceMax", value, axes=[axis])
+        return self.add("ReduceMax", value, _integers(axis))
 
     def factor(self, index: int) -> str:
         factor = self.attention.factors[index]

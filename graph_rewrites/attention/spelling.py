@@ -30,6 +30,7 @@ class Spelling:
     k_is_transposed: bool = False
     causal: bool = False
     zero_nan_rows: bool = False
+    zero_masked_rows: bool = False
     visible: Callable[[Terms], Term] = lambda _: 1.0
     """The Attention op gives zeros for a query that its mask shows no key."""
 

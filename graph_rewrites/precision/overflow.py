@@ -71,7 +71,7 @@ def _find_witnesses(
     for value in (value for node in reversed(graph) for value in node.outputs):
         if _is_passed_on(value, shown):
             shown.add(value)
-        elif value in suspects and (value.is_graph_output() or _readers(value)):
+        elif value in suspects and (value in halves or _is_last_chance(value)):
             shown.add(value)
             if gate := next((node for node in _readers(value) if _is_gate(node, shown)), None):
                 gated.setdefault(gate, []).append(value)
@@ -103,6 +103,12 @@ def _is_passed_on(value: ir.Value, shown: Set[ir.Value]) -> bool:
     if any(not is_op(node, *SELECTIONS) for node in passing):
         return True
     return 0 < len(passing) == len(readers) and not value.is_graph_output()
+
+
+def _is_last_chance(value: ir.Value) -> bool:
+    """Other values are left to their sources. A divisor's often show in its dividend."""
+    absorbs = (not _passes(node, value) and not is_op(node, "Div") for node in _readers(value))
+    return value.is_graph_output() or any(absorbs)
 
 
 def _is_shown(node: ir.Node, shown: Set[ir.Value]) -> bool:

@@ -99,6 +99,11 @@ def test_the_alarm_is_one_more_node_and_is_not_seen():
     assert len(session.get_output_memory_infos()) == 1
 
 
+def test_guarded_attention_is_still_one_node():
+    model, _ = DELICATE["guarded_row_of_minus_infinity"]()
+    assert in_fp16(model).report.fused == {"MatMul": 1, "Attention + mask": 1, "sum": 1}
+
+
 def test_infinite_inputs_keep_their_meaning_and_change_nothing(engines):
     model = parse_model("(float[2,4] x) => (y) { h = MatMul(x, w)  y = Relu(h) }", w=(4, 4))
     feed, session = random_feed(model), in_fp16(model)

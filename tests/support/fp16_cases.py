@@ -40,6 +40,17 @@ def mask_fed_with_a_hidden_row():
 
 
 @case(DELICATE)
+def guarded_row_of_minus_infinity():
+    text = """(float[1,4,8] x, bool[4,4] keep) => (y) {
+        h = MatMul(x, w)  keys = Transpose<perm=[0,2,1]>(h)  scores = MatMul(h, keys)
+        mask = Where(keep, zero, hidden)  masked = Add(scores, mask)  p = Softmax(masked)
+        bad = IsNaN(p)  safe = Where(bad, zero, p)  y = MatMul(safe, h)
+    }"""
+    model = parse_model(text, w=(8, 8), zero=0.0, hidden=-np.inf)
+    return model, [random_feed(model) | {"keep": np.tri(4, k=-1, dtype=bool)}]
+
+
+@case(DELICATE)
 def diffusion_timestep():
     text = """(float[3,1] step) => (y) {
         angle = Mul(step, rates)  wave = Cos(angle)  y = MatMul(wave, w)
