@@ -43,7 +43,7 @@ def random_nodes(model: ir.Model) -> list[ir.Node]:
     """Those that can be fixed."""
     if model.opset_imports.get("", 0) < _OLDEST_OPSET:
         return []
-    bodies = (model.graph, *model.functions.values())
+    bodies = [model.graph, *(function.graph for function in model.functions.values())]
     return [
         node
         for body in bodies
