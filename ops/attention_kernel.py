@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -31,6 +32,8 @@ _WEIGHTLESS = tl.constexpr(128.0)
 """A score this far below another has a weight of exactly 0 in fp32."""
 _FEW = tl.constexpr(16)
 """The keys in a step of a rare path, which must not add to the kernel's registers."""
+_COARSE = tl.constexpr(2.0**27)
+"""From here on floats are 16 apart. Below it, a rounded exponent still gives a weight in fp16."""
 _SLACK = tl.constexpr(1.01)
 """Covers the rounding of a product, in TF32 too."""
 
@@ -86,6 +89,11 @@ def padded(size: int) -> int:
 
 
 _padded = triton.constexpr_function(padded)
+
+
+@triton.constexpr_function
+def _power_of_2_above(number: float) -> float:
+    return 2.0 ** math.frexp(number)[1]
 
 
 @triton.constexpr_function
@@ -159,7 +167,10 @@ def _attend(
     if has_future or length_of(p.scores.code) > 0:
         weights = tl.exp2((scores - shift) * rate)  # Scaled first, the lowest float would overflow.
     else:
-        weights = tl.exp2(scores * rate - shift * rate)
+        # One multiply-add, whose result is off by the rounding of `shift * rate`. A power of 2 has
+        # none, and serves as well where neighbouring floats are too far apart to share a weight.
+        factor = tl.where(tl.abs(shift) < _COARSE / rate, rate, _power_of_2_above(rate))
+        weights = tl.exp2(scores * factor - shift * factor)
     decay = tl.exp2((peak - shift) * rate)
     total = total * decay + tl.sum(weights, 1, keep_dims=True)
     return new_peak, total, float_dot(weights, v, weighted * decay, p.arithmetic), seen
@@ -263,7 +274,9 @@ def _with_rows_zeroed(
     output = weighted * tl.where(is_zeroed, 0.0, 1.0 / total)
     if p.zero_nan_rows or length_of(p.visible.code) > 0:
         # Weights that were NaN have left no trace of the values, so those are read again.
-        is_lost = row_mask & (total != total) & (p.zero_nan_rows or seen == 0)
+        is_lost = row_mask & (total != total)
+        if not p.zero_nan_rows:
+            is_lost = is_lost & (seen == 0)
         if _any(is_lost):
             zeros = tl.zeros((1, _padded(p.value_size)), tl.float32)
             for start in tl.range(0, p.keys, _FEW, num_stages=1):

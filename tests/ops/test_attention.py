@@ -122,6 +122,14 @@ def test_a_row_of_the_lowest_float_is_uniform(dtype, code):
     trial([q, k, v, mask], v.double().mean(1, keepdim=True).expand(1, 3, 16), scores=scores).check()
 
 
+@pytest.mark.parametrize("size", [1e3, 5e3, 1e4])
+def test_huge_scores_choose_one_key(size):
+    """On a GPU the scale joins a multiply-add, which does not round as the row's peak did."""
+    q, k, v = factors((64, 16), (20, 16), dtype=torch.float16)
+    inputs = [q * size, k * size, v]
+    trial(inputs, attend(*inputs)).check()
+
+
 def test_nan_and_infinity_spoil_only_their_own_rows():
     q, k, v = factors((4, 16), (20, 16))
     q[1, 2], q[2, 3] = torch.nan, torch.inf
