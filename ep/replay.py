@@ -11,6 +11,7 @@ runs take turns, and nothing that a run allocates there outlives it.
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 import threading
 import warnings
@@ -31,6 +32,7 @@ _MAX_REMEMBERED = 4096
 _MAX_FAILURES = 3
 """A capture also fails if another thread happens to synchronise the whole GPU."""
 _ALIGNMENT = 256
+_SMALL_COPY = 2**20
 _POISON = 0xA5
 _DEVICE_TYPE = "cuda"
 
@@ -159,13 +161,13 @@ class CudaGraphs:
 
     def _replay(self, captured: _Captured, feeds: Feeds) -> list[np.ndarray]:
         arrays = [np.ascontiguousarray(feeds[slot.name]) for slot in captured.inputs]
-        results = [np.empty(slot.shape, slot.dtype) for slot in captured.outputs]
+        results, downloads = _room_for(captured.outputs)
         try:
             for slot, array in zip(captured.inputs, arrays, strict=True):
                 self.stream.upload(slot.address, array)
             self.stream.launch(captured.graph)
-            for slot, result in zip(captured.outputs, results, strict=True):
-                self.stream.download(slot.address, result)
+            for address, array in downloads:
+                self.stream.download(address, array)
         finally:
             self.stream.synchronize()
         return results
@@ -178,6 +180,20 @@ class CudaGraphs:
     def _forget(self) -> None:
         self._captured.clear()
         self.stream.destroy_graphs()
+
+
+def _room_for(outputs: list[_Slot]) -> tuple[list[np.ndarray], list[tuple[int, np.ndarray]]]:
+    """New arrays, and the copies that fill them. Small ones share a copy, whose cost is fixed."""
+    start, last = outputs[0].address, outputs[-1]
+    size = last.address - start + last.dtype.itemsize * math.prod(last.shape)
+    if len(outputs) == 1 or size > _SMALL_COPY:
+        results = [np.empty(slot.shape, slot.dtype) for slot in outputs]
+        return results, [
+            (slot.address, array) for slot, array in zip(outputs, results, strict=True)
+        ]
+    memory = np.empty(size, np.uint8)
+    results = [np.ndarray(it.shape, it.dtype, memory.data, it.address - start) for it in outputs]
+    return results, [(start, memory)]
 
 
 def warn_of(obstacle: str, stacklevel: int) -> None:

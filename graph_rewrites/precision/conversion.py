@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
-from ..graph.values import FLOATS, HALVES, given_inputs, is_op, nested_nodes, unique_name, values_in
+from ..graph.values import FLOATS, HALVES, given_inputs, is_op, nested_nodes, unique_name
 from ..report import Report, name_of
 from ..shapes.inference import schema_of
 from .magnitudes import Misfit, is_fused
@@ -62,8 +62,7 @@ class Fp16Conversion:
     def add_probes(self, model: ir.Model, report: Report) -> None:
         """In place of converting again: the alarm's output gets the peaks of what was narrowed."""
         assert self.alarm is not None
-        values = [value for value in values_in(model.graph) if value.name in self._narrowed]
-        self._probed = add_probes(model.graph, values, self.alarm)
+        self._probed = add_probes(model, self._narrowed, self.alarm)
 
     def learn(self, peaks: Iterable[float]) -> bool:
         """From what the probes measured. Returns whether a conversion would now differ."""

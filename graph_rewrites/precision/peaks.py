@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ import onnx_ir as ir
 
 from ..files.saving import save_model
 from ..graph.values import add_constant, add_integers, constant_of, unique_name, values_in
+from ..report import Report
 from ..shapes.inference import insert_inferred
+from ..standard.disputed_shapes import disputes_guarded
 from .magnitudes import Misfit, misfit_of
 from .op_kinds import is_fp32
 
@@ -24,14 +26,15 @@ _HEADROOM = 4
 """The next request may be larger than the one that was measured."""
 
 
-def add_probes(graph: ir.Graph, values: Iterable[ir.Value], output: str) -> list[str]:
-    """Add an output with the largest magnitude in each fp32 value. Returns those values' names."""
-    values = [value for value in values if value.name and is_fp32(value)]
+def add_probes(model: ir.Model, names: Set[str | None], output: str) -> list[str]:
+    """Add an output with the largest magnitude in each of these fp32 values. Returns its order."""
+    graph = model.graph
+    with disputes_guarded(model, Report()):  # No fusion follows, which would see to it.
+        values = [value for value in values_in(graph) if value.name in names and is_fp32(value)]
     flat, zero = add_integers(graph, "flat", [-1]), add_constant(graph, "zero", np.float32([0]))
     peaks = ir.val(output, ir.DataType.FLOAT, ir.Shape([len(values) + 1]))
-    graph.append(
-        last := ir.node("Concat", [zero] * (len(values) + 1), {"axis": 0}, outputs=[peaks])
-    )
+    last = ir.node("Concat", [zero] * (len(values) + 1), {"axis": 0}, outputs=[peaks])
+    graph.append(last)
     graph.outputs.append(peaks)
     following = dict(itertools.pairwise([None, *graph]))
     for index, value in enumerate(values):
@@ -58,7 +61,8 @@ def measure(model: ir.Model, samples: Sequence[Feeds]) -> dict[str, Misfit]:
     graph = probed.graph
     graph.meta.clear()
     output = unique_name(graph, "peaks")
-    names = add_probes(graph, [v for v in values_in(graph) if constant_of(v) is None], output)
+    computed = {value.name for value in values_in(graph) if constant_of(value) is None}
+    names = add_probes(probed, computed, output)
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

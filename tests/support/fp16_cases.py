@@ -264,6 +264,16 @@ def hidden_by_attentions_guard_against_nan():
 
 
 @case(OVERFLOWING)
+def after_a_pool_whose_size_onnx_mispredicts():
+    text = """(float[1,1,5,2] x) => (float[A,B] y) {
+        p = MaxPool<auto_pad="SAME_UPPER", dilations=[2,1], kernel_shape=[2,2]>(x)
+        shape = Concat<axis=0>(rest, eight)  row = Reshape(p, shape)
+        h = MatMul(row, big)  y = MatMul(h, w)
+    }"""
+    return overflowing(text, rest=ints(-1), eight=ints(8), w=(8, 8))
+
+
+@case(OVERFLOWING)
 def input_beyond_the_range():
     text = "(float[4,8] x) => (y) { h = MatMul(x, w)  y = Softmax(h) }"
     model = parse_model(text, w=np.eye(8, dtype="f") * 1e-4)
