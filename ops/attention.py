@@ -103,9 +103,7 @@ def attention(
         )
         # Scoring the future too must not cost the second program on each multiprocessor.
         is_narrow = max(q.shape[-1], value_size) * q.dtype.itemsize <= 128
-        limits = (
-            {"maxnreg": 128} if future and block.warps == 8 and is_narrow and not sources else {}
-        )
+        is_capped = bool(future) and block.warps == 8 and is_narrow and not sources
         launch(
             plan,
             attention_kernel,
@@ -115,7 +113,7 @@ def attention(
             block,
             num_warps=block.warps,
             num_stages=block.stages,
-            **limits,
+            maxnreg=128 if is_capped else None,
         )
 
 

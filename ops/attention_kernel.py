@@ -211,7 +211,7 @@ def _largest_magnitude(
     mode: Mode,
 ) -> tl.tensor:
     """In these rows. Several loads are in flight at once, since little else hides their latency."""
-    stored: tl.constexpr = source.pointer.dtype.element_ty
+    stored: tl.constexpr = source.pointer.dtype.element_ty  # type: ignore[attr-defined]
     ROWS: tl.constexpr = _rows_at_once(_padded(WIDTH), stored.primitive_bitwidth, block.warps)
     most = tl.zeros((ROWS, _padded(WIDTH)), tl.float16 if stored == tl.float16 else tl.float32)
     for start in tl.range(first, last, 2 * ROWS, num_stages=1):
