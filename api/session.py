@@ -234,7 +234,7 @@ class InferenceSession(ort.InferenceSession):
         if self._recovery:
             state |= {name: state[name][:-1] for name in ("_outputs_meta", "_output_meminfos")}
         report, graphs = engine.prepared.report, engine.cuda_graphs
-        vars(self).update(state | self._origin, _engine=engine, report=report, cuda_graphs=graphs)
+        self.__dict__.update(state | self._origin, _engine=engine, report=report, cuda_graphs=graphs)
 
     def _warn_of_obstacle(self) -> None:
         opener, obstacle = self._opener, self._engine.obstacle

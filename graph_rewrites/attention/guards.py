@@ -63,7 +63,8 @@ def guard_only_masked_rows(graph: ir.Graph) -> None:
 def _peak_compared_by(condition: ir.Value, weights: ir.Value) -> ir.Node | None:
     """For `ReduceMax(scores) == -inf` over the last axis, where the weights are their Softmax."""
     pair, scores = operands(condition, "Equal"), operands(weights, "Softmax")
-    if not pair or not scores or not np.array_equal(constant_of(pair[1]), -np.inf):
+    hidden = constant_of(pair[1]) if pair and scores else None
+    if hidden is None or not np.array_equal(hidden, -np.inf):
         return None
     peak, last = pair[0].producer(), (rank_of(weights) or 0) - 1
     if not peak or not is_op(peak, "ReduceMax") or sole_reader(pair[0]) is not condition.producer():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
@@ -31,12 +30,13 @@ def add_probes(model: ir.Model, names: Set[str | None], output: str) -> list[str
     graph = model.graph
     with disputes_guarded(model, Report()):  # No fusion follows, which would see to it.
         values = [value for value in values_in(graph) if value.name in names and is_fp32(value)]
-    flat, zero = add_integers(graph, "flat", [-1]), add_constant(graph, "zero", np.float32([0]))
+    flat = add_integers(graph, "flat", [-1])
+    zero = add_constant(graph, "zero", np.zeros(1, np.float32))
     peaks = ir.val(output, ir.DataType.FLOAT, ir.Shape([len(values) + 1]))
     last = ir.node("Concat", [zero] * (len(values) + 1), {"axis": 0}, outputs=[peaks])
     graph.append(last)
     graph.outputs.append(peaks)
-    following = dict(itertools.pairwise([None, *graph]))
+    following = dict(zip([None, *graph], graph, strict=False))
     for index, value in enumerate(values):
         add = functools.partial(insert_inferred, following[value.producer()])
         elements = add("Concat", [add("Reshape", [value, flat]), zero], axis=0)  # It may be empty.

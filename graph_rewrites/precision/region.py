@@ -48,7 +48,7 @@ class Region:
     def __init__(self, graph: ir.Graph, named: Set[str], measured: Mapping[str, Misfit]) -> None:
         """`named` has the nodes to keep in fp32, and `measured` the values that did not fit."""
         self._misfits = find_misfits(graph)
-        self._misfits |= {v: measured[v.name] for v in values_in(graph) if v.name in measured}
+        self._misfits |= {v: kind for v in values_in(graph) if (kind := measured.get(v.name or ""))}
         unfusable = unfusable_nodes(graph)
         self._fixed = unfusable | {n: "it was named" for n in graph if n.name in named}
         products = [n for n in graph if is_product(n) and n.outputs[0].dtype in _MAYBE_FP32]
