@@ -11,16 +11,25 @@ import onnxruntime as ort
 from onnxruntime.capi import _pybind_state as native
 
 from .engine import Engine
+from .ep.mapped_memory import MappedPage
+from .ep.replay import capturing
 
 T = TypeVar("T")
 Request: TypeAlias = Callable[[Engine], tuple[T, np.ndarray]]
 """Runs on any engine of the session, and returns the caller's result and the alarm."""
+
+_NO_WAITING = "disable_synchronize_execution_providers"
+_QUIET, _RAISED = np.zeros((), np.float32), np.array(np.nan, np.float32)
 
 
 def of_arrays(
     names: Sequence[str] | None, feeds: Mapping[str, Any], options: ort.RunOptions | None
 ) -> Request[list[Any]]:
     def request(engine: Engine) -> tuple[list[Any], np.ndarray]:
+        witness, wanted = engine.prepared.small_witness, names or engine.output_names[:-1]
+        if witness is not None and witness in wanted:  # Reading it costs less than another copy.
+            results = engine.run(wanted, feeds, options)
+            return results, _QUIET if np.isfinite(results[wanted.index(witness)]).all() else _RAISED
         *results, alarm = engine.run(_with_alarm(names, engine), feeds, options)
         return results, alarm
 
@@ -48,41 +57,60 @@ def of_vectors(
     """The result is what `fetches` must gain. It may hold the caller's buffers, or be empty."""
 
     def request(engine: Engine) -> tuple[list[Any], np.ndarray]:
-        alarm = _buffer_for(engine)._get_c_value()
-        ours = _vector([*fetches, alarm] if len(fetches) else [])
+        alarm = ort.OrtValue.ortvalue_from_numpy(np.zeros(engine.alarm_shape, np.float32))
+        ours = _vector([*fetches, alarm._get_c_value()] if len(fetches) else [])
         places = [*devices, ort.OrtDevice.make("cpu", 0)._get_c_device()]
         engine.run_with_ortvaluevector(
             options, feed_names, feeds, _with_alarm(names, engine), ours, places
         )
-        *results, alarm = ours
-        return results[len(fetches) :], alarm.numpy()
+        *results, last = ours
+        return results[len(fetches) :], last.numpy().copy()
 
     return request
+
+
+class Slot:
+    """Host memory to which an alarm is bound. A kernel writes it there with no copy."""
+
+    def __init__(self, gpu: int | None) -> None:
+        self._page = None if gpu is None else MappedPage(gpu)
+        memory = self._page.array if self._page else np.zeros(4, np.uint8)
+        self.alarm = memory[:4].view(np.float32).reshape(())
+        place = ("cuda", gpu) if self._page else ("cpu", 0)
+        address = self._page.address if self._page else memory.ctypes.data
+        self.binding_arguments = *place, np.float32, [], address
 
 
 class Binding(ort.IOBinding):
     """Its first output is the alarm. It serves every engine, since they have the same names."""
 
-    def __init__(self, engine: Engine, buffers: dict[int, ort.OrtValue]) -> None:
-        """A replay writes where its capture did, so each thread keeps one of `buffers` for good."""
+    def __init__(self, engine: Engine, slots: dict[int, Slot]) -> None:
+        """A replay writes where its capture did, so each thread keeps one of `slots` for good."""
         super().__init__(engine)
-        self._alarm, self._buffers = engine.get_outputs()[-1].name, buffers
-        self.bind_output(self._alarm)
+        self._name, self._slots = engine.output_names[-1], slots
+        self._bind_alarm(None)
 
     def request(self, options: ort.RunOptions | None) -> Request[None]:
         def request(engine: Engine) -> tuple[None, np.ndarray]:
-            if not engine.placement.ort_captures:
-                alarm = _buffer_for(engine)
-            elif (alarm := self._buffers.get(threading.get_ident())) is None:
-                alarm = _buffer_for(engine, "cuda", engine.placement.gpu or 0)
-                self._buffers[threading.get_ident()] = alarm
-            self.bind_ortvalue_output(self._alarm, alarm)
+            if engine.alarm_shape:  # The probes, which have no slot.
+                self._bind_alarm(None)
+                engine._sess.run_with_iobinding(self._iobinding, options)
+                return None, super(Binding, self).get_outputs()[0].numpy()
+            if (slot := self._slots.get(threading.get_ident())) is None:
+                with capturing:
+                    slot = self._slots[threading.get_ident()] = Slot(engine.placement.gpu)
+            if slot is not self._slot:
+                self._bind_alarm(slot)
             engine._sess.run_with_iobinding(self._iobinding, options)
-            if options is not None and engine.placement.ort_captures:
-                self.synchronize_outputs()  # The options may have told the run not to wait.
-            return None, alarm.numpy()
+            if options is not None and _is_set(options, _NO_WAITING):
+                self.synchronize_outputs()
+            return None, slot.alarm
 
         return request
+
+    def _bind_alarm(self, slot: Slot | None) -> None:
+        self.bind_output(self._name, *(slot.binding_arguments if slot else ()))
+        self._slot = slot
 
     def get_outputs(self) -> list[ort.OrtValue]:
         return super().get_outputs()[1:]
@@ -95,16 +123,18 @@ class Binding(ort.IOBinding):
 
     def clear_binding_outputs(self) -> None:
         super().clear_binding_outputs()
-        self.bind_output(self._alarm)
+        self._bind_alarm(None)
 
 
 def _with_alarm(names: Sequence[str] | None, engine: Engine) -> list[str] | None:
-    return [*names, engine.get_outputs()[-1].name] if names else None
+    return [*names, engine.output_names[-1]] if names else None
 
 
-def _buffer_for(engine: Engine, device: str = "cpu", ordinal: int = 0) -> ort.OrtValue:
-    shape = engine.get_outputs()[-1].shape
-    return ort.OrtValue.ortvalue_from_shape_and_type(shape, np.float32, device, ordinal)
+def _is_set(options: ort.RunOptions, key: str) -> bool:
+    try:
+        return options.get_run_config_entry(key) == "1"
+    except RuntimeError:
+        return False
 
 
 def _vector(values: Sequence[Any]) -> Any:

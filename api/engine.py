@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -52,6 +53,7 @@ class Engine(ort.InferenceSession):
         with capturing:
             # ORT's fallback would retry on the CPU after any error, with only a printed notice.
             super().__init__(prepared.source, options, providers, **keywords, enable_fallback=0)
+        self.output_names = [output.name for output in self.get_outputs()]
         if placement.gpu is not None and CUDA_PROVIDER not in self.get_providers():
             raise RuntimeError(
                 "a GPU is present, but ONNX Runtime could not load its CUDA provider (its own "
@@ -62,6 +64,11 @@ class Engine(ort.InferenceSession):
         elif placement.ort_captures and prepared.is_known:
             self.obstacle = self._input_on_the_host()
             self._refuse_unsafe_capture()
+
+    @functools.cached_property
+    def alarm_shape(self) -> list[int]:
+        """Of the last output, if the model has an alarm. With probes it is a vector."""
+        return self.get_outputs()[-1].shape
 
     def run(
         self,

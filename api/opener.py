@@ -17,6 +17,7 @@ from .graph_rewrites.files.loading import ModelSource
 from .graph_rewrites.pipeline import Pass, run_passes
 from .graph_rewrites.precision.conversion import PrecisionError
 from .graph_rewrites.report import printable
+from .overrides import IS_OVERRIDDEN
 from .preparation import Prepared, as_it_is, check_overrides, load_original, serialized
 from .providers import Placement
 from .session_options import has_library
@@ -65,7 +66,8 @@ class Opener:
         report = run_passes(model, pipeline) if pipeline else None
         # A library cannot be taken out of the options again, and it would claim the nodes.
         is_in_the_way = self.placement.mode is Mode.BODIES and has_library(self.options)
-        if (is_in_the_way and inline_bodies(model)) or report:
+        # ORT itself ignores an override that is not on the device where it is read.
+        if (is_in_the_way and inline_bodies(model)) or report or model.meta.get(IS_OVERRIDDEN):
             return serialized(model, report)
         return as_it_is(self.original, model)
 

@@ -24,6 +24,9 @@ from .graph_rewrites.files.wire_format import INLINE
 from .graph_rewrites.graph.values import is_op
 from .session_options import DATA_FOLDER, config_entry, copy_of, open_probe
 
+IS_OVERRIDDEN = "is_overridden"
+"""The key in `model.meta` of whether `add_initializer` has replaced a weight."""
+
 BORROWS_WEIGHTS = "borrows_weights"
 """The key in `model.meta` of whether the options hold external data, or say where it lies."""
 
@@ -53,6 +56,7 @@ def apply_overrides(model: ir.Model, options: ort.SessionOptions, gpu: Any = Non
     files = {form(each.file or "") for each in external for form in (str, os.path.normpath)}
     in_memory = _held(options, files, _add_file)
     is_elsewhere = config_entry(options, DATA_FOLDER) or in_memory
+    model.meta[IS_OVERRIDDEN] = bool(overridden)
     model.meta[BORROWS_WEIGHTS] = bool(supplied or is_elsewhere)
 
     asked: list[tuple[_Weight, onnx.TensorProto]] = []

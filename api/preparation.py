@@ -16,6 +16,7 @@ from .custom_nodes import is_rewritten
 from .graph_rewrites import Report, load_model
 from .graph_rewrites.files.loading import DATA_FILES, ModelSource
 from .graph_rewrites.files.saving import needs_external_data, save_model, to_bytes
+from .graph_rewrites.precision.overflow import SMALL_WITNESS
 from .graph_rewrites.standard.capture import capture_obstacle
 from .graph_rewrites.standard.replaced_weights import replaced_weights
 from .ops.node_format import DOMAIN
@@ -45,6 +46,8 @@ class Prepared:
     data_files: frozenset[Path] = frozenset()
     """Those that the original's weights were read from."""
     borrows_weights: bool = False
+    small_witness: str | None = None
+    """An output that shows any overflow, and is small enough to be checked on the host."""
     folder: tempfile.TemporaryDirectory[str] | None = None
     """Holds a model that is too large for bytes, until nothing refers to it."""
 
@@ -96,6 +99,7 @@ def as_it_is(source: ModelSource, model: ir.Model | None) -> Prepared:
         unread_inputs=frozenset(value.name for value in model.graph.inputs if not value.uses()),
         data_files=frozenset(model.meta.get(DATA_FILES, ())),
         borrows_weights=model.meta.get(BORROWS_WEIGHTS, False),
+        small_witness=model.graph.meta.get(SMALL_WITNESS),
     )
 
 

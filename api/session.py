@@ -116,7 +116,7 @@ class InferenceSession(ort.InferenceSession):
         self._opener = replace(self._opener, original=b"")  # A ModelProto is not kept alive.
         self._origin = _origin_of(path_or_bytes)
         self._recovering = threading.Lock()
-        self._alarm_buffers: dict[int, ort.OrtValue] = {}
+        self._slots: dict[int, alarms.Slot] = {}
         self._adopt(engine)
         self._warn_of_obstacle()
 
@@ -182,7 +182,7 @@ class InferenceSession(ort.InferenceSession):
     def io_binding(self) -> ort.IOBinding:
         if self._recovery is None:
             return super().io_binding()
-        return alarms.Binding(self._engine, self._alarm_buffers)
+        return alarms.Binding(self._engine, self._slots)
 
     @_not_with_graphs
     def run_with_iobinding(
@@ -212,7 +212,7 @@ class InferenceSession(ort.InferenceSession):
             )
         opener = replace(self._opener, placement=placement)
         self._adopt(opener.open(self._engine.prepared))
-        self._opener, self._alarm_buffers = opener, {}
+        self._opener, self._slots = opener, {}
         self._warn_of_obstacle()
 
     def _answer(self, request: Request[T]) -> T:
@@ -233,8 +233,8 @@ class InferenceSession(ort.InferenceSession):
         state = {name: value for name, value in vars(engine).items() if name.startswith("_")}
         if self._recovery:
             state |= {name: state[name][:-1] for name in ("_outputs_meta", "_output_meminfos")}
-        report, graphs = engine.prepared.report, engine.cuda_graphs
-        self.__dict__.update(state | self._origin, _engine=engine, report=report, cuda_graphs=graphs)
+        state |= {"report": engine.prepared.report, "cuda_graphs": engine.cuda_graphs}
+        self.__dict__.update(state | self._origin, _engine=engine)
 
     def _warn_of_obstacle(self) -> None:
         opener, obstacle = self._opener, self._engine.obstacle

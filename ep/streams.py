@@ -41,33 +41,46 @@ class _Copy(ctypes.Structure):
     _fields_ = (("source", _End), ("target", _End), ("extent", c_size_t * 3))
 
 
-class Stream:
-    """Use its methods inside `with stream.current()`, from one thread at a time."""
+class Context:
+    """A GPU's primary context, which ONNX Runtime uses too."""
 
     def __init__(self, ordinal: int) -> None:
-        self.ordinal = ordinal
-        self._driver = driver()
-        self.handle, self._context, self._memory = c_void_p(), c_void_p(), c_uint64()
-        self._graphs: list[Graph] = []
-        self.capacity = 0
-        self._call("cuDevicePrimaryCtxRetain", byref(self._context), ordinal)
-        with self.current():
-            self._call("cuStreamCreate", byref(self.handle), _NON_BLOCKING)
+        self.ordinal, self._driver, self._context = ordinal, driver(), c_void_p()
+        self.call("cuDevicePrimaryCtxRetain", byref(self._context), ordinal)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        self._call("cuCtxPushCurrent_v2", self._context)
+        self.call("cuCtxPushCurrent_v2", self._context)
         try:
             yield
         finally:
-            self._call("cuCtxPopCurrent_v2", byref(c_void_p()))
+            self.call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+    def call(self, name: str, *arguments: object) -> None:
+        if error := getattr(self._driver, name)(*arguments):
+            text = ctypes.c_char_p()
+            self._driver.cuGetErrorString(error, byref(text))
+            cause = (text.value or b"unknown").decode()
+            raise RuntimeError(f"{name} failed with CUDA error {error}: {cause}")
+
+
+class Stream(Context):
+    """Use its methods inside `with stream.current()`, from one thread at a time."""
+
+    def __init__(self, ordinal: int) -> None:
+        super().__init__(ordinal)
+        self.handle, self._memory = c_void_p(), c_uint64()
+        self._graphs: list[Graph] = []
+        self.capacity = 0
+        with self.current():
+            self.call("cuStreamCreate", byref(self.handle), _NON_BLOCKING)
 
     def close(self) -> None:
         # After a fault every call fails, and the fault has been reported already.
         with contextlib.suppress(RuntimeError), self.current():
             self.destroy_graphs()
             self.reserve(0)
-            self._call("cuStreamDestroy_v2", self.handle)
+            self.call("cuStreamDestroy_v2", self.handle)
 
     @property
     def address(self) -> int:
@@ -78,42 +91,42 @@ class Stream:
         """Replace the stream's memory."""
         old, self._memory, self.capacity = self._memory, c_uint64(), 0
         if old.value:
-            self._call("cuMemFree_v2", old)
+            self.call("cuMemFree_v2", old)
         if size:
-            self._call("cuMemAlloc_v2", byref(self._memory), c_size_t(size))
+            self.call("cuMemAlloc_v2", byref(self._memory), c_size_t(size))
             self.capacity = size
 
     def fill(self, byte: int, size: int) -> None:
-        self._call("cuMemsetD8Async", self._memory, byte, c_size_t(size), self.handle)
+        self.call("cuMemsetD8Async", self._memory, byte, c_size_t(size), self.handle)
 
     def upload(self, address: int, array: np.ndarray) -> None:
         source, size = c_void_p(array.ctypes.data), c_size_t(array.nbytes)
-        self._call("cuMemcpyHtoDAsync_v2", c_uint64(address), source, size, self.handle)
+        self.call("cuMemcpyHtoDAsync_v2", c_uint64(address), source, size, self.handle)
 
     def download(self, address: int, array: np.ndarray) -> None:
         target, size = c_void_p(array.ctypes.data), c_size_t(array.nbytes)
-        self._call("cuMemcpyDtoHAsync_v2", target, c_uint64(address), size, self.handle)
+        self.call("cuMemcpyDtoHAsync_v2", target, c_uint64(address), size, self.handle)
 
     def launch(self, graph: Graph) -> None:
-        self._call("cuGraphLaunch", graph, self.handle)
+        self.call("cuGraphLaunch", graph, self.handle)
 
     def synchronize(self) -> None:
-        self._call("cuStreamSynchronize", self.handle)
+        self.call("cuStreamSynchronize", self.handle)
 
     def capture(self, enqueue: Callable[[], object]) -> Graph:
         """What `enqueue` puts on the stream, none of which has run. Lasts to `destroy_graphs`."""
         recorded, graph = c_void_p(), Graph()
         try:
             try:
-                self._call("cuStreamBeginCapture_v2", self.handle, _RELAXED)
+                self.call("cuStreamBeginCapture_v2", self.handle, _RELAXED)
                 enqueue()
             except BaseException:
                 self._driver.cuStreamEndCapture(self.handle, byref(recorded))
                 raise
-            self._call("cuStreamEndCapture", self.handle, byref(recorded))
+            self.call("cuStreamEndCapture", self.handle, byref(recorded))
             for node in self._nodes_of(recorded):
                 self._check_replayable(node)
-            self._call("cuGraphInstantiateWithFlags", byref(graph), recorded, c_uint64(0))
+            self.call("cuGraphInstantiateWithFlags", byref(graph), recorded, c_uint64(0))
         finally:
             if recorded:
                 self._driver.cuGraphDestroy(recorded)
@@ -122,22 +135,22 @@ class Stream:
 
     def destroy_graphs(self) -> None:
         while self._graphs:
-            self._call("cuGraphExecDestroy", self._graphs.pop())
+            self.call("cuGraphExecDestroy", self._graphs.pop())
 
     def _nodes_of(self, graph: c_void_p) -> list[c_void_p]:
         count = c_size_t()
-        self._call("cuGraphGetNodes", graph, None, byref(count))
+        self.call("cuGraphGetNodes", graph, None, byref(count))
         nodes = (c_void_p * count.value)()
         if nodes:
-            self._call("cuGraphGetNodes", graph, nodes, byref(count))
+            self.call("cuGraphGetNodes", graph, nodes, byref(count))
         return [c_void_p(node) for node in nodes]
 
     def _check_replayable(self, node: c_void_p) -> None:
         kind = c_int()
-        self._call("cuGraphNodeGetType", node, byref(kind))
+        self.call("cuGraphNodeGetType", node, byref(kind))
         if kind.value == _COPY:
             copy = _Copy()
-            self._call("cuGraphMemcpyNodeGetParams", node, byref(copy))
+            self.call("cuGraphMemcpyNodeGetParams", node, byref(copy))
             if self._memory_type(copy.target) != _DEVICE:
                 raise NotReplayable("a node hands its result to the CPU")
             # ORT's kernels keep the pinned buffers that a capture reads. All others are reused.
@@ -151,10 +164,3 @@ class Stream:
         kind, address = c_int(), c_uint64(end.host if end.kind == _HOST else end.device)
         failed = self._driver.cuPointerGetAttribute(byref(kind), _MEMORY_TYPE, address)
         return None if failed else kind.value or None
-
-    def _call(self, name: str, *arguments: object) -> None:
-        if error := getattr(self._driver, name)(*arguments):
-            text = ctypes.c_char_p()
-            self._driver.cuGetErrorString(error, byref(text))
-            cause = (text.value or b"unknown").decode()
-            raise RuntimeError(f"{name} failed with CUDA error {error}: {cause}")

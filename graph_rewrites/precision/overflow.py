@@ -8,14 +8,24 @@ carry the news any further, the activation is a witness: it is finite unless som
 
 from __future__ import annotations
 
+import math
 from collections.abc import Set
 from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.operands import number_of
-from ..graph.values import FLOATS, add_constant, given_inputs, is_op, unique_name
+from ..graph.dims import dims_of, static
+from ..graph.operands import number_of, uncast
+from ..graph.values import (
+    FLOATS,
+    add_constant,
+    attribute_of,
+    constant_of,
+    given_inputs,
+    is_op,
+    unique_name,
+)
 from ..shapes.inference import insert_inferred
 from ..standard.no_ops import remove_no_op
 from .op_kinds import (
@@ -28,6 +38,11 @@ from .op_kinds import (
     STATISTICS,
     is_product,
 )
+
+SMALL_WITNESS = "small_witness"
+"""The key in `graph.meta` of an output that is the only witness, and small for each sample."""
+
+_SMALL = 4096
 
 _PASSING = (
     *(*REARRANGEMENTS, *SELECTIONS, *BLENDS, *NORMS, *STATISTICS),
@@ -46,6 +61,8 @@ def add_alarm(
 ) -> None:
     """Add an output: an fp32 scalar that is finite unless one of `halves` has overflowed."""
     witnesses = _find_witnesses(graph, halves, activations)
+    if len(witnesses) == 1 and _is_small_output(witnesses[0]):
+        graph.meta[SMALL_WITNESS] = witnesses[0].name
     witnesses = witnesses or [add_constant(graph, "no_overflow", np.zeros(1, np.float32))]
     alarm = ir.val(name, ir.DataType.FLOAT, ir.Shape([]))
     graph.append(total := ir.node("Sum", [None] * len(witnesses), outputs=[alarm]))
@@ -55,6 +72,11 @@ def add_alarm(
             value = insert_inferred(total, "Cast", [value], to=alarm.dtype)
         total.replace_input_with(index, insert_inferred(total, "ReduceSum", [value], keepdims=0))
     remove_no_op(total)
+
+
+def _is_small_output(value: ir.Value) -> bool:
+    sizes = static(dims[1:]) if (dims := dims_of(value)) and len(dims) > 1 else None
+    return value.is_graph_output() and sizes is not None and math.prod(sizes) <= _SMALL
 
 
 def _find_witnesses(
@@ -122,7 +144,39 @@ def _passes(node: ir.Node, value: ir.Value) -> bool:
         return (number_of(given_inputs(node)[1]) or 0) > 0
     if is_op(node, "Div"):
         return node.inputs[0] is value
+    if is_op(node, "Relu"):
+        return _overflows_upwards(value)
     return is_product(node) or (is_op(node, *_PASSING) and node.op_type != "Reciprocal")
+
+
+def _overflows_upwards(value: ir.Value, sums: int = 2) -> bool:
+    """Whether an infinity in a product that makes this value gives some +inf or NaN here.
+
+    A Relu lets those through. A -inf that arises here is right to become 0.
+    """
+    node = uncast(value).producer()
+    if node is None:
+        return True
+    if is_op(node, "MaxPool"):
+        node = uncast(given_inputs(node)[0]).producer()
+        return is_op(node, "Relu")
+    if is_op(node, "Add") and sums:
+        return all(_overflows_upwards(term, sums - 1) for term in given_inputs(node))
+    return is_op(node, "Relu") or _has_both_signs(node)
+
+
+def _has_both_signs(layer: ir.Node) -> bool:
+    """Whether each element of a layer's input meets a weight of either sign, or a zero."""
+    weight = constant_of(layer.inputs[1]) if is_op(layer, "Conv", "Gemm", "MatMul") else None
+    if weight is None or weight.ndim < 2 or not weight.size:
+        return False
+    bits = weight.view(f"i{weight.itemsize}")  # They have the same signs, and compare faster.
+    if is_op(layer, "Conv"):
+        groups = attribute_of(layer, "group", 1)
+        bits, outputs = bits.reshape(groups, len(bits) // groups, -1), 1
+    else:
+        outputs = 0 if attribute_of(layer, "transB") else -1
+    return bool((bits.min(outputs) <= 0).all() and (bits.max(outputs) >= 0).all())
 
 
 def _is_gate(node: ir.Node, shown: Set[ir.Value]) -> bool:

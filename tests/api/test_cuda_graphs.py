@@ -281,7 +281,7 @@ def test_a_spoiled_capture_is_tried_again_but_not_for_ever(fake):
 
 def test_an_input_that_ort_wants_on_the_host(fake, monkeypatch):
     on_host = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType(0), 0, ort.OrtMemType(0))
-    monkeypatch.setattr(InferenceSession, "get_input_memory_infos", lambda _: [on_host] * 3)
+    monkeypatch.setattr(ort.InferenceSession, "get_input_memory_infos", lambda _: [on_host] * 3)
     model = two_outputs()
     with pytest.warns(RuntimeWarning, match="the input 'x' is read on the host"):
         session = open_graphed(model)

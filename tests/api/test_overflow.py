@@ -17,6 +17,7 @@ from ort_triton import InferenceSession, ep, providers, rewrite_model
 from ort_triton.engine import Engine
 
 from support.fp16_cases import DELICATE, OVERFLOWING, assert_near
+from support.fused import configs
 from support.graphs import parse_model, random_feed, run_reference
 from support.kernels import DEVICE
 from support.sessions import providers as usual_providers
@@ -99,6 +100,13 @@ def test_the_alarm_is_one_more_node_and_is_not_seen():
     assert len(session.get_output_memory_infos()) == 1
 
 
+@pytest.mark.parametrize(("weight", "steps"), [([[1, -1], [-1, 1]], 1), ([[1, -1], [-1, -1]], 3)])
+def test_a_relu_needs_no_help_after_weights_of_both_signs(weight, steps):
+    text = "(float[2,2] x) => (y) { h = MatMul(x, w)  r = Relu(h)  y = MatMul(r, w) }"
+    served = onnx.load_from_string(in_fp16(parse_model(text, w=weight))._engine.prepared.source)
+    assert len(configs(served)[0].attributes["tail"]) == steps
+
+
 def test_guarded_attention_is_still_one_node():
     model, _ = DELICATE["guarded_row_of_minus_infinity"]()
     assert in_fp16(model).report.fused == {"MatMul": 1, "Attention + mask": 1, "sum": 1}
@@ -116,6 +124,13 @@ def test_infinite_inputs_keep_their_meaning_and_change_nothing(engines):
 
 def by_name(session, feed):
     return session.run(["y"], feed)
+
+
+def test_an_overflow_in_an_output_that_is_not_asked_for():
+    text = "(float[1,2] x) => (y, h) { h = MatMul(x, big)  y = MatMul(h, faint) }"
+    model = parse_model(text, big=np.eye(2, dtype="f") * 1e3, faint=np.eye(2, dtype="f") * 1e-3)
+    feed = {"x": np.float32([[100, 1]])}
+    assert_near(in_fp16(model).run(["h"], feed), run_reference(model, feed)[1:])
 
 
 def asynchronously(session, feed):
@@ -136,7 +151,7 @@ def with_vectors(session, feed, buffers=()):
         fetches.push_back(ort.OrtValue.ortvalue_from_numpy(buffer)._get_c_value())
     cpu = ort.OrtDevice.make("cpu", 0)._get_c_device()
     session.run_with_ortvaluevector(ort.RunOptions(), ["x"], feeds, ["y"], fetches, [cpu])
-    return [value.numpy() for value in fetches]
+    return [value.numpy().copy() for value in fetches]
 
 
 def with_filled_vectors(session, feed):

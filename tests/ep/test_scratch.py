@@ -18,6 +18,10 @@ from support.graphs import assert_outputs_agree, parse_model, random_feed, run_r
 HOST_ACCESSIBLE, NVIDIA = 5, 0x10DE
 COLUMNS = 1000
 
+pytestmark = pytest.mark.skipif(
+    ort.__version__.startswith("1.30."), reason="ONNX Runtime 1.30 fails on any pinned output"
+)
+
 
 def deep_product():
     """One row makes so few tiles that K is split, and the parts meet in scratch memory."""

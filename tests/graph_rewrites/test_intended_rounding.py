@@ -24,7 +24,7 @@ W = np.random.default_rng(1).choice([-1, 1], (CHANNELS, CHANNELS, 1, 1)).astype(
         "c = Conv(x, w)  a = Add(c, up)  y = Add(a, down)",
         "c = Conv(x, w, quarters)  a = Add(c, up)  y = Sub(a, up)",
         "c = Conv(x, w, ups)  y = Add(c, down)",
-        "c = Conv(x, w)  a = Add(c, up)  m = Mul(a, three)  y = Sub(m, thrice)",
+        "c = Conv(x, w)  a = Add(c, up)  m = Mul(a, four)  y = Sub(m, fourfold)",
         "c = Conv(x, w)  s = Mul(c, step)  a = Add(s, twelve)  y = Sub(a, twelve)",
         f"c = Conv(x, w)  n = {NORM}(c, ones, ups, zeros, ones)  y = Add(n, down)",
         f"n = {NORM}(x, ones, quarters, zeros, ones)  a = Add(n, up)  y = Add(a, down)",
@@ -34,7 +34,7 @@ W = np.random.default_rng(1).choice([-1, 1], (CHANNELS, CHANNELS, 1, 1)).astype(
     ],
 )
 def test_fp32(body):
-    numbers = {"up": MAGIC, "down": -MAGIC, "three": 3, "thrice": 3 * MAGIC, "twelve": 12}
+    numbers = {"up": MAGIC, "down": -MAGIC, "four": 4, "fourfold": 4 * MAGIC, "twelve": 12}
     powers = {"step": 2.0**-20, "huge": 2.0**126, "tiny": 2.0**-126}
     fills = {"ups": MAGIC, "quarters": 0.25, "ones": 1, "zeros": 0}
     vectors = {name: [fill] * CHANNELS for name, fill in fills.items()}

@@ -8,7 +8,8 @@ import itertools
 
 import onnxruntime as ort
 
-from ort_triton import InferenceSession, providers
+from ort_triton import providers
+from ort_triton.engine import Engine
 from ort_triton.ep import Mode, devices, replay
 
 HOST, DEVICE = 1, 2
@@ -122,7 +123,7 @@ def install(monkeypatch):
         driver.recording.append(lambda: native.run_with_iobinding(binding._iobinding, options))
 
     def either(session, *arguments, **keywords):
-        ours = isinstance(session, InferenceSession)
+        ours = isinstance(session, Engine)
         (create_on_cpu if ours else create)(session, *arguments, **keywords)
 
     monkeypatch.setattr(ort.InferenceSession, "__init__", either)
