@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 
@@ -19,11 +19,22 @@ class BuildLibrary(build_ext):
         super().build_extension(extension)
 
 
+FOLDERS = {
+    "ort_triton": "api",
+    **{f"ort_triton.{name}": name for name in ("ep", "graph_rewrites", "models", "ops")},
+}
+
+
 def native_files(pattern: str) -> list[str]:
     return sorted(map(str, Path("ep/native").glob(pattern)))
 
 
 setup(
+    package_dir=FOLDERS,
+    packages=[
+        *FOLDERS,
+        *(f"{top}.{name}" for top, folder in FOLDERS.items() for name in find_packages(folder)),
+    ],
     cmdclass={"build_ext": BuildLibrary},
     ext_modules=[
         Extension(

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import functional
-    from .bundles import compile_model
-    from .ep.eager import call
-    from .ep.library import get_library_path
+    from .bundles.compiling import compile_model
+    from .ep.eager.calls import call
+    from .ep.host.library import get_library_path
     from .graph_rewrites import ModelError, Report, RewriteResult, rewrite_model
     from .graph_rewrites.nodes.new_nodes import add_node
-    from .ops.plan import Plan
-    from .ops.registry import register_op
-    from .ops.tensor import Tensor, TensorMap
-    from .session import InferenceSession
+    from .ops.planning.plan import Plan
+    from .ops.planning.registry import register_op
+    from .ops.planning.tensor import Tensor, TensorMap
+    from .session.inference_session import InferenceSession
     from .tuning import tune
 
     __version__: str
@@ -40,18 +40,18 @@ __all__ = [
 
 # Each name loads on first use, so rewriting imports neither torch nor Triton, and so on.
 _HOMES = {
-    "InferenceSession": ".session",
+    "InferenceSession": ".session.inference_session",
     "ModelError": ".graph_rewrites",
-    "Plan": ".ops.plan",
+    "Plan": ".ops.planning.plan",
     "Report": ".graph_rewrites",
     "RewriteResult": ".graph_rewrites",
-    "Tensor": ".ops.tensor",
-    "TensorMap": ".ops.tensor",
+    "Tensor": ".ops.planning.tensor",
+    "TensorMap": ".ops.planning.tensor",
     "add_node": ".graph_rewrites.nodes.new_nodes",
-    "call": ".ep.eager",
-    "compile_model": ".bundles",
-    "get_library_path": ".ep.library",
-    "register_op": ".ops.registry",
+    "call": ".ep.eager.calls",
+    "compile_model": ".bundles.compiling",
+    "get_library_path": ".ep.host.library",
+    "register_op": ".ops.planning.registry",
     "rewrite_model": ".graph_rewrites",
     "tune": ".tuning",
 }

@@ -13,9 +13,9 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
-from .ep.eager import call
-from .ops.formulas import FORMULAS
-from .ops.program import ANCHOR, Argument, Program, Step, input_name, step_name
+from .ep.eager.calls import call
+from .ops.spec.formulas import FORMULAS
+from .ops.spec.program import ANCHOR, Argument, Program, Step, input_name, step_name
 
 __all__ = [
     "activation",

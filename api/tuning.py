@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from . import ep
 from .graph_rewrites.files.loading import ModelSource
-from .session import InferenceSession
+from .session.inference_session import InferenceSession
 
 if TYPE_CHECKING:
-    from .ep.tuning import Tuned
+    from .ep.tuning.tuner import Tuned
 
 
 def tune(

@@ -11,12 +11,12 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .devices import Mode, execution_mode
-from .library import get_library_path, launch_count
-from .runtime import preload_cuda_libraries
+from .cuda.devices import Mode, execution_mode
+from .cuda.runtime import preload_cuda_libraries
+from .host.library import get_library_path, launch_count
 
 if TYPE_CHECKING:
-    from .tuning import NodeProfile, profile, record_nodes, tune
+    from .tuning.tuner import NodeProfile, profile, record_nodes, tune
 
 __all__ = [
     "Mode",
@@ -35,4 +35,4 @@ def __getattr__(name: str) -> Any:
     """Tuning imports torch and Triton, which take seconds, so it loads on first use."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(".tuning", __name__), name)
+    return getattr(importlib.import_module(".tuning.tuner", __name__), name)

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import ep
-from ..ep import cache
+from ..ep.compile import cache
 from ..graph_rewrites.report import printable
 from .cases import Case, file_case, zoo_case
 from .contenders import CONTENDERS, REWRITTEN, USUAL, Contender

@@ -15,7 +15,8 @@ from unittest.mock import patch
 import numpy as np
 
 from .. import ep
-from ..ep import compiler, tuning
+from ..ep.compile import compiler
+from ..ep.tuning import tuner
 from .cases import Case
 from .contenders import TORCH_LEAN, Contender
 from .roofline import measure_ceilings
@@ -60,7 +61,7 @@ def tune_case(case: Case, model: Path, device: str) -> float:
     with _sharing_gpu(device):
         start = clock()
         nodes = _planned_nodes(model, case, device)
-        in_background(tuning.compiled_contests, nodes)
+        in_background(tuner.compiled_contests, nodes)
         with holding(Need.WHOLE_GPU):
             ep.tune(nodes)
         return clock() - start
@@ -110,7 +111,7 @@ def _start(contender: Contender, case: Case, model: Path, device: str) -> tuple[
     return runner, clock() - start
 
 
-def _planned_nodes(model: Path, case: Case, device: str) -> tuning.Recording:
+def _planned_nodes(model: Path, case: Case, device: str) -> tuner.Recording:
     session = open_session(model, device, with_library=True)
     with ep.record_nodes() as nodes:
         session.run(None, case.feeds)

@@ -16,14 +16,14 @@ import onnx
 import torch
 
 from .. import ep
-from ..ep.choices import best_plan
-from ..ep.compiler import compile_ahead
-from ..ep.devices import INTERPRETER, device_at
-from ..ep.executable import variants_of
-from ..ep.nodes import Declared, Node, config_of
+from ..ep.compile.compiler import compile_ahead
+from ..ep.cuda.devices import INTERPRETER, device_at
+from ..ep.host.executable import variants_of
+from ..ep.host.nodes import Declared, Node, config_of
+from ..ep.planning.choices import best_plan
 from ..graph_rewrites import rewrite_model
-from ..ops.node_format import DOMAIN
-from ..ops.registry import Call, find_op
+from ..ops.planning.registry import Call, find_op
+from ..ops.spec.node_format import DOMAIN
 from .files import write_json
 from .op_cases import OpCase
 from .op_results import OpResults, Row, Timing

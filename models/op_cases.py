@@ -14,8 +14,8 @@ import torch
 from onnx import helper, numpy_helper, parser
 from torch.nn.grad import conv2d_weight
 
-from ..ops.node_format import CONFIG_ATTRIBUTE, DOMAIN, Config, stored_through
-from ..ops.tensor import Shape
+from ..ops.planning.tensor import Shape
+from ..ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, Config, stored_through
 
 NHWC_AS_NCHW = (0, 3, 1, 2)
 _NCHW_AS_NHWC = (0, 2, 3, 1)

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..ep.devices import device_at
+from ..ep.cuda.devices import device_at
 from ..graph_rewrites import load_model
 from . import serving_measures as measures
 from .export import exported, must_convert

@@ -15,9 +15,9 @@ import numpy as np
 import onnx
 
 from .. import ep
-from ..ep import cache
+from ..ep.compile import cache
 from ..graph_rewrites import rewrite_model
-from ..ops.registry import registered_ops
+from ..ops.planning.registry import registered_ops
 from .bundle_bench import time_bundle
 from .feeds import Feeds, random_feeds
 from .sessions import default_device, open_session
@@ -136,8 +136,8 @@ def count_variants(
     served: Served, folder: Path, gpu: str | None, plan: Callable[..., Any]
 ) -> Figures:
     """By planning alone: `plan` is the dry run that bundles are made from."""
-    from ..ep.executable import variants_of
-    from ..ep.targets import target
+    from ..ep.cuda.targets import target
+    from ..ep.host.executable import variants_of
 
     device, path = target(gpu), folder / "planned.onnx"
     rewrite_model(served.path, path)

@@ -9,7 +9,7 @@ from typing import Any
 import onnxruntime as ort
 
 from .. import ep
-from ..ep.runtime import CPU_PROVIDER, CUDA_PROVIDER
+from ..ep.cuda.runtime import CPU_PROVIDER, CUDA_PROVIDER
 from .feeds import Feeds, element_type
 
 PROVIDERS = {"cuda": CUDA_PROVIDER, "cpu": CPU_PROVIDER}

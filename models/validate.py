@@ -15,7 +15,7 @@ import onnx
 from .. import ep
 from ..graph_rewrites import load_model, rewrite_model
 from ..graph_rewrites.report import printable
-from ..ops.node_format import DOMAIN
+from ..ops.spec.node_format import DOMAIN
 from .accuracy import ROUNDOFF, compare, cosine_problem, embedding_cosine, top1_agreement
 from .compared import Versions
 from .export import exported, must_convert

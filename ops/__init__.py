@@ -1,5 +1,7 @@
-"""The op registry, planners and Triton kernels.
+"""The op registry, planners and Triton kernels. Each folder imports only those above it:
 
-`node_format`, `program`, `formulas` and `window` describe ops without importing Triton, so the
-rewriter can share them.
+spec      what an op is, with no Triton
+planning  the registry, plans, sizes and the choice of tiles
+tile      what kernels share
+kernels   the built-in ops, a folder for each family
 """

@@ -18,7 +18,7 @@ BELOW = {
 
 
 def package_of(path):
-    return ".".join(["ort_triton", *path.relative_to(ROOT).parent.parts]).removesuffix(".api")
+    return ".".join(["ort_triton", *path.relative_to(ROOT).parent.parts]).replace(".api", "", 1)
 
 
 MODULES = {

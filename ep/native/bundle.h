@@ -1,4 +1,4 @@
-// The plans that `ort-triton compile` saved, which stand in for Python. ep/bundle.py writes them.
+// The plans that `ort-triton compile` saved, which stand in for Python. ep/bundle/plans_file.py writes them.
 #pragma once
 
 #include <array>

@@ -1,4 +1,4 @@
-// What the model says about a node, written for ep/nodes.py to read.
+// What the model says about a node, written for ep/host/nodes.py to read.
 #pragma once
 
 #include <string>

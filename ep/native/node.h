@@ -23,7 +23,7 @@ class Node {
   void compute(ort::KernelContext* context);
 
  private:
-  // Everything about a run that a plan depends on. ep/nodes.py has the layout.
+  // Everything about a run that a plan depends on. ep/host/nodes.py has the layout.
   using Signature = std::vector<int64_t>;
 
   struct Entry {

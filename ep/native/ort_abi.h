@@ -1,7 +1,7 @@
 // The part of ONNX Runtime's C interface that this library uses.
 //
 // ORT's wheels ship no header. Its ABI only ever grows at the end, so a function is known by its
-// position in the OrtApi table. tests/ep/test_abi.py checks this file against the real header.
+// position in the OrtApi table. tests/ep/native/test_abi.py checks this file against the real header.
 #pragma once
 
 #include <cstddef>

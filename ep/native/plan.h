@@ -20,7 +20,7 @@ inline std::atomic<int64_t> launch_count{0};
 
 class Plan {
  public:
-  // Reads what ep/executable.py wrote, and loads its kernels into the current context.
+  // Reads what ep/host/executable.py wrote, and loads its kernels into the current context.
   Plan(std::string_view message, size_t input_count);
 
   const std::vector<std::vector<int64_t>>& output_shapes() const { return output_shapes_; }

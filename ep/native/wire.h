@@ -1,5 +1,5 @@
 // Messages between this library and Python: 64-bit words and length-prefixed bytes.
-// ep/wire.py is the other end.
+// ep/host/wire.py is the other end.
 #pragma once
 
 #include <cstdint>

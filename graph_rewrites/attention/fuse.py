@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from ...ops.node_format import DOMAIN, View
-from ...ops.program import ANCHOR
+from ...ops.spec.node_format import DOMAIN, View
+from ...ops.spec.program import ANCHOR
 from ..graph.dims import Dim, Dims, dims_of, product, static
 from ..graph.values import is_op, supersede
 from ..graph.views import HEADS_FIRST, identity, inverse

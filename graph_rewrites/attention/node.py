@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.node_format import View
-from ...ops.program import ANCHOR, Argument, Program, Step, input_name, step_name
+from ...ops.spec.node_format import View
+from ...ops.spec.program import ANCHOR, Argument, Program, Step, input_name, step_name
 from ..graph.dims import Dim, rank_of
 from ..graph.views import HEADS_FIRST, identity
 from ..nodes.description import Fusion, Operand, Operation, Source

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ...ops.monotony import is_monotone
-from ...ops.program import (
+from ...ops.spec.monotony import is_monotone
+from ...ops.spec.program import (
     ANCHOR,
     MAX_STEPS,
     NO_STEPS,

@@ -12,7 +12,7 @@ from typing import Literal, TypeAlias
 
 import onnx_ir as ir
 
-from ...ops.program import ANCHOR
+from ...ops.spec.program import ANCHOR
 from ..graph.dims import Dims, broadcast, dims_of, exact_quotient, rank_of
 from ..graph.values import HALVES, given_inputs
 from ..graph.views import identity

@@ -4,16 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ...ops.program import MAX_STEPS
+from ...ops.spec.program import MAX_STEPS
 from ..graph.dims import dims_of
-from ..graph.values import (
-    FLOATS,
-    attribute_of,
-    constant_of,
-    given_inputs,
-    is_op,
-    sole_reader,
-)
+from ..graph.values import FLOATS, attribute_of, constant_of, given_inputs, is_op, sole_reader
 from ..nodes.elementwise import is_step
 from ..nodes.stand_ins import is_stand_in
 from ..report import Refusal

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ...ops.node_format import MAX_HEAD_SIZE
+from ...ops.spec.node_format import MAX_HEAD_SIZE
 from ..graph.dims import Dims, dims_of
 from ..graph.values import FLOATS
 from ..report import Refusal

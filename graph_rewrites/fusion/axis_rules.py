@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.formulas import FORMULAS
+from ...ops.spec.formulas import FORMULAS
 from ..graph.dims import rank_of
 from ..graph.values import (
     add_constant,

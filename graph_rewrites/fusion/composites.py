@@ -6,7 +6,7 @@ import math
 
 import onnx_ir as ir
 
-from ...ops.node_format import MAX_NORMALISED
+from ...ops.spec.node_format import MAX_NORMALISED
 from ..graph.dims import dims_of, static
 from ..graph.operands import widened_from
 from ..graph.values import FLOATS, HALVES, is_op, sole_reader, supersede

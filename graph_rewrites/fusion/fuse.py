@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from ...ops.formulas import FORMULAS
-from ...ops.node_format import DOMAIN, View
-from ...ops.program import Program, Step, input_name, step_name
+from ...ops.spec.formulas import FORMULAS
+from ...ops.spec.node_format import DOMAIN, View
+from ...ops.spec.program import Program, Step, input_name, step_name
 from ..attention.fuse import fuse_attention
 from ..graph.values import given_inputs
 from ..nodes.anchor import Anchor

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from ...ops.node_format import View
-from ...ops.program import MAX_STEPS
+from ...ops.spec.node_format import View
+from ...ops.spec.program import MAX_STEPS
 from ..graph.dims import dims_of, rank_of
 from ..graph.values import FLOATS, RESHAPES, given_inputs, is_op
 from ..graph.views import (

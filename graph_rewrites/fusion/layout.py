@@ -12,8 +12,8 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.node_format import DOMAIN, View, stored_through
-from ...ops.program import input_name
+from ...ops.spec.node_format import DOMAIN, View, stored_through
+from ...ops.spec.program import input_name
 from ..graph.dims import rank_of
 from ..graph.values import (
     FLOATS,

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from ...ops.program import Step, input_name
+from ...ops.spec.program import Step, input_name
 from ..graph.dims import dims_of
 from ..graph.values import given_inputs, is_op, sole_reader
 from ..nodes.anchor import Anchor

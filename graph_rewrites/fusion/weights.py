@@ -7,7 +7,7 @@ from collections import defaultdict
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.node_format import View, seen_through
+from ...ops.spec.node_format import View, seen_through
 from ..graph.values import constant_of
 from ..graph.views import (
     Layout,

@@ -10,7 +10,7 @@ from typing import TypeAlias, cast
 
 import onnx_ir as ir
 
-from ...ops.node_format import View
+from ...ops.spec.node_format import View
 from .dims import Dims, rank_of, static
 
 Layout: TypeAlias = tuple[int, ...]

@@ -7,8 +7,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ...ops.node_format import View
-from ...ops.program import ANCHOR, Step, input_name, step_name
+from ...ops.spec.node_format import View
+from ...ops.spec.program import ANCHOR, Step, input_name, step_name
 from ..graph.dims import rank_of
 from ..graph.values import FLOATS, input_of
 from ..report import Refusal

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.node_format import MAX_FACTOR, MAX_PARTS
+from ...ops.spec.node_format import MAX_FACTOR, MAX_PARTS
 from ..graph.dims import dims_of, rank_of, static
 from ..graph.values import FLOATS, constant_of
 from .anchor import Anchor, anchor_on, require

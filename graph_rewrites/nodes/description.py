@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.node_format import View
+from ...ops.spec.node_format import View
 
 OLDEST_OPSET = 9
 """In older ones nothing is fused."""

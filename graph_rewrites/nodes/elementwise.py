@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.formulas import FORMULAS, Expr
-from ...ops.program import Argument, Step
+from ...ops.spec.formulas import FORMULAS, Expr
+from ...ops.spec.program import Argument, Step
 from ..graph.dims import rank_of
 from ..graph.values import FLOATS, constant_of, given_inputs, input_of, standard_op
 from ..standard.intended_rounding import rounds_on_purpose

@@ -8,8 +8,8 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.node_format import CONFIG_ATTRIBUTE, DOMAIN, FORMAT_VERSION, Config, View
-from ...ops.program import input_name
+from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, FORMAT_VERSION, Config, View
+from ...ops.spec.program import input_name
 from ..graph.views import inverse, is_identity
 from .description import IR_VERSION_WITH_OVERLOADS, Fusion, Fusions, Source, stored_name
 from .stand_ins import spell_out

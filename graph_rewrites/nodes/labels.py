@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.program import ANCHOR, Argument, Program, Step, input_name, step_name
+from ...ops.spec.program import ANCHOR, Argument, Program, Step, input_name, step_name
 from ..graph.dims import rank_of
 
 _LONGEST_SPELLING = 12

@@ -10,8 +10,8 @@ from typing import Any
 import onnx
 from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from ...ops.node_format import CONFIG_ATTRIBUTE, DOMAIN, FORMAT_VERSION, Config
-from ...ops.registry import Op, users_op
+from ...ops.planning.registry import Op, users_op
+from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, FORMAT_VERSION, Config
 from ..graph.values import FLOATS
 from .description import IR_VERSION_WITH_OVERLOADS
 from .op_bodies import OLDEST_BODY_OPSET, RECIPES, Builder, Dims, Value

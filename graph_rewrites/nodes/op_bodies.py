@@ -15,7 +15,7 @@ from typing import Any, Literal
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from ...ops.window import Window, slide
+from ...ops.spec.window import Window, slide
 
 OLDEST_BODY_OPSET = 13
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.program import ANCHOR, Step, input_name
+from ...ops.spec.program import ANCHOR, Step, input_name
 from ..graph.dims import rank_of
 from ..graph.values import FLOATS, input_of
 from .anchor import BYTES, Anchor, anchor_on, require, with_zero_points

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.node_format import MAX_NORMALISED
-from ...ops.program import Step, input_name
+from ...ops.spec.node_format import MAX_NORMALISED
+from ...ops.spec.program import Step, input_name
 from ..graph.dims import rank_of
 from ..graph.values import FLOATS, input_of, integers_of, is_read
 from ..report import Refusal

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ...ops.formulas import FORMULAS
+from ...ops.spec.formulas import FORMULAS
 from ..graph.dims import rank_of
 from ..graph.values import given_inputs, is_op, sole_reader, standard_op
 from ..report import Refusal

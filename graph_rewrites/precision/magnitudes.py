@@ -8,7 +8,7 @@ from enum import Enum
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.node_format import CONFIG_ATTRIBUTE, DOMAIN
+from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN
 from ..graph.values import attribute_of, given_inputs, is_op, nested_nodes
 from .op_kinds import BOUNDED, DECISIONS, OBSERVERS, clip_bounds, data_inputs, is_fp32, is_product
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ...ops.node_format import View
+from ...ops.spec.node_format import View
 from ..graph.dims import Dim, Dims, alternatives, dims_of, exact_quotient, product, static
 from ..graph.values import RESHAPES, attribute_of, constant_of, standard_op
 from ..graph.views import permutation_of

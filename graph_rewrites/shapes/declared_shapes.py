@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ...ops.node_format import DOMAIN
+from ...ops.spec.node_format import DOMAIN
 from ..graph.dims import dims_of, symbol
 from ..graph.values import values_in
 from ..report import Report

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ...ops.node_format import DOMAIN
+from ...ops.spec.node_format import DOMAIN
 from ..files.disguises import messages_in, needs_disguise, reveal
 from ..graph.dims import dims_of, is_negative, symbol
 from ..graph.values import (

@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.formulas import FORMULAS
+from ...ops.spec.formulas import FORMULAS
 from ..graph.dims import dims_of, long_axes
 from ..graph.values import RESHAPES, add_constant, attribute_of, constant_of, is_op, sole_reader
 from ..report import Report

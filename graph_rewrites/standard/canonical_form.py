@@ -7,7 +7,7 @@ import graphlib
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from ...ops.node_format import DOMAIN
+from ...ops.spec.node_format import DOMAIN
 from ..graph.values import discard_unread, is_read, remove_node
 from ..report import Report
 from ..shapes.size_checks import is_check

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ...ops.node_format import DOMAIN
+from ...ops.spec.node_format import DOMAIN
 from ..graph.values import constant_of, input_of, is_op
 from ..report import Report, printable
 from ..shapes.host_sizes import is_read_on_host

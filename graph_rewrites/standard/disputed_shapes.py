@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 import onnx_ir as ir
 
-from ...ops.formulas import FORMULAS
+from ...ops.spec.formulas import FORMULAS
 from ..graph.dims import Dims, dims_of, is_negative, long_axes, symbol
 from ..graph.values import (
     WEIGHTED,

@@ -10,7 +10,7 @@ import json
 
 import onnx_ir as ir
 
-from ...ops.node_format import DOMAIN
+from ...ops.spec.node_format import DOMAIN
 from ..report import Report
 
 _KEY = "ort_triton.replaced_weights"

@@ -6,10 +6,11 @@ import shlex
 import onnx
 import pytest
 
-from ort_triton import cli, functional, rewrite_model
+from ort_triton import functional, rewrite_model
+from ort_triton.cli import commands
 from ort_triton.graph_rewrites.nodes.anchors import ANCHORS
 from ort_triton.graph_rewrites.nodes.op_bodies import RECIPES
-from ort_triton.ops.formulas import FORMULAS
+from ort_triton.ops.spec.formulas import FORMULAS
 
 from support.graphs import parse_model
 from support.hand_made import ROOT
@@ -62,7 +63,7 @@ def test_the_commands_of_a_page_parse(page):
     """Most need a GPU, or minutes. Each command's own tests run it."""
     for line in "".join(samples(page, "sh")).replace("\\\n", "").splitlines():
         if line.startswith("ort-triton "):
-            assert cli._parser().parse_args(shlex.split(line, comments=True)[1:]).run
+            assert commands._parser().parse_args(shlex.split(line, comments=True)[1:]).run
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 import ort_triton
-from ort_triton.cli import _parser
-from ort_triton.ep.replay import CudaGraphs
-from ort_triton.ep.tuning import Tuned
+from ort_triton.cli.commands import _parser
+from ort_triton.ep.graphs.replay import CudaGraphs
+from ort_triton.ep.tuning.tuner import Tuned
 from ort_triton.graph_rewrites.report import LeftAlone
-from ort_triton.ops.plan import Device
+from ort_triton.ops.planning.plan import Device
 
 CALLS = Path(__file__).with_name("released_calls.txt").read_text().splitlines()
 NAMES = """InferenceSession ModelError Plan Report RewriteResult Tensor TensorMap add_node call

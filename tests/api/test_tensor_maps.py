@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 import ort_triton
-from ort_triton.ops import registry
+from ort_triton.ops.planning import registry
 
 from support.graphs import parse_model
 from support.hand_made import ROOT

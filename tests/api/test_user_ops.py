@@ -15,8 +15,8 @@ from onnx import TensorProto, helper, parser
 
 import ort_triton
 from ort_triton import add_node, ep, register_op
-from ort_triton.cli import main
-from ort_triton.ops import registry
+from ort_triton.cli.commands import main
+from ort_triton.ops.planning import registry
 
 from support.graphs import op_counts, parse_model, run_reference
 from support.hand_made import ROOT, run_kernels

@@ -3,7 +3,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from ort_triton.ops import registry
+from ort_triton.ops.planning import registry
 
 from support.kernels import ON_GPU
 

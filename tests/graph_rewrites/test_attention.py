@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
-from ort_triton.ops.node_format import Config
+from ort_triton.ops.spec.node_format import Config
 
 from support.attention import (
     GUARDED,

@@ -6,7 +6,7 @@ from hard_cases import CASES
 from hypothesis import given
 
 from ort_triton.graph_rewrites import rewrite_model
-from ort_triton.ops.program import MAX_STEPS
+from ort_triton.ops.spec.program import MAX_STEPS
 
 from support import strategies
 from support.fused import configs, op_types, rewritten

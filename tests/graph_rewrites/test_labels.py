@@ -3,8 +3,8 @@ import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
 from ort_triton.graph_rewrites.nodes.labels import evaluate
-from ort_triton.ops.formulas import FORMULAS
-from ort_triton.ops.program import ANCHOR, Step
+from ort_triton.ops.spec.formulas import FORMULAS
+from ort_triton.ops.spec.program import ANCHOR, Step
 
 from support.fused import op_types, rewritten
 from support.graphs import assert_equivalent, parse_model

@@ -1,4 +1,4 @@
-"""Which nodes go to fp16. tests/ep/test_fp16.py has the answers that this protects."""
+"""Which nodes go to fp16. tests/end_to_end/test_fp16.py has the answers that this protects."""
 
 import numpy as np
 import onnx

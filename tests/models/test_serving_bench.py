@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from ort_triton import InferenceSession
-from ort_triton.cli import main
+from ort_triton.cli.commands import main
 from ort_triton.models import serving_measures as measures
 from ort_triton.models.bundle_bench import compare
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ort_triton import ep
-from ort_triton.ep.direct import LoadedPlan, torch_dtype
+from ort_triton.ep.eager.direct import LoadedPlan, torch_dtype
 
 from support import trials
 from support.candidates import detours, plan_with

@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 from ort_triton import ep, rewrite_model
-from ort_triton.bundle_folder import replacing_bundle
-from ort_triton.ep.devices import device_at
+from ort_triton.bundles.folder import replacing_bundle
+from ort_triton.ep.cuda.devices import device_at
 from ort_triton.models.bundle_bench import plain_host
 
 from support.bundles import LIBRARY, RELEASE, copy_of, for_the_cpu, job, run_jobs

@@ -8,8 +8,10 @@ import shutil
 import subprocess
 from unittest import mock
 
-from ort_triton.ep import compiler, executable, fitting
-from ort_triton.ep.variants import Variant
+from ort_triton.ep.compile import compiler
+from ort_triton.ep.compile.variants import Variant
+from ort_triton.ep.host import executable
+from ort_triton.ep.planning import fitting
 
 from . import user_products
 from .candidates import plan_with

@@ -11,7 +11,7 @@ import zlib
 from pathlib import Path
 
 import ort_triton
-from ort_triton.ep import wire
+from ort_triton.ep.host import wire
 
 SUPPORT = Path(__file__).parent
 RELEASE = SUPPORT.parent / "release"

@@ -2,8 +2,8 @@
 
 from unittest import mock
 
-from ort_triton.ops.plan import Plan
-from ort_triton.ops.tiles import Tile
+from ort_triton.ops.planning.plan import Plan
+from ort_triton.ops.planning.tiles import Tile
 
 STREAMED = {
     "small": Tile(64, 16, 128, 4, 4, early=True, streamed=True),

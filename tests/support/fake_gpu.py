@@ -8,9 +8,11 @@ import itertools
 
 import onnxruntime as ort
 
-from ort_triton import providers
-from ort_triton.engine import Engine
-from ort_triton.ep import Mode, devices, replay
+from ort_triton.ep import Mode
+from ort_triton.ep.cuda import devices
+from ort_triton.ep.graphs import replay
+from ort_triton.session import providers
+from ort_triton.session.engine import Engine
 
 HOST, DEVICE = 1, 2
 KERNEL, COPY, HOST_CALL = 0, 1, 3

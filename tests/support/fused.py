@@ -1,7 +1,7 @@
 """Rewrite a model given as text, and look at the custom nodes that come out."""
 
 from ort_triton.graph_rewrites import rewrite_model
-from ort_triton.ops.node_format import DOMAIN, Config
+from ort_triton.ops.spec.node_format import DOMAIN, Config
 
 from .graphs import assert_equivalent, parse_model
 

@@ -10,8 +10,8 @@ import onnxruntime as ort
 
 import ort_triton
 from ort_triton import ep
-from ort_triton.ep import compiler
-from ort_triton.ops.node_format import DOMAIN
+from ort_triton.ep.compile import compiler
+from ort_triton.ops.spec.node_format import DOMAIN
 
 from .graphs import assert_outputs_agree, parse_model, run_reference
 from .kernels import DEVICE, ON_GPU, numpy_dtype

@@ -1,0 +1,179 @@
+"""Compiles a model into a bundle: a folder that any ONNX Runtime host runs without Python."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+import triton
+
+from .. import __version__
+from ..ep import Mode
+from ..ep.bundle import plans_file
+from ..ep.bundle.dry_run import DryRun
+from ..ep.compile.progress import progress
+from ..ep.cuda.runtime import CPU_PROVIDER
+from ..ep.cuda.targets import target
+from ..ep.host import library
+from ..graph_rewrites import load_model, rewrite_model
+from ..graph_rewrites.files.loading import ModelSource
+from ..graph_rewrites.files.saving import save_model
+from ..graph_rewrites.precision.peaks import Feeds
+from ..graph_rewrites.report import printable
+from ..graph_rewrites.standard.widening import widen
+from ..models.feeds import element_type, random_feeds
+from ..ops.planning.plan import Device
+from ..session.custom_nodes import check_custom_nodes
+from . import input_shapes
+from .folder import replacing_bundle, write_manifest
+from .input_shapes import Shapes
+
+MODEL_FILE = "model.onnx"
+
+
+def compile_model(
+    model: ModelSource,
+    folder: str | os.PathLike[str],
+    *,
+    batches: Sequence[int] | None = None,
+    dims: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[Sequence[int]]] | None = None,
+    feeds: Sequence[Mapping[str, np.ndarray]] = (),
+    gpu: str | None = None,
+    precision: str | None = None,
+    initializers_as_constants: bool = False,
+    sample_inputs: Feeds | Sequence[Feeds] = (),
+    keep_fp32: str | Sequence[str] = (),
+) -> dict[str, Any]:
+    """Write the rewritten model, the library and its plans to `folder`, and return the manifest.
+
+    Args:
+        model: A path, the bytes of a file, or a ModelProto. It may be rewritten already.
+        folder: A new or empty folder, or an older bundle, which is replaced atomically.
+        batches: Sizes for an open leading axis. The default is 1.
+        dims: Sizes for named axes. Every combination with `batches` is compiled.
+        shapes: Whole shapes for inputs. The first of each go together, then the second.
+        feeds: Real inputs, for a model whose shapes or branches depend on their values.
+        gpu: The GPU to compile for, such as "h100". The default is this machine's first.
+        precision: As for `rewrite_model`.
+        initializers_as_constants: As for `rewrite_model`.
+        sample_inputs: As for `rewrite_model`.
+        keep_fp32: As for `rewrite_model`.
+    """
+    device = target(gpu)
+    if isinstance(feeds, Mapping):
+        raise ValueError("feeds must be a list, with a dictionary of inputs for each run")
+    sizings = []
+    if batches is not None or dims or shapes or not feeds:
+        sizings = input_shapes.combinations(batches, dims or {}, shapes or {})
+
+    with replacing_bundle(Path(folder)) as draft:
+        rewrite_model(
+            model,
+            draft / MODEL_FILE,
+            precision=precision,
+            initializers_as_constants=initializers_as_constants,
+            sample_inputs=sample_inputs,
+            keep_fp32=keep_fp32,
+        )
+        calls, runs = dry_run(draft / MODEL_FILE, device, sizings, feeds)
+        summary = input_shapes.summary(runs)
+        if batches is not None:
+            _warn_of_unused_batches(sizings, runs)
+        plans = plans_file.encode(calls, device, summary)
+        (draft / plans_file.FILE_NAME).write_bytes(plans.content)
+        shutil.copy(library.get_library_path(), draft)
+        facts = {
+            "version": plans_file.VERSION,
+            "made_with": {
+                "ort-triton": __version__,
+                "triton": triton.__version__,
+            },
+            "gpu": {
+                "name": device.name,
+                "capability": device.capability,
+                "shared_memory": device.shared_memory,
+            },
+            "shapes": summary,
+            "plans": plans.plan_count,
+            "kernels": plans.kernel_count,
+        }
+        return write_manifest(draft, facts)
+
+
+def dry_run(
+    path: Path,
+    device: Device,
+    sizings: Sequence[Mapping[str, Any]],
+    feeds: Sequence[Mapping[str, np.ndarray]],
+) -> tuple[plans_file.Calls, list[Shapes]]:
+    """The calls that the model's nodes make, and its inputs' shapes, in each of these runs."""
+    model = load_model(path)
+    check_custom_nodes(model, Mode.CUDA)
+    recorder = DryRun(device, widen(model))
+    runs: list[Shapes] = []
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch, library.asking(recorder.answer):
+        save_model(model, Path(scratch, path.name))
+        session = _unoptimised_session(Path(scratch, path.name))
+        made_up = (random_feeds(session, **sizing) for sizing in sizings)
+        every = itertools.chain(made_up, (_widened(feed, session) for feed in feeds))
+        for feed in progress(every, "Planning shapes", len(sizings) + len(feeds)):
+            runs.append({name: array.shape for name, array in feed.items()})
+            try:
+                session.run(None, feed)
+            except Exception as error:  # ORT's exceptions share no base class.
+                shapes = input_shapes.summary(runs[-1:])
+                raise ValueError(
+                    printable(f"the model does not run on {shapes}: {error}")
+                ) from None
+    if idle := recorder.never_ran():
+        warnings.warn(
+            f"{len(idle)} node(s), such as {idle[0]!r}, ran for none of these inputs and have no "
+            "plans: give compile_model feeds that reach them",
+            stacklevel=3,
+        )
+    return recorder.calls, runs
+
+
+def _warn_of_unused_batches(sizings: Sequence[Mapping[str, Any]], runs: Sequence[Shapes]) -> None:
+    leading = {size for run in runs for shape in run.values() for size in shape[:1]}
+    if unused := sorted({sizing["batch"] for sizing in sizings} - leading):
+        warnings.warn(
+            f"the bundle does not serve batch {unused[0]}: no input has an open leading axis "
+            "for it to size",
+            stacklevel=3,
+        )
+
+
+def _unoptimised_session(path: Path) -> ort.InferenceSession:
+    """Plans may rely only on what holds at every level of optimisation that a host can choose."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_pattern = False  # It keeps one for each shape.
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.register_custom_ops_library(library.get_library_path())
+    try:
+        return ort.InferenceSession(str(path), options, [CPU_PROVIDER], enable_fallback=0)
+    except Exception as error:
+        cause = str(error).rpartition(f"{path} failed:")[2]
+        advice = " (import your own ops first)" * ("not a registered function/op" in cause)
+        raise ValueError(
+            printable(f"the model does not load on the CPU: {cause}{advice}")
+        ) from None
+
+
+def _widened(
+    feed: Mapping[str, np.ndarray], session: ort.InferenceSession
+) -> dict[str, np.ndarray]:
+    inputs = (*session.get_inputs(), *session.get_overridable_initializers())
+    types = {each.name: element_type(each.type) for each in inputs}
+    return {name: np.asarray(array, types.get(name)) for name, array in feed.items()}

@@ -1,0 +1,212 @@
+"""The `ort-triton` command."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import importlib.util
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import __version__
+from ..ep.cuda.targets import GPU_NAMES
+from ..models.commands import add_commands
+from ..models.feeds import Feeds, describe_shapes, random_feeds, stored_feeds
+from ..models.size_options import add_shape_arguments
+from . import bundle_options
+from .serving_command import add_serving_command
+
+_EXPLAINED = (ValueError, OSError, RuntimeError, MemoryError)
+"""Their messages are meant for users. Any other error is a bug, and keeps its traceback."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return args.run(args)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        # ORT's exceptions share no base class.
+        from_ort = type(error).__module__.startswith("onnxruntime")
+        if not from_ort and not isinstance(error, _EXPLAINED):
+            raise
+        print(f"ort-triton: {str(error).strip() or type(error).__name__}", file=sys.stderr)
+        return 1
+
+
+def _show_warning(message: Warning | str, *place: Any, **more: Any) -> None:
+    print(f"ort-triton: warning: {message}", file=sys.stderr)
+
+
+def _parser() -> argparse.ArgumentParser:
+    # An abbreviation that works today would break when a later release adds an option like it.
+    strict_parser: Any = functools.partial(argparse.ArgumentParser, allow_abbrev=False)
+    parser = strict_parser(
+        "ort-triton", description="Run ONNX models on fused Triton kernels inside ONNX Runtime."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=strict_parser)
+
+    rewrite = commands.add_parser("rewrite", help="fuse a model's nodes and save the result")
+    _add_model_arguments(rewrite)
+    rewrite.add_argument("-o", "--output", type=Path, help="default: MODEL.triton.onnx")
+    rewrite.set_defaults(run=_rewrite)
+
+    tune = commands.add_parser("tune", help="find and cache the fastest kernels for this GPU")
+    _add_model_arguments(tune)
+    add_shape_arguments(tune)
+    _add_import_argument(tune)
+    tune.add_argument(
+        "--compare-all", action="store_true", help="check every candidate's output, not only two"
+    )
+    tune.set_defaults(run=_tune)
+
+    bundle = commands.add_parser("compile", help="write a folder that runs without Python")
+    _add_model_arguments(bundle)
+    bundle.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER")
+    bundle_options.add_arguments(bundle)
+    bundle.add_argument("--gpu", help=f"one of {', '.join(GPU_NAMES)} (default: this machine's)")
+    _add_import_argument(bundle)
+    bundle.set_defaults(run=_compile)
+
+    doctor = commands.add_parser("doctor", help="check the driver, GPU, packages and cache")
+    doctor.set_defaults(run=_doctor)
+
+    add_commands(commands)
+    add_serving_command(commands)
+    return parser
+
+
+def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="an .onnx file")
+    parser.add_argument("--precision", choices=["fp16"], help="compute an fp32 model in fp16")
+    parser.add_argument(
+        "--initializers-as-constants",
+        action="store_true",
+        help="treat initializers that are listed as inputs as constants",
+    )
+    parser.add_argument(
+        "--sample-inputs",
+        action="append",
+        type=Path,
+        default=[],
+        metavar="FILE.npz",
+        help="real inputs, which show the values that do not fit fp16; may be repeated",
+    )
+    parser.add_argument(
+        "--keep-fp32",
+        action="append",
+        default=[],
+        metavar="NODE",
+        help="a node's name, which may have wildcards, to leave out of fp16; may be repeated",
+    )
+
+
+def _rewrite_options(args: argparse.Namespace) -> dict[str, Any]:
+    names = "precision", "initializers_as_constants", "keep_fp32"
+    return {name: getattr(args, name) for name in names} | {"sample_inputs": _samples(args)}
+
+
+def _samples(args: argparse.Namespace) -> list[Feeds]:
+    import onnx
+
+    from ..graph_rewrites import load_model
+
+    if not args.sample_inputs:
+        return []
+    load_model(args.model)  # It says plainly what is wrong with a file.
+    model = onnx.load(args.model, format="protobuf", load_external_data=False)
+    return [stored_feeds(model, path) for path in args.sample_inputs]
+
+
+def _add_import_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="FILE_OR_MODULE",
+        help="run this Python code first, to register your own ops; may be repeated",
+    )
+
+
+def _rewrite(args: argparse.Namespace) -> int:
+    from ..graph_rewrites import rewrite_model
+
+    output = args.output or args.model.parent / f"{args.model.stem}.triton.onnx"
+    result = rewrite_model(args.model, output, **_rewrite_options(args))
+    print(f"{result.report}\nWrote {output}")
+    return 0
+
+
+def _tune(args: argparse.Namespace) -> int:
+    from ..ep.compile import cache
+    from ..tuning import open_for_tuning, tune_session
+
+    for source in args.imports:
+        _import(source)
+    started = time.perf_counter()
+    session = open_for_tuning(args.model, **_rewrite_options(args))
+    # A model whose batch is fixed has the same shapes for each.
+    made_up = (random_feeds(session, args.dim, batch, args.shape) for batch in args.batch)
+    for shapes, feeds in {describe_shapes(feeds): feeds for feeds in made_up}.items():
+        results = tune_session(session, feeds, args.compare_all)
+        before = sum(result.default_seconds for result in results) * 1e6
+        after = sum(result.seconds for result in results) * 1e6
+        print(
+            f"{shapes}: {len(results)} distinct nodes tuned, "
+            f"from {before:.0f} us to {after:.0f} us in all"
+        )
+    print(f"Took {time.perf_counter() - started:.0f} s. The winners are in {cache.folder()}")
+    return 0
+
+
+def _compile(args: argparse.Namespace) -> int:
+    from ..bundles.compiling import compile_model
+    from ..graph_rewrites.report import printable
+
+    for source in args.imports:
+        _import(source)
+    manifest = compile_model(
+        args.model,
+        args.output,
+        **bundle_options.given(args),
+        gpu=args.gpu,
+        **_rewrite_options(args),
+    )
+    print(
+        f"Wrote {args.output} for {manifest['gpu']['name']}: {manifest['plans']} plans and "
+        f"{manifest['kernels']} kernels for {printable(manifest['shapes'])}"
+    )
+    return 0
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    from .doctor import run_doctor
+
+    return run_doctor()
+
+
+def _import(source: str) -> None:
+    """Import a file beside its siblings, or a module from the working directory or the path."""
+    path = Path(source)
+    is_file = path.suffix == ".py"
+    sys.path.append(str(path.resolve().parent if is_file else Path.cwd()))
+    try:
+        if is_file:
+            name = f"_imported_{path.stem}"  # The file's own name may be another module's.
+            spec = importlib.util.spec_from_file_location(name, path)
+            assert spec and spec.loader
+            module = sys.modules[name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+        else:
+            importlib.import_module(source.lstrip("."))
+    except (ImportError, OSError, SyntaxError) as error:
+        raise ValueError(f"cannot import {source!r}: {error}") from None

@@ -1,0 +1,1 @@
+"""`InferenceSession`: from ONNX Runtime's arguments to an engine, and overflow recovery."""

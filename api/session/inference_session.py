@@ -1,0 +1,251 @@
+"""An ONNX Runtime session that rewrites its model and loads the library by itself."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnx
+import onnxruntime as ort
+
+from ..ep.graphs.replay import CudaGraphs, warn_of
+from ..graph_rewrites import Report
+from ..graph_rewrites.files.loading import ModelSource
+from ..graph_rewrites.pipeline import conversion_for, passes
+from ..graph_rewrites.precision.peaks import Feeds
+from ..graph_rewrites.report import printable
+from . import alarms
+from .alarms import Request, T
+from .engine import Engine
+from .opener import Opener
+from .providers import Provider, place
+from .recovery import Recovery
+
+_ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
+
+
+def _not_with_graphs(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For methods that keep values in ORT's arena between runs, where a replay would hit them."""
+
+    @functools.wraps(method)
+    def guarded(self: InferenceSession, *args: Any, **kwargs: Any) -> Any:
+        if self.cuda_graphs is not None:
+            raise RuntimeError(
+                f"{method.__name__} cannot be used with cuda_graph=True, which serves run() and "
+                "run_async(). To bind GPU memory, use the provider option enable_cuda_graph"
+            )
+        return method(self, *args, **kwargs)
+
+    return guarded
+
+
+class InferenceSession(ort.InferenceSession):
+    """Takes the arguments of `onnxruntime.InferenceSession`, and those of `rewrite_model`.
+
+    A model that is not yet rewritten is rewritten first. One that cannot be is served as it is,
+    with a warning that says why. If a GPU is present but the CUDA provider does not load, this
+    raises. With no GPU it warns, and the nodes' bodies run.
+
+    With `precision="fp16"`, a run in which a value overflows is repeated in fp32, and the model is
+    rewritten so that the value stays in fp32.
+
+    With `cuda_graph=True`, `run` replays a CUDA graph for each set of shapes that it has met twice.
+    A model that cannot be replayed gets a warning that says why, and runs without.
+    """
+
+    report: Report | None
+    """What the rewrite did, or None if the model is served as it was given."""
+    cuda_graphs: CudaGraphs | None = None
+    """Has the number of `replays`, and as its length the number of graphs."""
+    _engine: Engine
+    _model_path: str | None
+    _model_bytes: bytes | None
+
+    def __init__(
+        self,
+        path_or_bytes: ModelSource,
+        sess_options: ort.SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        precision: str | None = None,
+        initializers_as_constants: bool = False,
+        sample_inputs: Feeds | Sequence[Feeds] = (),
+        keep_fp32: str | Sequence[str] = (),
+        cuda_graph: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        for name in sorted(kwargs.keys() - _ORT_KEYWORDS):  # ORT would ignore it.
+            raise TypeError(f"InferenceSession got an unexpected keyword argument {name!r}")
+        if not isinstance(sess_options, ort.SessionOptions | None):
+            raise TypeError(
+                f"sess_options must be SessionOptions, not {type(sess_options).__name__}; "
+                "providers come after it, or as providers=[...]"
+            )
+        if not isinstance(path_or_bytes, str | os.PathLike | bytes | onnx.ModelProto):
+            raise TypeError(
+                f"expected a path, bytes or a ModelProto, not {type(path_or_bytes).__name__}"
+            )
+        if fp16 := conversion_for(precision, sample_inputs, keep_fp32):
+            fp16.wants_alarm = True
+        options = sess_options or ort.SessionOptions()
+        self._opener = Opener(
+            original=path_or_bytes,
+            options=options,
+            may_override=sess_options is not None,
+            placement=place(options, providers, provider_options),
+            keywords={name: kwargs[name] for name in kwargs.keys() - {"enable_fallback"}},
+            wants_graphs=cuda_graph,
+        )
+        pipeline = passes(fp16, initializers_as_constants)
+        engine, reason = self._opener.serve(pipeline, bool(fp16 or initializers_as_constants))
+        self._recovery: Recovery | None = None
+        if reason:
+            message = f"ort-triton serves this model as it is: {printable(reason)}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        elif fp16 and fp16.alarm:
+            self._recovery = Recovery(
+                self._opener, engine.prepared, fp16, initializers_as_constants
+            )
+        self._opener = replace(self._opener, original=b"")  # A ModelProto is not kept alive.
+        self._origin = _origin_of(path_or_bytes)
+        self._recovering = threading.Lock()
+        self._slots: dict[int, alarms.Slot] = {}
+        self._adopt(engine)
+        self._warn_of_obstacle()
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: ort.RunOptions | None = None,
+    ) -> Any:
+        if self._recovery is None:
+            return self._engine.run(output_names, input_feed, run_options)
+        return self._answer(alarms.of_arrays(output_names, input_feed, run_options))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: ort.RunOptions | None = None,
+    ) -> None:
+        if self.cuda_graphs is None and self._recovery is None:
+            return super().run_async(output_names, input_feed, callback, user_data, run_options)
+
+        def answer(feeds: Mapping[str, Any]) -> None:
+            try:
+                results, error = self.run(output_names, feeds, run_options), ""
+            except Exception as cause:
+                results, error = [], str(cause)
+            callback(results, user_data, error)
+
+        self._validate_input(list(input_feed))
+        threading.Thread(target=answer, args=[dict(input_feed)]).start()
+
+    @_not_with_graphs
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, ort.OrtValue],
+        run_options: ort.RunOptions | None = None,
+    ) -> Any:
+        if self._recovery is None:
+            return super().run_with_ort_values(output_names, input_dict_ort_values, run_options)
+        return self._answer(alarms.of_values(output_names, input_dict_ort_values, run_options))
+
+    @_not_with_graphs
+    def run_with_ortvaluevector(
+        self,
+        run_options: ort.RunOptions,
+        feed_names: Sequence[str],
+        feeds: Any,
+        fetch_names: Sequence[str],
+        fetches: Any,
+        fetch_devices: Sequence[Any],
+    ) -> None:
+        arguments = run_options, feed_names, feeds, fetch_names, fetches, fetch_devices
+        if self._recovery is None:
+            return super().run_with_ortvaluevector(*arguments)
+        for value in self._answer(alarms.of_vectors(*arguments)):
+            fetches.push_back(value)
+
+    @_not_with_graphs
+    def io_binding(self) -> ort.IOBinding:
+        if self._recovery is None:
+            return super().io_binding()
+        return alarms.Binding(self._engine, self._slots)
+
+    @_not_with_graphs
+    def run_with_iobinding(
+        self, iobinding: ort.IOBinding, run_options: ort.RunOptions | None = None
+    ) -> None:
+        if self._recovery is None:
+            return super().run_with_iobinding(iobinding, run_options)
+        if not isinstance(iobinding, alarms.Binding):
+            raise TypeError("with precision='fp16', a binding must come from session.io_binding()")
+        return self._answer(iobinding.request(run_options))
+
+    create_ortvalue_from_shape_and_type = _not_with_graphs(
+        ort.InferenceSession.create_ortvalue_from_shape_and_type
+    )
+
+    def set_providers(
+        self,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """As in ONNX Runtime, except that a session cannot move to or from the GPU."""
+        placement = place(self._opener.options, providers, provider_options)
+        if placement.mode is not self._opener.placement.mode:
+            raise ValueError(
+                "whether a session runs Triton kernels or the nodes' bodies is fixed when it is "
+                "created: create a new one with these providers"
+            )
+        opener = replace(self._opener, placement=placement)
+        self._adopt(opener.open(self._engine.prepared))
+        self._opener, self._slots = opener, {}
+        self._warn_of_obstacle()
+
+    def _answer(self, request: Request[T]) -> T:
+        engine = self._engine
+        result, alarm = request(engine)
+        if math.isfinite(alarm):
+            return result
+        with self._recovering:
+            if self._recovery and engine is self._engine:
+                result, better = self._recovery.answer(request, self._opener)
+                if better:
+                    self._adopt(better)
+                return result
+        return self._answer(request)  # Another thread has recovered meanwhile.
+
+    def _adopt(self, engine: Engine) -> None:
+        """Take on ORT's own attributes, which its other methods read, in one atomic step."""
+        state = {name: value for name, value in vars(engine).items() if name.startswith("_")}
+        if self._recovery:
+            state |= {name: state[name][:-1] for name in ("_outputs_meta", "_output_meminfos")}
+        state |= {"report": engine.prepared.report, "cuda_graphs": engine.cuda_graphs}
+        self.__dict__.update(state | self._origin, _engine=engine)
+
+    def _warn_of_obstacle(self) -> None:
+        opener, obstacle = self._opener, self._engine.obstacle
+        if opener.wants_graphs and opener.placement.gpu is not None and obstacle:
+            warn_of(obstacle, stacklevel=3)
+
+
+def _origin_of(source: ModelSource) -> dict[str, Any]:
+    """Libraries such as Optimum read these attributes, to find the files beside the model."""
+    if isinstance(source, onnx.ModelProto):
+        return {}
+    if isinstance(source, bytes):
+        return {"_model_path": None, "_model_bytes": source}
+    return {"_model_path": os.fspath(source), "_model_bytes": None}

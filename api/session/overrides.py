@@ -1,0 +1,225 @@
+"""Give a model the weights and sizes that ONNX Runtime would, before a rewrite builds on them.
+
+`SessionOptions` can override a weight, supply an external one, hold the files of external data or
+name their folder. They refuse to be given a name twice, which shows the names that they have, and
+a probe session whose outputs are those weights shows the values.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+from ..ep.cuda.runtime import CPU_PROVIDER
+from ..graph_rewrites.files.wire_format import INLINE
+from ..graph_rewrites.graph.values import is_op
+from .session_options import DATA_FOLDER, config_entry, copy_of, open_probe
+
+IS_OVERRIDDEN = "is_overridden"
+"""The key in `model.meta` of whether `add_initializer` has replaced a weight."""
+
+BORROWS_WEIGHTS = "borrows_weights"
+"""The key in `model.meta` of whether the options hold external data, or say where it lies."""
+
+_SUPPLIED = "supplied_weights"
+"""The key in `model.meta` of the declarations that `add_external_initializers` fills."""
+
+
+@dataclass(frozen=True)
+class _Weight:
+    name: str
+    """Empty for a tensor that options cannot name."""
+    tensor: ir.TensorProtocol
+    replace: Callable[[ir.TensorProtocol], None]
+
+    @property
+    def file(self) -> str | None:
+        location = self.tensor.location if isinstance(self.tensor, ir.ExternalTensor) else INLINE
+        return None if location == INLINE else os.fspath(location)
+
+
+def apply_overrides(model: ir.Model, options: ort.SessionOptions, gpu: Any = None) -> None:
+    """For a model whose external data is not read yet. `gpu` is the session's provider for one."""
+    weights = list(_weights(model))
+    external = [weight for weight in weights if weight.file]
+    overridden = overridden_names(options, (weight.name for weight in weights))
+    supplied = _held(options, (weight.name for weight in external), _add_external)
+    files = {form(each.file or "") for each in external for form in (str, os.path.normpath)}
+    in_memory = _held(options, files, _add_file)
+    is_elsewhere = config_entry(options, DATA_FOLDER) or in_memory
+    model.meta[IS_OVERRIDDEN] = bool(overridden)
+    model.meta[BORROWS_WEIGHTS] = bool(supplied or is_elsewhere)
+
+    asked: list[tuple[_Weight, onnx.TensorProto]] = []
+    for index, weight in enumerate(weights):
+        if weight.name in supplied:
+            asked.append((weight, _declaration(weight, weight.name)))
+        elif weight.name in overridden:  # An override's shape need not be the declared one.
+            empty = onnx.TensorProto(name=weight.name, data_type=weight.tensor.dtype, dims=[0])
+            asked.append((weight, empty))
+        elif weight.file and is_elsewhere:
+            asked.append((weight, _declaration(weight, f"external data {index}")))
+    declarations = {declared.name: declared for _, declared in asked}
+    model.meta[_SUPPLIED] = [declarations[name] for name in sorted(supplied)]
+    if not asked:
+        return
+
+    values = _values(declarations, options, [CPU_PROVIDER])
+    # ORT uses an override only on the device where it lies.
+    if gpu and (unseen := {name for name in overridden if not values[name].size}):
+        values |= _values(declarations, options, [gpu], unseen)
+    for weight, declared in asked:
+        value, old = values[declared.name], weight.tensor
+        if (value.dtype, value.shape) != (old.dtype, old.shape):
+            raise ValueError(
+                f"the options override the weight '{weight.name}', which is {old.dtype}"
+                f"{old.shape}, by a tensor of another type, shape or device"
+            )
+        weight.replace(value)
+
+
+def fix_free_dimensions(model: ir.Model, options: ort.SessionOptions) -> None:
+    """After `apply_overrides`. The sizes that the options fix are compiled into kernels too."""
+    inputs = [v for v in model.graph.inputs if v.shape is not None and not v.shape.is_static()]
+    inputs = [value for value in inputs if isinstance(value.type, ir.TensorType)]
+    if not inputs:
+        return
+    graph = _giving(model.meta[_SUPPLIED])
+    graph.input.extend(map(ir.serde.serialize_value, inputs))
+    graph.output.extend(graph.input)
+    probe = open_probe(graph, options, [CPU_PROVIDER], optimize=True)
+    seen, fixed = {each.name: each.shape for each in probe.get_inputs()}, set()
+    for value in inputs:
+        shape = value.shape = (value.shape or ir.Shape([])).copy()
+        for axis, size in enumerate(seen.get(value.name, ())):
+            if isinstance(size, int) and size != shape[axis]:
+                fixed.add(shape[axis])
+                shape[axis] = size
+    for value in model.graph.outputs:
+        if value.producer() and not fixed.isdisjoint(value.shape or ()):
+            value.shape = None  # It will be inferred.
+
+
+def overridden_names(options: ort.SessionOptions, names: Iterable[str]) -> set[str]:
+    """Those that were given to `add_initializer`."""
+    return _held(options, names, lambda copy, name: copy.add_initializer(name, _any_value()))
+
+
+def declare_supplied(model: ir.Model) -> bytes:
+    """Take the supplied weights out of a model, and return what to append to its file instead.
+
+    ORT fails unless it finds each of them, declared as external and read by some node.
+    """
+    graph = onnx.GraphProto(initializer=model.meta.get(_SUPPLIED, ()))
+    for name in (declared.name for declared in graph.initializer):
+        if model.graph.initializers.pop(name, None) is None:
+            graph.node.add(op_type="Shape", input=[name], output=[f"{name} is supplied"])
+    return onnx.ModelProto(graph=graph).SerializeToString() if graph.initializer else b""
+
+
+def _weights(model: ir.Model) -> Iterator[_Weight]:
+    """ONNX Runtime makes initializers of Constant nodes too."""
+    bodies = [function.graph for function in model.functions.values()]
+    for top in (model.graph, *bodies):
+        for graph in (top, *top.subgraphs()):
+            for name, value in graph.initializers.items():
+                if value.const_value is not None:
+                    replace = functools.partial(setattr, value, "const_value")
+                    yield _Weight(name if top is model.graph else "", value.const_value, replace)
+        for node in top.all_nodes():
+            if top is model.graph and is_op(node, "Constant"):
+                if (tensor := ir.convenience.get_const_tensor(node.outputs[0])) is not None:
+                    replace = functools.partial(_set_only_attribute, node)
+                    yield _Weight(node.outputs[0].name or "", tensor, replace)
+                continue
+            for name, attribute in node.attributes.items():
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    replace = functools.partial(_set_attribute, node, name)
+                    yield _Weight("", attribute.as_tensor(), replace)
+
+
+def _set_attribute(node: ir.Node, name: str, tensor: ir.TensorProtocol) -> None:
+    node.attributes[name] = ir.AttrTensor(name, tensor)
+
+
+def _set_only_attribute(node: ir.Node, tensor: ir.TensorProtocol) -> None:
+    node.attributes.clear()
+    _set_attribute(node, "value", tensor)
+
+
+def _held(
+    options: ort.SessionOptions, names: Iterable[str], add: Callable[[Any, str], None]
+) -> set[str]:
+    copy, found = copy_of(options), set()
+    for name in set(names) - {""}:
+        try:
+            add(copy, name)
+        except RuntimeError:
+            found.add(name)
+    return found
+
+
+def _add_external(options: ort.SessionOptions, name: str) -> None:
+    options.add_external_initializers([name], [_any_value()])
+
+
+def _add_file(options: ort.SessionOptions, name: str) -> None:
+    options.add_external_initializers_from_files_in_memory([name], [b"\0"], [1])
+
+
+@functools.cache
+def _any_value() -> ort.OrtValue:
+    return ort.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32))
+
+
+def _declaration(weight: _Weight, name: str) -> onnx.TensorProto:
+    declared = ir.serde.serialize_tensor(weight.tensor)
+    declared.name = name
+    return declared
+
+
+def _giving(declarations: Iterable[onnx.TensorProto]) -> onnx.GraphProto:
+    """A graph whose outputs are these weights."""
+    graph = onnx.GraphProto(name="probe", initializer=declarations)
+    for declared in graph.initializer:
+        graph.output.add(name=declared.name).type.tensor_type.elem_type = declared.data_type
+    return graph
+
+
+def _values(
+    declarations: dict[str, onnx.TensorProto],
+    options: ort.SessionOptions,
+    providers: Sequence[Any],
+    on_device: Collection[str] = (),
+) -> dict[str, ir.TensorProtocol]:
+    """What a session makes of all the weights, or of those that a node reads `on_device`."""
+    graph = _giving(declarations.values())
+    outputs = {name: f"{name} copied" if name in on_device else name for name in declarations}
+    for output in graph.output:
+        if (name := output.name) in on_device:
+            output.name = outputs[name]
+            graph.node.add(op_type="Identity", input=[name], output=[output.name])
+    probe = open_probe(graph, options, providers)
+    return {
+        name: _tensor_of(probe.run_with_ort_values([outputs[name]], {})[0], name)
+        for name in on_device or declarations
+    }
+
+
+def _tensor_of(value: ort.OrtValue, name: str) -> ir.TensorProtocol:
+    """`OrtValue.numpy` lacks the types that NumPy does."""
+    dtype, content = ir.DataType(value.element_type()), np.empty(value.tensor_size_in_bytes(), "u1")
+    ctypes.memmove(content.ctypes.data, value.data_ptr(), content.size)
+    if dtype.bitwidth >= 8:
+        return ir.Tensor(content.view(dtype.numpy()).reshape(value.shape()), dtype, name=name)
+    packed = onnx.TensorProto(dims=value.shape(), data_type=dtype, raw_data=content.tobytes())
+    return ir.serde.TensorProtoTensor(packed)

@@ -1,0 +1,133 @@
+"""The steps from a caller's model to what ONNX Runtime opens. Each can be taken again later."""
+
+from __future__ import annotations
+
+import functools
+import os
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+from ..graph_rewrites import Report, load_model
+from ..graph_rewrites.files.loading import DATA_FILES, ModelSource
+from ..graph_rewrites.files.saving import needs_external_data, save_model, to_bytes
+from ..graph_rewrites.precision.overflow import SMALL_WITNESS
+from ..graph_rewrites.standard.capture import capture_obstacle
+from ..graph_rewrites.standard.replaced_weights import replaced_weights
+from ..ops.spec.node_format import DOMAIN
+from .custom_nodes import is_rewritten
+from .overrides import (
+    BORROWS_WEIGHTS,
+    apply_overrides,
+    declare_supplied,
+    fix_free_dimensions,
+    overridden_names,
+)
+from .providers import Placement
+from .session_options import DATA_FOLDER, config_entry, copy_of
+
+_ORT_VERSION = tuple(map(int, ort.__version__.split(".")[:2]))
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A model for ORT to open, and what its session must know of it."""
+
+    source: str | bytes
+    report: Report | None = None
+    is_known: bool = False
+    """Whether we could read the model. If not, it may have obstacles that we have not seen."""
+    capture_obstacle: str | None = None
+    unread_inputs: frozenset[str | None] = frozenset()
+    data_files: frozenset[Path] = frozenset()
+    """Those that the original's weights were read from."""
+    borrows_weights: bool = False
+    small_witness: str | None = None
+    """An output that shows any overflow, and is small enough to be checked on the host."""
+    folder: tempfile.TemporaryDirectory[str] | None = None
+    """Holds a model that is too large for bytes, until nothing refers to it."""
+
+    def suitable(self, options: ort.SessionOptions) -> ort.SessionOptions:
+        """The same options, unless they would look for our external data in their own folder."""
+        if self.folder and config_entry(options, DATA_FOLDER):
+            options = copy_of(options)
+            options.add_session_config_entry(DATA_FOLDER, self.folder.name)
+        return options
+
+
+def load_original(
+    source: ModelSource, options: ort.SessionOptions | None, placement: Placement
+) -> ir.Model:
+    """With the weights and sizes that the options give it."""
+    if options is None:
+        return load_model(source)
+    override = functools.partial(apply_overrides, options=options, gpu=placement.gpu_provider)
+    model = load_model(source, override)
+    fix_free_dimensions(model, options)
+    return model
+
+
+def serialized(model: ir.Model, report: Report | None) -> Prepared:
+    """What `load_original` returned, after any passes. This uses `model` up."""
+    facts = replace(as_it_is(b"", model), report=report)
+    ending = declare_supplied(model)
+    if not needs_external_data(model):
+        return replace(facts, source=to_bytes(model) + ending)
+    folder = tempfile.TemporaryDirectory(prefix="ort-triton-")
+    path = Path(folder.name, "model.onnx")
+    save_model(model, path)
+    with path.open("ab") as file:
+        file.write(ending)
+    return replace(facts, source=str(path), folder=folder)
+
+
+def as_it_is(source: ModelSource, model: ir.Model | None) -> Prepared:
+    """`model` is what was loaded from `source`, if that could be done."""
+    if isinstance(source, onnx.ModelProto):
+        source = source.SerializeToString()
+    content = source if isinstance(source, bytes) else os.fspath(source)
+    if model is None:
+        return Prepared(content)
+    return Prepared(
+        content,
+        is_known=True,
+        capture_obstacle=capture_obstacle(model, _ORT_VERSION),
+        unread_inputs=frozenset(value.name for value in model.graph.inputs if not value.uses()),
+        data_files=frozenset(model.meta.get(DATA_FILES, ())),
+        borrows_weights=model.meta.get(BORROWS_WEIGHTS, False),
+        small_witness=model.graph.meta.get(SMALL_WITNESS),
+    )
+
+
+def check_overrides(model: ir.Model, source: ModelSource, options: ort.SessionOptions) -> None:
+    """Refuse an override that is meant for a weight as it was before an earlier rewrite."""
+    if (replaced := replaced_weights(model)) is not None:
+        lost = overridden_names(options, replaced)
+    else:
+        lost = _changed_operands(model, source, options) if is_rewritten(model) else set()
+    if lost:
+        raise ValueError(
+            f"the options override the weight {min(lost)!r}, which was folded or repacked when "
+            "this model was rewritten: open the original model instead"
+        )
+
+
+def _changed_operands(
+    model: ir.Model, source: ModelSource, options: ort.SessionOptions
+) -> set[str]:
+    """In a file with no record, any weight of a fused node may be repacked under its old name."""
+    weights = model.graph.initializers
+    operands = (n for n, v in weights.items() if any(u.node.domain == DOMAIN for u in v.uses()))
+    if not (names := overridden_names(options, operands)):
+        return names
+    stored = load_model(source).graph.initializers
+    return {name for name in names if not _are_equal(weights[name], stored[name])}
+
+
+def _are_equal(left: ir.Value, right: ir.Value) -> bool:
+    assert left.const_value is not None and right.const_value is not None
+    return left.const_value.tobytes() == right.const_value.tobytes()

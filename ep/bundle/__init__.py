@@ -1,0 +1,1 @@
+"""Plans saved for a host with no Python."""

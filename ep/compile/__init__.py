@@ -1,0 +1,1 @@
+"""From a launch to a cubin, through the caches."""

@@ -1,0 +1,105 @@
+"""Splits a launch's arguments into what is compiled in and what is passed at run time."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...ops.planning.plan import Launch
+from ...ops.planning.sizes import INT32_LIMIT, VECTOR_BYTES, Dynamic
+from ...ops.planning.tensor import Tensor, TensorMap
+
+Path = tuple[int, ...]
+
+_TRITON_TYPES = {
+    "bool": "i1",
+    "bfloat16": "bf16",
+    **{f"float{bits}": f"fp{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A run-time argument."""
+
+    value: Tensor | TensorMap | int | float
+    type: str
+    """In Triton's notation, such as `*fp16` or `i32`."""
+    divisor: int
+    """What the compiler may assume divides the address or the number."""
+
+
+@dataclass(slots=True)
+class Constant:
+    value: Any
+
+
+def bind(launch: Launch, visit: Callable[[Path, Parameter | Constant], Any]) -> dict[str, Any]:
+    """The launch's arguments by name, with each item of their nested tuples replaced by `visit`."""
+
+    def walk(path: Path, value: Any, annotation: str) -> Any:
+        if type(value) in (int, bool) and len(path) > 1:  # Most are, so they go first.
+            return visit(path, Constant(value))
+        if annotation == "constexpr":
+            return visit(path, Constant(int(value) if isinstance(value, Dynamic) else value))
+        if isinstance(value, tuple):
+            items = [walk((*path, index), item, "") for index, item in enumerate(value)]
+            return value._make(items) if hasattr(value, "_make") else tuple(items)
+        return visit(path, _classify(value, annotation, nested=len(path) > 1))
+
+    annotations = _annotations(launch.kernel.fn)
+    return {
+        name: walk((index,), value, annotations[name])
+        for index, (name, value) in enumerate(launch.arguments.items())
+    }
+
+
+def pointer_to(tensor: Tensor) -> Parameter:
+    return Parameter(tensor, _pointer_type(tensor.dtype), VECTOR_BYTES if tensor.aligned else 1)
+
+
+@functools.cache
+def _pointer_type(dtype: np.dtype) -> str:
+    if dtype.name not in _TRITON_TYPES:
+        raise ValueError(f"kernels cannot take tensors of type {dtype}")
+    return f"*{_TRITON_TYPES[dtype.name]}"
+
+
+def _classify(value: Any, annotation: str, nested: bool) -> Parameter | Constant:
+    if isinstance(value, Tensor):
+        return pointer_to(value)
+    if isinstance(value, TensorMap):
+        element, block = pointer_to(value.tensor).type[1:], [int(n) for n in value.block]
+        return Parameter(value, f"tensordesc<{element}{block}>", 1)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if not isinstance(value, int | float) or (nested and not isinstance(value, Dynamic)):
+        return Constant(value)
+    if isinstance(value, float) or annotation.startswith("float"):
+        return Parameter(float(value), "fp64" if annotation == "float64" else "fp32", 1)
+    if isinstance(value, bool):
+        return Parameter(int(value), "i1", 1)
+    fitting = "i32" if abs(value) < INT32_LIMIT else "i64"
+    multiple = value.multiple if isinstance(value, Dynamic) else value
+    return Parameter(int(value), _TRITON_TYPES.get(annotation, fitting), math.gcd(multiple, 16))
+
+
+@functools.cache
+def _annotations(function: Callable[..., Any]) -> dict[str, str]:
+    """The last word of each parameter's annotation, which may be a string, a class or a dtype."""
+
+    def last_word(annotation: Any) -> str:
+        text = str(getattr(annotation, "__name__", annotation))
+        return re.split(r"\W", text)[-1].replace("fp", "float")
+
+    parameters = inspect.signature(function).parameters
+    return {name: last_word(parameter.annotation) for name, parameter in parameters.items()}

@@ -1,0 +1,1 @@
+"""The CUDA driver and the GPUs, as Python sees them."""

@@ -1,0 +1,87 @@
+"""What this process can run kernels on."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import functools
+import os
+
+from ...ops.planning.plan import Device
+
+INTERPRETER = -1
+"""The ordinal that stands for Triton's interpreter."""
+
+_MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_MEMORY = 16, 75, 76, 97
+_OLDEST_CAPABILITY = 80
+
+
+class Mode(enum.Enum):
+    CUDA = "Triton kernels on the GPU"
+    INTERPRETER = "Triton kernels in Triton's interpreter, on the CPU"
+    BODIES = "the nodes' standard ONNX bodies, on the CPU"
+
+
+def execution_mode() -> Mode:
+    """What runs custom nodes in this process."""
+    if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
+        return Mode.INTERPRETER
+    return Mode.CUDA if _loaded_driver() else Mode.BODIES
+
+
+@functools.cache
+def device_at(ordinal: int, tf32: bool) -> Device:
+    if ordinal == INTERPRETER:
+        # Few multiprocessors, so that small tensors take the paths that large ones do on a GPU.
+        return Device("interpreter", 0, 4, 227 * 1024, tf32, ordinal)
+    if reason := why_too_old(ordinal):
+        raise RuntimeError(reason)
+    tf32 = tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    limits = _attribute(ordinal, _MULTIPROCESSORS), _attribute(ordinal, _SHARED_MEMORY)
+    return Device(_name(ordinal), _capability(ordinal), *limits, tf32, ordinal)
+
+
+def gpu_count() -> int:
+    count = ctypes.c_int()
+    if library := _loaded_driver():
+        library.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
+def why_too_old(ordinal: int) -> str | None:
+    """None if Triton supports this GPU."""
+    if (capability := _capability(ordinal)) >= _OLDEST_CAPABILITY:
+        return None
+    return f"{_name(ordinal)} has compute capability {capability / 10}; Triton needs 8.0"
+
+
+def _capability(ordinal: int) -> int:
+    return 10 * _attribute(ordinal, _MAJOR) + _attribute(ordinal, _MINOR)
+
+
+def _attribute(ordinal: int, number: int) -> int:
+    value = ctypes.c_int()
+    if error := driver().cuDeviceGetAttribute(ctypes.byref(value), number, ordinal):
+        raise RuntimeError(f"cannot query GPU {ordinal}: CUDA error {error}")
+    return value.value
+
+
+def _name(ordinal: int) -> str:
+    buffer = ctypes.create_string_buffer(256)
+    driver().cuDeviceGetName(buffer, len(buffer), ordinal)
+    return buffer.value.decode()
+
+
+def driver() -> ctypes.CDLL:
+    if library := _loaded_driver():
+        return library
+    raise RuntimeError("this needs an NVIDIA GPU, and no CUDA driver or device was found")
+
+
+@functools.cache
+def _loaded_driver() -> ctypes.CDLL | None:
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return library if library.cuInit(0) == 0 else None

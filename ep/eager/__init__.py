@@ -1,0 +1,1 @@
+"""Running ops on torch tensors, without ONNX Runtime."""

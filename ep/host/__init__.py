@@ -1,0 +1,1 @@
+"""The library's Python side: loading it, and answering its questions."""

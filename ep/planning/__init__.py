@@ -1,0 +1,1 @@
+"""From a node to a plan that fits the GPU."""

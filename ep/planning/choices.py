@@ -1,0 +1,62 @@
+"""Remembers which of a planner's candidates tuning found fastest."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from pathlib import Path
+
+from ... import ops
+from ...ops.planning.plan import Plan, leaves
+from ...ops.planning.registry import Call
+from ...ops.planning.sizes import Dynamic, next_power_of_2
+from ...ops.planning.tensor import Tensor
+from ..compile import cache
+from ..compile.variants import toolchain
+
+_SECTION = "tuning"
+
+
+def best_plan(call: Call) -> Plan:
+    """The tuned plan if there is one, else the planner's own first choice."""
+    default = call.plan()
+    if len(default.candidates) > 1 and (choice := cache.read(_SECTION, key_of(call, default))):
+        return call.plan(choice.decode())
+    return default
+
+
+def store(key: str, choice: str) -> None:
+    cache.write(_SECTION, key, choice.encode())
+
+
+def key_of(call: Call, default: Plan) -> str:
+    """Calls with one key share a winner: their dynamic sizes round up to the same power of 2."""
+
+    def describe(tensor: Tensor) -> object:
+        shape = [next_power_of_2(n) if isinstance(n, Dynamic) else n for n in tensor.shape]
+        return tensor.dtype.name, shape, tensor.memory_order, tensor.aligned
+
+    # A winner was timed and checked against one version of each candidate, and holds only for that.
+    sources = _built_in_sources() if call.op.is_built_in else _users_kernels(call, default)
+    tensors = [describe(tensor) for tensor in (*call.inputs, *default.outputs)]
+    op = (call.op.domain, call.op.name, call.config)
+    multiplies_fp32 = default.flops > 0 and any(t.dtype.name == "float32" for t in call.inputs)
+    device = call.device.name, call.device.tf32 and multiplies_fp32
+    code = sources, toolchain(call.device.capability)
+    return cache.key_of(op, call.last_resort, tensors, device, code)
+
+
+@functools.cache
+def _built_in_sources() -> str:
+    """All of them, since planning every candidate to find its kernels would slow each new shape."""
+    return cache.key_of(*map(Path.read_bytes, sorted(Path(ops.__file__).parent.rglob("*.py"))))
+
+
+def _users_kernels(call: Call, default: Plan) -> list[str]:
+    """The keys of the candidates' kernels, and of the functions that are passed to those."""
+    launches = []
+    for candidate in reversed(default.candidates):
+        with contextlib.suppress(Exception):  # It is reported if that candidate is ever chosen.
+            launches += call.plan(repr(candidate)).launches
+    used = leaves(tuple((launch.kernel, *launch.arguments.values()) for launch in launches))
+    return sorted({getattr(each, "cache_key", "") for each in used})

@@ -1,0 +1,1 @@
+"""Timing each planner's candidates."""

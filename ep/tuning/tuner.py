@@ -1,0 +1,145 @@
+"""Finds the fastest of each planner's candidates, and profiles nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from ...ops.planning.plan import Plan
+from ...ops.planning.registry import Call
+from ..compile.compiler import compile_ahead
+from ..compile.progress import progress
+from ..compile.variants import CompileError
+from ..host import bridge
+from ..host.executable import variants_of
+from ..planning import choices
+from ..planning.fitting import fits, fitted
+from .workbench import Workbench, agree
+
+# Timing a node alone misjudges it a little, so a smaller gain over the default is not taken.
+_LEAST_GAIN = 0.003
+_LEAST_SECONDS_SAVED = 0.25e-6
+
+Recording = list[tuple[str, Call]]
+"""The name and call of each node that was planned."""
+
+
+@dataclass(frozen=True)
+class Tuned:
+    name: str
+    choice: str
+    default_seconds: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class NodeProfile:
+    name: str
+    op_type: str
+    description: str
+    choice: str
+    seconds: float
+    flops: int
+    bytes: int
+    """The least that must cross memory: each input and output once."""
+
+
+@contextlib.contextmanager
+def record_nodes() -> Iterator[Recording]:
+    """Collect the nodes that sessions plan, which a session does in its first run of a shape."""
+    recording: Recording = []
+    bridge.recordings.append(recording)
+    try:
+        yield recording
+    finally:
+        bridge.recordings[:] = [other for other in bridge.recordings if other is not recording]
+
+
+def tune(nodes: Sequence[tuple[str, Call]], compare_all: bool = False) -> list[Tuned]:
+    """Store the fastest correct candidate of each distinct node. New sessions then use it.
+
+    With `compare_all` the losers' outputs are checked too, which finds a miscompiled one.
+    """
+    contests = compiled_contests(nodes)
+    results = []
+    for key, contest in progress(contests.items(), "Timing nodes", len(contests)):
+        results.append(_find_winner(*contest, compare_all))
+        choices.store(key, results[-1].choice)
+    return results
+
+
+def compiled_contests(nodes: Sequence[tuple[str, Call]]) -> dict[str, tuple[str, Call, list[Plan]]]:
+    """By key, each distinct node that has a choice, with a plan for every candidate.
+
+    The plans start with the first that fits the GPU, which is what runs without tuning.
+    """
+    compile_ahead(variant for _, call in nodes for variant in variants_of(call.plan()))
+    contests: dict[str, tuple[str, Call, list[Plan]]] = {}
+    for name, call in nodes:
+        call = replace(call, last_resort=fitted(call, call.plan()).last_resort)
+        default = call.plan()
+        key = choices.key_of(call, default)
+        if len(default.candidates) > 1 and default.launches and key not in contests:
+            plans = [*itertools.dropwhile(lambda plan: not fits(plan), call.plans())]
+            contests[key] = name, call, plans or [default]
+    compile_ahead(v for _, _, plans in contests.values() for p in plans for v in variants_of(p))
+    return contests
+
+
+def profile(nodes: Sequence[tuple[str, Call]]) -> list[NodeProfile]:
+    """Time each node on its own, with the plan that a new session would use."""
+    profiles = []
+    for name, call in nodes:
+        plan = fitted(call, choices.best_plan(call))
+        seconds = Workbench(call).seconds(plan) if plan.launches else 0.0
+        traffic = sum(int(t.size) * t.dtype.itemsize for t in (*call.inputs, *plan.outputs))
+        inputs, outputs = (
+            ", ".join("x".join(map(str, tensor.shape)) for tensor in tensors)
+            for tensors in (plan.inputs[:2], plan.outputs)
+        )
+        shapes, choice = f"{inputs} -> {outputs}", plan.choice or ""
+        profiles.append(
+            NodeProfile(name, call.op.name, shapes, choice, seconds, plan.flops, traffic)
+        )
+    return profiles
+
+
+def _find_winner(name: str, call: Call, plans: Sequence[Plan], compare_all: bool) -> Tuned:
+    """`plans` starts with the default."""
+    bench = Workbench(call)
+    times = {0: bench.seconds(plans[0])}
+    for index in range(1, len(plans)):
+        with contextlib.suppress(CompileError):  # Such as a tile too large for this GPU.
+            times[index] = bench.seconds(plans[index])
+    to_beat = times[0] * (1 - _LEAST_GAIN) - _LEAST_SECONDS_SAVED
+    ranked = sorted(times, key=lambda index: times[index] if index else to_beat)
+    # The winner is checked against the default or, if it is the default, against the runner-up.
+    pair = [ranked[0], 0 if ranked[0] else ranked[:2][-1]]
+    right = pair
+    if compare_all or not agree(*(bench.outputs(plans[index]) for index in pair)):
+        right = _majority(bench, {index: plans[index] for index in times})
+        for index in (index for index in ranked if index not in right):
+            warnings.warn(
+                f"{name!r}: {plans[index].choice} computes other values than "
+                f"{plans[right[0]].choice}, so it is not used",
+                stacklevel=3,
+            )
+    winner = next(index for index in ranked if index in right)
+    return Tuned(name, str(plans[winner].choice), times[0], times[winner])
+
+
+def _majority(bench: Workbench, plans: Mapping[int, Plan]) -> list[int]:
+    """The largest set of plans that agree. A miscompiled default is outvoted; in a tie it wins."""
+    camps: list[tuple[list[torch.Tensor], list[int]]] = []
+    for index, plan in plans.items():
+        outputs = bench.outputs(plan)
+        if members := next((m for theirs, m in camps if agree(outputs, theirs)), None):
+            members.append(index)
+        else:
+            camps.append((outputs, [index]))
+    return max((members for _, members in camps), key=len)

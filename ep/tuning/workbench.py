@@ -1,0 +1,96 @@
+"""Made-up tensors for one call, on which its plans can be compared and timed."""
+
+from __future__ import annotations
+
+import statistics
+
+import torch
+
+from ...ops.planning.plan import Plan
+from ...ops.planning.registry import Call
+from ...ops.planning.tensor import Tensor
+from ..eager.direct import LoadedPlan, torch_device, torch_dtype
+
+_REPLAYS = 5
+_L2_FLUSH_BYTES = 256 * 2**20
+_COPIES_BYTES = 512 * 2**20
+# Summing in another order changes the last bits, and a miscompiled kernel changes far more.
+_TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 2e-3, torch.float64: 1e-9}
+
+
+class Workbench:
+    def __init__(self, call: Call) -> None:
+        self._ordinal = ordinal = call.device.ordinal
+        self._call = call
+        self._generator = torch.Generator(torch_device(ordinal)).manual_seed(0)
+        self.inputs = [self._random(tensor) for tensor in call.inputs]
+
+    def outputs(self, plan: Plan) -> list[torch.Tensor]:
+        """What `plan` computes, into memory that shows any element it leaves unwritten."""
+        outputs = [self._allocate(tensor).fill_(113) for tensor in plan.outputs]
+        LoadedPlan(plan).run(self.inputs, outputs)
+        return outputs
+
+    def seconds(self, plan: Plan, repeats: int = 16) -> float:
+        """The time of one run of `plan` among others in a CUDA graph.
+
+        As in a real run, activations are in the L2 cache if they fit, and weights are not.
+        """
+        loaded = LoadedPlan(plan)
+        outputs = [self._allocate(tensor) for tensor in plan.outputs]
+        constant = [t.buffer.constant and t.aligned for t in self._call.inputs]
+        weight_bytes = sum(x.nbytes for x, c in zip(self.inputs, constant, strict=True) if c)
+        repeats = max(2, min(repeats, _COPIES_BYTES // max(weight_bytes, 1)))
+        input_sets = [
+            [x.clone() if c else x for x, c in zip(self.inputs, constant, strict=True)]
+            for _ in range(repeats)
+        ]
+        flush = torch.zeros(_L2_FLUSH_BYTES // 4, device=self._ordinal)
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self._ordinal)
+        stream.wait_stream(torch.cuda.current_stream(self._ordinal))
+        with torch.cuda.stream(stream):
+            # Unlike torch.cuda.graph, this neither collects garbage nor empties the allocator.
+            graph.capture_begin()
+            try:
+                for inputs in input_sets:
+                    loaded.run(inputs, outputs)
+            finally:
+                graph.capture_end()
+            events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * _REPLAYS)]
+            spans = list(zip(events[::2], events[1::2], strict=True))
+            for start, end in spans:
+                flush.sum()
+                start.record()
+                graph.replay()
+                end.record()
+            stream.synchronize()
+        return statistics.median(start.elapsed_time(end) for start, end in spans) / 1e3 / repeats
+
+    def _allocate(self, tensor: Tensor) -> torch.Tensor:
+        skew = 0 if tensor.aligned else 1
+        device, dtype = torch_device(self._ordinal), torch_dtype(tensor.dtype)
+        memory = torch.zeros(int(tensor.span) + skew, dtype=dtype, device=device)
+        return memory.as_strided(list(map(int, tensor.shape)), list(map(int, tensor.strides)), skew)
+
+    def _random(self, tensor: Tensor) -> torch.Tensor:
+        """Wide integers stay zero, since they may be indices."""
+        values = self._allocate(tensor)
+        if values.is_floating_point():
+            values.normal_(0, 0.1 if tensor.buffer.constant else 1, generator=self._generator)
+        elif values.element_size() == 1:
+            values.random_(generator=self._generator)
+        return values
+
+
+def agree(outputs: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:
+    """Whether two plans computed the same, apart from rounding."""
+    for actual, wanted in zip(outputs, expected, strict=True):
+        if not wanted.is_floating_point():
+            close = actual == wanted
+        else:
+            tolerance, actual, wanted = _TOLERANCES[wanted.dtype], actual.double(), wanted.double()
+            typical = float(wanted.nan_to_num(0, 0, 0).abs().mean().nan_to_num())
+            close = torch.isclose(actual, wanted, tolerance, tolerance * typical, equal_nan=True)
+        if not close.all():
+            return False
+    return True

@@ -1,0 +1,1 @@
+"""The built-in ops: each family's planners and Triton kernels."""

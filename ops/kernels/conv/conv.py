@@ -1,0 +1,161 @@
+"""Convolution and its transpose: check the node, and pass it to the kernel that suits it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...planning.plan import Plan
+from ...planning.registry import register_op
+from ...planning.tensor import FLOATS, Shape, Tensor, require_dtype
+from ...spec.program import NO_STEPS, Program
+from ...spec.window import AutoPad, Window, slide, slide_transposed
+from ...tile.boxes import sliding_streams
+from ...tile.epilogue import NO_CODE, Code
+from ...tile.tensor_core import result_dtype, zero_points_of
+from ..gemm.matmul import Term, launch_matmul
+from ..rowwise.elementwise import computed, fused_tail, head_of
+from .depthwise import launch_depthwise, suits_depthwise
+from .implicit_gemm import forward_walk, launch_implicit_gemm, transposed_walk
+from .narrow_groups import launch_narrow_groups, suits_narrow_groups
+from .stem import launch_stem, suits_stem
+
+
+@register_op("FusedConv")
+def conv(
+    plan: Plan,
+    x: Tensor,
+    w: Tensor,
+    *operands: Tensor,
+    strides: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    auto_pad: AutoPad = "NOTSET",
+    group: int = 1,
+    zero_points: Sequence[int | None] | None = None,
+    head: Program = NO_STEPS,
+    shortcut: Sequence[int] = (),
+    shortcut_strides: Sequence[int] | None = None,
+    tail: Program = NO_STEPS,
+) -> None:
+    """`shortcut` names the input and weight of a 1x1 convolution that adds to this one."""
+    code, sources = head_of(head, plan.inputs) if head else (NO_CODE, [x])
+    x = sources[0]
+    windows = slide(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
+    _check_groups(x, w, group, channels=w.shape[1] * group)
+    shape = (x.shape[0], w.shape[0], *(window.positions for window in windows))
+    channels_last = (0, *range(2, x.ndim), 1)
+    is_pointwise = group == 1 and all(each.taps == 1 and not each.overhangs for each in windows)
+    if head or shortcut:
+        require_dtype("the weight beside a head or a shortcut", w, FLOATS)
+        if not is_pointwise or (head and shortcut):
+            raise ValueError("only a plain 1x1 convolution takes a 'head' or else a 'shortcut'")
+    with fused_tail(plan, shape, tail, result_dtype(w if head else x, w, tail)) as result:
+        result = result.view(*channels_last)
+        x_zero, w_zero = (
+            p and p.view(*channels_last) for p in zero_points_of(plan, zero_points, shape)
+        )
+        if is_pointwise:
+            terms = [_pointwise(sources, w, windows, code)]
+            if shortcut:
+                terms.append(_shortcut(plan, shortcut, shortcut_strides, shape))
+            launch_matmul(plan, terms, result, (x_zero, w_zero))
+        elif suits_stem(x, w, windows) and not plan.last_resort:
+            launch_stem(plan, x, w, windows, result)
+        elif group == 1 and _cuts_patches(x, w, windows):
+            launch_matmul(plan, [_patches(plan, x, w, windows)], result, (None, None))
+        elif suits_depthwise(x, w, windows):
+            launch_depthwise(plan, x, w, windows, result)
+        elif suits_narrow_groups(plan, x, w) and not plan.last_resort:
+            launch_narrow_groups(plan, x, w, windows, result)
+        else:
+            walks = [forward_walk(window) for window in windows]
+            streams = sliding_streams(x, w, windows)
+            launch_implicit_gemm(
+                plan, x, w.split(0, group), walks, result, (x_zero, w_zero), streams
+            )
+
+
+@register_op("FusedConvTranspose")
+def conv_transpose(
+    plan: Plan,
+    x: Tensor,
+    w: Tensor,
+    *operands: Tensor,
+    strides: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    auto_pad: AutoPad = "NOTSET",
+    group: int = 1,
+    output_padding: Sequence[int] | None = None,
+    output_shape: Sequence[int] | None = None,
+    tail: Program = NO_STEPS,
+) -> None:
+    windows = slide_transposed(
+        x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad, output_padding, output_shape
+    )
+    _check_groups(x, w, group, channels=w.shape[0])
+    shape = (x.shape[0], w.shape[1] * group, *(window.size for window in windows))
+    with fused_tail(plan, shape, tail, result_dtype(x, w, tail)) as result:
+        filters_first = w.split(0, group).view(0, 2, 1, *range(3, w.ndim + 1))
+        walks = [transposed_walk(window) for window in windows]
+        launch_implicit_gemm(plan, x, filters_first, walks, result.view(0, *range(2, x.ndim), 1))
+
+
+def _pointwise(
+    sources: Sequence[Tensor], w: Tensor, windows: Sequence[Window], head: Code = NO_CODE
+) -> Term:
+    """Windows of one tap make a product of the pixels that they read, channels last."""
+
+    def pixels_read(x: Tensor) -> Tensor:
+        steps = (step * window.stride for step, window in zip(x.strides[2:], windows, strict=True))
+        shape = (x.shape[0], *(window.positions for window in windows), x.shape[1])
+        return replace(x, shape=shape, strides=(x.strides[0], *steps, x.strides[1]))
+
+    matrix = replace(w, shape=w.shape[1::-1], strides=w.strides[1::-1])
+    skips_pixels = any(window.stride > 1 for window in windows)
+    return Term(tuple(map(pixels_read, sources)), matrix, head, skips_pixels)
+
+
+def _cuts_patches(x: Tensor, w: Tensor, windows: Sequence[Window]) -> bool:
+    """Whether the windows tile an input whose channels are too few or far apart to load wide."""
+    tiles = all(each.reach == each.taps == each.stride and not each.overhangs for each in windows)
+    is_dense = w.span == w.size == w.shape[0] * w.strides[0] > 0
+    return tiles and is_dense and w.dtype in FLOATS and not x.loads_wide_along(1)
+
+
+def _patches(plan: Plan, x: Tensor, w: Tensor, windows: Sequence[Window]) -> Term:
+    """Copy each patch into a row, in the order in which the weight holds a filter."""
+    grid = [(each.positions, each.stride * x.strides[2 + i]) for i, each in enumerate(windows)]
+    inside = [(w.shape[axis], x.strides[axis]) for axis in w.memory_order if axis]
+    shape, strides = zip((x.shape[0], x.strides[0]), *grid, *inside, strict=True)
+    source = replace(x, shape=shape, strides=strides)
+    copy, depth = computed(plan, NO_CODE, [source], range(len(shape)), w.dtype), w.strides[0]
+    rows = Tensor.contiguous(copy.buffer, w.dtype, (*shape[: x.ndim - 1], depth), copy.byte_offset)
+    return Term((rows,), replace(w, shape=(depth, w.shape[0]), strides=(1, depth)))
+
+
+def _shortcut(
+    plan: Plan, indices: Sequence[int], strides: Sequence[int] | None, shape: Shape
+) -> Term:
+    if len(indices) != 2 or not all(0 <= index < len(plan.inputs) for index in indices):
+        raise ValueError(f"attribute 'shortcut' must name two inputs, not {list(indices)}")
+    x, w = (plan.inputs[index] for index in indices)
+    require_dtype("the shortcut's input", x, [plan.inputs[0].dtype])
+    require_dtype("the shortcut's weight", w, [plan.inputs[1].dtype])
+    windows = slide(x.shape[2:], w.shape[2:], strides, None, None)
+    given = (x.shape[0], w.shape[0], *(window.positions for window in windows))
+    if given != shape or w.shape[1:] != (x.shape[1], *[1] * len(windows)):
+        raise ValueError(
+            f"a 'shortcut' of shapes {list(x.shape)} and {list(w.shape)} is not a 1x1 "
+            f"convolution that gives {list(shape)}"
+        )
+    return _pointwise([x], w, windows)
+
+
+def _check_groups(x: Tensor, w: Tensor, group: int, channels: int) -> None:
+    if group < 1 or w.shape[0] % group or x.shape[1] != channels:
+        raise ValueError(
+            f"attribute 'group' is {group}, which does not fit an input of shape "
+            f"{list(x.shape)} and a weight of shape {list(w.shape)}"
+        )

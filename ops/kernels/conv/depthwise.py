@@ -1,0 +1,151 @@
+"""Depthwise convolution, which has no matrix product for tensor cores to do.
+
+Each thread takes a few channels of a column of outputs. It loads every input row of that column
+once for each horizontal tap, and adds it to all the outputs whose windows contain it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...planning.plan import Plan
+from ...planning.sizes import Dynamic, ceil_div, round_up
+from ...planning.tensor import Tensor
+from ...spec.window import Window, in_two_dimensions
+from ...tile.addressing import Image, Mode, await_inputs, image_of, launch, program_index
+from ...tile.epilogue import Epilogue, Result, finish
+
+
+class Column(NamedTuple):
+    height: int
+    """Outputs in a thread's column."""
+    channels: int
+    """For each thread."""
+    warps: int
+
+
+@triton.constexpr_function
+def _tap_between(row: int, output: int, stride: int, dilation: int, taps: int) -> int:
+    """The tap through which `output` reads input `row`, or -1."""
+    tap, between = divmod(row - output * stride, dilation)
+    return tap if 0 <= tap < taps and not between else -1
+
+
+@triton.jit
+def _depthwise(
+    x: Image,
+    w: Image,
+    down: Window,
+    across: Window,
+    epilogue: Epilogue,
+    images: tl.tensor,
+    mode: Mode,
+    CHANNELS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    ROWS_READ: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    index = program_index(mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    channel, pixel = index % CHANNELS, index // CHANNELS
+    out_x, band = pixel % across.positions, pixel // across.positions
+    bands = (down.positions + HEIGHT - 1) // HEIGHT
+    out_y, image = band % bands * HEIGHT, band // bands
+    top = out_y * down.stride - down.pad
+    corner = x.pointer + image * x.outer + channel * x.channel + top * x.down
+
+    sums: "tuple[tl.tensor, ...]" = ()
+    for _ in tl.static_range(HEIGHT):
+        sums = sums + (tl.zeros((1, BLOCK), tl.float32),)
+    await_inputs(mode)
+    for tap_x in range(across.taps):
+        at_x = out_x * across.stride - across.pad + tap_x * across.dilation
+        inside = (image < images) & (at_x >= 0) & (at_x < across.size)
+        weights: "tuple[tl.tensor, ...]" = ()
+        for tap_y in tl.static_range(down.taps):
+            weight = tl.load(w.pointer + channel * w.outer + tap_y * w.down + tap_x * w.across)
+            weights = weights + (weight.to(tl.float32),)
+        for row in tl.static_range(ROWS_READ):
+            mask = inside & (top + row >= 0) & (top + row < down.size)
+            value = tl.load(corner + at_x * x.across + row * x.down, mask, other=0)
+            value = value.to(weight.dtype).to(tl.float32)
+            updated: "tuple[tl.tensor, ...]" = ()
+            for i in tl.static_range(HEIGHT):
+                updated = updated + (_add_tap(sums[i], value, weights, row, i, down),)
+            sums = updated
+
+    for i in tl.static_range(HEIGHT):
+        pixel = (image * down.positions + out_y + i) * across.positions + out_x
+        exists = (image < images) & (out_y + i < down.positions)
+        finish(epilogue, sums[i], pixel, channel, exists, channel >= 0)
+
+
+@triton.jit
+def _add_tap(
+    total: tl.tensor,
+    value: tl.tensor,
+    weights: "tuple[tl.tensor, ...]",
+    ROW: tl.constexpr,
+    OUTPUT: tl.constexpr,
+    down: Window,
+) -> tl.tensor:
+    tap: tl.constexpr = _tap_between(ROW, OUTPUT, down.stride, down.dilation, down.taps)
+    if tap >= 0:
+        total += value * weights[tap]
+    return total
+
+
+def suits_depthwise(x: Tensor, w: Tensor, windows: Sequence[Window]) -> bool:
+    """One filter for each channel, with few enough rows to unroll."""
+    rows = windows[0].reach if len(windows) == 2 else 1
+    return w.shape[:2] == (x.shape[1], 1) and w.dtype.kind not in "iu" and rows <= 15
+
+
+def launch_depthwise(
+    plan: Plan, x: Tensor, w: Tensor, windows: Sequence[Window], result: Result
+) -> None:
+    """`result` is channels-last."""
+    (down, across), (x, w) = in_two_dimensions(windows, x, w)
+    down = down._replace(taps=int(down.taps))
+    column = plan.choose(_column_candidates(plan, result.output.size, down.positions))
+    block = 32 * column.warps * column.channels
+    bands = ceil_div(down.positions, column.height)
+    launch(
+        plan,
+        _depthwise,
+        ceil_div(x.shape[0] * bands * across.positions * x.shape[1], block),
+        image_of(x),
+        image_of(w),
+        down,
+        across,
+        result.epilogue(result.output.ndim - 1),
+        Dynamic(x.shape[0]),
+        backwards=True,
+        CHANNELS=x.shape[1],
+        HEIGHT=column.height,
+        ROWS_READ=(column.height - 1) * down.stride + down.reach,
+        BLOCK=block,
+        num_warps=column.warps,
+    )
+
+
+def _column_candidates(plan: Plan, outputs: int, rows: int) -> list[Column]:
+    """Tall columns reuse the most. First comes the largest that leaves threads to fill the GPU."""
+    shapes = (
+        (7 if rows % 7 == 0 else 8, 4),
+        (4, 4),
+        (4, 2),
+        (2, 2),
+        (1, 4),
+        (1, 2),
+        (7, 8),
+        (4, 8),
+        (7, 2),
+    )
+    columns = [Column(h, channels, 4) for h, channels in shapes if round_up(rows, h) <= 1.2 * rows]
+    most = outputs / (300 * plan.device.multiprocessors)
+    first = next((c for c in columns if c.height * c.channels <= most), Column(1, 2, 4))
+    return list(dict.fromkeys([first, *columns]))

@@ -1,0 +1,307 @@
+"""Convolution and its transpose as an implicit GEMM: pixels by filters, over taps and channels.
+
+A transposed convolution of stride s is s ordinary ones per axis, called phases, each producing
+every s-th output from the taps that reach it. So nothing is multiplied by inserted zeros.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...planning.plan import Plan
+from ...planning.sizes import ceil_div
+from ...planning.tensor import Tensor
+from ...planning.tiles import Product, Tile, tile_candidates
+from ...spec.window import UNIT, Window
+from ...tile.addressing import Mode, await_inputs, launch, program_index, release_successor, within
+from ...tile.boxes import Stream, streaming_of
+from ...tile.epilogue import Epilogue, Result, load_operands, store_result
+from ...tile.tensor_core import (
+    Arithmetic,
+    Prefetch,
+    ZeroPoints,
+    arithmetic_for,
+    load_zero,
+    multiply_add,
+    prefetch,
+    prefetch_of,
+    total,
+    zero_sums,
+)
+from ..gemm.tma_matmul import launch_streamed
+from ..rowwise.elementwise import repacked
+from ..rowwise.reduce import summed_in_parts
+
+
+class _Phase(NamedTuple):
+    origin: int
+    """The input coordinate that the first tap of the first position reads."""
+    first_tap: int
+    taps: int
+
+
+class Walk(NamedTuple):
+    """How the kernel moves along one spatial axis."""
+
+    inputs: int
+    outputs: int
+    positions: int
+    """Outputs in each phase."""
+    advance: int
+    """Input coordinates from one position to the next."""
+    tap_advance: int
+    tap_period: int
+    """Kernel taps from one that a phase uses to its next."""
+    checked_taps: int
+    """How many taps a phase has at most, or 0 if none can read padding."""
+    phases: tuple[_Phase, ...]
+
+
+class _Strided(NamedTuple):
+    """The input as [group, batch, channel, h, w], or the weight with filters for the batch."""
+
+    pointer: Tensor
+    group: int
+    outer: int
+    channel: int
+    down: int
+    across: int
+
+
+class _Extent(NamedTuple):
+    images: int
+    groups: int
+    channels: int
+    filters: int
+    """Both for each group."""
+    ragged: bool
+    """The last block may run past the last tap."""
+
+
+@triton.jit
+def _phase(walk: Walk, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    origin, first_tap, taps = walk.phases[0].origin, walk.phases[0].first_tap, walk.phases[0].taps
+    for i in tl.static_range(1, len(walk.phases)):
+        origin = tl.where(index == i, walk.phases[i].origin, origin)
+        first_tap = tl.where(index == i, walk.phases[i].first_tap, first_tap)
+        taps = tl.where(index == i, walk.phases[i].taps, taps)
+    return origin, first_tap, taps
+
+
+@triton.jit
+def _taps_outside(walk: Walk, first: tl.tensor) -> tl.tensor:
+    """A bit for each tap that reads padding, given the coordinate that the first tap reads."""
+    bits = tl.zeros(first.shape, tl.int32)
+    for tap in tl.static_range(walk.checked_taps):
+        at = first + tap * walk.tap_advance
+        bits |= ((at < 0) | (at >= walk.inputs)).to(tl.int32) << tap
+    return bits
+
+
+@triton.jit
+def _gather(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load a tile as one long row, which makes Triton give each thread a pixel of its own."""
+    M: tl.constexpr = pointers.shape[0]
+    K: tl.constexpr = pointers.shape[1]
+    values = tl.load(tl.reshape(tl.trans(pointers), K * M), tl.reshape(tl.trans(mask), K * M), 0)
+    return tl.trans(tl.reshape(values, K, M))
+
+
+@triton.jit
+def _conv(
+    x: _Strided,
+    w: _Strided,
+    down: Walk,
+    across: Walk,
+    epilogue: Epilogue,
+    extent: _Extent,
+    arithmetic: Arithmetic,
+    weights: "tuple[Prefetch, ...]",
+    tile: Tile,
+    mode: Mode,
+    WHOLE_BLOCKS: tl.constexpr,
+    GATHERED_STEPS: tl.constexpr,
+) -> None:
+    # Programs that read the same pixels are neighbours, so they share them in the L2 cache.
+    program = program_index(mode)
+    filter_tiles = (extent.filters + tile.n - 1) // tile.n
+    filters = program % filter_tiles * tile.n + tl.arange(0, tile.n)[None, :]
+    program //= filter_tiles
+    group, program = program % extent.groups, program // extent.groups
+    phase_x, program = program % len(across.phases), program // len(across.phases)
+    phase_y, program = program % len(down.phases), program // len(down.phases)
+    split, program = program % tile.splits, program // tile.splits
+    pixels = program * tile.m + tl.arange(0, tile.m)[:, None]
+    at_x = pixels % across.positions
+    at_y = pixels // across.positions % down.positions
+    image = pixels // across.positions // down.positions
+
+    out_y, out_x = at_y * len(down.phases) + phase_y, at_x * len(across.phases) + phase_x
+    rows, row_mask = split * extent.images * down.outputs * across.outputs, image < extent.images
+    if len(down.phases) * len(across.phases) == 1:
+        rows = rows + pixels
+    else:
+        rows = rows + (image * down.outputs + out_y) * across.outputs + out_x
+        row_mask = row_mask & (out_y < down.outputs) & (out_x < across.outputs)
+    cols, col_mask = group * extent.filters + filters, filters < extent.filters
+
+    origin_y, first_y, taps_y = _phase(down, phase_y)
+    origin_x, first_x, taps_x = _phase(across, phase_x)
+    top, left = at_y * down.advance + origin_y, at_x * across.advance + origin_x
+    corners = x.pointer + group * x.group + image * x.outer + top * x.down + left * x.across
+    kernels = w.pointer + group * w.group + filters * w.outer
+    kernels += first_y * w.down + first_x * w.across
+    depth = taps_y * taps_x * extent.channels
+    steps = (depth + tile.k * tile.splits - 1) // (tile.k * tile.splits)
+    taps_x = tl.maximum(taps_x, 1)
+    # Where they fit, one word for each row has a bit for each tap to skip, so the loop tests once.
+    PACKED: tl.constexpr = down.checked_taps + across.checked_taps <= 30
+    if PACKED:
+        # Bit 30 is always set, for taps past the last. Bit 31 is set in rows past the last.
+        skipped = _taps_outside(down, top) | _taps_outside(across, left) << down.checked_taps
+        skipped = tl.where(row_mask, skipped, -1) | 1 << 30
+
+    prefetch(weights, 32 * tile.warps)
+    await_inputs(mode)
+    if tile.early:
+        operands = load_operands(epilogue.operands, rows, cols, row_mask, col_mask)
+    x_zero = load_zero(arithmetic.a_zero, x.pointer, rows, cols, row_mask, col_mask)
+    w_zero = load_zero(arithmetic.b_zero, w.pointer, rows, cols, row_mask, col_mask)
+    sums = zero_sums(arithmetic, tile.m, tile.n)
+    for step in tl.range(steps, loop_unroll_factor=GATHERED_STEPS):
+        block = split * steps + step
+        k = block * tile.k + tl.arange(0, tile.k)
+        if WHOLE_BLOCKS:  # A block stays within one tap, so the tap arithmetic is scalar.
+            tap = block // (extent.channels // tile.k) + tl.zeros((tile.k,), tl.int32)
+            channel = block % (extent.channels // tile.k) * tile.k + tl.arange(0, tile.k)
+        else:
+            tap, channel = k // extent.channels, k % extent.channels
+        tap_y, tap_x = tap // taps_x, tap % taps_x
+        shift_y, shift_x = tap_y * down.tap_advance, tap_x * across.tap_advance
+        exists = k < depth if extent.ragged else tl.full((tile.k,), True, tl.int1)
+        if PACKED:
+            probe = tl.full((tile.k,), -(1 << 31), tl.int32)
+            if down.checked_taps:
+                probe |= 1 << tap_y.to(tl.int32)
+            if across.checked_taps:
+                probe |= (1 << down.checked_taps) << tap_x.to(tl.int32)
+            x_mask = skipped & tl.where(exists, probe, 1 << 30)[None, :] == 0
+        else:
+            x_mask = within(top, shift_y[None, :], down.inputs) & row_mask
+            x_mask &= within(left, shift_x[None, :], across.inputs) & exists[None, :]
+        w_mask = col_mask & exists[:, None]
+        x_at = shift_y * x.down + shift_x * x.across + channel * x.channel
+        w_at = tap_y * down.tap_period * w.down + tap_x * across.tap_period * w.across
+        if GATHERED_STEPS > 1:
+            x_tile = _gather(corners + x_at[None, :], x_mask)
+        else:
+            x_tile = tl.load(corners + x_at[None, :], x_mask, other=x_zero)
+        w_tile = tl.load(kernels + (w_at + channel * w.channel)[:, None], w_mask, other=0)
+        sums = multiply_add(sums, x_tile, w_tile, arithmetic)
+    if tile.early:
+        release_successor(mode)
+    else:
+        operands = load_operands(epilogue.operands, rows, cols, row_mask, col_mask)
+    product = total(sums, x_zero, w_zero, steps * tile.k, arithmetic)
+    store_result(epilogue, (product,) + operands, rows, cols, row_mask & col_mask)
+
+
+def forward_walk(window: Window) -> Walk:
+    phases = (_Phase(-window.pad, 0, window.taps),)
+    size, outputs, taps, stride, dilation, *_ = window
+    return Walk(size, outputs, outputs, stride, dilation, 1, int(taps) * window.overhangs, phases)
+
+
+def transposed_walk(window: Window) -> Walk:
+    outputs, inputs, taps, stride, dilation, pad, _ = window
+    phases = []
+    for phase in range(stride):
+        reaching = [tap for tap in range(taps) if (phase + pad - tap * dilation) % stride == 0]
+        first = reaching[0] if reaching else 0
+        phases.append(_Phase((phase + pad - first * dilation) // stride, first, len(reaching)))
+    period = stride // math.gcd(stride, dilation)
+    positions, retreat = ceil_div(outputs, stride), period * dilation // stride
+    most_taps = max(phase.taps for phase in phases)
+    return Walk(inputs, outputs, positions, 1, -retreat, period, most_taps, tuple(phases))
+
+
+def launch_implicit_gemm(
+    plan: Plan,
+    x: Tensor,
+    w: Tensor,
+    walks: Sequence[Walk],
+    result: Result,
+    zero_points: ZeroPoints = (None, None),
+    streams: Sequence[Stream] = (),
+) -> None:
+    """Convolve `x` with `w` of [group, filter, channel, ...] into a channels-last `result`.
+
+    `streams` are the same convolution, if the copy engine can read it.
+    """
+    groups, filters = w.shape[:2]
+    x = x.split(1, groups).view(1, 0, *range(2, w.ndim))
+    row_axes = result.output.ndim - 1
+    if len(walks) == 1:
+        x, w = x.view(0, 1, 2, None, 3), w.view(0, 1, 2, None, 3)
+        walks = (forward_walk(UNIT), *walks)
+    down, across = walks
+    tap_counts = [y.taps * x.taps for y in down.phases for x in across.phases]
+    arithmetic = arithmetic_for(plan, x, w, zero_points, row_axes)
+    product = Product(
+        m=x.shape[1] * down.positions * across.positions,
+        n=filters,
+        k=ceil_div(sum(tap_counts), len(tap_counts)) * x.shape[2],
+        count=groups * len(tap_counts),
+        itemsize=w.dtype.itemsize,
+        splittable=not arithmetic.integer,
+        gathers=not (x.loads_wide_along(2) and w.loads_wide_along(2)),
+        few_channels=x.shape[2] <= 4 and groups == 1,
+        streaming=streaming_of(plan.device, streams),
+        a_loads=x.dtype.itemsize / w.dtype.itemsize,
+    ).finishing(result)
+    is_transposed = min(down.tap_advance, across.tap_advance) < 0
+    if arithmetic.tf32 and (x.shape[2] * groups <= 32 or (is_transposed and product.flops < 1e9)):
+        # cuDNN keeps such layers in fp32, and they leave the tensor cores time to spare.
+        arithmetic, product = arithmetic._replace(thrice=True), replace(product, thrice=True)
+    plan.flops += product.flops
+    tile = plan.choose(tile_candidates(product, plan))
+    if tile.streamed:
+        launch_streamed(plan, streams, result, product, tile)
+        return
+
+    weights = prefetch_of(plan, w)
+    if tile.repack:
+        if not w.loads_wide_along(2):
+            w = repacked(plan, w, (0, 1, 3, 4, 2), w.dtype)
+        if not x.loads_wide_along(2) or x.shape[2] != w.shape[2]:
+            x = repacked(plan, x, (1, 3, 4, 0, 2), x.dtype if arithmetic.integer else w.dtype)
+    channels = w.shape[2]
+    # Unrolled, a stem's loop has the offset of every load as a constant.
+    is_stem = product.few_channels and not tile.repack and not arithmetic.integer
+    steps = ceil_div(product.k, tile.k)
+    ragged = any(taps * channels % (tile.k * tile.splits) for taps in tap_counts)
+    with summed_in_parts(plan, result, tile.splits) as part:
+        launch(
+            plan,
+            _conv,
+            product.programs(tile),
+            _Strided(x, *x.strides),
+            _Strided(w, *w.strides),
+            down,
+            across,
+            part.epilogue(1 + row_axes),
+            _Extent(x.shape[1], groups, channels, filters, ragged),
+            arithmetic,
+            weights,
+            tile,
+            WHOLE_BLOCKS=channels % tile.k == 0,
+            GATHERED_STEPS=steps if is_stem and steps <= 16 else 1,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )

@@ -1,0 +1,248 @@
+"""Matrix products and convolutions on Hopper, whose copy engine (TMA) moves the blocks.
+
+Triton's blocks are powers of 2, which seldom divide a product evenly among the multiprocessors.
+So a tile may be two panels side by side, such as 128 and 64 columns.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...planning.plan import Plan
+from ...planning.sizes import ceil_div, noting_alignment, round_up
+from ...planning.tensor import FLOATS, Shape, Tensor, TensorMap
+from ...planning.tiles import Product, Tile
+from ...spec.window import Window
+from ...tile.addressing import (
+    Mode,
+    await_inputs,
+    in_order,
+    launch,
+    release_successor,
+    tile_at,
+    widen,
+)
+from ...tile.boxes import Stream, as_matrix, block_of, box_for, box_map
+from ...tile.epilogue import Epilogue, Result, evaluate, load_operands, store_result
+from ...tile.tensor_core import (
+    Arithmetic,
+    Prefetch,
+    arithmetic_for,
+    float_dot,
+    prefetch,
+    prefetch_of,
+)
+from ..rowwise.reduce import summed_in_parts
+
+_Tiles = tuple[tl.tensor, ...]
+
+
+class _Term(NamedTuple):
+    x: tl.tensor
+    w: _Tiles
+    """Tensor maps: the input's, and the weight's for each panel."""
+    windows: tuple[Window, ...]
+    channels: int
+    depth: int
+    slides: bool
+    """It has several taps, and each is whole blocks."""
+
+
+class _Extent(NamedTuple):
+    positions: tuple[int, ...]
+    box: tuple[int, ...]
+    m: int
+    n: int
+    row_tiles: int
+    band: int
+    share: int
+    """Of the depth, for each split."""
+
+
+@triton.jit
+def _corner(extent: _Extent, row_tile: tl.tensor) -> "_Tiles":
+    corner: "_Tiles" = ()
+    for i in tl.static_range(len(extent.box) - 1, 0, -1):
+        boxes = (extent.positions[i] + extent.box[i] - 1) // extent.box[i]
+        corner, row_tile = (row_tile % boxes * extent.box[i],) + corner, row_tile // boxes
+    return (row_tile * extent.box[0],) + corner
+
+
+@triton.constexpr_function
+def _rows_within(box: tuple[int, ...], axis: int) -> int:
+    return math.prod(box[axis + 1 :])
+
+
+@triton.jit
+def _rows(
+    extent: _Extent, corner: "_Tiles", M: tl.constexpr, mode: Mode
+) -> tuple[tl.tensor, tl.tensor]:
+    """The box's rows of the result, and whether each exists."""
+    rows, exists, inside = 0, True, tl.arange(0, M)[:, None]
+    for i in tl.static_range(len(corner)):
+        at = widen(corner[i], mode) + inside // _rows_within(extent.box, i) % extent.box[i]
+        rows, exists = rows * extent.positions[i] + at, exists & (at < extent.positions[i])
+    return rows, exists
+
+
+@triton.jit
+def _step(
+    term: _Term,
+    corner: "_Tiles",
+    left: tl.tensor,
+    k: tl.tensor,
+    sums: "_Tiles",
+    arithmetic: Arithmetic,
+    tile: Tile,
+) -> "_Tiles":
+    tap = k // term.channels if term.slides else 0
+    at: "_Tiles" = (k - tap * term.channels,)
+    for i in tl.static_range(len(corner) - 1, -1, -1):
+        shift = tap % term.windows[i].taps * term.windows[i].dilation - term.windows[i].pad
+        at, tap = (corner[i] * term.windows[i].stride + shift,) + at, tap // term.windows[i].taps
+    x = tl.reshape(term.x.load(at), tile.m, tile.k)
+    weights: "_Tiles" = ()
+    for i in tl.static_range(len(sums)):
+        weights = weights + (term.w[i].load([left + i * sums[0].shape[1], k]),)
+    updated: "_Tiles" = ()
+    for i in tl.static_range(len(sums)):
+        updated = updated + (float_dot(x, tl.trans(weights[i]), sums[i], arithmetic),)
+    return updated
+
+
+@triton.jit
+def _tile(
+    index: tl.tensor,
+    terms: "tuple[_Term, ...]",
+    out: "_Tiles",
+    epilogue: Epilogue,
+    extent: _Extent,
+    arithmetic: Arithmetic,
+    tile: Tile,
+    panels: "tuple[int, ...]",
+    mode: Mode,
+) -> None:
+    split, index = index % tile.splits, index // tile.splits
+    col_tiles = (extent.n + tile.n - 1) // tile.n
+    row_tile, col_tile = tile_at(index, extent.row_tiles, col_tiles, extent.band)
+    corner, left = _corner(extent, row_tile), col_tile * tile.n
+    rows, row_mask = _rows(extent, corner, tile.m, mode)
+    rows += widen(split, mode) * extent.m
+    sums: "_Tiles" = ()
+    early: "tuple[_Tiles, ...]" = ()
+    for i in tl.static_range(len(panels)):
+        sums = sums + (tl.zeros((tile.m, panels[i]), tl.float32),)
+        if tile.early:
+            cols = widen(left + i * panels[0] + tl.arange(0, panels[i])[None, :], mode)
+            operands = load_operands(epilogue.operands, rows, cols, row_mask, cols < extent.n)
+            early = early + (operands,)
+
+    for i in tl.static_range(len(terms)):
+        first, last = 0, terms[i].depth
+        if tile.splits > 1:
+            first, last = split * extent.share, tl.minimum((split + 1) * extent.share, last)
+        for k in range(first, last, tile.k):
+            sums = _step(terms[i], corner, left, k, sums, arithmetic, tile)
+
+    if tile.resident:
+        # The next tile's blocks are already in shared memory, which leaves room for half a store.
+        sums = tl.split(tl.permute(tl.reshape(sums[0], tile.m, 2, tile.n // 2), 0, 2, 1))
+    else:
+        release_successor(mode)
+    for i in tl.static_range(len(sums)):
+        start = left + i * sums[0].shape[1]
+        cols = widen(start, mode) + tl.arange(0, sums[i].shape[1])[None, :]
+        if tile.early:
+            operands = early[i]
+        else:
+            operands = load_operands(epilogue.operands, rows, cols, row_mask, cols < extent.n)
+        if len(out) > 0:
+            values = evaluate(epilogue.code, (sums[i],) + operands).to(out[i].dtype)
+            out[i].store(corner + (start,), tl.reshape(values, block_of(extent.box, cols.shape[1])))
+        else:
+            store_result(epilogue, (sums[i],) + operands, rows, cols, row_mask & (cols < extent.n))
+
+
+@triton.jit
+def _streamed_matmul(
+    terms: "tuple[_Term, ...]",
+    out: "_Tiles",
+    epilogue: Epilogue,
+    extent: _Extent,
+    arithmetic: Arithmetic,
+    weights: "tuple[Prefetch, ...]",
+    tile: Tile,
+    panels: "tuple[int, ...]",
+    mode: Mode,
+) -> None:
+    prefetch(weights, 32 * tile.warps)
+    await_inputs(mode)
+    tiles = extent.row_tiles * ((extent.n + tile.n - 1) // tile.n) * tile.splits
+    if tile.resident:
+        for turn in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+            index = in_order(turn, tiles, mode)
+            _tile(index, terms, out, epilogue, extent, arithmetic, tile, panels, mode)
+    else:
+        index = in_order(tl.program_id(0), tiles, mode)
+        _tile(index, terms, out, epilogue, extent, arithmetic, tile, panels, mode)
+
+
+def launch_streamed(
+    plan: Plan, streams: Sequence[Stream], result: Result, product: Product, tile: Tile
+) -> None:
+    """Add up the streams' products. Only a lone one may be split."""
+    positions, n = streams[0].positions, noting_alignment(product.n)
+    box, _ = box_for(positions, tile.m)
+    row_tiles = math.prod(map(ceil_div, positions, box))
+    programs = row_tiles * ceil_div(product.n, tile.n) * tile.splits
+    terms = tuple(_term(stream, box, tile) for stream in streams)
+    share = round_up(ceil_div(terms[0].depth, tile.splits), tile.k)
+    # Large tiles keep the copy engine and DRAM busy from the start, and small ones wait for both.
+    is_small = tile.m * tile.n < 8192
+    prefetches = is_small or product.slides
+    with summed_in_parts(plan, result, tile.splits) as part:
+        launch(
+            plan,
+            _streamed_matmul,
+            min(programs, tile.resident * plan.device.multiprocessors or programs),
+            terms,
+            () if is_small or tile.splits > 1 else _stores(result.output, box, tile),
+            part.epilogue(result.output.ndim),
+            _Extent(positions, box, product.m, n, row_tiles, product.band, share),
+            arithmetic_for(plan, streams[0].x, streams[0].w)._replace(rounds=(False, False)),
+            tuple(region for each in streams if prefetches for region in prefetch_of(plan, each.w)),
+            tile,
+            tile.panels,
+            backwards=sum(term.channels for term in terms) > product.n,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+
+
+def _stores(output: Tensor, box: Shape, tile: Tile) -> tuple[TensorMap, ...]:
+    """A map for each piece in which a tile is stored, if the copy engine can write the output."""
+    rows = as_matrix(output) if len(box) == 1 else output
+    if not (rows and rows.dtype in FLOATS and TensorMap.suits(rows)):
+        return ()
+    widths = (tile.n // 2,) * 2 if tile.resident else tile.panels
+    return tuple(box_map(rows, box, [1] * len(box), width) for width in widths)
+
+
+def _term(stream: Stream, box: Shape, tile: Tile) -> _Term:
+    x, w, windows = stream
+    # The copy engine rounds to TF32 as it loads, so the tensor cores' truncation cuts nothing.
+    tf32 = w.dtype.itemsize == 4
+    steps = [window.stride for window in windows]
+    return _Term(
+        box_map(x, box, steps, tile.k, tf32),
+        tuple(TensorMap(w, (width, tile.k), tf32) for width in tile.panels),
+        windows,
+        x.shape[-1],
+        w.shape[-1],
+        stream.taps > 1,
+    )

@@ -1,0 +1,1 @@
+"""One pass over memory: elementwise programs, reductions, norms and pools."""

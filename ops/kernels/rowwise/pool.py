@@ -1,0 +1,244 @@
+"""Max and average pooling over 1-D and 2-D windows, in any layout, and the average's gradient."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...planning.plan import Plan
+from ...planning.registry import register_op
+from ...planning.sizes import ceil_div, noting_alignment
+from ...planning.tensor import FLOATS, Tensor, require_dtype
+from ...spec.program import NO_STEPS, Program
+from ...spec.window import UNIT, AutoPad, Window, slide
+from ...tile.addressing import Axes, Mode, await_inputs, axes_of, launch, offsets, program_index
+from ...tile.epilogue import Epilogue, Result, finish
+from .elementwise import block_candidates, fused_tail
+from .reduce import launch_reduce
+
+
+class _Side(NamedTuple):
+    """One spatial axis, as the kernels see it."""
+
+    coordinate: Axes
+    """Turns a flat output index into the position along this axis."""
+    step: int
+    """The source tensor's stride."""
+    window: Window
+    overhangs: bool
+    counted_from: int
+    counted_to: int
+    """An average divides by the number of taps in this range."""
+    visits: int
+    """Source elements that one output may need along this axis."""
+    unroll: int
+
+
+class _Source(NamedTuple):
+    pointer: Tensor
+    plane: Axes
+    """Turns a flat output index into the offset of its batch and channel."""
+    down: _Side
+    across: _Side
+    divisor: int
+    """Replaces the count of taps, unless it is 0."""
+    outputs: int
+
+
+@triton.jit
+def _taps_counted(side: _Side, position: tl.tensor) -> tl.tensor:
+    start = position * side.window.stride - side.window.pad
+    spare: tl.constexpr = side.window.dilation - 1
+    before = (tl.maximum(side.counted_from - start, 0) + spare) // side.window.dilation
+    until = (tl.maximum(side.counted_to - start, 0) + spare) // side.window.dilation
+    return tl.maximum(tl.minimum(until, side.window.taps) - before, 1)
+
+
+@triton.jit
+def _averaged(total: tl.tensor, source: _Source, down: tl.tensor, across: tl.tensor) -> tl.tensor:
+    if source.divisor != 0:
+        average = total * (1.0 / source.divisor)
+    else:
+        count = _taps_counted(source.down, down) * _taps_counted(source.across, across)
+        average = total / count.to(tl.float32)
+    return average
+
+
+@triton.jit
+def _read(side: _Side, position: tl.tensor, tap: tl.tensor, mask: tl.tensor) -> tuple[Any, Any]:
+    at = position * side.window.stride - side.window.pad + tap * side.window.dilation
+    if side.overhangs:
+        mask = mask & (at >= 0) & (at < side.window.size)
+    return at * side.step, mask
+
+
+@triton.jit
+def _pool(
+    source: _Source,
+    epilogue: Epilogue,
+    mode: Mode,
+    BLOCK: tl.constexpr,
+    MAX: tl.constexpr,
+) -> None:
+    index = program_index(mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    in_range = index < source.outputs
+    plane = source.pointer + offsets(index, source.plane)
+    down = offsets(index, source.down.coordinate)
+    across = offsets(index, source.across.coordinate)
+    neutral: tl.constexpr = float("-inf") if MAX else 0.0
+    total = tl.full((1, BLOCK), neutral, tl.float32)
+    await_inputs(mode)
+    for tap_y in tl.range(source.down.visits, loop_unroll_factor=source.down.unroll):
+        row, row_mask = _read(source.down, down, tap_y, in_range)
+        for tap_x in tl.range(source.across.visits, loop_unroll_factor=source.across.unroll):
+            col, mask = _read(source.across, across, tap_x, row_mask)
+            value = tl.load(plane + row + col, mask, other=neutral).to(tl.float32)
+            if MAX:
+                total = tl.maximum(total, value, propagate_nan=tl.PropagateNan.ALL)
+            else:
+                total += value
+    if not MAX:
+        total = _averaged(total, source, down, across)
+    row = tl.zeros((1, 1), tl.int32)
+    finish(epilogue, total, row, index, row == 0, in_range)
+
+
+@triton.jit
+def _reader(side: _Side, at: tl.tensor, back: tl.tensor, mask: tl.tensor) -> tuple[Any, Any]:
+    """The window `back` steps before the last one that starts by `at`, and whether it reads it."""
+    position = (at + side.window.pad) // side.window.stride - back
+    distance = at + side.window.pad - position * side.window.stride
+    is_tap = distance % side.window.dilation == 0
+    is_tap = is_tap & (distance < side.window.taps * side.window.dilation)
+    return position, mask & is_tap & (position >= 0) & (position < side.window.positions)
+
+
+@triton.jit
+def _average_pool_grad(
+    source: _Source,
+    epilogue: Epilogue,
+    mode: Mode,
+    BLOCK: tl.constexpr,
+) -> None:
+    index = program_index(mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    in_range = index < source.outputs
+    plane = source.pointer + offsets(index, source.plane)
+    row = offsets(index, source.down.coordinate)
+    col = offsets(index, source.across.coordinate)
+    total = tl.zeros((1, BLOCK), tl.float32)
+    await_inputs(mode)
+    for up in tl.range(source.down.visits, loop_unroll_factor=source.down.unroll):
+        down, row_mask = _reader(source.down, row, up, in_range)
+        for back in tl.range(source.across.visits, loop_unroll_factor=source.across.unroll):
+            across, mask = _reader(source.across, col, back, row_mask)
+            pointers = plane + down * source.down.step + across * source.across.step
+            value = tl.load(pointers, mask, other=0).to(tl.float32)
+            total += _averaged(value, source, down, across)
+    first = tl.zeros((1, 1), tl.int32)
+    finish(epilogue, total, first, index, first == 0, in_range)
+
+
+@register_op("FusedPool")
+def pool(
+    plan: Plan,
+    x: Tensor,
+    *operands: Tensor,
+    kind: Literal["max", "average"],
+    kernel_shape: Sequence[int],
+    strides: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    divisor_override: int | None = None,
+    tail: Program = NO_STEPS,
+) -> None:
+    windows = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    divisor = _fixed_divisor(windows, divisor_override)
+    require_dtype("the input", x, FLOATS)
+    with fused_tail(plan, (*x.shape[:2], *(w.positions for w in windows)), tail) as result:
+        if all(w.taps == w.size and w.positions == 1 and not w.overhangs for w in windows):
+            reduction: Any = "max" if kind == "max" else "mean"
+            launch_reduce(plan, reduction, [x], result, divisor=divisor, tuned=True)
+        else:
+            _launch(plan, _pool, x, result, windows, count_include_pad, divisor, MAX=kind == "max")
+
+
+@register_op("AveragePoolGrad")
+def average_pool_grad(
+    plan: Plan,
+    dy: Tensor,
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    strides: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    divisor_override: int | None = None,
+) -> None:
+    """Each input element gathers from the windows that read it, so nothing is added atomically."""
+    windows = slide(x.shape[2:], kernel_shape, strides, dilations, pads, ceil_mode=ceil_mode)
+    divisor = _fixed_divisor(windows, divisor_override)
+    require_dtype("dy", dy, FLOATS)
+    pooled = (*x.shape[:2], *(window.positions for window in windows))
+    if dy.shape != pooled:
+        raise ValueError(f"dy has shape {list(dy.shape)}, but pooling x gives {list(pooled)}")
+    result = Result(plan.output(x.shape, dy.dtype))
+    _launch(plan, _average_pool_grad, dy, result, windows, count_include_pad, divisor)
+
+
+def _fixed_divisor(windows: Sequence[Window], divisor_override: int | None) -> int:
+    """The divisor that all windows share, or 0 if each must count its own taps."""
+    if divisor_override == 0:
+        raise ValueError("attribute 'divisor_override' must not be zero")
+    is_uniform = not any(window.overhangs for window in windows)
+    return divisor_override or (math.prod(window.taps for window in windows) if is_uniform else 0)
+
+
+def _launch(
+    plan: Plan,
+    kernel: Any,
+    x: Tensor,
+    result: Result,
+    windows: Sequence[Window],
+    count_include_pad: bool,
+    divisor: int,
+    **constants: Any,
+) -> None:
+    """Launch a kernel that walks the result in memory order, and gathers from `x`."""
+    if len(windows) == 1:
+        x, result, windows = x.view(0, 1, None, 2), result.view(0, 1, None, 2), (UNIT, *windows)
+    order = result.output.memory_order
+    result = result.view(*order)
+
+    def walk(*strides: int) -> Axes:
+        return axes_of(result.output.shape, [strides[axis] for axis in order])
+
+    def side(w: Window, coordinate: Axes, step: int, most_unrolled: int) -> _Side:
+        counted = (-w.pad, w.size + w.pad_end) if count_include_pad else (0, w.size)
+        visits = w.taps if kernel is _pool else ceil_div(w.reach, w.stride)
+        unroll = max(n for n in range(1, most_unrolled + 1) if visits % n == 0)
+        return _Side(coordinate, step, w, w.overhangs, *counted, visits, unroll)
+
+    down = side(windows[0], walk(0, 0, 1, 0), x.strides[2], most_unrolled=3)
+    across = side(windows[1], walk(0, 0, 0, 1), x.strides[3], most_unrolled=8)
+    outputs = noting_alignment(result.output.size)
+    block = plan.choose(block_candidates(result.output))
+    launch(
+        plan,
+        kernel,
+        ceil_div(outputs, block.elements),
+        _Source(x, walk(*x.strides[:2], 0, 0), down, across, divisor, outputs),
+        result.epilogue(0),
+        backwards=result.output.size < x.size,
+        BLOCK=block.elements,
+        num_warps=block.warps,
+        **constants,
+    )

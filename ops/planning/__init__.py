@@ -1,0 +1,1 @@
+"""How an op becomes launches: the registry, plans, sizes and the choice of tiles."""

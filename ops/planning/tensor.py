@@ -1,0 +1,161 @@
+"""Tensors as planners see them: a shape and strides over memory that is not yet allocated."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import ml_dtypes
+import numpy as np
+
+from ..spec.node_format import View, seen_through
+from .sizes import INT32_LIMIT, VECTOR_BYTES, known_multiple
+
+Shape = tuple[int, ...]
+
+FLOATS = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32))
+BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
+
+
+class Role(enum.IntEnum):
+    INPUT = 0
+    OUTPUT = 1
+    SCRATCH = 2
+
+
+@dataclass(frozen=True)
+class Buffer:
+    role: Role
+    index: int = 0
+    aligned: bool = True
+    """Starts at a multiple of 16 bytes, which a tensor bound by the user need not."""
+    constant: bool = False
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Passed to a kernel, a tensor becomes a pointer to its first element."""
+
+    buffer: Buffer
+    dtype: np.dtype
+    shape: Shape
+    strides: Shape
+    """In elements."""
+    byte_offset: int = 0
+
+    @classmethod
+    def contiguous(
+        cls, buffer: Buffer, dtype: np.dtype, shape: Sequence[int], byte_offset: int = 0
+    ) -> Tensor:
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(buffer, dtype, tuple(shape), strides, byte_offset)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """How many elements lie between the first and the last, both included."""
+        steps = zip(map(int, self.shape), map(int, self.strides), strict=True)
+        return 1 + sum([(n - 1) * stride for n, stride in steps]) if all(self.shape) else 0
+
+    @property
+    def aligned(self) -> bool:
+        return self.buffer.aligned and self.byte_offset % VECTOR_BYTES == 0
+
+    @property
+    def memory_order(self) -> tuple[int, ...]:
+        """The axes from outermost to innermost. Those with nothing to step over come first."""
+
+        def step(axis: int) -> float:
+            return (self.shape[axis] > 1 and self.strides[axis]) or math.inf
+
+        return tuple(sorted(range(self.ndim), key=step, reverse=True))
+
+    def loads_wide_along(self, axis: int) -> bool:
+        """Whether every run along `axis` consists of whole, aligned 16-byte vectors."""
+        axis %= self.ndim
+        others = [s for a, s in enumerate(self.strides) if a != axis and self.shape[a] != 1]
+        step = math.gcd(*map(known_multiple, [self.shape[axis], *others])) * self.dtype.itemsize
+        return self.aligned and self.strides[axis] == 1 and step % VECTOR_BYTES == 0
+
+    def view(self, *axes: int | None) -> Tensor:
+        """Permute the axes, adding a unit axis for each None."""
+        view: View = axes
+        shape, strides = seen_through(view, self.shape, 1), seen_through(view, self.strides, 0)
+        return replace(self, shape=shape, strides=strides)
+
+    def broadcast_to(self, shape: Shape) -> Tensor:
+        if broadcast_shapes(shape, self.shape) != shape:
+            raise ValueError(f"shape {list(self.shape)} does not broadcast to {list(shape)}")
+        padded = self.view(*[None] * (len(shape) - self.ndim), *range(self.ndim))
+        sizes = zip(padded.shape, shape, padded.strides, strict=True)
+        return replace(self, shape=shape, strides=tuple(s * (n == to) for n, to, s in sizes))
+
+    def narrow(self, axis: int, start: int, stop: int) -> Tensor:
+        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
+        skipped = start * self.strides[axis] * self.dtype.itemsize
+        return replace(self, shape=shape, byte_offset=self.byte_offset + skipped)
+
+    def split(self, axis: int, outer: int) -> Tensor:
+        """Turn one axis into two, the first of size `outer`."""
+        inner, stride = self.shape[axis] // outer, self.strides[axis]
+        shape = (*self.shape[:axis], outer, inner, *self.shape[axis + 1 :])
+        strides = (*self.strides[:axis], stride * inner, *self.strides[axis:])
+        return replace(self, shape=shape, strides=strides)
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """Passed to a kernel, a descriptor by which Hopper's copy engine (TMA) moves whole blocks.
+
+    Blocks read as zero past the tensor's edges.
+    """
+
+    tensor: Tensor
+    block: Shape
+    tf32: bool = False
+    """Round float32 values to TF32 as they are loaded."""
+    box: tuple[tuple[int, int], ...] = ()
+    """To gather a block's rows from a box instead: its side and step along each outer axis."""
+
+    def __post_init__(self) -> None:
+        shape, strides = list(self.tensor.shape), list(self.tensor.strides)
+        if self.tensor.size and not self.suits(self.tensor):
+            raise ValueError(
+                f"a TensorMap needs up to 5 axes and rows of whole, aligned {VECTOR_BYTES}-byte "
+                f"vectors, unlike {self.tensor.dtype} of shape {shape} and strides {strides}"
+            )
+        if len(self.block) != len(shape):
+            raise ValueError(f"a TensorMap's block {list(self.block)} does not fit shape {shape}")
+
+    @staticmethod
+    def suits(tensor: Tensor) -> bool:
+        if not (0 < tensor.ndim <= 5 and tensor.size and max(tensor.shape) <= INT32_LIMIT):
+            return False
+        pitches = [known_multiple(stride) * tensor.dtype.itemsize for stride in tensor.strides[:-1]]
+        return tensor.loads_wide_along(-1) and all(n and n % VECTOR_BYTES == 0 for n in pitches)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """NumPy's rule, but it returns the given size objects, so dynamic ones stay marked."""
+    rank = max(map(len, shapes), default=0)
+    result = []
+    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        grown = [size for size in sizes if size != 1]
+        if len(set(grown)) > 1:
+            raise ValueError(f"shapes {[list(shape) for shape in shapes]} do not broadcast")
+        result.append((grown or sizes)[0])
+    return tuple(result)
+
+
+def require_dtype(name: str, tensor: Tensor, allowed: Sequence[np.dtype]) -> None:
+    if tensor.dtype not in allowed:
+        raise ValueError(f"{name} is {tensor.dtype}, not one of {', '.join(map(str, allowed))}")

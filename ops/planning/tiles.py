@@ -1,0 +1,227 @@
+"""Tile choice for the product kernels: a menu of tiles, ranked by their predicted time."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..tile.boxes import Streaming
+from ..tile.epilogue import Result
+from .plan import Device, Plan
+from .sizes import ceil_div, next_power_of_2, rounded
+from .tile_costs import predicted_times
+
+_CANDIDATES = 12
+
+# Rows, columns and warps.
+_USUAL_SHAPES = (
+    *((16, n, 4) for n in (16, 32)),
+    *((64, n, 4) for n in (16, 32, 64, 128)),
+    *((128, n, 4) for n in (16, 32)),
+    *((128, n, 8) for n in (64, 128)),
+)
+_OTHER_SHAPES = ((32, 32, 4), (128, 64, 4), (128, 128, 4), (128, 256, 8), (256, 128, 8))
+_STREAMED_SHAPES = (
+    *((64, n, 4) for n in (16, 32, 64, 96, 128, 192)),
+    *((128, n, 4) for n in (64, 96, 128)),
+    *((128, n, 8) for n in (128, 160, 192, 256)),
+)
+_SLIDING_SHAPES = ((64, 256, 4), (128, 32, 4))
+_SPLITS = (2, 3, 4, 5, 6, 9, 12, 16, 24, 32, 48, 64, 128, 256)
+_UNUSUAL_FACTOR = 1.3
+"""The model flatters tiles that seldom win, so they are tried in tuning but rarely come first."""
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    splits: int = 1
+    """Programs that share one tile's K, whose results a second launch adds up."""
+    early: bool = False
+    """Hide latency: load the tail's operands before the loop, and start the next kernel after."""
+    repack: bool = False
+    """First copy the operands into a layout that can be read in whole vectors."""
+    streamed: bool = False
+    """Hopper's copy engine moves the blocks."""
+    resident: int = 0
+    """Programs on each multiprocessor that share out the tiles, or 0 for one to each tile."""
+
+    @property
+    def panels(self) -> tuple[int, ...]:
+        """The powers of 2 that make up `n`, widest first."""
+        first = 1 << self.n.bit_length() - 1
+        return (first, self.n - first) if self.n > first else (first,)
+
+
+@dataclass(frozen=True)
+class Product:
+    """`count` independent products of an m by k matrix and a k by n one."""
+
+    m: int
+    n: int
+    k: int
+    count: int
+    itemsize: int
+    splittable: bool
+    gathers: bool
+    """An operand cannot be read in whole vectors as it is stored."""
+    few_channels: bool = False
+    """Repacking would not help either, as in a network's first convolution."""
+    streaming: Streaming | None = None
+    """If the copy engine can read both operands."""
+    thrice: bool = False
+    """As in `Arithmetic`."""
+    a_loads: float = 1
+    """The bytes read for a block of A, over those of one. A head or a wider type reads more."""
+    instructions: int = 0
+    full_operands: int = 0
+    """These two describe the tail."""
+
+    def finishing(self, result: Result) -> Product:
+        steps = sum(name != "constant" for name, *_ in result.code.instructions)
+        full = sum(bool(x.strides[-1] and any(x.strides[:-1])) for x in result.operands)
+        return replace(self, instructions=steps, full_operands=full)
+
+    @property
+    def flops(self) -> int:
+        return 2 * int(self.m * self.n * self.k * self.count)
+
+    @property
+    def slides(self) -> bool:
+        """Whether it is a convolution with several taps that the copy engine can read."""
+        return self.streaming is not None and self.streaming.taps > 1
+
+    @property
+    def band(self) -> int:
+        """Rows of tiles that go together. One is enough if all of B stays in the L2 cache."""
+        return 1 if self.n * self.k * self.itemsize <= 12 * 2**20 else 16
+
+    def programs(self, tile: Tile) -> int:
+        """For a streamed tile and dynamic sizes, this is an estimate."""
+        row_tiles = ceil_div(self.m, tile.m)
+        if tile.streamed and self.streaming and self.slides:
+            row_tiles = int(self.streaming.row_tiles(tile.m))
+        return row_tiles * ceil_div(self.n, tile.n) * self.count * tile.splits
+
+
+def tile_candidates(product: Product, plan: Plan) -> tuple[Tile, ...]:
+    """The tiles worth timing, the most promising first."""
+    m, n, k, count = map(rounded, (product.m, product.n, product.k, product.count))
+    tiles = _candidates(replace(product, m=m, n=n, k=k, count=count), plan.device)
+    return (*tiles, *_frugal_tiles(product)) if plan.last_resort or not tiles else tiles
+
+
+def _frugal_tiles(product: Product) -> list[Tile]:
+    """With one stage, only the two factors of a step are ever in shared memory."""
+    return [Tile(side, side, max(16, 32 // product.itemsize), 4, 1) for side in (64, 16)]
+
+
+@functools.lru_cache(4096)
+def _candidates(product: Product, device: Device) -> tuple[Tile, ...]:
+    times: dict[Tile, float] = {}
+    for menu in (dict(_menu(product, device)), dict(_streamed_menu(product, device))):
+        predicted = predicted_times(product, [*menu], device)
+        for (tile, usual), time in zip(menu.items(), predicted, strict=True):
+            if time < math.inf:
+                times[tile] = time if usual else time * _UNUSUAL_FACTOR
+    if not times:
+        return ()
+    by_time = sorted(times, key=times.__getitem__)
+    by_shape: dict[tuple[int, int], list[Tile]] = {}
+    for tile in by_time:
+        by_shape.setdefault((tile.m, tile.n), []).append(tile)
+    ranked = sorted((t for tiles in by_shape.values() for t in tiles[:3]), key=times.__getitem__)
+    if not product.gathers:
+        # A split's second launch is hard to predict, so some streamed tiles without one get a try.
+        whole = [tile for tile in by_time if tile.streamed and tile.splits == 1]
+        return (*dict.fromkeys([*ranked[:_CANDIDATES], *whole[: 2 * (ranked[0].splits > 1)]]),)
+    repacked = [tile._replace(repack=True) for tile in ranked[: _CANDIDATES // 2]]
+    if product.few_channels:
+        # With one thread for each pixel, every load's offset from that pixel is a constant.
+        n, k = min(64, max(16, next_power_of_2(product.n))), max(16, 32 // product.itemsize)
+        stems = [Tile(32 * warps, n, depth, warps, 1) for depth in (2 * k, k) for warps in (4, 8)]
+        return (*stems, *repacked[:2])
+    direct = [tile for tile in ranked if tile.m * tile.k <= 4096][: _CANDIDATES // 2]
+    return (*repacked, *direct) if product.flops > 2e7 else (*direct, *repacked)
+
+
+def _is_too_large(product: Product, m: int, n: int) -> bool:
+    return n >= 2 * max(product.n, 16) or (m > 64 and m >= 2 * product.m)
+
+
+def _menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
+    """Each tile, and whether its like often wins."""
+    line = 128 // product.itemsize
+    shortest = max(16, 32 // product.itemsize)
+    longest = max(shortest, next_power_of_2(product.k))
+    depths = sorted({min(k, longest) for k in (line // 2, line, 2 * line, 4 * line)})
+    for (m, n, warps), k in itertools.product(_USUAL_SHAPES + _OTHER_SHAPES, depths):
+        if _is_too_large(product, m, n) or (k > line and (m + n) * k > 512 * line):
+            continue
+        usual = (m, n, warps) in _USUAL_SHAPES and (k <= line or m < 64)
+        usual &= k >= line or product.k % line != 0
+        usual &= m * n <= 8192 or product.k > 2 * line
+        small = m * n <= 4096
+        early = small or not product.full_operands
+        for splits, steps in _splits(product, Tile(m, n, k, warps, 1), device):
+            for stages in {min(depth, steps) or 1 for depth in (3, 4, 6 if small else 4)}:
+                yield Tile(m, n, k, warps, stages, splits, early), usual
+
+
+def _streamed_menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
+    streaming, line = product.streaming, 128 // product.itemsize
+    # Threads take two terms in one loop, which is quicker unless they have to round them.
+    if not streaming or product.thrice or (streaming.terms > 1 and product.itemsize == 2):
+        return
+    slides, channels = product.slides, product.k // streaming.taps
+    if channels < (line // 2 if slides else line) or product.m <= 16:
+        return
+
+    def fits(k: int) -> bool:
+        """A block that overran a tap would multiply the next one's weights by zero, even Inf."""
+        return k <= channels and not (slides and channels % k)
+
+    for m, n, warps in _STREAMED_SHAPES + _SLIDING_SHAPES * slides:
+        if _is_too_large(product, m, n):
+            continue
+        # A small tile has little arithmetic to hide each step's latency, so it takes long steps.
+        small = m * n <= 64 * 96
+        deep = {160: 3, 256: 4 if m > 64 else 5}.get(n, 5)
+        long = [(2 * line, 4), (2 * line, 6), (4 * line, 4), (line, 4)]
+        ways = long if small else [(line, 3), (line, deep)]
+        ways += [(line // 2, 5)] * (slides and not fits(line))
+        for k, depth in ways:
+            if not fits(k):
+                continue
+            early = small or (depth == 5 and product.full_operands < 2)
+            whole = Tile(m, n, k, warps, depth, streamed=True)
+            for splits, steps in _splits(product, whole, device):
+                stages = min(depth, steps + 1)
+                yield Tile(m, n, k, warps, stages, splits, early, streamed=True), True
+        # Triton would buffer a full operand of the tail for every stage.
+        if streaming.terms == 1 and not product.full_operands and fits(line):
+            if (m, n) == (128, 128) and product.itemsize == 2:
+                yield Tile(m, n, line, warps, 3, streamed=True, resident=2), True
+            if (m, n) == (128, 64) and slides and product.n <= n:
+                yield Tile(m, n, line, warps, 4, streamed=True, resident=2), True
+
+
+def _splits(product: Product, whole: Tile, device: Device) -> Iterator[tuple[int, int]]:
+    """Ways to split K that leave each program work to do, with the steps that each then takes."""
+    blocks = ceil_div(product.k, whole.k)
+    yield 1, blocks
+    if not product.splittable or (whole.streamed and not product.slides):
+        return
+    programs = product.programs(whole)
+    for splits in _SPLITS:
+        steps = ceil_div(blocks, splits)
+        if steps < 3 or programs * splits > 2 * device.multiprocessors:
+            return
+        yield splits, steps

@@ -1,0 +1,1 @@
+"""What an op is, with no Triton: the rewriter shares these descriptions."""

@@ -1,0 +1,1 @@
+"""What kernels share: addressing, the epilogue, tensor cores and TMA boxes."""

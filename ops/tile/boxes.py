@@ -1,0 +1,146 @@
+"""Products as Hopper's copy engine (TMA) reads them: in boxes of rows, a tap at a time.
+
+A tile's rows are a box, such as 2 images by 8 by 8 pixels. For each tap of a convolution the box is
+moved by that tap, and what it reaches outside the input reads as zero, which is the padding.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import triton
+
+from ..planning.plan import Device
+from ..planning.sizes import Dynamic, ceil_div, rounded
+from ..planning.tensor import FLOATS, Shape, Tensor, TensorMap
+from ..spec.window import Window
+from .addressing import axes_of
+
+BOX_ROWS = (64, 128)
+_LONGEST_STEP = 256 // max(BOX_ROWS)
+"""A box spans at most 256 elements of an axis."""
+
+
+class Stream(NamedTuple):
+    x: Tensor
+    """With channels last."""
+    w: Tensor
+    """A matrix of filters by taps and channels."""
+    windows: tuple[Window, ...]
+    """One for each axis of `x` but the last."""
+
+    @property
+    def positions(self) -> Shape:
+        return tuple(window.positions for window in self.windows)
+
+    @property
+    def taps(self) -> int:
+        return int(math.prod(window.taps for window in self.windows))
+
+
+class Streaming(NamedTuple):
+    """What the choice of a tile needs to know of some streams."""
+
+    terms: int
+    taps: int
+    boxes: tuple[float, ...]
+    """For each of `BOX_ROWS`, how many boxes of that many rows cover the result."""
+
+    def row_tiles(self, rows: Any) -> Any:
+        """For a tile of so many rows, or for an array of such numbers."""
+        counts = zip(BOX_ROWS, self.boxes, strict=True)
+        return sum((rows == each) * float(math.ceil(count)) for each, count in counts)
+
+
+def pointwise_streams(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Stream]:
+    """For the products of [..., K] by [K, N] that add up to one result, or none at all."""
+    if any(b.ndim != 2 for _, b in pairs):
+        return []
+    inputs = [a for a, _ in pairs]
+    matrices = [matrix for a in inputs if (matrix := as_matrix(a))]
+    if len(matrices) == len(inputs):
+        inputs = matrices
+    return [
+        Stream(x, b.view(1, 0), tuple(map(_each_of, x.shape[:-1])))
+        for x, (_, b) in zip(inputs, pairs, strict=True)
+    ]
+
+
+def sliding_streams(x: Tensor, w: Tensor, windows: Sequence[Window]) -> list[Stream]:
+    """The one for a convolution without groups, if there is one."""
+    x, w = (tensor.view(0, *range(2, x.ndim), 1) for tensor in (x, w))
+    if x.shape[-1] != w.shape[-1] or not (matrix := as_matrix(w, 1)):
+        return []
+    return [Stream(x, matrix, (_each_of(x.shape[0]), *windows))]
+
+
+def streaming_of(device: Device, streams: Sequence[Stream]) -> Streaming | None:
+    """None if this GPU's copy engine cannot read them."""
+    if not streams or not all(_can_stream(device, stream) for stream in streams):
+        return None
+    boxes = tuple(box_for(streams[0].positions, rows)[1] for rows in BOX_ROWS)
+    return Streaming(len(streams), streams[0].taps, boxes)
+
+
+def as_matrix(tensor: Tensor, row_axes: int = -1) -> Tensor | None:
+    """The tensor with one axis for its rows and one for its columns, if its strides allow."""
+    parts = slice(row_axes), slice(row_axes, None)
+    rows, cols = (math.prod(tensor.shape[part]) for part in parts)
+    down, across = (axes_of(tensor.shape[part], tensor.strides[part]) for part in parts)
+    if len(down) != (rows > 1) or len(across) != 1:
+        return None
+    pitch = down[0].stride if down else cols  # A map needs one even for a single row.
+    return replace(tensor, shape=(rows, cols), strides=(pitch, across[0].stride))
+
+
+def box_for(positions: Shape, rows: int) -> tuple[Shape, float]:
+    """The box of so many rows that covers `positions` in the fewest copies, and their number."""
+    return _best_box(tuple((rounded(n), isinstance(n, Dynamic)) for n in positions), rows)
+
+
+@functools.lru_cache(4096)
+def _best_box(axes: tuple[tuple[int, bool], ...], rows: int) -> tuple[Shape, float]:
+    def copies(box: Shape) -> float:
+        # A dynamic size may be anything that rounds up to the one given.
+        return math.prod(
+            (ceil_div(size, side) + ceil_div(size // 2 + 1, side)) / 2
+            if is_dynamic
+            else ceil_div(size, side)
+            for (size, is_dynamic), side in zip(axes, box, strict=True)
+        )
+
+    sides = [1 << bits for bits in range(rows.bit_length())]
+    boxes = (box for box in itertools.product(sides, repeat=len(axes)) if math.prod(box) == rows)
+    best = min(boxes, key=copies)
+    return best, copies(best)
+
+
+def box_map(
+    tensor: Tensor, box: Shape, steps: Sequence[int], width: int, tf32: bool = False
+) -> TensorMap:
+    return TensorMap(tensor, block_of(box, width), tf32, tuple(zip(box, steps, strict=True)))
+
+
+@triton.constexpr_function
+def block_of(box: "Shape", width: int) -> "Shape":
+    """Triton is told that a box has one axis of rows, or it would pass them through registers."""
+    return (*[1] * (len(box) - 1), math.prod(box), width)
+
+
+def _each_of(size: int) -> Window:
+    return Window(size, size, taps=1, stride=1, dilation=1, pad=0, pad_end=0)
+
+
+def _can_stream(device: Device, stream: Stream) -> bool:
+    """Both factors must be of one type that tensor cores take."""
+    x, w, windows = stream
+    on_tensor_cores = x.dtype == w.dtype in FLOATS and (w.dtype.itemsize == 2 or device.tf32)
+    if device.capability != 90 or not on_tensor_cores or x.ndim > 4:
+        return False
+    steps_fit = all(window.stride <= _LONGEST_STEP for window in windows)
+    return steps_fit and TensorMap.suits(x) and TensorMap.suits(w)

@@ -1,0 +1,210 @@
+"""The multiply-accumulate step that every product kernel shares, for each element type."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from ..planning.plan import Plan
+from ..planning.tensor import BYTES, FLOATS, Shape, Tensor, require_dtype
+from ..spec.program import Program
+from .addressing import Operand, load_tile, operand
+
+Sums = tuple[tl.tensor, tl.tensor, tl.tensor]
+"""The products' sum and, for integers, the sums of A's rows and of B's columns."""
+
+ZeroPoints = tuple[Tensor | None, Tensor | None]
+
+
+class Arithmetic(NamedTuple):
+    integer: bool
+    tf32: bool
+    rounds: tuple[bool, bool]
+    """Which factors have yet to be rounded to TF32."""
+    thrice: bool
+    """Split each TF32 factor in two and multiply three times, for nearly fp32's accuracy."""
+    in_fp32: bool
+    """Multiply in IEEE fp32: on request, and for bf16 in the interpreter, which lacks it."""
+    a_offset: bool
+    b_offset: bool
+    """The operand's zero is not int8's 0, because it has a zero point or is unsigned."""
+    a_zero: tuple[Operand, ...]
+    b_zero: tuple[Operand, ...]
+    """The zero point, if there is one."""
+
+
+class Prefetch(NamedTuple):
+    """Memory that the programs pull into the L2 cache between them, before they need it."""
+
+    pointer: Tensor
+    elements: int
+    line: int
+
+
+def result_dtype(a: Tensor, b: Tensor, tail: Program) -> np.dtype | None:
+    """Check the factors' types, and return the output's if they determine it."""
+    family = BYTES if b.dtype in BYTES else FLOATS
+    require_dtype("the second input", b, (*FLOATS, *BYTES))
+    require_dtype("the first input", a, family)
+    return np.dtype(np.int32) if family is BYTES and not tail else None
+
+
+def zero_points_of(plan: Plan, indices: Sequence[int | None] | None, shape: Shape) -> ZeroPoints:
+    """The inputs that the attribute `zero_points` names, broadcast to the result's `shape`."""
+    indices = (None, None) if indices is None else indices
+    if len(indices) != 2 or not all(i is None or 0 <= i < len(plan.inputs) for i in indices):
+        raise ValueError(f"attribute 'zero_points' must name two inputs, not {list(indices)}")
+    points = [None if index is None else plan.inputs[index] for index in indices]
+    for point, factor in zip(points, plan.inputs, strict=False):
+        if point:
+            require_dtype("a zero point", point, [factor.dtype] if factor.dtype in BYTES else BYTES)
+            require_dtype("an input with a zero point", factor, BYTES)
+    a_zero, b_zero = (point and point.broadcast_to(shape) for point in points)
+    return a_zero, b_zero
+
+
+def arithmetic_for(
+    plan: Plan, a: Tensor, b: Tensor, zero_points: ZeroPoints = (None, None), row_axes: int = 0
+) -> Arithmetic:
+    a_zero, b_zero = (() if t is None else (operand(t, row_axes),) for t in zero_points)
+    if a_zero and a_zero[0].cols:
+        raise ValueError("the first input's zero point varies along the output's columns")
+    tf32 = b.dtype == np.float32 and plan.device.tf32
+    return Arithmetic(
+        integer=b.dtype in BYTES,
+        tf32=tf32,
+        rounds=(tf32, tf32),
+        thrice=False,
+        in_fp32=not tf32 and (b.dtype == np.float32 or not plan.device.capability),
+        a_offset=bool(a_zero) or a.dtype == np.uint8,
+        b_offset=bool(b_zero) or b.dtype == np.uint8,
+        a_zero=a_zero,
+        b_zero=b_zero,
+    )
+
+
+def prefetch_of(plan: Plan, weight: Tensor) -> tuple[Prefetch, ...]:
+    """Weights come from DRAM in a real run. Asking for all of them at once hides its latency."""
+    fits = weight.span * weight.dtype.itemsize <= 8 * 2**20
+    if not (plan.device.capability and weight.buffer.constant and fits):
+        return ()
+    return (Prefetch(weight, weight.span, 128 // weight.dtype.itemsize),)
+
+
+@triton.jit
+def prefetch(regions: "tuple[Prefetch, ...]", THREADS: tl.constexpr) -> None:
+    for i in tl.static_range(len(regions)):
+        chunk = THREADS * regions[i].line
+        for start in range(
+            tl.program_id(0) * chunk, regions[i].elements, tl.num_programs(0) * chunk
+        ):
+            at = tl.minimum(
+                start + tl.arange(0, THREADS) * regions[i].line, regions[i].elements - 1
+            )
+            tl.inline_asm_elementwise(
+                "prefetch.global.L2 [$1];",
+                "=r,l",
+                [regions[i].pointer + at],
+                dtype=tl.int32,
+                is_pure=False,
+                pack=1,
+            )
+
+
+@triton.jit
+def zero_sums(arithmetic: Arithmetic, M: tl.constexpr, N: tl.constexpr) -> "Sums":
+    products = tl.zeros((M, N), tl.int32 if arithmetic.integer else tl.float32)
+    return products, tl.zeros((M, 1), tl.int32), tl.zeros((1, N), tl.int32)
+
+
+@triton.jit
+def load_zero(
+    point: "tuple[Operand, ...]",
+    pointer: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    row_mask: tl.tensor,
+    col_mask: tl.tensor,
+) -> tl.tensor:
+    """The value that stands for zero in the tensor at `pointer`, and so fills its padding."""
+    if len(point) > 0:
+        zero = load_tile(point[0], rows, cols, row_mask, col_mask)
+    else:
+        zero = tl.zeros((1, 1), pointer.dtype.element_ty)
+    return zero
+
+
+@triton.jit
+def _signed(x: tl.tensor) -> tl.tensor:
+    """Triton multiplies only int8, so uint8 is moved down by 128, zero point and all."""
+    if x.dtype == tl.uint8:
+        x = (x ^ 0x80).to(tl.int8, bitcast=True)
+    return x
+
+
+@triton.jit
+def _round_to_tf32(x: tl.tensor) -> tl.tensor:
+    """Tensor cores truncate, a bias that adds up over layers. Adding floats keeps NaN and Inf."""
+    power_of_2 = (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
+    rounded = (x + power_of_2 * (1.0 / 2048)).to(tl.int32, bitcast=True) & -(1 << 13)
+    return rounded.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def float_dot(a: tl.tensor, b: tl.tensor, products: tl.tensor, arithmetic: Arithmetic) -> tl.tensor:
+    """`products + a @ b`, with `a` rounded to the type of `b`."""
+    if arithmetic.thrice:
+        products = tl.dot(a.to(tl.float32), b, products, input_precision="tf32x3")
+    elif arithmetic.tf32:
+        if arithmetic.rounds[0]:
+            a = _round_to_tf32(a.to(tl.float32))
+        if arithmetic.rounds[1]:
+            b = _round_to_tf32(b)
+        products = tl.dot(a, b, products, input_precision="tf32")
+    elif arithmetic.in_fp32:
+        a, b = a.to(b.dtype).to(tl.float32), b.to(tl.float32)
+        products = tl.dot(a, b, products, input_precision="ieee")
+    else:
+        products = tl.dot(a.to(b.dtype), b, products)
+    return products
+
+
+@triton.jit
+def multiply_add(sums: "Sums", a: tl.tensor, b: tl.tensor, arithmetic: Arithmetic) -> "Sums":
+    products, a_sums, b_sums = sums
+    if arithmetic.integer:
+        a, b = _signed(a), _signed(b)
+        products = tl.dot(a, b, products, out_dtype=tl.int32)
+        if arithmetic.b_offset:
+            a_sums += tl.sum(a.to(tl.int32), 1, keep_dims=True)
+        if arithmetic.a_offset:
+            b_sums += tl.sum(b.to(tl.int32), 0, keep_dims=True)
+    else:
+        products = float_dot(a, b, products, arithmetic)
+    return products, a_sums, b_sums
+
+
+@triton.jit
+def total(
+    sums: "Sums", a_zero: tl.tensor, b_zero: tl.tensor, depth: tl.tensor, arithmetic: Arithmetic
+) -> tl.tensor:
+    """The sum of (a - a_zero) * (b - b_zero) over `depth` terms, masked ones included."""
+    products, a_sums, b_sums = sums
+    if arithmetic.a_offset:
+        products -= _signed(a_zero).to(tl.int32) * b_sums
+    if arithmetic.b_offset:
+        products -= (a_sums - depth * _signed(a_zero).to(tl.int32)) * _signed(b_zero).to(tl.int32)
+    return products
+
+
+@triton.jit
+def fragment_row(index: tl.tensor) -> tl.tensor:
+    """Which of a first factor's 64 rows tensor cores expect at this place in four warps.
+
+    From its lowest bits, `index` counts lanes, warps and registers.
+    """
+    return (index >> 2 & 7) | (index >> 7 & 1) << 3 | (index >> 5 & 3) << 4

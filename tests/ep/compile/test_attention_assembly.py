@@ -1,0 +1,40 @@
+"""Attention's rare paths assemble for Ampere and Hopper, which takes no GPU."""
+
+import pytest
+import torch
+
+from ort_triton.ops.planning.plan import Device
+
+from support import assembly
+from support.kernels import step, trial_of_shapes
+
+DEVICES = [Device("A100", 80, 108, 163 * 1024, True), Device("H100", 90, 132, 227 * 1024, True)]
+SCALED = [step("Mul", "anchor", 0.125)]
+BIASED = [*SCALED, step("Add", "step0", "input3")]
+NODES = {
+    "a finite future": {"scores": SCALED, "future": [*SCALED, step("Add", "step0", -1e4)]},
+    "a filled future": {"scores": SCALED, "future": [step("Identity", -1e4)]},
+    "a biased future": {"scores": BIASED, "future": [*BIASED, step("Add", "step1", "-inf")]},
+    "hidden rows": {"scores": BIASED, "visible": [step("Greater", "input3", -1e4)]},
+    "a guard": {"scores": BIASED, "zero_nan_rows": True},
+}
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize(
+    "name, dtype, head_size",
+    [
+        *((name, torch.float16, 64) for name in NODES),
+        ("a finite future", torch.bfloat16, 256),
+        ("a finite future", torch.float32, 128),
+    ],
+    ids=str,
+)
+def test_it_assembles_and_fits(compiling, name, dtype, head_size, device):
+    shapes = [(65, 600, head_size)] * 3 + [(600, 600)]
+    trial = trial_of_shapes("FusedAttention", shapes, dtype, causal=True, **NODES[name])
+    [(ptx, shared_bytes, _)] = compiling(assembly.assemble, trial.call(device))
+    assert "mma" in ptx or dtype == torch.float32
+    assert shared_bytes <= device.shared_memory
+    # The interpreter propagates NaN whether or not it is asked to.
+    assert "max.NaN" in ptx

@@ -1,0 +1,109 @@
+"""A cache that is damaged or cannot be written costs time, and nothing else."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from ort_triton.ep.compile import cache, compiler, variants
+from ort_triton.ep.compile.variants import Binary, Variant
+
+from support.sessions import run_python
+
+BINARY = Binary("kernel", 4, 1024, 0, b"\x7fELF\n\x00code")
+
+
+@pytest.fixture
+def compiles(monkeypatch, tmp_path):
+    """Asks for a kernel as a new process would, and says whether it had to be compiled."""
+    monkeypatch.setenv("ORT_TRITON_CACHE", str(tmp_path / "the caché"))
+
+    def compiles(key="first"):
+        monkeypatch.setattr(compiler, "_binaries", {})
+        variant = mock.Mock(key=key, **{"compile.return_value": BINARY})
+        assert compiler.compiled(variant) == compiler.compiled(variant) == BINARY
+        assert variant.compile.call_count <= 1
+        return variant.compile.called
+
+    return compiles
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-1], lambda data: data.replace(b"code", b"cone")],
+    ids=["empty", "truncated", "changed"],
+)
+def test_a_damaged_entry_is_compiled_again_and_mended(compiles, damage):
+    assert [compiles(), compiles()] == [True, False]
+    [entry] = (cache.folder() / "kernels").iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [compiles(), compiles()] == [True, False]
+
+
+@pytest.mark.parametrize("data", [b'{"name": "kernel", "colour": 3}\ncode', b"\x80\x04pickle"])
+def test_an_entry_in_another_releases_format_is_compiled_again(compiles, data):
+    cache.write("kernels", "first", data)
+    assert [compiles(), compiles()] == [True, False]
+
+
+def test_processes_that_share_an_entry_never_see_half_of_it(compiles):
+    script = """import sys
+from ort_triton.ep import cache
+
+for _ in range(200):
+    cache.write("kernels", "shared", sys.argv[1].encode() * 100_000)
+    assert len(set(cache.read("kernels", "shared"))) == 1"""
+    with ThreadPoolExecutor() as threads:
+        results = list(threads.map(lambda letter: run_python("-c", script, letter), "abc"))
+    assert [result.stderr for result in results] == [""] * 3
+    assert [entry.name for entry in (cache.folder() / "kernels").iterdir()] == ["shared"]
+
+
+def test_the_key_covers_the_source_the_versions_of_the_tools_and_the_gpu(monkeypatch):
+    def key(source="first", capability=90):
+        return Variant(mock.Mock(cache_key=source), capability, {}, {}, {}, {}).key
+
+    keys = [key(), key(source="second"), key(capability=80)]
+    assert key() == keys[0]
+    monkeypatch.setattr("triton.__version__", "9.9")
+    keys.append(key())
+    monkeypatch.setattr(variants, "get_ptxas_version", lambda capability: "release 99.9")
+    assert len({*keys, key()}) == 5
+
+
+def test_an_entry_under_another_name_is_not_trusted(compiles):
+    compiles("first")
+    (cache.folder() / "kernels" / "first").rename(cache.folder() / "kernels" / "second")
+    assert compiles("second")
+
+
+def test_a_cache_that_cannot_be_written(compiles):
+    cache.folder().write_text("A file in the folder's place stops even root.")
+    assert [compiles(), compiles()] == [True, True]
+
+
+def test_where_the_cache_is(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    monkeypatch.setenv("XDG_CACHE_HOME", "/caches")
+    monkeypatch.setenv("ORT_TRITON_CACHE", "~/kernels")
+    assert cache.folder() == Path("/home/me/kernels")
+    monkeypatch.delenv("ORT_TRITON_CACHE")
+    assert cache.folder() == Path("/caches/ort-triton")
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    assert cache.folder() == Path("/home/me/.cache/ort-triton")
+    monkeypatch.setattr(Path, "home", mock.Mock(side_effect=RuntimeError))
+    assert cache.folder() == Path("/.cache/ort-triton")
+
+
+@pytest.mark.parametrize(
+    ("module", "count"), [("ort_triton.ops.kernels.conv.conv", 3), ("__main__", 8)]
+)
+def test_a_few_kernels_or_a_users_own_start_no_workers(compiles, monkeypatch, module, count):
+    monkeypatch.setattr(compiler, "_binaries", {})
+    monkeypatch.setattr(compiler.os, "sched_getaffinity", lambda _: range(8))
+    monkeypatch.setattr(compiler.subprocess, "Popen", mock.Mock(side_effect=AssertionError))
+    traits = {"compile.return_value": BINARY, "kernel.fn.__module__": module}
+    missing = [mock.Mock(key=str(index), **traits) for index in range(count)]
+    compiler.compile_ahead(missing)
+    assert [compiler.cached(variant) for variant in missing] == [BINARY] * count

@@ -1,0 +1,173 @@
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from ort_triton.ops.kernels.attention import attention_kernel
+
+from support.kernels import ON_GPU, Trial, every_float, random, step
+
+SCALED = [step("Mul", "anchor", 0.25)]
+ADDITIVE = [*SCALED, step("Add", "step0", "input3")]
+
+
+def attend(q, k, v, bias=0.0):
+    return (q.double() @ k.double().mT * 0.25 + bias).softmax(-1) @ v.double()
+
+
+def factors(q, k=None, v=None, dtype=torch.float32):
+    shapes = q, k or q, v or k or q
+    # Values away from zero make a relative tolerance meaningful for their averages.
+    return [random(*s, dtype=dtype, seed=i) + 2 * (i == 2) for i, s in enumerate(shapes)]
+
+
+def trial(inputs, expected, **attributes):
+    return Trial("FusedAttention", inputs, {"scores": SCALED, **attributes}, expected)
+
+
+@every_float
+@pytest.mark.parametrize("head_size", [8, 32, 80, 128, 256])
+def test_head_sizes(head_size, dtype):
+    inputs = factors((1, 2, 19, head_size), (1, 2, 70, head_size), dtype=dtype)
+    trial(inputs, attend(*inputs)).check()
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(1, 1)],
+        [(3, 130, 16), (3, 128, 16), (3, 128, 5)],
+        [(2, 1, 3, 5, 8), (2, 1, 9, 8)],
+        [(2, 4, 8), (2, 0, 8)],
+        [(2, 0, 8), (2, 4, 8)],
+        [(0, 4, 8)],
+    ],
+    ids=str,
+)
+def test_shapes(shapes):
+    inputs = factors(*shapes)
+    trial(inputs, attend(*inputs)).check()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_every_block(causal):
+    inputs = factors((1, 1, 140, 16), (1, 1, 150, 16), dtype=torch.float16)
+    bias = torch.full((140, 150), -torch.inf if causal else 0).triu(1)
+    trial(inputs, attend(*inputs, bias), causal=causal).check_every_path()
+
+
+FINITE_FUTURE = {"causal": True, "future": [*SCALED, step("Add", "step0", -1e4)]}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_block_attends_to_a_future_that_outweighs_its_mask(dtype):
+    q, k, v = factors((1, 1, 140, 16), (1, 1, 150, 16), dtype=dtype)
+    q[..., 0], k[..., 0] = 0, 0
+    q[..., 5, 0], k[..., 145, 0] = -256, -256
+    expected = attend(q, k, v, torch.full((140, 150), -1e4).triu(1))
+    assert torch.equal(expected[..., 5, :], v[..., 145, :].double())
+    trial([q, k, v], expected, **FINITE_FUTURE).check_every_path()
+
+
+@pytest.mark.skipif(ON_GPU, reason="only the interpreter's products can be counted")
+@pytest.mark.parametrize("attributes", [{"causal": True}, FINITE_FUTURE], ids=["-inf", "finite"])
+def test_a_future_without_weight_is_skipped(attributes):
+    def products(**attributes):
+        with mock.patch.object(
+            attention_kernel, "float_dot", wraps=attention_kernel.float_dot
+        ) as f:
+            trial(factors((128, 16)), None, **attributes).run()
+        return f.call_count
+
+    assert (products(), products(**attributes)) == (2 * 4 * 4, 2 * (1 + 2 + 3 + 4))
+
+
+@pytest.mark.parametrize("aligned", [True, False])
+def test_packed_projections_with_grouped_heads_and_a_tail(aligned):
+    packed, gate = random(2, 9, 8 * 16 + 8, dtype=torch.float16), random(64, dtype=torch.float16)
+    columns = [[72, 136], [8, 40], [40, 72]]
+    q, k, v = (packed[..., a:b].unflatten(2, (-1, 16)).transpose(1, 2) for a, b in columns)
+    heads = attend(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1))
+    expected = heads.transpose(1, 2).flatten(2) + gate
+    attributes = {"columns": columns, "head_size": 16, "tail": [step("Add", "anchor", "input3")]}
+    each = trial([packed] * 3 + [gate], expected, merge_heads=True, **attributes)
+    replace(each, aligned=aligned).check()
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1, 70), (2, 1, 5, 70), (3, 5, 70), (5, 1), ()], ids=str)
+def test_additive_masks(shape):
+    inputs, mask = factors((2, 3, 5, 16), (2, 3, 70, 16)), random(*shape, scale=3)
+    trial([*inputs, mask], attend(*inputs, mask), scores=ADDITIVE).check()
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64])
+@pytest.mark.parametrize("guarded", [False, True])
+def test_a_row_of_minus_infinity(guarded, dtype):
+    """The second row's only keys come after a whole block of masked ones."""
+    inputs = factors((3, 2, 16), (3, 140, 16))
+    keep = torch.arange(140) >= torch.tensor([0, 135, 140])[:, None, None]
+    expected = attend(*inputs, torch.where(keep, 0, -torch.inf))
+    assert expected[2].isnan().all()
+    scores = [*SCALED, step("Where", "input3", "step0", "-inf")]
+    expected = expected.nan_to_num() if guarded else expected
+    trial([*inputs, keep.to(dtype)], expected, scores=scores, zero_nan_rows=guarded).check()
+
+
+@pytest.mark.parametrize(("dtype", "code"), [(torch.float32, 1), (torch.float16, 10)])
+def test_a_row_of_the_lowest_float_is_uniform(dtype, code):
+    q, k, v = factors((1, 3, 16), (1, 70, 16), dtype=dtype)
+    mask = torch.full((70,), torch.finfo(dtype).min, dtype=dtype)
+    scores = [*ADDITIVE, step("Cast", "step1", to=code)]
+    trial([q, k, v, mask], v.double().mean(1, keepdim=True).expand(1, 3, 16), scores=scores).check()
+
+
+@pytest.mark.parametrize("size", [1e3, 5e3, 1e4])
+def test_huge_scores_choose_one_key(size):
+    """On a GPU the scale joins a multiply-add, which does not round as the row's peak did."""
+    q, k, v = factors((64, 16), (20, 16), dtype=torch.float16)
+    inputs = [q * size, k * size, v]
+    trial(inputs, attend(*inputs)).check()
+
+
+def test_nan_and_infinity_spoil_only_their_own_rows():
+    q, k, v = factors((4, 16), (20, 16))
+    q[1, 2], q[2, 3] = torch.nan, torch.inf
+    trial([q, k, v], attend(q, k, v)).check()
+
+
+def test_zeroing_masked_rows_keeps_nan():
+    q, k, v = factors((3, 16), (20, 16))
+    q[1, 2], mask = torch.nan, torch.tensor([[0], [0], [-torch.inf]])
+    expected = attend(q, k, v, mask)
+    expected[2] = 0
+    trial([q, k, v, mask], expected, scores=ADDITIVE, zero_masked_rows=True).check()
+
+
+def test_tf32():
+    inputs = factors((2, 70, 64))
+    error = replace(trial(inputs, None), tf32=True).run() / attend(*inputs) - 1
+    assert 1e-6 < error.norm() / error.numel() ** 0.5 < 5e-4
+
+
+@pytest.mark.parametrize(
+    ("shapes", "attributes", "message"),
+    [
+        ([(4, 8), (4, 9)], {}, "cannot be multiplied"),
+        ([(4, 8), (4, 8), (5, 8)], {}, "cannot be multiplied"),
+        ([(8,)], {}, "cannot be multiplied"),
+        ([(1, 3, 4, 8), (1, 2, 4, 8)], {}, "do not broadcast"),
+        ([(4, 8), (1, 8), (5, 8)], {}, "cannot be multiplied"),
+        ([(4, 8)], {"future": SCALED}, "needs 'causal'"),
+        ([(4, 8)], {"causal": True, "future": [step("Abs", "anchor")]}, "monotone"),
+        ([(4, 300)], {}, "at most 256"),
+        ([(2, 4, 8)], {"merge_heads": True}, "merge_heads"),
+        ([(2, 4, 8)], {"columns": [None]}, "columns"),
+        ([(2, 4, 8)], {"columns": [[0, 8]] * 3}, "head_size"),
+        ([(2, 4, 8)], {"columns": [[4, 12]] * 3, "head_size": 4}, "columns"),
+    ],
+    ids=str,
+)
+def test_invalid(shapes, attributes, message):
+    with pytest.raises(ValueError, match=message):
+        trial(factors(*shapes), None, **attributes).run()
