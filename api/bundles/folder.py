@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 import json
-import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..ops.files import replacing_folder
+
 MANIFEST = "manifest.json"
 
 _FORMAT = "ort-triton bundle"
-_WORKING_FOLDER, _EXCHANGE = -100, 2
 
 
 def write_manifest(folder: Path, facts: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,32 +31,9 @@ def write_manifest(folder: Path, facts: Mapping[str, Any]) -> dict[str, Any]:
 def replacing_bundle(folder: Path) -> Iterator[Path]:
     """An empty folder, which takes the place of `folder` if the block succeeds."""
     _check_replaceable(folder)
-    destination = folder.resolve()
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".partial-") as scratch:
-        draft = Path(scratch, "new")
-        draft.mkdir()
+    with replacing_folder(folder.resolve()) as draft:
         yield draft
-        for path in draft.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
         _check_replaceable(folder)  # Compiling may have taken minutes.
-        if not destination.exists():
-            draft.rename(destination)
-        elif not _exchange(draft, destination):
-            old = destination.rename(Path(scratch, "old"))
-            try:
-                draft.rename(destination)
-            except BaseException:
-                old.rename(destination)
-                raise
-
-
-def _exchange(one: Path, other: Path) -> bool:
-    """Swap two folders in one step, which some file systems cannot do."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    places = _WORKING_FOLDER, bytes(one), _WORKING_FOLDER, bytes(other)
-    return rename is not None and rename(*places, _EXCHANGE) == 0
 
 
 def _check_replaceable(folder: Path) -> None:

@@ -9,8 +9,9 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import uuid
 from pathlib import Path
+
+from ...ops.files import replacing
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -38,15 +39,8 @@ def read(section: str, key: str) -> bytes | None:
 
 
 def write(section: str, key: str, data: bytes) -> None:
-    path = folder() / section / key
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{uuid.uuid4().hex}.tmp")
-    try:
+    with replacing(folder() / section / key, sync=False) as draft:
         draft.write_bytes(_checksum(key, data) + data)
-        draft.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def usage(section: str) -> tuple[int, int]:

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
-import secrets
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ...ops.files import replacing
 from ..report import printable
 from .disguises import DISGUISED, reveal
 from .loading import DATA_FILES, ModelError
@@ -131,17 +129,8 @@ def _move_weights_out(model: ir.Model, path: Path, undo: ExitStack) -> None:
 
 
 def _write_atomically(path: Path, chunks: Iterable[Chunk]) -> None:
-    draft = path.with_name(f".ort-triton-{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.writelines(chunks)
 
 
 @contextmanager

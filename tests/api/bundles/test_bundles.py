@@ -254,7 +254,7 @@ def write_bundle(folder, content, fail=False):
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_a_bundle_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch, can_exchange):
     if not can_exchange:
-        monkeypatch.setattr("ort_triton.bundle_folder._exchange", lambda *folders: False)
+        monkeypatch.setattr("ort_triton.ops.files._exchange", lambda *folders: False)
     folder = tmp_path / "bundle"
 
     def everything():
