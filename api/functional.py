@@ -59,8 +59,8 @@ def activation(
         raise ValueError("give inplace=True or out, not both")
     inputs: list[Tensor] = []
     args = [_operand(inputs, v) if isinstance(v, Tensor) else float(v) for v in (x, *operands)]
-    tail = Program((_step(name, args, attributes),))
-    return call("FusedElementwise", *inputs, tail=tail, out=x if inplace else out)
+    epilogue = Program((_step(name, args, attributes),))
+    return call("FusedElementwise", *inputs, epilogue=epilogue, out=x if inplace else out)
 
 
 def leaky_relu(
@@ -308,7 +308,7 @@ def _fused(
         steps.append(_step(name, [last()], options))
     if residual is not None:
         steps.append(Step("Add", (last(), _operand(inputs, residual))))
-    return call(op, *inputs, tail=Program(tuple(steps)), out=out, **attributes or {})
+    return call(op, *inputs, epilogue=Program(tuple(steps)), out=out, **attributes or {})
 
 
 def _integer(

@@ -58,7 +58,7 @@ class _Projection:
 def merge_siblings(model: ir.Model, report: Report) -> None:
     """One MatMul, one bias and a Split, which attention reads through and so removes.
 
-    Left apart: products that have a tail to fuse, and those whose weight would be needed twice.
+    Left apart: products with an epilogue to fuse, and those whose weight would be needed twice.
     """
     graph = model.graph
     by_input: dict[ir.Value, list[_Projection]] = defaultdict(list)
@@ -118,13 +118,13 @@ def _worth_merging(family: list[_Projection], in_place: set[ir.Value]) -> list[_
     attended = [projection for projection in family if projection.result in in_place]
     if len(attended) >= _WORTH_A_SPLIT:
         return attended
-    bare = [p for p in family if p.result in in_place or not _has_tail(p.result)]
+    bare = [p for p in family if p.result in in_place or not _has_epilogue(p.result)]
     if len(bare) >= _WORTH_A_SPLIT:
         return bare
     return attended if len(attended) > 1 else []
 
 
-def _has_tail(value: ir.Value) -> bool:
+def _has_epilogue(value: ir.Value) -> bool:
     return not value.is_graph_output() and all(map(is_step, value.consumers()))
 
 

@@ -26,7 +26,7 @@ def without_bare_products(groups: list[Group], report: Report) -> list[Group]:
 
 def _is_bare(group: Group) -> bool:
     anchor = group.anchor
-    return bool(anchor and anchor.op_type == "FusedMatMul" and not (anchor.steps or group.tail))
+    return bool(anchor and anchor.op_type == "FusedMatMul" and not (anchor.steps or group.epilogue))
 
 
 def _suits_cublas(a: ir.Value, b: ir.Value) -> bool:

@@ -128,19 +128,19 @@ def _describe(group: Group) -> tuple[list[ir.Value], Fusion]:
     if anchor:
         attributes, steps, output_view = anchor.attributes, anchor.steps, anchor.output_view
         writer.operands += anchor.operands
-        if group.head and anchor.takes_head:
-            attributes["head"] = writer.program(group.head, [], vacant=[0])
+        if group.prologue and anchor.takes_prologue:
+            attributes["prologue"] = writer.program(group.prologue, [], vacant=[0])
             anchor.args[0] = writer.body[-1].result
         else:
-            for cast in group.head:
+            for cast in group.prologue:
                 writer.operands[0] = Operand(given_inputs(cast)[0])
                 writer.body.append(translate(cast, input_name(0), lambda _: input_name(0))[0])
         writer.body += [*anchor.earlier.values(), anchor.operation(group.root)]
         writer.names = {group.root.outputs[0]: anchor.result}
-    if tail := writer.program(group.tail, steps):
-        attributes["tail"] = tail
+    if epilogue := writer.program(group.epilogue, steps):
+        attributes["epilogue"] = epilogue
     views = [operand.view for operand in writer.operands]
-    fusion = Fusion(attributes, writer.body, views, group.tail.get(group.last, output_view))
+    fusion = Fusion(attributes, writer.body, views, group.epilogue.get(group.last, output_view))
     return [operand.value for operand in writer.operands], fusion
 
 

@@ -40,18 +40,23 @@ class Group:
     root: ir.Node
     """The anchor's node, or the last node of a group that has no anchor."""
     anchor: Anchor | None
-    head: dict[ir.Node, Frame] = field(default_factory=dict)
+    prologue: dict[ir.Node, Frame] = field(default_factory=dict)
     """The nodes before the anchor, in an order in which they can run."""
-    tail: dict[ir.Node, Frame] = field(default_factory=dict)
+    epilogue: dict[ir.Node, Frame] = field(default_factory=dict)
     """The same for those after it. Transposes and reshapes among them only change the frame."""
 
     @property
     def last(self) -> ir.Node:
-        return next(reversed(self.tail), self.root)
+        return next(reversed(self.epilogue), self.root)
 
     @property
     def members(self) -> list[ir.Node]:
-        return [*self.head, *(self.anchor.earlier if self.anchor else ()), self.root, *self.tail]
+        return [
+            *self.prologue,
+            *(self.anchor.earlier if self.anchor else ()),
+            self.root,
+            *self.epilogue,
+        ]
 
 
 def find_groups(
@@ -76,28 +81,30 @@ class _Grouper:
 
     def run(self, anchors: Mapping[ir.Node, Anchor]) -> list[Group]:
         self.free.difference_update(anchors)
-        # Tails go first: a step is cheapest on an accumulator that is already in registers.
-        groups = [Group(node, a, tail=self.take_tail(node, a)) for node, a in anchors.items()]
+        # Epilogues go first: a step is cheapest on an accumulator that is already in registers.
+        groups = [
+            Group(node, a, epilogue=self.take_epilogue(node, a)) for node, a in anchors.items()
+        ]
         for group in groups:
             assert group.anchor is not None
-            room = min(_MAX_SIDE_STEPS, MAX_STEPS - len(group.anchor.steps) - len(group.tail))
-            group.tail = self.with_feeders(group.tail, room)
-            if group.anchor.takes_head:
-                group.head = self.take_head(group.root)
+            room = min(_MAX_SIDE_STEPS, MAX_STEPS - len(group.anchor.steps) - len(group.epilogue))
+            group.epilogue = self.with_feeders(group.epilogue, room)
+            if group.anchor.takes_prologue:
+                group.prologue = self.take_prologue(group.root)
             elif group.root.op_type == "Conv":
-                group.head = self.take_narrowing_cast(group.root)
+                group.prologue = self.take_narrowing_cast(group.root)
         for node in reversed(self.nodes):
             if self.is_free_step(node):
                 self.free.remove(node)
-                tail = self.with_feeders({node: None}, MAX_STEPS - 1)
-                if len(tail) > 1 or node.op_type not in ("Cast", "Identity"):
-                    groups.append(Group(node, None, tail=tail))
+                epilogue = self.with_feeders({node: None}, MAX_STEPS - 1)
+                if len(epilogue) > 1 or node.op_type not in ("Cast", "Identity"):
+                    groups.append(Group(node, None, epilogue=epilogue))
         return sorted(groups, key=lambda group: self.position[group.last])
 
     def is_free_step(self, node: ir.Node | None) -> bool:
         return node in self.free and node in self.steps
 
-    def take_tail(self, root: ir.Node, anchor: Anchor) -> dict[ir.Node, Frame]:
+    def take_epilogue(self, root: ir.Node, anchor: Anchor) -> dict[ir.Node, Frame]:
         """The most nodes after an anchor that leave a single value to be read outside them.
 
         Such a set is always a prefix of the anchor's descendants, taken in the graph's order.
@@ -124,7 +131,7 @@ class _Grouper:
             node = self.nodes[heapq.heappop(waiting)]
             while waiting and waiting[0] == self.position[node]:
                 heapq.heappop(waiting)
-            can_join, frame = self.frame_in_tail(node, frames)
+            can_join, frame = self.frame_in_epilogue(node, frames)
             if not can_join:
                 break
             members.append(node)
@@ -136,8 +143,10 @@ class _Grouper:
         self.free.difference_update(members[:best])
         return {member: frames[member.outputs[0]] for member in members[:best]}
 
-    def frame_in_tail(self, node: ir.Node, frames: Mapping[ir.Value, Frame]) -> tuple[bool, Frame]:
-        """Whether a reader of the values in `frames` can join their tail, and in what frame."""
+    def frame_in_epilogue(
+        self, node: ir.Node, frames: Mapping[ir.Value, Frame]
+    ) -> tuple[bool, Frame]:
+        """Whether a reader of the values in `frames` can join their epilogue, and in what frame."""
         inside = [value for value in given_inputs(node) if value in frames]
         frame = frames[inside[0]]
         if any(frames[value] != frame for value in inside):
@@ -178,7 +187,7 @@ class _Grouper:
             visit(node)
         return {n: frames[n] for n in sorted(frames, key=lambda n: (due[n], self.position[n]))}
 
-    def take_head(self, root: ir.Node) -> dict[ir.Node, Frame]:
+    def take_prologue(self, root: ir.Node) -> dict[ir.Node, Frame]:
         """The steps that compute only the anchor's first input."""
         x = given_inputs(root)[0]
         last = x.producer()

@@ -27,7 +27,7 @@ class Anchor:
     overrides: dict[str, int] = field(default_factory=dict)
     """Attributes of the standard node whose work a view has taken over."""
     steps: list[Step] = field(default_factory=list)
-    """The start of the tail, which the standard node computes itself: a bias, say."""
+    """The start of the epilogue, which the standard node computes itself: a bias, say."""
     output_view: View | None = None
     earlier: dict[ir.Node, Operation] = field(default_factory=dict)
     """Other standard nodes that the anchor stands for, as the body runs them."""
@@ -41,7 +41,7 @@ class Anchor:
         return weight.dtype in FLOATS and set((weight.shape or ())[2:]) == {1}
 
     @property
-    def takes_head(self) -> bool:
+    def takes_prologue(self) -> bool:
         """Whether an elementwise program can stand in for its first input."""
         return self.op_type in ("FusedReduce", "FusedLayerNorm") or self.is_pointwise
 

@@ -1,4 +1,4 @@
-"""Concat and nearest Resize as anchors. They only copy, so a tail comes free."""
+"""Concat and nearest Resize as anchors. They only copy, so an epilogue comes free."""
 
 from __future__ import annotations
 

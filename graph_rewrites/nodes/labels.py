@@ -74,10 +74,10 @@ def label(
         for index, value in enumerate(inputs)
         if value.is_initializer() or rank_of(value) == 1
     }
-    parts = _name_steps(attributes.get("head", Program()).steps, parameters, anchored=False)
+    parts = _name_steps(attributes.get("prologue", Program()).steps, parameters, anchored=False)
     if anchor_type:
         parts.append(_REDUCTIONS.get(anchor_type, anchor_type))
-    parts += _name_steps(attributes.get("tail", Program()).steps, parameters, bool(anchor_type))
+    parts += _name_steps(attributes.get("epilogue", Program()).steps, parameters, bool(anchor_type))
     if len(parts) > _LONGEST_LABEL:
         parts[_LONGEST_LABEL - 1 :] = ["..."]
     return " + ".join(parts) or "Cast"

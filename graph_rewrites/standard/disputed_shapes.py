@@ -45,7 +45,7 @@ def disputes_guarded(model: ir.Model, report: Report) -> Iterator[None]:
         for output, predicted in predicted_shapes(node).items():
             if sizes := _disputed_sizes(dims_of(output) or (), predicted):
                 has_all_axes = not any(map(is_negative, predicted))
-                _pin([output, *(_tail(output, sizes) if has_all_axes else ())], sizes)
+                _pin([output, *(_epilogue(output, sizes) if has_all_axes else ())], sizes)
                 report.simplified["size pinned, since ONNX infers another"] += 1
     yield
     for node in model.graph:
@@ -92,7 +92,7 @@ def _veil_an_operand(node: ir.Node) -> bool:
     return False
 
 
-def _tail(value: ir.Value, axes: Container[int]) -> Iterator[ir.Value]:
+def _epilogue(value: ir.Value, axes: Container[int]) -> Iterator[ir.Value]:
     """The elementwise results after a value in which no other size meets those of these axes."""
     dims = dims_of(value) or ()
     while (reader := sole_reader(value)) and standard_op(reader) in FORMULAS:

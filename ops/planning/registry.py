@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from .. import kernels
-from ..spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, Config
+from ..spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, Config, by_parameter
 from ..spec.program import Program
 from .plan import Device, Output, Plan, tensors_in
 from .tensor import Tensor
@@ -59,6 +59,7 @@ class Op:
 
     def check_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The planner's keyword arguments, converted to the types that it declares."""
+        given = by_parameter(given) if self.is_built_in else given
         self.check_attribute_names(given)
         for name, parameter in self.attributes.items():
             if name not in given and parameter.default is parameter.empty:

@@ -114,7 +114,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """Passed to a kernel, a descriptor by which Hopper's copy engine (TMA) moves whole blocks.
+    """Passed to a kernel, a descriptor by which Hopper's TMA moves whole blocks.
 
     Blocks read as zero past the tensor's edges.
     """

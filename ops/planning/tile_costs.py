@@ -31,33 +31,33 @@ class _Costs(NamedTuple):
 
 
 _BY_THREADS = _Costs(1.92, 0.0362, 0.0829, 1.15e-7, 7e-6, 1.01e-4, 2.34e-5, 6.26e-7, 4.16e-5)
-_STREAMED = _Costs(1.89, 0.0806, 0.142, 9.36e-8, 2.78e-6, 1.35e-4, 1.47e-5, 5.41e-7, 2.3e-5)
+_BY_TMA = _Costs(1.89, 0.0806, 0.142, 9.36e-8, 2.78e-6, 1.35e-4, 1.47e-5, 5.41e-7, 2.3e-5)
 _SLIDING = _Costs(2.72, 0.0136, 0.0884, 1.2e-7, 5.31e-6, 1.07e-4, 5.48e-5, 6.49e-7, 1.01e-5)
-"""For streamed convolutions."""
+"""For TMA convolutions."""
 _LAUNCH = 1.34
 _PARTIAL_ELEMENT = 1e-06
 _SMALL_MMA_FACTOR = 15
 """Tiles of under 64 rows use the older, slower tensor-core instruction."""
 _ROUNDING_FACTOR = 1.5
-"""Threads round both factors to TF32 in registers. The copy engine does it as it loads."""
+"""Threads round both factors to TF32 in registers. TMA does it as it loads."""
 
 
 def predicted_times(product: Product, tiles: Sequence[Tile], device: Device) -> list[float]:
-    """For tiles that are all streamed or all not. One that overfills shared memory takes forever.
+    """For tiles that are all TMA tiles, or none. One that overfills shared memory takes forever.
 
     A new shape waits for this, so it treats the tiles as one whose fields are arrays.
     """
     if not tiles:
         return []
     fields: Any = np.fromiter(itertools.chain(*tiles), np.int64).reshape(len(tiles), -1).T
-    every = type(tiles[0])(*fields)._replace(streamed=tiles[0].streamed)
+    every = type(tiles[0])(*fields)._replace(tma=tiles[0].tma)
     room = device.shared_memory // _shared_bytes(product, every)
     return np.where(room > 0, _time(product, every, device, room), np.inf).tolist()
 
 
 def _shared_bytes(product: Product, tile: Any) -> np.ndarray:
     """Operands that are rounded, split or shifted on their way pass through more buffers."""
-    buffers = tile.stages + (product.itemsize != 2 and not tile.streamed) + 2 * product.thrice
+    buffers = tile.stages + (product.itemsize != 2 and not tile.tma) + 2 * product.tf32x3
     return np.floor(tile.m * product.a_loads + tile.n) * tile.k * product.itemsize * buffers + 1024
 
 
@@ -66,11 +66,11 @@ def _time(product: Product, tile: Any, device: Device, room: np.ndarray) -> np.n
 
     Its shared memory has `room` for so many programs at once.
     """
-    costs = (_SLIDING if product.slides else _STREAMED) if tile.streamed else _BY_THREADS
+    costs = (_SLIDING if product.slides else _BY_TMA) if tile.tma else _BY_THREADS
     rows, cols, depth, count = map(float, (product.m, product.n, product.k, product.count))
     row_tiles = np.ceil(rows / tile.m)
-    if tile.streamed and product.streaming and product.slides:
-        row_tiles = product.streaming.row_tiles(tile.m)
+    if tile.tma and product.tma and product.slides:
+        row_tiles = product.tma.row_tiles(tile.m)
     programs = row_tiles * np.ceil(cols / tile.n) * count * tile.splits
     tiles, area = np.ceil(programs / device.multiprocessors), tile.m * tile.n
     threads = 32 * tile.warps
@@ -79,8 +79,8 @@ def _time(product: Product, tile: Any, device: Device, room: np.ndarray) -> np.n
     batches = np.ceil(tiles / np.maximum(resident, 1))
 
     steps, depth_bytes = np.ceil(depth / (tile.k * tile.splits)), tile.k * product.itemsize
-    width = _paid_width(tile.n) if tile.streamed else tile.n
-    multiplying = costs.multiply_add_byte * tile.m * width * depth_bytes * (1 + 2 * product.thrice)
+    width = _paid_width(tile.n) if tile.tma else tile.n
+    multiplying = costs.multiply_add_byte * tile.m * width * depth_bytes * (1 + 2 * product.tf32x3)
     multiplying *= np.where(tile.m < 64, _SMALL_MMA_FACTOR, 1)
     loading = costs.loaded_byte * (np.minimum(tile.m, rows) + tile.n) * depth_bytes
     element = costs.stored_element + costs.read_element * product.full_operands
@@ -90,7 +90,7 @@ def _time(product: Product, tile: Any, device: Device, room: np.ndarray) -> np.n
     waiting += area * costs.waiting_element * (1 + product.full_operands * (1 - tile.early))
     time = tiles * work + batches * waiting + np.where(tile.resident, 1, batches) * costs.program
     time += (tile.splits > 1) * (_LAUNCH + _PARTIAL_ELEMENT * tile.splits * rows * cols * count)
-    return time * (_ROUNDING_FACTOR if product.itemsize == 4 and not tile.streamed else 1)
+    return time * (_ROUNDING_FACTOR if product.itemsize == 4 and not tile.tma else 1)
 
 
 def _paid_width(n: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..tile.boxes import Streaming
+from ..tile.boxes import TmaGeometry
 from ..tile.epilogue import Result
 from .plan import Device, Plan
 from .sizes import ceil_div, next_power_of_2, rounded
@@ -25,7 +25,7 @@ _USUAL_SHAPES = (
     *((128, n, 8) for n in (64, 128)),
 )
 _OTHER_SHAPES = ((32, 32, 4), (128, 64, 4), (128, 128, 4), (128, 256, 8), (256, 128, 8))
-_STREAMED_SHAPES = (
+_TMA_SHAPES = (
     *((64, n, 4) for n in (16, 32, 64, 96, 128, 192)),
     *((128, n, 4) for n in (64, 96, 128)),
     *((128, n, 8) for n in (128, 160, 192, 256)),
@@ -45,11 +45,11 @@ class Tile(NamedTuple):
     splits: int = 1
     """Programs that share one tile's K, whose results a second launch adds up."""
     early: bool = False
-    """Hide latency: load the tail's operands before the loop, and start the next kernel after."""
+    """Hide latency: load the epilogue's operands before the loop, start the next kernel after."""
     repack: bool = False
     """First copy the operands into a layout that can be read in whole vectors."""
-    streamed: bool = False
-    """Hopper's copy engine moves the blocks."""
+    tma: bool = False
+    """TMA moves the blocks."""
     resident: int = 0
     """Programs on each multiprocessor that share out the tiles, or 0 for one to each tile."""
 
@@ -74,15 +74,15 @@ class Product:
     """An operand cannot be read in whole vectors as it is stored."""
     few_channels: bool = False
     """Repacking would not help either, as in a network's first convolution."""
-    streaming: Streaming | None = None
-    """If the copy engine can read both operands."""
-    thrice: bool = False
+    tma: TmaGeometry | None = None
+    """If TMA can read both operands."""
+    tf32x3: bool = False
     """As in `Arithmetic`."""
     a_loads: float = 1
-    """The bytes read for a block of A, over those of one. A head or a wider type reads more."""
+    """The bytes read for a block of A, over those of one. A prologue or a wider type reads more."""
     instructions: int = 0
     full_operands: int = 0
-    """These two describe the tail."""
+    """These two describe the epilogue."""
 
     def finishing(self, result: Result) -> Product:
         steps = sum(name != "constant" for name, *_ in result.code.instructions)
@@ -95,8 +95,8 @@ class Product:
 
     @property
     def slides(self) -> bool:
-        """Whether it is a convolution with several taps that the copy engine can read."""
-        return self.streaming is not None and self.streaming.taps > 1
+        """Whether it is a convolution with several taps that TMA can read."""
+        return self.tma is not None and self.tma.taps > 1
 
     @property
     def band(self) -> int:
@@ -104,10 +104,10 @@ class Product:
         return 1 if self.n * self.k * self.itemsize <= 12 * 2**20 else 16
 
     def programs(self, tile: Tile) -> int:
-        """For a streamed tile and dynamic sizes, this is an estimate."""
+        """For a TMA tile and dynamic sizes, this is an estimate."""
         row_tiles = ceil_div(self.m, tile.m)
-        if tile.streamed and self.streaming and self.slides:
-            row_tiles = int(self.streaming.row_tiles(tile.m))
+        if tile.tma and self.tma and self.slides:
+            row_tiles = int(self.tma.row_tiles(tile.m))
         return row_tiles * ceil_div(self.n, tile.n) * self.count * tile.splits
 
 
@@ -126,7 +126,7 @@ def _frugal_tiles(product: Product) -> list[Tile]:
 @functools.lru_cache(4096)
 def _candidates(product: Product, device: Device) -> tuple[Tile, ...]:
     times: dict[Tile, float] = {}
-    for menu in (dict(_menu(product, device)), dict(_streamed_menu(product, device))):
+    for menu in (dict(_menu(product, device)), dict(_tma_menu(product, device))):
         predicted = predicted_times(product, [*menu], device)
         for (tile, usual), time in zip(menu.items(), predicted, strict=True):
             if time < math.inf:
@@ -139,8 +139,8 @@ def _candidates(product: Product, device: Device) -> tuple[Tile, ...]:
         by_shape.setdefault((tile.m, tile.n), []).append(tile)
     ranked = sorted((t for tiles in by_shape.values() for t in tiles[:3]), key=times.__getitem__)
     if not product.gathers:
-        # A split's second launch is hard to predict, so some streamed tiles without one get a try.
-        whole = [tile for tile in by_time if tile.streamed and tile.splits == 1]
+        # A split's second launch is hard to predict, so some TMA tiles without one get a try.
+        whole = [tile for tile in by_time if tile.tma and tile.splits == 1]
         return (*dict.fromkeys([*ranked[:_CANDIDATES], *whole[: 2 * (ranked[0].splits > 1)]]),)
     repacked = [tile._replace(repack=True) for tile in ranked[: _CANDIDATES // 2]]
     if product.few_channels:
@@ -175,12 +175,12 @@ def _menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
                 yield Tile(m, n, k, warps, stages, splits, early), usual
 
 
-def _streamed_menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
-    streaming, line = product.streaming, 128 // product.itemsize
+def _tma_menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
+    tma, line = product.tma, 128 // product.itemsize
     # Threads take two terms in one loop, which is quicker unless they have to round them.
-    if not streaming or product.thrice or (streaming.terms > 1 and product.itemsize == 2):
+    if not tma or product.tf32x3 or (tma.terms > 1 and product.itemsize == 2):
         return
-    slides, channels = product.slides, product.k // streaming.taps
+    slides, channels = product.slides, product.k // tma.taps
     if channels < (line // 2 if slides else line) or product.m <= 16:
         return
 
@@ -188,7 +188,7 @@ def _streamed_menu(product: Product, device: Device) -> Iterator[tuple[Tile, boo
         """A block that overran a tap would multiply the next one's weights by zero, even Inf."""
         return k <= channels and not (slides and channels % k)
 
-    for m, n, warps in _STREAMED_SHAPES + _SLIDING_SHAPES * slides:
+    for m, n, warps in _TMA_SHAPES + _SLIDING_SHAPES * slides:
         if _is_too_large(product, m, n):
             continue
         # A small tile has little arithmetic to hide each step's latency, so it takes long steps.
@@ -201,23 +201,23 @@ def _streamed_menu(product: Product, device: Device) -> Iterator[tuple[Tile, boo
             if not fits(k):
                 continue
             early = small or (depth == 5 and product.full_operands < 2)
-            whole = Tile(m, n, k, warps, depth, streamed=True)
+            whole = Tile(m, n, k, warps, depth, tma=True)
             for splits, steps in _splits(product, whole, device):
                 stages = min(depth, steps + 1)
-                yield Tile(m, n, k, warps, stages, splits, early, streamed=True), True
-        # Triton would buffer a full operand of the tail for every stage.
-        if streaming.terms == 1 and not product.full_operands and fits(line):
+                yield Tile(m, n, k, warps, stages, splits, early, tma=True), True
+        # Triton would buffer a full operand of the epilogue for every stage.
+        if tma.terms == 1 and not product.full_operands and fits(line):
             if (m, n) == (128, 128) and product.itemsize == 2:
-                yield Tile(m, n, line, warps, 3, streamed=True, resident=2), True
+                yield Tile(m, n, line, warps, 3, tma=True, resident=2), True
             if (m, n) == (128, 64) and slides and product.n <= n:
-                yield Tile(m, n, line, warps, 4, streamed=True, resident=2), True
+                yield Tile(m, n, line, warps, 4, tma=True, resident=2), True
 
 
 def _splits(product: Product, whole: Tile, device: Device) -> Iterator[tuple[int, int]]:
     """Ways to split K that leave each program work to do, with the steps that each then takes."""
     blocks = ceil_div(product.k, whole.k)
     yield 1, blocks
-    if not product.splittable or (whole.streamed and not product.slides):
+    if not product.splittable or (whole.tma and not product.slides):
         return
     programs = product.programs(whole)
     for splits in _SPLITS:

@@ -15,6 +15,9 @@ FORMAT_VERSION = 1
 _INTRODUCED_IN = {"future": 2, "visible": 2}
 _NEWEST_VERSION = max(_INTRODUCED_IN.values())
 CONFIG_ATTRIBUTE = "config"
+_KEY_OF = {"prologue": "head", "epilogue": "tail"}
+"""The attributes that are saved under another name than their planners' parameters have."""
+_PARAMETER_OF = {key: name for name, key in _KEY_OF.items()}
 
 MAX_NORMALISED = 16384
 """The longest row that FusedLayerNorm takes, since one program holds it in registers."""
@@ -70,7 +73,7 @@ class Config:
         versions = (_INTRODUCED_IN.get(name, FORMAT_VERSION) for name in self.attributes)
         fields = {
             "version": max(versions, default=FORMAT_VERSION),
-            "attributes": self.attributes,
+            "attributes": {_KEY_OF.get(name, name): v for name, v in self.attributes.items()},
             "input_views": self.input_views,
             "output_views": self.output_views,
         }
@@ -89,7 +92,7 @@ class Config:
 
     @classmethod
     def from_json(cls, text: str) -> Config:
-        """Parse a saved config. Programs stay lists until the op's signature names them."""
+        """Parse a saved config. Its attributes stay as saved until an op checks them."""
         try:
             fields = json.loads(text, parse_int=_parse_integer)
             version = fields["version"]
@@ -105,6 +108,11 @@ class Config:
             f"the node has format version {version!r} and this ort-triton reads up to version "
             f"{_NEWEST_VERSION}: upgrade ort-triton, or rewrite the original model again"
         )
+
+
+def by_parameter(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """A built-in op's attributes under its planner's names. A user's op may have a `head` too."""
+    return {_PARAMETER_OF.get(key, key): value for key, value in attributes.items()}
 
 
 def _parse_integer(text: str) -> int:

@@ -1,4 +1,4 @@
-"""Products as Hopper's copy engine (TMA) reads them: in boxes of rows, a tap at a time.
+"""Products as Hopper's TMA reads them: in boxes of rows, a tap at a time.
 
 A tile's rows are a box, such as 2 images by 8 by 8 pixels. For each tap of a convolution the box is
 moved by that tap, and what it reaches outside the input reads as zero, which is the padding.
@@ -26,7 +26,7 @@ _LONGEST_STEP = 256 // max(BOX_ROWS)
 """A box spans at most 256 elements of an axis."""
 
 
-class Stream(NamedTuple):
+class TmaTerm(NamedTuple):
     x: Tensor
     """With channels last."""
     w: Tensor
@@ -43,8 +43,8 @@ class Stream(NamedTuple):
         return int(math.prod(window.taps for window in self.windows))
 
 
-class Streaming(NamedTuple):
-    """What the choice of a tile needs to know of some streams."""
+class TmaGeometry(NamedTuple):
+    """What the choice of a tile needs to know of a product's terms."""
 
     terms: int
     taps: int
@@ -57,7 +57,7 @@ class Streaming(NamedTuple):
         return sum((rows == each) * float(math.ceil(count)) for each, count in counts)
 
 
-def pointwise_streams(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Stream]:
+def pointwise_terms(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[TmaTerm]:
     """For the products of [..., K] by [K, N] that add up to one result, or none at all."""
     if any(b.ndim != 2 for _, b in pairs):
         return []
@@ -66,25 +66,25 @@ def pointwise_streams(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Stream]:
     if len(matrices) == len(inputs):
         inputs = matrices
     return [
-        Stream(x, b.view(1, 0), tuple(map(_each_of, x.shape[:-1])))
+        TmaTerm(x, b.view(1, 0), tuple(map(_each_of, x.shape[:-1])))
         for x, (_, b) in zip(inputs, pairs, strict=True)
     ]
 
 
-def sliding_streams(x: Tensor, w: Tensor, windows: Sequence[Window]) -> list[Stream]:
+def sliding_terms(x: Tensor, w: Tensor, windows: Sequence[Window]) -> list[TmaTerm]:
     """The one for a convolution without groups, if there is one."""
     x, w = (tensor.view(0, *range(2, x.ndim), 1) for tensor in (x, w))
     if x.shape[-1] != w.shape[-1] or not (matrix := as_matrix(w, 1)):
         return []
-    return [Stream(x, matrix, (_each_of(x.shape[0]), *windows))]
+    return [TmaTerm(x, matrix, (_each_of(x.shape[0]), *windows))]
 
 
-def streaming_of(device: Device, streams: Sequence[Stream]) -> Streaming | None:
-    """None if this GPU's copy engine cannot read them."""
-    if not streams or not all(_can_stream(device, stream) for stream in streams):
+def tma_geometry(device: Device, terms: Sequence[TmaTerm]) -> TmaGeometry | None:
+    """None if this GPU has no TMA that can read them."""
+    if not terms or not all(_suits_tma(device, term) for term in terms):
         return None
-    boxes = tuple(box_for(streams[0].positions, rows)[1] for rows in BOX_ROWS)
-    return Streaming(len(streams), streams[0].taps, boxes)
+    boxes = tuple(box_for(terms[0].positions, rows)[1] for rows in BOX_ROWS)
+    return TmaGeometry(len(terms), terms[0].taps, boxes)
 
 
 def as_matrix(tensor: Tensor, row_axes: int = -1) -> Tensor | None:
@@ -136,9 +136,9 @@ def _each_of(size: int) -> Window:
     return Window(size, size, taps=1, stride=1, dilation=1, pad=0, pad_end=0)
 
 
-def _can_stream(device: Device, stream: Stream) -> bool:
+def _suits_tma(device: Device, term: TmaTerm) -> bool:
     """Both factors must be of one type that tensor cores take."""
-    x, w, windows = stream
+    x, w, windows = term
     on_tensor_cores = x.dtype == w.dtype in FLOATS and (w.dtype.itemsize == 2 or device.tf32)
     if device.capability != 90 or not on_tensor_cores or x.ndim > 4:
         return False

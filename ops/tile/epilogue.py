@@ -24,7 +24,9 @@ class Code:
 NO_CODE = Code()
 
 
-class Epilogue(NamedTuple):
+class EpilogueArgs(NamedTuple):
+    """What a kernel is passed to run an epilogue: the lowered program and its addresses."""
+
     code: Code
     operands: tuple[Operand, ...]
     output: Operand
@@ -44,9 +46,9 @@ class Result:
     def view(self, *axes: int | None) -> Result:
         return self.map(lambda tensor: tensor.view(*axes))
 
-    def epilogue(self, row_axes: int) -> Epilogue:
+    def epilogue_args(self, row_axes: int) -> EpilogueArgs:
         operands = tuple(operand(tensor, row_axes) for tensor in self.operands)
-        return Epilogue(self.code, operands, operand(self.output, row_axes))
+        return EpilogueArgs(self.code, operands, operand(self.output, row_axes))
 
 
 @triton.constexpr_function
@@ -148,7 +150,7 @@ def load_operands(
 
 @triton.jit
 def store_result(
-    epilogue: Epilogue,
+    epilogue: EpilogueArgs,
     given: "tuple[tl.tensor, ...]",
     rows: tl.tensor,
     cols: tl.tensor,
@@ -163,7 +165,7 @@ def store_result(
 
 @triton.jit
 def finish(
-    epilogue: Epilogue,
+    epilogue: EpilogueArgs,
     anchor: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,

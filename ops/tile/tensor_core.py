@@ -25,7 +25,7 @@ class Arithmetic(NamedTuple):
     tf32: bool
     rounds: tuple[bool, bool]
     """Which factors have yet to be rounded to TF32."""
-    thrice: bool
+    tf32x3: bool
     """Split each TF32 factor in two and multiply three times, for nearly fp32's accuracy."""
     in_fp32: bool
     """Multiply in IEEE fp32: on request, and for bf16 in the interpreter, which lacks it."""
@@ -45,12 +45,12 @@ class Prefetch(NamedTuple):
     line: int
 
 
-def result_dtype(a: Tensor, b: Tensor, tail: Program) -> np.dtype | None:
+def result_dtype(a: Tensor, b: Tensor, epilogue: Program) -> np.dtype | None:
     """Check the factors' types, and return the output's if they determine it."""
     family = BYTES if b.dtype in BYTES else FLOATS
     require_dtype("the second input", b, (*FLOATS, *BYTES))
     require_dtype("the first input", a, family)
-    return np.dtype(np.int32) if family is BYTES and not tail else None
+    return np.dtype(np.int32) if family is BYTES and not epilogue else None
 
 
 def zero_points_of(plan: Plan, indices: Sequence[int | None] | None, shape: Shape) -> ZeroPoints:
@@ -78,7 +78,7 @@ def arithmetic_for(
         integer=b.dtype in BYTES,
         tf32=tf32,
         rounds=(tf32, tf32),
-        thrice=False,
+        tf32x3=False,
         in_fp32=not tf32 and (b.dtype == np.float32 or not plan.device.capability),
         a_offset=bool(a_zero) or a.dtype == np.uint8,
         b_offset=bool(b_zero) or b.dtype == np.uint8,
@@ -157,7 +157,7 @@ def _round_to_tf32(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def float_dot(a: tl.tensor, b: tl.tensor, products: tl.tensor, arithmetic: Arithmetic) -> tl.tensor:
     """`products + a @ b`, with `a` rounded to the type of `b`."""
-    if arithmetic.thrice:
+    if arithmetic.tf32x3:
         products = tl.dot(a.to(tl.float32), b, products, input_precision="tf32x3")
     elif arithmetic.tf32:
         if arithmetic.rounds[0]:

@@ -41,7 +41,7 @@ def case(name, shapes, expected, *args, **kwargs):
     return name, shapes, run, expected
 
 
-def with_tail(name, shapes, activation, expected):
+def with_epilogue(name, shapes, activation, expected):
     """The last tensor is the residual."""
 
     def run(*tensors, **out):
@@ -93,7 +93,7 @@ CASES = [
     case("global_max_pool", [SIGNAL], lambda x: x.amax(2, keepdim=True)),
     case("matmul", [(2, 1, 3, 5), (3, 5, 4)], torch.matmul),
     as_in_torch("linear", [(2, 3, 5), (4, 5), (4,)]),
-    with_tail("linear", [(3, 5), (4, 5), (4,), (3, 4)], "Gelu", reference.gelu),
+    with_epilogue("linear", [(3, 5), (4, 5), (4,), (3, 4)], "Gelu", reference.gelu),
     as_in_torch("conv1d", [SIGNAL, (6, 2, 3), (6,)], 2, 1, 2, 2),
     as_in_torch("conv2d", [IMAGE, (3, 4, 2, 3)], padding="same"),
     case(
@@ -102,14 +102,14 @@ CASES = [
         lambda x, w: reference.conv2d(reference.pad(x, (0, 2, 1, 0)), w),
         padding=(1, 0, 0, 2),
     ),
-    with_tail(
+    with_epilogue(
         "conv2d",
         [IMAGE, (3, 4, 3, 3), (3,), (2, 3, 5, 4)],
         ("LeakyRelu", {"alpha": 0.2}),
         lambda y: reference.leaky_relu(y, 0.2),
     ),
     as_in_torch("conv_transpose1d", [SIGNAL, (4, 3, 3), (6,)], 2, 1, 1, 2, 3),
-    with_tail("conv_transpose2d", [(1, 4, 3, 3), (4, 3, 2, 2), (3,), (4,)], "Relu", torch.relu),
+    with_epilogue("conv_transpose2d", [(1, 4, 3, 3), (4, 3, 2, 2), (3,), (4,)], "Relu", torch.relu),
     case(
         "conv_grad_weight",
         [(2, 6, 4, 3), IMAGE],

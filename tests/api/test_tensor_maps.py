@@ -60,7 +60,7 @@ for gpu in ("h100", "a100"):
     assert "takes a TensorMap, and NVIDIA A100" in done.stderr
 
 
-def test_rows_that_the_copy_engine_cannot_read_are_refused_in_planning(monkeypatch):
+def test_rows_that_tma_cannot_read_are_refused_in_planning(monkeypatch):
     monkeypatch.setattr(registry, "_ops", dict(registry.registered_ops()))
     ort_triton.register_op("Double")(double)
     with pytest.raises(ValueError, match=r"16-byte vectors, unlike float32 of shape \[4, 30\]"):

@@ -26,7 +26,7 @@ def test_a_large_bare_product_is_left_to_cublas():
         {"shape": "4096,768", "body": "p = MatMul(x, w) y = Relu(p)"},
         {"shape": "768,4096", "body": "t = Transpose(x) y = MatMul(t, w)"},
     ],
-    ids=["may be small", "odd", "has a tail", "transposed"],
+    ids=["may be small", "odd", "has an epilogue", "transposed"],
 )
 def test_other_products_are_ours(arguments):
     assert op_types(rewritten(**arguments).model) == ["FusedMatMul"]

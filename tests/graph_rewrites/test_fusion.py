@@ -51,7 +51,7 @@ def test_random_window_attributes(case):
     assert all(op.startswith("Fused") for op in op_types(result.model))
 
 
-CONV_TAILS = {
+CONV_EPILOGUES = {
     "": "y = Identity(c)",
     " + ReLU": "y = Relu(c)",
     " + Sigmoid + residual": "a = Sigmoid(c) y = Add(r, a)",
@@ -64,21 +64,21 @@ CONV_TAILS = {
 }
 
 
-@pytest.mark.parametrize("tail", CONV_TAILS)
+@pytest.mark.parametrize("epilogue", CONV_EPILOGUES)
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
 @pytest.mark.parametrize("spatial", [1, 2])
-def test_convolution_and_tail_become_one_node(spatial, op, tail):
+def test_convolution_and_epilogue_become_one_node(spatial, op, epilogue):
     shape, pads = [2, 4, 5, 3][: 2 + spatial], [2, 1][:spatial] + [0, 1][:spatial]
     result = rewritten(
         f"""(float{shape} x, float{shape} r) => (y) {{
-            c = {op}<group=2, pads={pads}>(x, w, b) {CONV_TAILS[tail]}
+            c = {op}<group=2, pads={pads}>(x, w, b) {CONV_EPILOGUES[epilogue]}
         }}""",
         w=(4, 2, *[3] * spatial),
         b=(4,),
         slope=(4, *[1] * spatial),
     )
     assert op_types(result.model) == [f"Fused{op}"]
-    assert result.report.fused == {f"{op} + bias{tail}": 1}
+    assert result.report.fused == {f"{op} + bias{epilogue}": 1}
 
 
 @pytest.mark.parametrize("opset", [9, 10, 11, 13, 17, 18, 21, 24])

@@ -1,4 +1,4 @@
-"""A 1x1 convolution takes the steps before it as its head, or another one as its shortcut."""
+"""A 1x1 convolution takes the steps before it as its prologue, or another one as its shortcut."""
 
 import pytest
 
@@ -44,12 +44,12 @@ def test_look_alikes_are_not_shortcuts(body, outputs):
     assert not any("shortcut" in config.attributes for config in configs(result.model))
 
 
-@pytest.mark.parametrize("head", ["h = Mul(g, x)", "s = Add(x, g) h = Relu(s)"])
-def test_the_steps_before_become_the_head(head):
-    result = rewritten_and_run(f"{head} y = Conv(h, w, b)")
+@pytest.mark.parametrize("prologue", ["h = Mul(g, x)", "s = Add(x, g) h = Relu(s)"])
+def test_the_steps_before_become_the_prologue(prologue):
+    result = rewritten_and_run(f"{prologue} y = Conv(h, w, b)")
     assert op_types(result.model) == ["FusedConv"]
 
 
-def test_a_wider_window_would_repeat_the_head_for_each_tap():
+def test_a_wider_window_would_repeat_the_prologue_for_each_tap():
     result = rewritten_and_run("h = Mul(g, x) y = Conv(h, k)")
     assert op_types(result.model) == ["FusedElementwise", "FusedConv"]

@@ -45,7 +45,7 @@ def test_gemms_merge_however_their_weights_are_stored():
         ("a, b, c", THREE.replace("MatMul(x, w)", "MatMul(x, u)")),
         ("a, b, c", THREE.replace("MatMul(x, w)", "Gemm<alpha=2.0>(x, w)")),
     ],
-    ids=["only two", "a tail", "a weight read elsewhere", "a weight read twice", "scaled"],
+    ids=["only two", "an epilogue", "a weight read elsewhere", "a weight read twice", "scaled"],
 )
 def test_left_apart(outputs, body):
     result = rewritten(f"(float[N,8] x) => ({outputs}) {{ {body} }}", **WEIGHTS)

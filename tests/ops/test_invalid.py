@@ -17,7 +17,7 @@ VALID = {
     "FusedMatMul": ([(2, 3), (3, 2)], {}),
     "FusedPool": ([X], {"kind": "average", "kernel_shape": [2, 2]}),
     "FusedReduce": ([X], {"kind": "sum", "axes": [1]}),
-    "FusedElementwise": ([X], {"tail": [step("Relu", "input0")]}),
+    "FusedElementwise": ([X], {"epilogue": [step("Relu", "input0")]}),
     "SmoothL1Loss": ([X, X], {}),
     "SmoothL1LossGrad": ([(), X, X], {}),
     "AveragePoolGrad": ([(1, 4, 5, 5), X], {"kernel_shape": [2, 2]}),
@@ -73,7 +73,7 @@ def test_an_invalid_attribute_is_named(op, name, value):
 
 
 @pytest.mark.parametrize(
-    ("tail", "message"),
+    ("epilogue", "message"),
     [
         ([step("Cosh", "input0")], "'Cosh' is not an elementwise op"),
         ([step("Add", "input0")], "Add has the wrong inputs"),
@@ -87,9 +87,9 @@ def test_an_invalid_attribute_is_named(op, name, value):
         ("Relu", "a program is a list"),
     ],
 )
-def test_an_invalid_program(tail, message):
+def test_an_invalid_program(epilogue, message):
     with pytest.raises(ValueError, match=message):
-        call("FusedElementwise", tail=tail)
+        call("FusedElementwise", epilogue=epilogue)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ WINDOW = {"kernel_shape": [3, 3], **SAME}
 
 # The op, its weight's shape, its attributes, and a reference for which images are independent.
 OPS = {
-    "elementwise": ("FusedElementwise", None, {"tail": [step("Relu", "input0")]}, torch.relu),
+    "elementwise": ("FusedElementwise", None, {"epilogue": [step("Relu", "input0")]}, torch.relu),
     "reduction": (
         "FusedReduce",
         None,

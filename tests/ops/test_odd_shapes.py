@@ -24,7 +24,7 @@ BYTES = (torch.uint8, torch.int8)
 def pointwise(**attributes):
     trial = trials.conv((2, 24, 7, 5), (9, 24, 1, 1), **HALF)
     x, w = trial.inputs
-    combined = x * x if "head" in attributes else x.double() * 2
+    combined = x * x if "prologue" in attributes else x.double() * 2
     expected = trials.convolve(combined.double(), w.double())
     return replace(trial, inputs=[x, w, x.clone()], attributes=attributes, expected=expected)
 
@@ -37,24 +37,24 @@ def attention():
 
 
 TRIALS = {
-    "conv": lambda: trials.conv((1, 67, 5, 6), (7, 67, 3, 2), tail=True, **UNEVEN, **HALF),
+    "conv": lambda: trials.conv((1, 67, 5, 6), (7, 67, 3, 2), epilogue=True, **UNEVEN, **HALF),
     "stem": lambda: trials.conv((1, 3, 13, 11), (9, 3, 7, 7), nhwc=False, pads=[3] * 4, **HALF),
     "paired stem": lambda: trials.conv(
         (1, 3, 13, 10), (9, 3, 7, 7), nhwc=False, pads=[3] * 4, strides=[2, 2], **HALF
     ),
     "patches": lambda: trials.conv((1, 3, 19, 9), (7, 3, 9, 9), nhwc=False, strides=[9, 9]),
-    "head": lambda: pointwise(head=[step("Mul", "input0", "input2")]),
+    "prologue": lambda: pointwise(prologue=[step("Mul", "input0", "input2")]),
     "shortcut": lambda: pointwise(shortcut=[2, 1]),
     "attention": attention,
-    "streamed": lambda: trials.matmul((67, 136), (136, 35), transposed="b", tail=True, **HALF),
-    "wide conv": lambda: trials.conv((1, 24, 3, 5), (40, 24, 3, 3), pads=[1] * 4, tail=True),
-    "depthwise": lambda: trials.conv((3, 5, 9, 7), (5, 1, 3, 2), group=5, tail=True, **UNEVEN),
+    "tma": lambda: trials.matmul((67, 136), (136, 35), transposed="b", epilogue=True, **HALF),
+    "wide conv": lambda: trials.conv((1, 24, 3, 5), (40, 24, 3, 3), pads=[1] * 4, epilogue=True),
+    "depthwise": lambda: trials.conv((3, 5, 9, 7), (5, 1, 3, 2), group=5, epilogue=True, **UNEVEN),
     "narrow groups": lambda: trials.conv((1, 96, 5, 7), (96, 4, 3, 2), group=24, **UNEVEN, **HALF),
     "transposed": lambda: trials.conv_transpose(
-        (1, 6, 4, 3), (6, 5, 3, 2), strides=[2, 3], group=2, output_padding=[1, 2], tail=True
+        (1, 6, 4, 3), (6, 5, 3, 2), strides=[2, 3], group=2, output_padding=[1, 2], epilogue=True
     ),
     "weight gradient": lambda: trials.conv_grad_weight((3, 5, 9, 8), (7, 5, 3, 2), **UNEVEN),
-    "matmul": lambda: trials.matmul((3, 1, 5, 515), (2, 515, 9), tail=True, **HALF),
+    "matmul": lambda: trials.matmul((3, 1, 5, 515), (2, 515, 9), epilogue=True, **HALF),
     "integer matmul": lambda: trials.integer_product((19, 37), (37, 5), BYTES, ((19, 1), (5,))),
     "integer conv": lambda: trials.integer_product(
         (1, 3, 7, 5), (5, 3, 3, 2), BYTES, ((), (5, 1, 1)), **UNEVEN

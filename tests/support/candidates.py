@@ -5,11 +5,11 @@ from unittest import mock
 from ort_triton.ops.planning.plan import Plan
 from ort_triton.ops.planning.tiles import Tile
 
-STREAMED = {
-    "small": Tile(64, 16, 128, 4, 4, early=True, streamed=True),
-    "small panels": Tile(64, 96, 64, 4, 4, early=True, streamed=True),
-    "panels": Tile(128, 160, 64, 8, 3, streamed=True),
-    "resident": Tile(128, 128, 64, 4, 3, streamed=True, resident=2),
+TMA_TILES = {
+    "small": Tile(64, 16, 128, 4, 4, early=True, tma=True),
+    "small panels": Tile(64, 96, 64, 4, 4, early=True, tma=True),
+    "panels": Tile(128, 160, 64, 8, 3, tma=True),
+    "resident": Tile(128, 128, 64, 4, 3, tma=True, resident=2),
 }
 
 

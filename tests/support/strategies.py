@@ -247,7 +247,7 @@ def _window(graph):
     return kernel, attributes, spans
 
 
-def _with_tail(graph, op_type, inputs, channels, attributes):
+def _with_epilogue(graph, op_type, inputs, channels, attributes):
     shape = (None,) * len(graph.shapes[inputs[0]])
     result = graph.add(op_type, inputs, shape, **attributes)
     if graph.flip():
@@ -258,7 +258,7 @@ def _with_tail(graph, op_type, inputs, channels, attributes):
 
 @st.composite
 def convolutions(draw, op_type="Conv"):
-    """A 1-D or 2-D Conv with random attributes, and sometimes a tail."""
+    """A 1-D or 2-D Conv with random attributes, and sometimes an epilogue."""
     graph = _Graph(draw)
     kernel, attributes, spans = _window(graph)
     group, reads, writes = graph.integer(1, 3), graph.integer(1, 5), graph.integer(1, 5)
@@ -277,7 +277,7 @@ def convolutions(draw, op_type="Conv"):
                 (size - 1) * stride + span - graph.integer(0, span - 1)
                 for size, stride, span in zip(sizes, strides, spans, strict=True)
             ]
-    return _with_tail(graph, op_type, inputs, group * writes, attributes | {"group": group})
+    return _with_epilogue(graph, op_type, inputs, group * writes, attributes | {"group": group})
 
 
 def transposed_convolutions():
@@ -287,7 +287,7 @@ def transposed_convolutions():
 
 @st.composite
 def pools(draw):
-    """A 1-D or 2-D MaxPool or AveragePool with random attributes, and sometimes a tail."""
+    """A 1-D or 2-D MaxPool or AveragePool with random attributes, and sometimes an epilogue."""
     graph = _Graph(draw)
     kernel, attributes, spans = _window(graph)
     op_type, channels = graph.choose(["MaxPool", "AveragePool"]), graph.integer(1, 5)
@@ -297,4 +297,4 @@ def pools(draw):
         attributes["ceil_mode"] = graph.integer(0, 1)
     if op_type == "AveragePool":
         attributes["count_include_pad"] = graph.integer(0, 1)
-    return _with_tail(graph, op_type, [x], channels, attributes)
+    return _with_epilogue(graph, op_type, [x], channels, attributes)

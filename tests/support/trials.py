@@ -24,12 +24,12 @@ def _padded(x, pads, value=0.0):
     return F.pad(x, [n for axis in reversed(range(rank)) for n in pads[axis::rank]], value=value)
 
 
-def _with_tail(trial, bias_shape):
+def _with_epilogue(trial, bias_shape):
     dtype = trial.inputs[1].dtype
     bias = random(*bias_shape, dtype=dtype, seed=2)
     residual = random(*trial.expected.shape, dtype=dtype, seed=3)
     trial.inputs += [bias, *_laid_out(trial.channels_last, residual)]
-    trial.attributes["tail"] = BIAS_RESIDUAL_RELU
+    trial.attributes["epilogue"] = BIAS_RESIDUAL_RELU
     trial.expected = (trial.expected + bias.double() + residual.double()).relu()
     return trial
 
@@ -48,7 +48,7 @@ def _convolve_transposed(x, w, *, pads=None, strides=1, dilations=1, group=1, ou
 
 
 def conv(
-    x, w, *, dtype=torch.float32, nhwc=True, tail=False, transposed=False, means=None, **given
+    x, w, *, dtype=torch.float32, nhwc=True, epilogue=False, transposed=False, means=None, **given
 ):
     """`means` spells out the attributes that `auto_pad` or `output_shape` stand for."""
     scale = math.prod(w[1:]) ** -0.5
@@ -58,7 +58,7 @@ def conv(
     expected = reference(x.double(), w.double(), **explicit | (means or {}))
     op = "FusedConvTranspose" if transposed else "FusedConv"
     trial = Trial(op, _laid_out(nhwc, x, w), given, expected, channels_last=nhwc, constants=(1,))
-    return _with_tail(trial, [expected.shape[1]] + [1] * (x.ndim - 2)) if tail else trial
+    return _with_epilogue(trial, [expected.shape[1]] + [1] * (x.ndim - 2)) if epilogue else trial
 
 
 def conv_transpose(x, w, **options):
@@ -74,12 +74,12 @@ def conv_grad_weight(x, w, *, dtype=torch.float32, nhwc=True, **given):
     return Trial("ConvGradWeight", _laid_out(nhwc, dy, x), attributes, expected, channels_last=nhwc)
 
 
-def matmul(a, b, *, dtype=torch.float32, transposed="", tail=False):
+def matmul(a, b, *, dtype=torch.float32, transposed="", epilogue=False):
     """`transposed` names the factors that are stored with their last two axes swapped."""
     a, b = random(*a, dtype=dtype), random(*b, dtype=dtype, scale=max(a[-1], 1) ** -0.5, seed=1)
     inputs = [t.mT.contiguous().mT if name in transposed else t for name, t in (("a", a), ("b", b))]
     trial = Trial("FusedMatMul", inputs, {}, a.double() @ b.double(), constants=(1,))
-    return _with_tail(trial, trial.expected.shape[-1:]) if tail else trial
+    return _with_epilogue(trial, trial.expected.shape[-1:]) if epilogue else trial
 
 
 def integer_product(a, b, dtypes, zeros=(None, None), **given):
@@ -160,8 +160,8 @@ def smooth_l1(x, target, *, dtype=torch.float32, gradient=False, **given):
 
 
 def leaky_relu(x, *, dtype=torch.float32, alpha=0.1):
-    x, tail = random(*x, dtype=dtype), [step("LeakyRelu", "input0", alpha=alpha)]
-    return Trial("FusedElementwise", [x], {"tail": tail}, F.leaky_relu(x.double(), alpha))
+    x, epilogue = random(*x, dtype=dtype), [step("LeakyRelu", "input0", alpha=alpha)]
+    return Trial("FusedElementwise", [x], {"epilogue": epilogue}, F.leaky_relu(x.double(), alpha))
 
 
 def layout_change(x, *, dtype=torch.float32, to_nhwc=True):

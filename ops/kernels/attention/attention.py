@@ -17,7 +17,7 @@ from ...spec.program import ANCHOR, NO_STEPS, Program
 from ...tile.addressing import axes_of, launch
 from ...tile.epilogue import NO_CODE, Code
 from ...tile.tensor_core import arithmetic_for
-from ..rowwise.elementwise import fused_tail, operands_of
+from ..rowwise.elementwise import fused_epilogue, operands_of
 from .attention_kernel import Block, Formula, Matrices, Problem, attention_kernel, padded
 
 
@@ -37,7 +37,7 @@ def attention(
     zero_nan_rows: bool = False,
     zero_masked_rows: bool = False,
     merge_heads: bool = False,
-    tail: Program = NO_STEPS,
+    epilogue: Program = NO_STEPS,
 ) -> None:
     """softmax(scores(q @ k.T)) @ v. `columns` says where a packed input has its heads."""
     if len(columns) != 3:
@@ -73,7 +73,7 @@ def attention(
     count = math.prod(batch)
     plan.flops += 2 * int(count * queries * keys * (q.shape[-1] + value_size))
     merged = (batch[0], queries, batch[1] * value_size) if merge_heads else None
-    with fused_tail(plan, merged or (*batch, queries, value_size), tail) as result:
+    with fused_epilogue(plan, merged or (*batch, queries, value_size), epilogue) as result:
         if not result.output.size:
             return
         if merge_heads:
@@ -109,7 +109,7 @@ def attention(
             attention_kernel,
             count * ceil_div(queries, block.queries),
             problem,
-            result.epilogue(len(batch) + 1),
+            result.epilogue_args(len(batch) + 1),
             block,
             num_warps=block.warps,
             num_stages=block.stages,

@@ -20,7 +20,7 @@ from ...tile.addressing import (
     release_successor,
     widen,
 )
-from ...tile.epilogue import Code, Epilogue, evaluate, finish, length_of
+from ...tile.epilogue import Code, EpilogueArgs, evaluate, finish, length_of
 from ...tile.tensor_core import Arithmetic, float_dot
 
 _Running = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
@@ -288,7 +288,7 @@ def _with_rows_zeroed(
 
 
 @triton.jit
-def attention_kernel(p: Problem, epilogue: Epilogue, block: Block, mode: Mode) -> None:
+def attention_kernel(p: Problem, epilogue: EpilogueArgs, block: Block, mode: Mode) -> None:
     program = program_index(mode)
     row_tiles = (p.queries + block.queries - 1) // block.queries
     # Under a causal mask the last rows have the most work, so they start first.

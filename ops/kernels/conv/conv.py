@@ -10,11 +10,11 @@ from ...planning.registry import register_op
 from ...planning.tensor import FLOATS, Shape, Tensor, require_dtype
 from ...spec.program import NO_STEPS, Program
 from ...spec.window import AutoPad, Window, slide, slide_transposed
-from ...tile.boxes import sliding_streams
+from ...tile.boxes import sliding_terms
 from ...tile.epilogue import NO_CODE, Code
 from ...tile.tensor_core import result_dtype, zero_points_of
 from ..gemm.matmul import Term, launch_matmul
-from ..rowwise.elementwise import computed, fused_tail, head_of
+from ..rowwise.elementwise import computed, fused_epilogue, prologue_of
 from .depthwise import launch_depthwise, suits_depthwise
 from .implicit_gemm import forward_walk, launch_implicit_gemm, transposed_walk
 from .narrow_groups import launch_narrow_groups, suits_narrow_groups
@@ -33,24 +33,26 @@ def conv(
     auto_pad: AutoPad = "NOTSET",
     group: int = 1,
     zero_points: Sequence[int | None] | None = None,
-    head: Program = NO_STEPS,
+    prologue: Program = NO_STEPS,
     shortcut: Sequence[int] = (),
     shortcut_strides: Sequence[int] | None = None,
-    tail: Program = NO_STEPS,
+    epilogue: Program = NO_STEPS,
 ) -> None:
     """`shortcut` names the input and weight of a 1x1 convolution that adds to this one."""
-    code, sources = head_of(head, plan.inputs) if head else (NO_CODE, [x])
+    code, sources = prologue_of(prologue, plan.inputs) if prologue else (NO_CODE, [x])
     x = sources[0]
     windows = slide(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
     _check_groups(x, w, group, channels=w.shape[1] * group)
     shape = (x.shape[0], w.shape[0], *(window.positions for window in windows))
     channels_last = (0, *range(2, x.ndim), 1)
     is_pointwise = group == 1 and all(each.taps == 1 and not each.overhangs for each in windows)
-    if head or shortcut:
-        require_dtype("the weight beside a head or a shortcut", w, FLOATS)
-        if not is_pointwise or (head and shortcut):
-            raise ValueError("only a plain 1x1 convolution takes a 'head' or else a 'shortcut'")
-    with fused_tail(plan, shape, tail, result_dtype(w if head else x, w, tail)) as result:
+    if prologue or shortcut:
+        require_dtype("the weight beside a prologue or a shortcut", w, FLOATS)
+        if not is_pointwise or (prologue and shortcut):
+            raise ValueError("only a plain 1x1 convolution takes a 'prologue' or else a 'shortcut'")
+    with fused_epilogue(
+        plan, shape, epilogue, result_dtype(w if prologue else x, w, epilogue)
+    ) as result:
         result = result.view(*channels_last)
         x_zero, w_zero = (
             p and p.view(*channels_last) for p in zero_points_of(plan, zero_points, shape)
@@ -70,9 +72,9 @@ def conv(
             launch_narrow_groups(plan, x, w, windows, result)
         else:
             walks = [forward_walk(window) for window in windows]
-            streams = sliding_streams(x, w, windows)
+            tma_terms = sliding_terms(x, w, windows)
             launch_implicit_gemm(
-                plan, x, w.split(0, group), walks, result, (x_zero, w_zero), streams
+                plan, x, w.split(0, group), walks, result, (x_zero, w_zero), tma_terms
             )
 
 
@@ -89,21 +91,21 @@ def conv_transpose(
     group: int = 1,
     output_padding: Sequence[int] | None = None,
     output_shape: Sequence[int] | None = None,
-    tail: Program = NO_STEPS,
+    epilogue: Program = NO_STEPS,
 ) -> None:
     windows = slide_transposed(
         x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad, output_padding, output_shape
     )
     _check_groups(x, w, group, channels=w.shape[0])
     shape = (x.shape[0], w.shape[1] * group, *(window.size for window in windows))
-    with fused_tail(plan, shape, tail, result_dtype(x, w, tail)) as result:
+    with fused_epilogue(plan, shape, epilogue, result_dtype(x, w, epilogue)) as result:
         filters_first = w.split(0, group).view(0, 2, 1, *range(3, w.ndim + 1))
         walks = [transposed_walk(window) for window in windows]
         launch_implicit_gemm(plan, x, filters_first, walks, result.view(0, *range(2, x.ndim), 1))
 
 
 def _pointwise(
-    sources: Sequence[Tensor], w: Tensor, windows: Sequence[Window], head: Code = NO_CODE
+    sources: Sequence[Tensor], w: Tensor, windows: Sequence[Window], prologue: Code = NO_CODE
 ) -> Term:
     """Windows of one tap make a product of the pixels that they read, channels last."""
 
@@ -114,7 +116,7 @@ def _pointwise(
 
     matrix = replace(w, shape=w.shape[1::-1], strides=w.strides[1::-1])
     skips_pixels = any(window.stride > 1 for window in windows)
-    return Term(tuple(map(pixels_read, sources)), matrix, head, skips_pixels)
+    return Term(tuple(map(pixels_read, sources)), matrix, prologue, skips_pixels)
 
 
 def _cuts_patches(x: Tensor, w: Tensor, windows: Sequence[Window]) -> bool:

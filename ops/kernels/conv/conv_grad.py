@@ -26,7 +26,7 @@ from ...tile.addressing import (
     operand,
     program_index,
 )
-from ...tile.epilogue import Epilogue, Result, finish
+from ...tile.epilogue import EpilogueArgs, Result, finish
 from ...tile.tensor_core import Arithmetic, arithmetic_for, multiply_add, zero_sums
 from ..rowwise.elementwise import repacked
 from ..rowwise.reduce import summed_in_parts
@@ -47,7 +47,7 @@ def _conv_grad_weight(
     dy: Operand,
     down: Window,
     across: Window,
-    epilogue: Epilogue,
+    epilogue: EpilogueArgs,
     extent: _Extent,
     arithmetic: Arithmetic,
     tile: Tile,
@@ -130,7 +130,7 @@ def conv_grad_weight(
             image_of(x),
             operand(dy.view(1, 0, 2, 3), 1),
             *planar,
-            part.epilogue(2),
+            part.epilogue_args(2),
             _Extent(pixels, group, channels, filters, ceil_div(pixels, tile.k * tile.splits)),
             arithmetic_for(plan, dy, x),
             tile,

@@ -17,7 +17,7 @@ from ...planning.sizes import Dynamic, ceil_div, round_up
 from ...planning.tensor import Tensor
 from ...spec.window import Window, in_two_dimensions
 from ...tile.addressing import Image, Mode, await_inputs, image_of, launch, program_index
-from ...tile.epilogue import Epilogue, Result, finish
+from ...tile.epilogue import EpilogueArgs, Result, finish
 
 
 class Column(NamedTuple):
@@ -41,7 +41,7 @@ def _depthwise(
     w: Image,
     down: Window,
     across: Window,
-    epilogue: Epilogue,
+    epilogue: EpilogueArgs,
     images: tl.tensor,
     mode: Mode,
     CHANNELS: tl.constexpr,
@@ -121,7 +121,7 @@ def launch_depthwise(
         image_of(w),
         down,
         across,
-        result.epilogue(result.output.ndim - 1),
+        result.epilogue_args(result.output.ndim - 1),
         Dynamic(x.shape[0]),
         backwards=True,
         CHANNELS=x.shape[1],

@@ -20,8 +20,8 @@ from ...planning.tensor import Tensor
 from ...planning.tiles import Product, Tile, tile_candidates
 from ...spec.window import UNIT, Window
 from ...tile.addressing import Mode, await_inputs, launch, program_index, release_successor, within
-from ...tile.boxes import Stream, streaming_of
-from ...tile.epilogue import Epilogue, Result, load_operands, store_result
+from ...tile.boxes import TmaTerm, tma_geometry
+from ...tile.epilogue import EpilogueArgs, Result, load_operands, store_result
 from ...tile.tensor_core import (
     Arithmetic,
     Prefetch,
@@ -34,7 +34,7 @@ from ...tile.tensor_core import (
     total,
     zero_sums,
 )
-from ..gemm.tma_matmul import launch_streamed
+from ..gemm.tma_matmul import launch_tma
 from ..rowwise.elementwise import repacked
 from ..rowwise.reduce import summed_in_parts
 
@@ -119,7 +119,7 @@ def _conv(
     w: _Strided,
     down: Walk,
     across: Walk,
-    epilogue: Epilogue,
+    epilogue: EpilogueArgs,
     extent: _Extent,
     arithmetic: Arithmetic,
     weights: "tuple[Prefetch, ...]",
@@ -238,11 +238,11 @@ def launch_implicit_gemm(
     walks: Sequence[Walk],
     result: Result,
     zero_points: ZeroPoints = (None, None),
-    streams: Sequence[Stream] = (),
+    tma_terms: Sequence[TmaTerm] = (),
 ) -> None:
     """Convolve `x` with `w` of [group, filter, channel, ...] into a channels-last `result`.
 
-    `streams` are the same convolution, if the copy engine can read it.
+    `tma_terms` are the same convolution, if TMA can read it.
     """
     groups, filters = w.shape[:2]
     x = x.split(1, groups).view(1, 0, *range(2, w.ndim))
@@ -262,17 +262,17 @@ def launch_implicit_gemm(
         splittable=not arithmetic.integer,
         gathers=not (x.loads_wide_along(2) and w.loads_wide_along(2)),
         few_channels=x.shape[2] <= 4 and groups == 1,
-        streaming=streaming_of(plan.device, streams),
+        tma=tma_geometry(plan.device, tma_terms),
         a_loads=x.dtype.itemsize / w.dtype.itemsize,
     ).finishing(result)
     is_transposed = min(down.tap_advance, across.tap_advance) < 0
     if arithmetic.tf32 and (x.shape[2] * groups <= 32 or (is_transposed and product.flops < 1e9)):
         # cuDNN keeps such layers in fp32, and they leave the tensor cores time to spare.
-        arithmetic, product = arithmetic._replace(thrice=True), replace(product, thrice=True)
+        arithmetic, product = arithmetic._replace(tf32x3=True), replace(product, tf32x3=True)
     plan.flops += product.flops
     tile = plan.choose(tile_candidates(product, plan))
-    if tile.streamed:
-        launch_streamed(plan, streams, result, product, tile)
+    if tile.tma:
+        launch_tma(plan, tma_terms, result, product, tile)
         return
 
     weights = prefetch_of(plan, w)
@@ -295,7 +295,7 @@ def launch_implicit_gemm(
             _Strided(w, *w.strides),
             down,
             across,
-            part.epilogue(1 + row_axes),
+            part.epilogue_args(1 + row_axes),
             _Extent(x.shape[1], groups, channels, filters, ragged),
             arithmetic,
             weights,

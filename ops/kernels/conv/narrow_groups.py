@@ -22,7 +22,7 @@ from ...planning.sizes import Dynamic, ceil_div
 from ...planning.tensor import FLOATS, Tensor
 from ...spec.window import Window, in_two_dimensions
 from ...tile.addressing import Image, Mode, await_inputs, image_of, launch, program_index, within
-from ...tile.epilogue import Epilogue, Result, finish
+from ...tile.epilogue import EpilogueArgs, Result, finish
 from ...tile.tensor_core import Arithmetic, arithmetic_for, float_dot, fragment_row
 
 _PIXELS, _CHANNELS = tl.constexpr(64), tl.constexpr(32)
@@ -97,7 +97,7 @@ def _products(
 
 
 @triton.jit
-def _narrow_groups(p: _Problem, epilogue: Epilogue, mode: Mode) -> None:
+def _narrow_groups(p: _Problem, epilogue: EpilogueArgs, mode: Mode) -> None:
     program = program_index(mode)
     first, lanes = program % p.blocks * _CHANNELS, tl.arange(0, _CHANNELS)[None, :]
     if p.constant_weights:
@@ -141,7 +141,7 @@ def launch_narrow_groups(
         _narrow_groups,
         min(ceil_div(pixels, _PIXELS.value), shares) * blocks,
         _Problem(image_of(x), image_of(w), down, across, *sizes, arithmetic_for(plan, x, w)),
-        result.epilogue(result.output.ndim - 1),
+        result.epilogue_args(result.output.ndim - 1),
         num_warps=4,
         num_stages=1,
     )

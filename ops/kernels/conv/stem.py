@@ -18,7 +18,7 @@ from ...planning.sizes import Dynamic, ceil_div, known_multiple, next_power_of_2
 from ...planning.tensor import FLOATS, Tensor
 from ...spec.window import Window
 from ...tile.addressing import Image, Mode, await_inputs, image_of, launch, program_index, within
-from ...tile.epilogue import Epilogue, Result, finish
+from ...tile.epilogue import EpilogueArgs, Result, finish
 from ...tile.tensor_core import Arithmetic, arithmetic_for, float_dot, fragment_row
 
 _PIXELS = tl.constexpr(64)
@@ -70,7 +70,7 @@ def _windows(p: _Problem, channel: tl.constexpr, first: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _stem(p: _Problem, epilogue: Epilogue, mode: Mode, FILTERS: tl.constexpr) -> None:
+def _stem(p: _Problem, epilogue: EpilogueArgs, mode: Mode, FILTERS: tl.constexpr) -> None:
     filters = tl.arange(0, FILTERS)[None, :]
     await_inputs(mode)
     weights: "tuple[tl.tensor, ...]" = ()
@@ -115,7 +115,7 @@ def launch_stem(
         _stem,
         min(ceil_div(pixels, _PIXELS.value), resident * plan.device.multiprocessors),
         problem,
-        result.epilogue(3),
+        result.epilogue_args(3),
         FILTERS=max(16, next_power_of_2(filters)),
         num_warps=4,
         num_stages=1,

@@ -27,11 +27,11 @@ from ...tile.addressing import (
     release_successor,
     tile_at,
 )
-from ...tile.boxes import pointwise_streams, streaming_of
+from ...tile.boxes import pointwise_terms, tma_geometry
 from ...tile.epilogue import (
     NO_CODE,
     Code,
-    Epilogue,
+    EpilogueArgs,
     Result,
     evaluate,
     length_of,
@@ -52,20 +52,20 @@ from ...tile.tensor_core import (
     zero_points_of,
     zero_sums,
 )
-from ..rowwise.elementwise import computed, fused_tail, repacked
+from ..rowwise.elementwise import computed, fused_epilogue, repacked
 from ..rowwise.reduce import summed_in_parts
-from .tma_matmul import launch_streamed
+from .tma_matmul import launch_tma
 
 _TF32_DEPTH = 8
 """The terms that one tensor-core instruction adds up."""
 
 
 class Term(NamedTuple):
-    """A product whose first factor is the one tensor in `a`, or else `head` of them all."""
+    """A product whose first factor is the one tensor in `a`, or else `prologue` of them all."""
 
     a: tuple[Tensor, ...]
     b: Tensor
-    head: Code = NO_CODE
+    prologue: Code = NO_CODE
     skips_pixels: bool = False
     """It is a 1x1 convolution with a stride."""
 
@@ -102,8 +102,13 @@ def _start(factor: _Factor, batch: tl.tensor, outer: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _head(
-    head: "Code", term: _Term, batch: tl.tensor, rows: tl.tensor, k: tl.tensor, row_mask: tl.tensor
+def _prologue(
+    prologue: "Code",
+    term: _Term,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    k: tl.tensor,
+    row_mask: tl.tensor,
 ) -> tl.tensor:
     tiles: "tuple[tl.tensor, ...]" = ()
     for i in tl.static_range(len(term.a)):
@@ -112,14 +117,14 @@ def _head(
         else:
             start, mask = term.a[i].pointer + offsets(batch, term.a[i].batch), k < term.k
         tiles = tiles + (tl.load(start + k * term.a[i].step, mask, other=0),)
-    return tl.broadcast_to(evaluate(head, tiles), rows.shape[0], k.shape[1])
+    return tl.broadcast_to(evaluate(prologue, tiles), rows.shape[0], k.shape[1])
 
 
 @triton.jit
 def _matmul(
-    head: "Code",
+    prologue: "Code",
     terms: "tuple[_Term, ...]",
-    epilogue: Epilogue,
+    epilogue: EpilogueArgs,
     extent: _Extent,
     arithmetic: Arithmetic,
     weights: "tuple[Prefetch, ...]",
@@ -158,9 +163,9 @@ def _matmul(
             a_next = _start(terms[1].a[0], batch, rows) + k[None, :] * terms[1].a[0].step
             b_next = _start(terms[1].b, batch, cols) + k[:, None] * terms[1].b.step
             a_at, b_at = tl.where(beyond < 0, a_at, a_next), tl.where(beyond < 0, b_at, b_next)
-        if length_of(head) > 0:
+        if length_of(prologue) > 0:
             a_tile = tl.where(
-                exists[None, :], _head(head, terms[0], batch, rows, k[None, :], row_mask), 0
+                exists[None, :], _prologue(prologue, terms[0], batch, rows, k[None, :], row_mask), 0
             )
         else:
             a_tile = tl.load(a_at, row_mask & exists[None, :], other=a_zero)
@@ -181,9 +186,9 @@ def matmul(
     b: Tensor,
     *operands: Tensor,
     zero_points: Sequence[int | None] | None = None,
-    tail: Program = NO_STEPS,
+    epilogue: Program = NO_STEPS,
 ) -> None:
-    dtype = result_dtype(a, b, tail)
+    dtype = result_dtype(a, b, epilogue)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ValueError(f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -192,7 +197,7 @@ def matmul(
     rows, cols = len(batch) if a.ndim > 1 else None, len(shape) - 1 if b.ndim > 1 else None
     as_matrices = (*range(len(batch)), rows, cols)
     a, b = a if a.ndim > 1 else a.view(None, 0), b if b.ndim > 1 else b.view(0, None)
-    with fused_tail(plan, shape, tail, dtype) as result:
+    with fused_epilogue(plan, shape, epilogue, dtype) as result:
         a_zero, b_zero = (
             p and p.view(*as_matrices) for p in zero_points_of(plan, zero_points, shape)
         )
@@ -202,37 +207,37 @@ def matmul(
 def launch_matmul(
     plan: Plan, terms: Sequence[Term], result: Result, zero_points: ZeroPoints
 ) -> None:
-    """Add up one or two products of [..., M, K] by [..., K, N]. Only a lone one has a head."""
+    """Add up one or two products of [..., M, K] by [..., K, N]. Only a lone one has a prologue."""
     *outer, n = result.output.shape
-    a, b, head, _ = terms[0]
+    a, b, prologue, _ = terms[0]
     # Batch axes along which B repeats are just more rows of A, which fills tiles better.
     b_batch = (1,) * (len(outer) + 1 - b.ndim) + b.shape[:-2]
     batch_axes = max((axis + 1 for axis, size in enumerate(b_batch) if size != 1), default=0)
-    if head.instructions and math.prod(outer[1:]) >= 32 and any(map(_is_per_image, a)):
+    if prologue.instructions and math.prod(outer[1:]) >= 32 and any(map(_is_per_image, a)):
         batch_axes = 1  # A tile that stays within one image reads its gate as a vector.
     batches, m = math.prod(outer[:batch_axes]), math.prod(outer[batch_axes:])
     arithmetic = arithmetic_for(plan, a[0], b, zero_points, len(outer))
     k = sum(term.b.shape[-2] for term in terms)
     pairs = [(term.a[0], term.b) for term in terms]
-    streams = [] if head.instructions else pointwise_streams(pairs)
+    tma_terms = [] if prologue.instructions else pointwise_terms(pairs)
     product = Product(
         *(m, n, k, batches, b.dtype.itemsize),
         splittable=not arithmetic.integer,
         gathers=not all(map(_suits_tensor_cores, terms)),
-        streaming=streaming_of(plan.device, streams),
+        tma=tma_geometry(plan.device, tma_terms),
         a_loads=sum(_share_loaded(x, batch_axes) for x in a) / b.dtype.itemsize,
     ).finishing(result)
     is_shallow = k < _TF32_DEPTH  # As of coordinates or positions, whose digits matter.
     if arithmetic.tf32 and len(terms) == 1 and (m == 1 or is_shallow or terms[0].skips_pixels):
         # cuBLAS and cuDNN keep these in fp32, and they leave the tensor cores time to spare.
-        arithmetic, product = arithmetic._replace(thrice=True), replace(product, thrice=True)
+        arithmetic, product = arithmetic._replace(tf32x3=True), replace(product, tf32x3=True)
     plan.flops += product.flops
     tiles = tile_candidates(product, plan)
-    if head.instructions and not product.gathers:  # The head may be quicker as a launch of its own.
+    if prologue.instructions and not product.gathers:  # It may be quicker as a launch of its own.
         tiles = (*tiles, *(tile._replace(repack=True) for tile in tiles[:2]))
     tile = plan.choose(tiles)
-    if tile.streamed:
-        launch_streamed(plan, streams, result, product, tile)
+    if tile.tma:
+        launch_tma(plan, tma_terms, result, product, tile)
         return
 
     weights = tuple(region for term in terms for region in prefetch_of(plan, term.b))
@@ -260,9 +265,9 @@ def launch_matmul(
             plan,
             _matmul,
             product.programs(tile),
-            terms[0].head,
+            terms[0].prologue,
             tuple(map(addressed, terms)),
-            part.epilogue(1 + len(outer)),
+            part.epilogue_args(1 + len(outer)),
             _Extent(batches, m, noting_alignment(n), steps, ragged, product.band),
             arithmetic,
             weights,
@@ -294,10 +299,10 @@ def _suits_tensor_cores(term: Term) -> bool:
 
 
 def _depth_innermost(plan: Plan, term: Term) -> Term:
-    """Copy whichever factors need it, and run any head. If K must be padded, that is both."""
-    (a, *_), b, head, _ = term
-    if head.instructions:
-        a = computed(plan, head, term.a, range(a.ndim), b.dtype)
+    """Copy whichever factors need it, and run any prologue. If K must be padded, that is both."""
+    (a, *_), b, prologue, _ = term
+    if prologue.instructions:
+        a = computed(plan, prologue, term.a, range(a.ndim), b.dtype)
     if not b.loads_wide_along(-2):
         b = repacked(plan, b, (*range(b.ndim - 2), b.ndim - 1, b.ndim - 2), b.dtype)
     dtype = a.dtype if a.dtype.kind in "iu" else b.dtype

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions on Hopper, whose copy engine (TMA) moves the blocks.
+"""Matrix products and convolutions on Hopper, where TMA moves the blocks.
 
 Triton's blocks are powers of 2, which seldom divide a product evenly among the multiprocessors.
 So a tile may be two panels side by side, such as 128 and 64 columns.
@@ -27,8 +27,8 @@ from ...tile.addressing import (
     tile_at,
     widen,
 )
-from ...tile.boxes import Stream, as_matrix, block_of, box_for, box_map
-from ...tile.epilogue import Epilogue, Result, evaluate, load_operands, store_result
+from ...tile.boxes import TmaTerm, as_matrix, block_of, box_for, box_map
+from ...tile.epilogue import EpilogueArgs, Result, evaluate, load_operands, store_result
 from ...tile.tensor_core import (
     Arithmetic,
     Prefetch,
@@ -120,7 +120,7 @@ def _tile(
     index: tl.tensor,
     terms: "tuple[_Term, ...]",
     out: "_Tiles",
-    epilogue: Epilogue,
+    epilogue: EpilogueArgs,
     extent: _Extent,
     arithmetic: Arithmetic,
     tile: Tile,
@@ -169,10 +169,10 @@ def _tile(
 
 
 @triton.jit
-def _streamed_matmul(
+def _tma_matmul(
     terms: "tuple[_Term, ...]",
     out: "_Tiles",
-    epilogue: Epilogue,
+    epilogue: EpilogueArgs,
     extent: _Extent,
     arithmetic: Arithmetic,
     weights: "tuple[Prefetch, ...]",
@@ -192,30 +192,30 @@ def _streamed_matmul(
         _tile(index, terms, out, epilogue, extent, arithmetic, tile, panels, mode)
 
 
-def launch_streamed(
-    plan: Plan, streams: Sequence[Stream], result: Result, product: Product, tile: Tile
+def launch_tma(
+    plan: Plan, terms: Sequence[TmaTerm], result: Result, product: Product, tile: Tile
 ) -> None:
-    """Add up the streams' products. Only a lone one may be split."""
-    positions, n = streams[0].positions, noting_alignment(product.n)
+    """Add up the terms' products. Only a lone one may be split."""
+    positions, n = terms[0].positions, noting_alignment(product.n)
     box, _ = box_for(positions, tile.m)
     row_tiles = math.prod(map(ceil_div, positions, box))
     programs = row_tiles * ceil_div(product.n, tile.n) * tile.splits
-    terms = tuple(_term(stream, box, tile) for stream in streams)
+    mapped = tuple(_term(term, box, tile) for term in terms)
     share = round_up(ceil_div(terms[0].depth, tile.splits), tile.k)
-    # Large tiles keep the copy engine and DRAM busy from the start, and small ones wait for both.
+    # Large tiles keep TMA and DRAM busy from the start, and small ones wait for both.
     is_small = tile.m * tile.n < 8192
     prefetches = is_small or product.slides
     with summed_in_parts(plan, result, tile.splits) as part:
         launch(
             plan,
-            _streamed_matmul,
+            _tma_matmul,
             min(programs, tile.resident * plan.device.multiprocessors or programs),
-            terms,
+            mapped,
             () if is_small or tile.splits > 1 else _stores(result.output, box, tile),
-            part.epilogue(result.output.ndim),
+            part.epilogue_args(result.output.ndim),
             _Extent(positions, box, product.m, n, row_tiles, product.band, share),
-            arithmetic_for(plan, streams[0].x, streams[0].w)._replace(rounds=(False, False)),
-            tuple(region for each in streams if prefetches for region in prefetch_of(plan, each.w)),
+            arithmetic_for(plan, terms[0].x, terms[0].w)._replace(rounds=(False, False)),
+            tuple(region for each in terms if prefetches for region in prefetch_of(plan, each.w)),
             tile,
             tile.panels,
             backwards=sum(term.channels for term in terms) > product.n,
@@ -225,7 +225,7 @@ def launch_streamed(
 
 
 def _stores(output: Tensor, box: Shape, tile: Tile) -> tuple[TensorMap, ...]:
-    """A map for each piece in which a tile is stored, if the copy engine can write the output."""
+    """A map for each piece in which a tile is stored, if TMA can write the output."""
     rows = as_matrix(output) if len(box) == 1 else output
     if not (rows and rows.dtype in FLOATS and TensorMap.suits(rows)):
         return ()
@@ -233,9 +233,9 @@ def _stores(output: Tensor, box: Shape, tile: Tile) -> tuple[TensorMap, ...]:
     return tuple(box_map(rows, box, [1] * len(box), width) for width in widths)
 
 
-def _term(stream: Stream, box: Shape, tile: Tile) -> _Term:
-    x, w, windows = stream
-    # The copy engine rounds to TF32 as it loads, so the tensor cores' truncation cuts nothing.
+def _term(term: TmaTerm, box: Shape, tile: Tile) -> _Term:
+    x, w, windows = term
+    # TMA rounds to TF32 as it loads, so the tensor cores' truncation cuts nothing.
     tf32 = w.dtype.itemsize == 4
     steps = [window.stride for window in windows]
     return _Term(
@@ -244,5 +244,5 @@ def _term(stream: Stream, box: Shape, tile: Tile) -> _Term:
         windows,
         x.shape[-1],
         w.shape[-1],
-        stream.taps > 1,
+        term.taps > 1,
     )

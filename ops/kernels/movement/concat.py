@@ -24,8 +24,8 @@ from ...tile.addressing import (
     operand,
     program_index,
 )
-from ...tile.epilogue import Epilogue, finish
-from ..rowwise.elementwise import block_candidates, fused_tail
+from ...tile.epilogue import EpilogueArgs, finish
+from ..rowwise.elementwise import block_candidates, fused_epilogue
 
 _FEWEST_COLUMNS = 32
 
@@ -40,7 +40,7 @@ class _Part(NamedTuple):
 @triton.jit
 def _concat(
     parts: "tuple[_Part, ...]",
-    epilogue: Epilogue,
+    epilogue: EpilogueArgs,
     extent: "tuple[int, int]",
     mode: Mode,
     ROWS: tl.constexpr,
@@ -63,15 +63,17 @@ def _concat(
 
 
 @register_op("FusedConcat")
-def concat(plan: Plan, *inputs: Tensor, axis: int, parts: int, tail: Program = NO_STEPS) -> None:
-    """Joins the first `parts` inputs. The others are operands of the tail."""
+def concat(
+    plan: Plan, *inputs: Tensor, axis: int, parts: int, epilogue: Program = NO_STEPS
+) -> None:
+    """Joins the first `parts` inputs. The others are operands of the epilogue."""
     if not 0 < parts <= min(len(inputs), MAX_PARTS):
         raise ValueError(f"attribute 'parts' is {parts}, not 1 to {min(len(inputs), MAX_PARTS)}")
     sources = _parts_to_join(inputs[:parts], axis)
     axis %= sources[0].ndim
     shape = list(sources[0].shape)
     shape[axis] = sum(x.shape[axis] for x in sources)
-    with fused_tail(plan, tuple(shape), tail) as result:
+    with fused_epilogue(plan, tuple(shape), epilogue) as result:
         order = result.output.memory_order
         row_axes, result = order.index(axis), result.view(*order)
         sources = [x.view(*order) for x in sources]
@@ -91,7 +93,7 @@ def concat(plan: Plan, *inputs: Tensor, axis: int, parts: int, tail: Program = N
                 _Part(operand(x, row_axes), *span)
                 for x, span in zip(sources, itertools.pairwise(edges), strict=True)
             ),
-            result.epilogue(row_axes),
+            result.epilogue_args(row_axes),
             (rows, edges[-1]),
             ROWS=block.elements // block_cols,
             COLS=block_cols,

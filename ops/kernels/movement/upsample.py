@@ -10,12 +10,12 @@ from ...planning.registry import register_op
 from ...planning.tensor import FLOATS, Tensor, require_dtype
 from ...spec.node_format import MAX_FACTOR
 from ...spec.program import NO_STEPS, Program
-from ..rowwise.elementwise import fused_tail, launch_elementwise
+from ..rowwise.elementwise import fused_epilogue, launch_elementwise
 
 
 @register_op("FusedUpsample")
 def upsample(
-    plan: Plan, x: Tensor, *operands: Tensor, factors: Sequence[int], tail: Program = NO_STEPS
+    plan: Plan, x: Tensor, *operands: Tensor, factors: Sequence[int], epilogue: Program = NO_STEPS
 ) -> None:
     require_dtype("the input", x, FLOATS)
     if len(factors) != x.ndim or not all(0 < factor <= MAX_FACTOR for factor in factors):
@@ -30,7 +30,7 @@ def upsample(
         strides = (n for s, f in zip(tensor.strides, factors, strict=True) for n in (s * f, s))
         return replace(tensor, shape=tuple(sizes), strides=tuple(strides))
 
-    with fused_tail(plan, shape, tail) as result:
+    with fused_epilogue(plan, shape, epilogue) as result:
         result = result.map(in_repeats)
         repeated = x.view(*(each for axis in range(x.ndim) for each in (axis, None)))
         operands = (repeated.broadcast_to(result.output.shape), *result.operands)

@@ -1,4 +1,4 @@
-"""Elementwise programs with no anchor, layout changes, and the tails of other ops."""
+"""Elementwise programs with no anchor, layout changes, and the epilogues of other ops."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ...planning.sizes import VECTOR_BYTES, ceil_div, next_power_of_2, noting_al
 from ...planning.tensor import FLOATS, Shape, Tensor, broadcast_shapes, require_dtype
 from ...spec.program import NO_STEPS, Program
 from ...tile.addressing import Axis, Mode, await_inputs, launch, program_index
-from ...tile.epilogue import NO_CODE, Code, Epilogue, Result, load_operands, store_result
+from ...tile.epilogue import NO_CODE, Code, EpilogueArgs, Result, load_operands, store_result
 
 
 class _Extent(NamedTuple):
@@ -34,7 +34,7 @@ class Block(NamedTuple):
 
 @triton.jit
 def _elementwise(
-    epilogue: Epilogue, extent: _Extent, mode: Mode, ROWS: tl.constexpr, COLS: tl.constexpr
+    epilogue: EpilogueArgs, extent: _Extent, mode: Mode, ROWS: tl.constexpr, COLS: tl.constexpr
 ) -> None:
     tile = program_index(mode)
     col_tiles = (extent.cols + COLS - 1) // COLS
@@ -47,10 +47,10 @@ def _elementwise(
 
 
 @register_op("FusedElementwise")
-def elementwise(plan: Plan, *inputs: Tensor, tail: Program) -> None:
-    operands = operands_of(tail, inputs)
+def elementwise(plan: Plan, *inputs: Tensor, epilogue: Program) -> None:
+    operands = operands_of(epilogue, inputs)
     shape = broadcast_shapes(*(tensor.shape for tensor in operands))
-    result = _bind(plan.output(shape), Code(tail.lower(anchored=False)), operands)
+    result = _bind(plan.output(shape), Code(epilogue.lower(anchored=False)), operands)
     launch_elementwise(plan, result, tuned=True)
 
 
@@ -66,32 +66,32 @@ def operands_of(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
     return [inputs[index] for index in program.inputs]
 
 
-def head_of(head: Program, inputs: Sequence[Tensor]) -> tuple[Code, list[Tensor]]:
-    """What an anchor reads: its first input, or else `head` of tensors that now share a shape."""
-    if not head:
+def prologue_of(prologue: Program, inputs: Sequence[Tensor]) -> tuple[Code, list[Tensor]]:
+    """What an anchor reads: its first input, or else `prologue` of tensors broadcast alike."""
+    if not prologue:
         if not inputs:
             raise ValueError("the op needs an input")
         require_dtype("the input", inputs[0], FLOATS)
         return NO_CODE, [inputs[0]]
-    sources = operands_of(head, inputs)
+    sources = operands_of(prologue, inputs)
     if not sources:
-        raise ValueError("attribute 'head' reads no input")
+        raise ValueError("attribute 'prologue' reads no input")
     shape = broadcast_shapes(*(tensor.shape for tensor in sources))
-    return Code(head.lower(anchored=False)), [tensor.broadcast_to(shape) for tensor in sources]
+    return Code(prologue.lower(anchored=False)), [tensor.broadcast_to(shape) for tensor in sources]
 
 
 @contextmanager
-def fused_tail(
-    plan: Plan, shape: Shape, tail: Program = NO_STEPS, dtype: np.dtype | None = None
+def fused_epilogue(
+    plan: Plan, shape: Shape, epilogue: Program = NO_STEPS, dtype: np.dtype | None = None
 ) -> Iterator[Result]:
     """Declare an anchor's output and yield where its result, of `shape`, is to go.
 
-    If an operand of the tail broadcasts the result to a larger shape, the tail cannot run in the
-    anchor's kernel. The result then goes to scratch memory, and the tail follows as a launch.
+    If an operand of the epilogue broadcasts the result to a larger shape, it cannot run in the
+    anchor's kernel. The result then goes to scratch memory, and the epilogue follows as a launch.
     """
-    operands = operands_of(tail, plan.inputs)
+    operands = operands_of(epilogue, plan.inputs)
     output = plan.output(broadcast_shapes(shape, *(t.shape for t in operands)), dtype)
-    code = Code(tail.lower(anchored=True))
+    code = Code(epilogue.lower(anchored=True))
     if output.shape == shape:
         yield _bind(output, code, operands)
     else:
@@ -101,12 +101,12 @@ def fused_tail(
 
 
 def computed(
-    plan: Plan, head: Code, sources: Sequence[Tensor], order: Sequence[int], dtype: np.dtype
+    plan: Plan, prologue: Code, sources: Sequence[Tensor], order: Sequence[int], dtype: np.dtype
 ) -> Tensor:
-    """Run a head as a launch of its own, into scratch memory with its axes stored in `order`."""
+    """Run a prologue as a launch of its own, into scratch memory with its axes in `order`."""
     stored = plan.scratch(sources[0].view(*order).shape, dtype)
     tensor = stored.view(*map(order.index, range(stored.ndim)))
-    launch_elementwise(plan, _bind(tensor, head, sources))
+    launch_elementwise(plan, _bind(tensor, prologue, sources))
     return tensor
 
 
@@ -122,7 +122,7 @@ def repacked(plan: Plan, tensor: Tensor, order: Sequence[int], dtype: np.dtype) 
         launch_elementwise(plan, result)
     else:
         # The columns are spelt out, since a source with none would be broadcast over the padding.
-        epilogue = result.epilogue(source.ndim - 1)
+        epilogue = result.epilogue_args(source.ndim - 1)
         columns = epilogue.operands[0]._replace(cols=(Axis(0, source.strides[-1]),))
         extent = _Extent(noting_alignment(math.prod(source.shape[:-1])), width, source.shape[-1])
         _launch(plan, epilogue._replace(operands=(columns,)), extent, block_candidates(packed)[0])
@@ -146,10 +146,10 @@ def launch_elementwise(plan: Plan, result: Result, *, tuned: bool = False) -> No
     result = result.view(*order)
     rows = noting_alignment(math.prod(result.output.shape[:row_axes]))
     cols = noting_alignment(math.prod(result.output.shape[row_axes:]))
-    _launch(plan, result.epilogue(row_axes), _Extent(rows, cols, cols), block)
+    _launch(plan, result.epilogue_args(row_axes), _Extent(rows, cols, cols), block)
 
 
-def _launch(plan: Plan, epilogue: Epilogue, extent: _Extent, block: Block) -> None:
+def _launch(plan: Plan, epilogue: EpilogueArgs, extent: _Extent, block: Block) -> None:
     block_rows, block_cols = 1, block.elements
     if extent.rows > 1:
         block_cols = min(64, next_power_of_2(extent.cols))

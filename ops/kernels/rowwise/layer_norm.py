@@ -15,8 +15,8 @@ from ...planning.tensor import Tensor
 from ...spec.node_format import MAX_NORMALISED
 from ...spec.program import NO_STEPS, Program
 from ...tile.addressing import Mode, Operand, await_inputs, launch, operand, program_index
-from ...tile.epilogue import Code, Epilogue, evaluate, finish, load_operands
-from .elementwise import fused_tail, head_of
+from ...tile.epilogue import Code, EpilogueArgs, evaluate, finish, load_operands
+from .elementwise import fused_epilogue, prologue_of
 
 
 class _Extent(NamedTuple):
@@ -34,9 +34,9 @@ class Block(NamedTuple):
 
 @triton.jit
 def _layer_norm(
-    head: "Code",
+    prologue: "Code",
     inputs: "tuple[Operand, ...]",
-    epilogue: Epilogue,
+    epilogue: EpilogueArgs,
     extent: _Extent,
     block: Block,
     mode: Mode,
@@ -46,7 +46,7 @@ def _layer_norm(
     cols = tl.arange(0, block.cols)[None, :] + tl.zeros_like(rows)
     row_mask, col_mask = rows < extent.rows, cols < extent.cols
     await_inputs(mode)
-    values = evaluate(head, load_operands(inputs, rows, cols, row_mask, col_mask))
+    values = evaluate(prologue, load_operands(inputs, rows, cols, row_mask, col_mask))
     values = tl.where(col_mask, values, 0.0)
     if extent.centred:
         values = tl.where(col_mask, values - tl.sum(values, 1, keep_dims=True) / extent.cols, 0.0)
@@ -61,11 +61,11 @@ def layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     centred: bool = True,
-    head: Program = NO_STEPS,
-    tail: Program = NO_STEPS,
+    prologue: Program = NO_STEPS,
+    epilogue: Program = NO_STEPS,
 ) -> None:
-    """Normalise from `axis` on, as RMSNorm unless `centred`. The tail has the scale and bias."""
-    code, sources = head_of(head, inputs)
+    """Normalise from `axis` on, as RMSNorm unless `centred`. The epilogue has scale and bias."""
+    code, sources = prologue_of(prologue, inputs)
     shape = sources[0].shape
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"attribute 'axis' is {axis}, which does not fit rank {len(shape)}")
@@ -73,7 +73,7 @@ def layer_norm(
     rows, cols = math.prod(shape[:axis]), math.prod(shape[axis:])
     if cols > MAX_NORMALISED:
         raise ValueError(f"at most {MAX_NORMALISED} elements can be normalised, not {cols}")
-    with fused_tail(plan, shape, tail) as result:
+    with fused_epilogue(plan, shape, epilogue) as result:
         block = plan.choose(_block_candidates(plan, rows, next_power_of_2(cols)))
         launch(
             plan,
@@ -81,7 +81,7 @@ def layer_norm(
             ceil_div(rows, block.rows) if cols else 0,
             code,
             tuple(operand(tensor, axis) for tensor in sources),
-            result.epilogue(axis),
+            result.epilogue_args(axis),
             _Extent(Dynamic(rows), noting_alignment(cols), epsilon, centred),
             block,
             num_warps=block.warps,

@@ -16,8 +16,8 @@ from ...planning.tensor import FLOATS, Tensor, require_dtype
 from ...spec.program import NO_STEPS, Program
 from ...spec.window import UNIT, AutoPad, Window, slide
 from ...tile.addressing import Axes, Mode, await_inputs, axes_of, launch, offsets, program_index
-from ...tile.epilogue import Epilogue, Result, finish
-from .elementwise import block_candidates, fused_tail
+from ...tile.epilogue import EpilogueArgs, Result, finish
+from .elementwise import block_candidates, fused_epilogue
 from .reduce import launch_reduce
 
 
@@ -79,7 +79,7 @@ def _read(side: _Side, position: tl.tensor, tap: tl.tensor, mask: tl.tensor) -> 
 @triton.jit
 def _pool(
     source: _Source,
-    epilogue: Epilogue,
+    epilogue: EpilogueArgs,
     mode: Mode,
     BLOCK: tl.constexpr,
     MAX: tl.constexpr,
@@ -120,7 +120,7 @@ def _reader(side: _Side, at: tl.tensor, back: tl.tensor, mask: tl.tensor) -> tup
 @triton.jit
 def _average_pool_grad(
     source: _Source,
-    epilogue: Epilogue,
+    epilogue: EpilogueArgs,
     mode: Mode,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -156,12 +156,12 @@ def pool(
     ceil_mode: bool = False,
     count_include_pad: bool = False,
     divisor_override: int | None = None,
-    tail: Program = NO_STEPS,
+    epilogue: Program = NO_STEPS,
 ) -> None:
     windows = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     divisor = _fixed_divisor(windows, divisor_override)
     require_dtype("the input", x, FLOATS)
-    with fused_tail(plan, (*x.shape[:2], *(w.positions for w in windows)), tail) as result:
+    with fused_epilogue(plan, (*x.shape[:2], *(w.positions for w in windows)), epilogue) as result:
         if all(w.taps == w.size and w.positions == 1 and not w.overhangs for w in windows):
             reduction: Any = "max" if kind == "max" else "mean"
             launch_reduce(plan, reduction, [x], result, divisor=divisor, tuned=True)
@@ -236,7 +236,7 @@ def _launch(
         kernel,
         ceil_div(outputs, block.elements),
         _Source(x, walk(*x.strides[:2], 0, 0), down, across, divisor, outputs),
-        result.epilogue(0),
+        result.epilogue_args(0),
         backwards=result.output.size < x.size,
         BLOCK=block.elements,
         num_warps=block.warps,

@@ -20,8 +20,8 @@ from ...planning.sizes import VECTOR_BYTES, ceil_div, next_power_of_2, noting_al
 from ...planning.tensor import Tensor
 from ...spec.program import NO_STEPS, Program
 from ...tile.addressing import Axis, Mode, Operand, await_inputs, launch, operand, program_index
-from ...tile.epilogue import NO_CODE, Code, Epilogue, Result, evaluate, finish, load_operands
-from .elementwise import fused_tail, head_of
+from ...tile.epilogue import NO_CODE, Code, EpilogueArgs, Result, evaluate, finish, load_operands
+from .elementwise import fused_epilogue, prologue_of
 
 Kind = Literal["sum", "mean", "max"]
 
@@ -57,9 +57,9 @@ def _load_around(
 
 @triton.jit
 def _reduce(
-    head: "Code",
+    prologue: "Code",
     inputs: "tuple[Operand, ...]",
-    epilogue: Epilogue,
+    epilogue: EpilogueArgs,
     extent: _Extent,
     mode: Mode,
     KIND: tl.constexpr,
@@ -78,10 +78,10 @@ def _reduce(
         cols = (part * extent.steps + step) * REDUCED + tl.arange(0, REDUCED)[None, :]
         if extent.vector > 1:
             values, counts = _load_around(inputs[0].pointer, rows, cols, row_mask, extent)
-            values = evaluate(head, (values,))
+            values = evaluate(prologue, (values,))
         else:
             counts = cols < extent.reduced
-            values = evaluate(head, load_operands(inputs, rows, cols, row_mask, counts))
+            values = evaluate(prologue, load_operands(inputs, rows, cols, row_mask, counts))
         values = tl.where(counts, values, neutral)
         if KIND == "max":
             partial = tl.maximum(partial, values, propagate_nan=tl.PropagateNan.ALL)
@@ -105,16 +105,16 @@ def reduce(
     *inputs: Tensor,
     kind: Kind,
     axes: Sequence[int],
-    head: Program = NO_STEPS,
-    tail: Program = NO_STEPS,
+    prologue: Program = NO_STEPS,
+    epilogue: Program = NO_STEPS,
 ) -> None:
-    code, sources = head_of(head, inputs)
+    code, sources = prologue_of(prologue, inputs)
     shape = sources[0].shape
     if not all(-len(shape) <= axis < len(shape) for axis in axes):
         raise ValueError(f"attribute 'axes' {list(axes)} does not fit rank {len(shape)}")
     reduced = {axis % len(shape) for axis in axes}
     kept_shape = tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
-    with fused_tail(plan, kept_shape, tail) as result:
+    with fused_epilogue(plan, kept_shape, epilogue) as result:
         launch_reduce(plan, kind, sources, result, code, tuned=True)
 
 
@@ -135,12 +135,12 @@ def launch_reduce(
     kind: Kind,
     inputs: Sequence[Tensor],
     result: Result,
-    head: Code = NO_CODE,
+    prologue: Code = NO_CODE,
     *,
     divisor: int | None = None,
     tuned: bool = False,
 ) -> None:
-    """Reduce `head(inputs)` along the axes where the result has size 1."""
+    """Reduce `prologue(inputs)` along the axes where the result has size 1."""
     largest = max(inputs, key=lambda tensor: tensor.span)
     shape = largest.shape
     kept_axes = [axis for axis in largest.memory_order if result.output.shape[axis] == shape[axis]]
@@ -168,9 +168,9 @@ def launch_reduce(
         plan,
         _reduce,
         row_tiles * parts,
-        head,
+        prologue,
         operands,
-        first.epilogue(len(kept_axes)),
+        first.epilogue_args(len(kept_axes)),
         _Extent(*sizes, ceil_div(steps, parts), divisor or reduced, vector),
         KIND=first_kind,
         KEPT=block.kept,

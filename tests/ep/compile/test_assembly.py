@@ -12,7 +12,7 @@ from ort_triton.ops.planning.tiles import Tile
 from ort_triton.ops.spec.formulas import FORMULAS
 
 from support import assembly, user_products
-from support.candidates import STREAMED, detours
+from support.candidates import TMA_TILES, detours
 from support.kernels import step
 from support.kernels import trial_of_shapes as trial
 from support.trials import BIAS_RESIDUAL_RELU
@@ -31,15 +31,15 @@ def each_op(dtype=HALF, batch=33):
     x, w = (batch, 64, 28, 28), (64, 64, 3, 3)
     pointwise, gated = (64, 64, 1, 1), [(batch, 256, 14, 14), (64, 256, 1, 1), (batch, 256, 1, 1)]
     stem = trial("FusedConv", [(batch, 3, 128, 128), (64, 3, 7, 7)], dtype, strides=[2, 2])
-    tail = {"tail": BIAS_RESIDUAL_RELU}
+    epilogue = {"epilogue": BIAS_RESIDUAL_RELU}
     return {
-        "conv": trial("FusedConv", [x, w, (64, 1, 1), x], dtype, **SAME, **tail),
+        "conv": trial("FusedConv", [x, w, (64, 1, 1), x], dtype, **SAME, **epilogue),
         "matmul": trial("FusedMatMul", [(batch, 128, 256), (256, 256)], dtype),
         "transposed": trial("FusedConvTranspose", [x, w], dtype, strides=[2, 2]),
         "weight gradient": trial("ConvGradWeight", [x, x], dtype, kernel_shape=[3, 3], **SAME),
         "depthwise": trial("FusedConv", [x, (64, 1, 3, 3)], dtype, group=64, **SAME),
         "narrow groups": trial("FusedConv", [x, (64, 4, 3, 3)], dtype, group=16, **SAME),
-        "head": trial("FusedConv", gated, dtype, head=[GATE]),
+        "prologue": trial("FusedConv", gated, dtype, prologue=[GATE]),
         "shortcut": trial("FusedConv", [x, pointwise, x, pointwise], dtype, shortcut=[2, 3]),
         "stem": replace(stem, inputs=[tensor.contiguous() for tensor in stem.inputs]),
         "attention": trial(
@@ -55,14 +55,14 @@ def each_op(dtype=HALF, batch=33):
         "pool": trial("FusedPool", [x], dtype, kind="max", **WINDOW),
         "pool gradient": trial("AveragePoolGrad", [(batch, 64, 14, 14), x], dtype, **WINDOW),
         "reduction": trial("FusedReduce", [x], dtype, kind="mean", axes=[2, 3]),
-        "elementwise": trial("FusedElementwise", [x], dtype, tail=[step("Relu", "input0")]),
+        "elementwise": trial("FusedElementwise", [x], dtype, epilogue=[step("Relu", "input0")]),
         "concat": trial("FusedConcat", [x, (batch, 96, 28, 28), x], dtype, axis=1, parts=3),
         "upsample": trial("FusedUpsample", [x], dtype, factors=[1, 1, 2, 2]),
         "layout": replace(trial("LayoutChange", [x], dtype), channels_last=False),
     }
 
 
-PRODUCTS = ["conv", "matmul", "transposed", "weight gradient", "attention", "head", "shortcut"]
+PRODUCTS = ["conv", "matmul", "transposed", "weight gradient", "attention", "prologue", "shortcut"]
 IN_REGISTERS = ["narrow groups", "stem"]
 OPS = list(each_op())
 VECTOR_LOAD = r"ld\.global\S*\.v[24]\.[bf](32|64)"
@@ -98,15 +98,15 @@ def test_each_op_in_fp16(compiling, name, device):
     assert re.search(wide_load, ptx)
 
 
-@pytest.mark.parametrize("tile", STREAMED.values(), ids=STREAMED)
-def test_streamed_products_use_the_copy_engine(compiling, tile):
+@pytest.mark.parametrize("tile", TMA_TILES.values(), ids=TMA_TILES)
+def test_tma_tiles_compile_to_bulk_copies(compiling, tile):
     product = trial("FusedMatMul", [(33, 128, 256), (256, 256)], HALF)
     product.inputs[1] = product.inputs[1].T
     assert "cp.async.bulk.tensor" in ptx_of(compiling, product, HOPPER, tile)
 
 
-@pytest.mark.parametrize("tile", STREAMED.values(), ids=STREAMED)
-def test_a_streamed_convolution_multiplies_its_boxes_from_shared_memory(compiling, tile):
+@pytest.mark.parametrize("tile", TMA_TILES.values(), ids=TMA_TILES)
+def test_a_tma_convolution_multiplies_its_boxes_from_shared_memory(compiling, tile):
     conv = trial("FusedConv", [(33, 128, 28, 28), (256, 128, 3, 3)], HALF, strides=[2, 2], **SAME)
     ptx = ptx_of(compiling, conv, HOPPER, tile)
     assert "cp.async.bulk.tensor.4d" in ptx and "wgmma" in ptx
@@ -115,9 +115,9 @@ def test_a_streamed_convolution_multiplies_its_boxes_from_shared_memory(compilin
 
 @pytest.mark.parametrize("warps", [4, 8])
 def test_no_factor_is_overwritten_while_tensor_cores_read_it(compiling, warps):
-    """A head's result stays in registers. `ptx_of` checks the repaired kernel, as it does all."""
+    """A prologue's result stays in registers. `ptx_of` checks the repaired kernel, as always."""
     shapes = [(33, 480, 14, 14), (112, 480, 1, 1), (33, 480, 1, 1)]
-    gated = trial("FusedConv", shapes, HALF, head=[GATE, step("Relu", "step0")])
+    gated = trial("FusedConv", shapes, HALF, prologue=[GATE, step("Relu", "step0")])
     tile = Tile(16 * warps, 128, 64, warps, 4, early=True)
     assert compiling(assembly.races_before_repair, gated.call(HOPPER), tile)
     ptx_of(compiling, gated, HOPPER, tile)
@@ -130,23 +130,23 @@ def test_no_factor_of_a_users_kernel_is_overwritten(compiling, kernel):
 
 def test_a_repair_holds_where_the_loop_is_unrolled(compiling):
     shallow = trial("FusedConv", [(32, 64, 28, 28), (16, 64, 1, 1)], HALF)
-    shallow.attributes = {"head": [step("Relu", "input0")]}
+    shallow.attributes = {"prologue": [step("Relu", "input0")]}
     ptx = ptx_of(compiling, shallow, HOPPER, Tile(64, 16, 32, 4, 2, early=True))
     assert "wgmma.wait_group.sync.aligned 1" in ptx
     assert "bra \t$L__BB" not in ptx[ptx.index("wgmma.mma") :]
 
 
 @devices
-@pytest.mark.parametrize("name", ["attention", "head", "three passes"])
+@pytest.mark.parametrize("name", ["attention", "prologue", "three passes"])
 def test_the_hungriest_default_tiles_fit_in_shared_memory(compiling, name, device):
     x, where = (64, 512, 14, 14), step("Where", "input3", "anchor", "-inf")
     hungry = {
         "attention": trial("FusedAttention", [(64, 512, 128)] * 3, FLOAT, scores=[where]),
-        "head": trial(
+        "prologue": trial(
             "FusedConv",
             [x, (256, 512, 1, 1), x, x, x],
             FLOAT,
-            head=[step("Sum", "input0", "input2", "input3", "input4")],
+            prologue=[step("Sum", "input0", "input2", "input3", "input4")],
         ),
         "three passes": trial("FusedConv", [(64, 32, 56, 56), (256, 32, 3, 3)], FLOAT),
     }[name]
@@ -192,11 +192,15 @@ def test_no_alignment_is_assumed_of_unaligned_tensors(compiling):
 def test_every_primitive(compiling, device):
     """One program of all the formulas, each reading the one before so that none is dropped."""
     others = dict.fromkeys(["Clip", "Where"], ("input0", "input1")) | {"Pow": (3.0,)}
-    tail = [step("Cast", "input0", to=10), step("Cast", "step0", to=16)]
+    epilogue = [step("Cast", "input0", to=10), step("Cast", "step0", to=16)]
     for op, formula in FORMULAS.items():
         args = others.get(op, ["input1"] * (formula.__code__.co_argcount != 1))
-        tail.append(step(op, f"step{len(tail) - 1}", *args, **({"to": 9} if op == "Cast" else {})))
-    ptx = ptx_of(compiling, trial("FusedElementwise", [(64,), (64,)], FLOAT, tail=tail), device)
+        epilogue.append(
+            step(op, f"step{len(epilogue) - 1}", *args, **({"to": 9} if op == "Cast" else {}))
+        )
+    ptx = ptx_of(
+        compiling, trial("FusedElementwise", [(64,), (64,)], FLOAT, epilogue=epilogue), device
+    )
     # The interpreter propagates NaN whether or not it is asked to.
     assert "max.NaN.f32" in ptx and "min.NaN.f32" in ptx
 
@@ -214,8 +218,11 @@ def test_a_new_batch_size_needs_no_new_kernel(compiling, name):
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_workers_fill_the_cache_and_are_gone_afterwards(compiling, tmp_path):
-    tails = [[step("Mul", "input0", factor)] for factor in (0.123, 0.456, 0.789, 0.987)]
-    calls = [trial("FusedElementwise", [(64,)], HALF, tail=tail).call(HOPPER) for tail in tails]
+    epilogues = [[step("Mul", "input0", factor)] for factor in (0.123, 0.456, 0.789, 0.987)]
+    calls = [
+        trial("FusedElementwise", [(64,)], HALF, epilogue=epilogue).call(HOPPER)
+        for epilogue in epilogues
+    ]
     keys, exit_codes = compiling(assembly.compile_in_parallel, calls, tmp_path)
     assert {entry.name for entry in (tmp_path / "kernels").iterdir()} == set(keys)
     assert len(exit_codes) == min(4, len(os.sched_getaffinity(0)))
@@ -224,6 +231,6 @@ def test_workers_fill_the_cache_and_are_gone_afterwards(compiling, tmp_path):
 
 @pytest.mark.parametrize("damage", [".cubin", ".ptx", ".json", "unwritable"])
 def test_a_fault_in_tritons_own_cache_costs_only_time(compiling, tmp_path, damage):
-    call = trial("FusedElementwise", [(64,)], HALF, tail=[step("Relu", "input0")]).call(HOPPER)
+    call = trial("FusedElementwise", [(64,)], HALF, epilogue=[step("Relu", "input0")]).call(HOPPER)
     before, after = compiling(assembly.compile_around_damage, call, tmp_path / "triton", damage)
     assert after == before

@@ -59,7 +59,7 @@ def test_out_is_written_and_nothing_around_it(part):
 def test_in_place():
     x = on_device(3, 700)
     expected, before = exact(x).relu(), ep.launch_count()
-    assert call("FusedElementwise", x, tail=RELU, out=x) is x
+    assert call("FusedElementwise", x, epilogue=RELU, out=x) is x
     assert ep.launch_count() == before + 1
     assert_close(x, expected)
 
@@ -67,12 +67,12 @@ def test_in_place():
 def test_out_may_overlap_inputs_in_any_way():
     x = on_device(96, 96)
     expected = exact(x) - exact(x).T
-    assert_close(call("FusedElementwise", x, x.T, tail=SUBTRACT, out=x), expected)
+    assert_close(call("FusedElementwise", x, x.T, epilogue=SUBTRACT, out=x), expected)
     expected = exact(x) @ exact(x)
     assert_close(call("FusedMatMul", x, x, out=x), expected)
     flat = x.view(-1)
     expected = exact(flat[:-8]).relu()
-    assert_close(call("FusedElementwise", flat[:-8], tail=RELU, out=flat[8:]), expected)
+    assert_close(call("FusedElementwise", flat[:-8], epilogue=RELU, out=flat[8:]), expected)
 
 
 def test_a_loss_in_place():
@@ -82,10 +82,10 @@ def test_a_loss_in_place():
 
 
 def test_plans_are_not_shared_between_attributes_that_only_compare_equal():
-    x, tail = torch.ones(4, device=DEVICE), [step("Mul", "input0", 0.0)]
+    x, epilogue = torch.ones(4, device=DEVICE), [step("Mul", "input0", 0.0)]
     for factor in (0.0, -0.0, 3.0):
-        tail[0]["args"][1] = factor  # The same list each time.
-        assert call("FusedElementwise", x, tail=tail)[0].item().hex() == factor.hex()
+        epilogue[0]["args"][1] = factor  # The same list each time.
+        assert call("FusedElementwise", x, epilogue=epilogue)[0].item().hex() == factor.hex()
 
 
 def test_tf32_follows_torch():
@@ -103,16 +103,16 @@ def test_tf32_follows_torch():
 def test_mistakes():
     x = on_device(2, 3)
     with pytest.raises(ValueError, match=r"out has shape \[3, 2\], not \[2, 3\]"):
-        call("FusedElementwise", x, tail=RELU, out=on_device(3, 2))
+        call("FusedElementwise", x, epilogue=RELU, out=on_device(3, 2))
     with pytest.raises(ValueError, match="share memory"):
-        call("FusedElementwise", x, tail=RELU, out=on_device(3).expand(2, 3))
+        call("FusedElementwise", x, epilogue=RELU, out=on_device(3).expand(2, 3))
     with pytest.raises(ValueError, match="planned as float32, but is float16"):
         call("SmoothL1Loss", x, x, out=on_device(dtype=torch.float16))
-    with pytest.raises(ValueError, match="attribute 'tail' is missing"):
+    with pytest.raises(ValueError, match="attribute 'epilogue' is missing"):
         call("FusedElementwise", x)
     with pytest.raises(ValueError, match=r"'Unheard' .* is not registered"):
         call("Unheard", x)
     with pytest.raises(TypeError, match="attributes by keyword"):
         call("SmoothL1Loss", x, x, 0.5)
     with pytest.raises(ValueError, match="the tensors are on meta"):
-        call("FusedElementwise", x.to("meta"), tail=RELU)
+        call("FusedElementwise", x.to("meta"), epilogue=RELU)

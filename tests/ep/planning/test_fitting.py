@@ -27,9 +27,9 @@ def planar(trial):
 
 def summing(count, dtype):
     """A 1x1 convolution that loads a block of each of so many images in every step."""
-    head = [step("Sum", "input0", *(f"input{index}" for index in range(2, count + 1)))]
+    prologue = [step("Sum", "input0", *(f"input{index}" for index in range(2, count + 1)))]
     shapes = [IMAGE, (256, 256, 1, 1), *[IMAGE] * (count - 1)]
-    return trial_of_shapes("FusedConv", shapes, dtype, head=head)
+    return trial_of_shapes("FusedConv", shapes, dtype, prologue=prologue)
 
 
 def attention(dtype):

@@ -84,13 +84,17 @@ def test_a_future_without_weight_is_skipped(attributes):
 
 
 @pytest.mark.parametrize("aligned", [True, False])
-def test_packed_projections_with_grouped_heads_and_a_tail(aligned):
+def test_packed_projections_with_grouped_heads_and_an_epilogue(aligned):
     packed, gate = random(2, 9, 8 * 16 + 8, dtype=torch.float16), random(64, dtype=torch.float16)
     columns = [[72, 136], [8, 40], [40, 72]]
     q, k, v = (packed[..., a:b].unflatten(2, (-1, 16)).transpose(1, 2) for a, b in columns)
     heads = attend(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1))
     expected = heads.transpose(1, 2).flatten(2) + gate
-    attributes = {"columns": columns, "head_size": 16, "tail": [step("Add", "anchor", "input3")]}
+    attributes = {
+        "columns": columns,
+        "head_size": 16,
+        "epilogue": [step("Add", "anchor", "input3")],
+    }
     each = trial([packed] * 3 + [gate], expected, merge_heads=True, **attributes)
     replace(each, aligned=aligned).check()
 

@@ -72,13 +72,13 @@ def trial_of(make, case, **options):
 @layouts
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_conv(name, nhwc):
-    trial_of(conv, CONVOLUTIONS[name], nhwc=nhwc, tail=nhwc).check()
+    trial_of(conv, CONVOLUTIONS[name], nhwc=nhwc, epilogue=nhwc).check()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 @pytest.mark.parametrize("name", ["3x3", "1x1", "stem", "uneven", "groups", "depthwise"])
 def test_conv_in_16_bits(name, dtype):
-    trial_of(conv, CONVOLUTIONS[name], dtype=dtype, tail=True).check()
+    trial_of(conv, CONVOLUTIONS[name], dtype=dtype, epilogue=True).check()
 
 
 @pytest.mark.parametrize("auto_pad", AUTO_PADS)
@@ -89,7 +89,7 @@ def test_auto_pad(auto_pad):
 
 @pytest.mark.parametrize("name", TRANSPOSED)
 def test_conv_transpose(name):
-    trial_of(conv_transpose, TRANSPOSED[name], tail=True).check()
+    trial_of(conv_transpose, TRANSPOSED[name], epilogue=True).check()
 
 
 @every_float
@@ -116,9 +116,9 @@ def test_weight_gradient_in_each_type(dtype):
 @pytest.mark.parametrize(
     ("make", "x", "w", "attributes"),
     [
-        (conv, (1, 37, 4, 3), (9, 37, 3, 3), {"pads": SAME, "tail": True}),
+        (conv, (1, 37, 4, 3), (9, 37, 3, 3), {"pads": SAME, "epilogue": True}),
         (conv, (1, 2, 4, 3), (4, 1, 2, 2), {"group": 2}),
-        (conv_transpose, (1, 67, 2, 3), (67, 5, 3, 4), {"strides": [2, 2], "tail": True}),
+        (conv_transpose, (1, 67, 2, 3), (67, 5, 3, 4), {"strides": [2, 2], "epilogue": True}),
         (conv_grad_weight, (3, 3, 20, 21), (5, 3, 2, 2), {}),
     ],
     ids=["conv", "one channel in a group", "transposed", "gradient"],
@@ -133,13 +133,13 @@ def test_every_path(name):
 
 
 def test_every_depthwise_candidate():
-    trial = conv((1, 8, 9, 3), (8, 1, 3, 2), group=8, strides=[2, 1], pads=SAME, tail=True)
+    trial = conv((1, 8, 9, 3), (8, 1, 3, 2), group=8, strides=[2, 1], pads=SAME, epilogue=True)
     assert len(trial.check_every_path()) > 1
 
 
 @pytest.mark.parametrize("name", ["3x3", "1x1", "depthwise"])
 def test_unaligned(name):
-    trial = trial_of(conv, CONVOLUTIONS[name], dtype=torch.float16, tail=True)
+    trial = trial_of(conv, CONVOLUTIONS[name], dtype=torch.float16, epilogue=True)
     replace(trial, aligned=False).check()
 
 
@@ -151,11 +151,11 @@ def test_an_fp32_input_is_cast_to_the_weights_type(name):
     Trial("FusedConv", [x, w], attributes, expected, torch.float16).check()
 
 
-def test_a_tail_may_broadcast_the_result():
+def test_an_epilogue_may_broadcast_the_result():
     trial = conv((1, 4, 3, 5), (6, 4, 3, 3))
     larger = random(2, 6, 4, 3)
     trial.inputs.append(larger)
-    trial.attributes["tail"] = [step("Mul", "input2", "anchor")]
+    trial.attributes["epilogue"] = [step("Mul", "input2", "anchor")]
     replace(trial, expected=trial.expected * larger).check()
 
 
@@ -180,21 +180,23 @@ GATED = [step("Mul", "input0", "input2")]
 
 @every_float
 @pytest.mark.parametrize("channels", [64, 24, 13])
-def test_a_gate_as_the_head(channels, dtype):
+def test_a_gate_as_the_prologue(channels, dtype):
     x, gate = (random(3, channels, n, n, dtype=dtype) for n in (11, 1))
     w = random(20, channels, 1, 1, dtype=dtype, scale=0.2)
     expected = F.conv2d((x * gate).double(), w.double(), stride=2)
-    attributes = {"head": GATED, "strides": [2, 2]}
+    attributes = {"prologue": GATED, "strides": [2, 2]}
     trial = Trial("FusedConv", [channels_last(x), w, gate], attributes, expected)
     trial.check_every_path()
     trial.check_split_and_repacked()
 
 
-def test_a_head_that_is_infinite_past_the_last_channel():
+def test_a_prologue_that_is_infinite_past_the_last_channel():
     x, w, shift = random(1, 24, 3, 3).abs() + 1, random(8, 24, 1, 1), random(24, 1, 1)
-    head = [step("Div", "input2", "input0")]
+    prologue = [step("Div", "input2", "input0")]
     expected = F.conv2d((shift / x).double(), w.double())
-    Trial("FusedConv", [channels_last(x), w, shift], {"head": head}, expected).check_every_path()
+    Trial(
+        "FusedConv", [channels_last(x), w, shift], {"prologue": prologue}, expected
+    ).check_every_path()
 
 
 @every_float
@@ -205,7 +207,11 @@ def test_a_shortcut(channels, others, dtype):
     expected = F.conv2d(x.double(), w.double()) + F.conv2d(
         skip.double(), projection.double(), None, 2
     )
-    attributes = {"shortcut": [2, 3], "shortcut_strides": [2, 2], "tail": [step("Relu", "anchor")]}
+    attributes = {
+        "shortcut": [2, 3],
+        "shortcut_strides": [2, 2],
+        "epilogue": [step("Relu", "anchor")],
+    }
     inputs = [channels_last(x), w, channels_last(skip), projection]
     trial = Trial("FusedConv", inputs, attributes, expected.relu(), channels_last=True)
     for tile in (None, *detours(trial.call())):
@@ -215,16 +221,16 @@ def test_a_shortcut(channels, others, dtype):
 @pytest.mark.parametrize(
     ("taps", "attributes"),
     [
-        (3, {"head": GATED}),
+        (3, {"prologue": GATED}),
         (3, {"shortcut": [0, 1]}),
-        (1, {"shortcut": [0, 1], "head": GATED}),
+        (1, {"shortcut": [0, 1], "prologue": GATED}),
         (1, {"shortcut": [0, 3]}),
         (1, {"shortcut": [0, 2]}),
         (1, {"shortcut": [0, 1], "shortcut_strides": [2, 2]}),
     ],
     ids=str,
 )
-def test_a_head_or_shortcut_that_does_not_fit(taps, attributes):
+def test_a_prologue_or_shortcut_that_does_not_fit(taps, attributes):
     inputs = [random(1, 8, 4, 4), random(8, 8, taps, taps), random(1, 8, 1, 1)]
     with pytest.raises(ValueError, match="shortcut"):
         Trial("FusedConv", inputs, attributes).run()

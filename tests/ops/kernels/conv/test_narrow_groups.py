@@ -12,7 +12,7 @@ def grouped(x, w, bias, tf32=False, **attributes):
     stride, pad = attributes.get("strides", [1])[0], attributes.get("pads", [0])[0]
     convolve = F.conv2d if x.ndim == 4 else F.conv1d
     expected = convolve(x.double(), w.double(), bias.double().flatten(), stride, pad, 1, groups)
-    attributes |= {"group": groups, "tail": [step("Add", "anchor", "input2")]}
+    attributes |= {"group": groups, "epilogue": [step("Add", "anchor", "input2")]}
     inputs = [channels_last(x), channels_last(w), bias]
     trial = Trial("FusedConv", inputs, attributes, expected, channels_last=True, constants=(1,))
     trial.tf32 = tf32

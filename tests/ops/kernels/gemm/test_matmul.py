@@ -27,7 +27,7 @@ SHAPES = [
 
 @pytest.mark.parametrize(("a", "b"), SHAPES, ids=str)
 def test_shapes(a, b):
-    matmul(a, b, tail=True).check()
+    matmul(a, b, epilogue=True).check()
 
 
 @every_float
@@ -39,18 +39,18 @@ def test_transposed_factors(transposed, dtype):
 @pytest.mark.parametrize("c", [(), (4,), (4, 1), (4, 4)], ids=str)
 def test_gemm(c):
     a, b, c = random(4, 6), random(6, 4), random(*c, seed=1)
-    tail = [
+    epilogue = [
         step("Mul", "anchor", -0.75),
         step("Mul", "input2", 2.5),
         step("Add", "step0", "step1"),
     ]
     expected = torch.addmm(c.double(), a.double(), b.double(), alpha=-0.75, beta=2.5)
-    Trial("FusedMatMul", [a, b, c], {"tail": tail}, expected).check()
+    Trial("FusedMatMul", [a, b, c], {"epilogue": epilogue}, expected).check()
 
 
 @pytest.mark.parametrize("k", [1, 1027])
 def test_split_and_repacked(k):
-    matmul((2, 5, k), (2, k, 9), dtype=torch.float16, tail=True).check_split_and_repacked()
+    matmul((2, 5, k), (2, k, 9), dtype=torch.float16, epilogue=True).check_split_and_repacked()
 
 
 @pytest.mark.parametrize(("a", "b"), [((4, 0), (0, 5)), ((9,), (9, 3))], ids=str)
@@ -64,15 +64,15 @@ def test_factors_expanded_along_k():
 
 
 def test_unaligned():
-    trial = matmul((16, 64), (64, 32), dtype=torch.float16, tail=True)
+    trial = matmul((16, 64), (64, 32), dtype=torch.float16, epilogue=True)
     replace(trial, aligned=False).check_every_path()
 
 
 def test_sums_beyond_the_range_of_fp16():
     a, b = torch.full((3, 1025), 30.0).half(), torch.full((1025, 7), 20.0).half()
-    tail = [step("Mul", "anchor", 1e-3)]
+    epilogue = [step("Mul", "anchor", 1e-3)]
     Trial(
-        "FusedMatMul", [a, b], {"tail": tail}, torch.full((3, 7), 615.0)
+        "FusedMatMul", [a, b], {"epilogue": epilogue}, torch.full((3, 7), 615.0)
     ).check_split_and_repacked()
 
 
@@ -169,7 +169,7 @@ def test_integer_sums_are_exact_beyond_fp32():
     Trial("FusedMatMul", [a, b], {}, torch.full((2, 3), 1025 * 255 * 255), torch.int32).check()
 
 
-def test_integer_product_with_a_float_tail():
+def test_integer_product_with_a_float_epilogue():
     trial = integer_product((5, 32), (32, 8), (U8, I8), ((), None))
-    trial.attributes["tail"] = [step("Cast", "anchor", to=1), step("Mul", "step0", 0.01)]
+    trial.attributes["epilogue"] = [step("Cast", "anchor", to=1), step("Mul", "step0", 0.01)]
     replace(trial, expected=trial.expected * 0.01, dtype=torch.float32).check()

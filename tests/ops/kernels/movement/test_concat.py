@@ -27,19 +27,19 @@ def test_matches_torch(shapes, axis, dtype):
 
 
 @pytest.mark.parametrize("nhwc", [False, True])
-def test_parts_of_any_layout_and_a_tail_in_every_block_size(nhwc):
+def test_parts_of_any_layout_and_an_epilogue_in_every_block_size(nhwc):
     trial = joined([(2, 32, 5, 3), (2, 8, 5, 3), (2, 64, 5, 3)], 1, torch.float16)
     scale = random(104, 1, 1, dtype=torch.float16)
     trial.inputs = [*map(channels_last, trial.inputs[:2]), trial.inputs[2], scale]
-    trial.attributes["tail"] = [step("Mul", "anchor", "input3"), step("Relu", "step0")]
+    trial.attributes["epilogue"] = [step("Mul", "anchor", "input3"), step("Relu", "step0")]
     trial.expected, trial.channels_last = (trial.expected * scale).relu(), nhwc
     trial.check_every_path()
 
 
-def test_a_tail_that_enlarges_the_result():
+def test_an_epilogue_that_enlarges_the_result():
     trial, rows = joined([(1, 5), (1, 3)], 1), random(4, 1)
     trial.inputs.append(rows)
-    trial.attributes["tail"] = [step("Add", "anchor", "input2")]
+    trial.attributes["epilogue"] = [step("Add", "anchor", "input2")]
     trial.expected = trial.expected + rows
     trial.check()
 

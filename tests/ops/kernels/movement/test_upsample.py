@@ -21,7 +21,7 @@ def test_each_element_is_repeated(shape, factors, dtype):
 @pytest.mark.parametrize("nhwc", [False, True])
 def test_a_feature_pyramid_adds_the_finer_level(nhwc):
     coarse, fine = channels_last(random(2, 16, 3, 5)), channels_last(random(2, 16, 6, 10))
-    attributes = {"factors": [1, 1, 2, 2], "tail": [step("Add", "anchor", "input1")]}
+    attributes = {"factors": [1, 1, 2, 2], "epilogue": [step("Add", "anchor", "input1")]}
     expected = repeated(coarse, [1, 1, 2, 2]) + fine
     Trial("FusedUpsample", [coarse, fine], attributes, expected, None, nhwc).check_every_path()
 

@@ -91,7 +91,7 @@ def test_every_formula_has_a_case():
 @pytest.mark.parametrize(("formula", "reference"), FORMULA_CASES)
 def test_formula(formula, reference):
     inputs = [wide_ranging(i) for i in range(3) if f"input{i}" in formula["args"]]
-    actual = Trial("FusedElementwise", inputs, {"tail": [formula]}).run()
+    actual = Trial("FusedElementwise", inputs, {"epilogue": [formula]}).run()
     # Row by row, so that large values cannot hide the errors of small ones.
     for got, want in zip(actual, reference(*(x.double() for x in inputs)), strict=True):
         assert_close(got, want)
@@ -100,32 +100,34 @@ def test_formula(formula, reference):
 @pytest.mark.parametrize(("formula", "reference"), LOGIC_CASES)
 def test_formula_on_booleans(formula, reference):
     inputs = [random(70, seed=i) > 0 for i in range(len(formula["args"]))]
-    Trial("FusedElementwise", inputs, {"tail": [formula]}, reference(*inputs)).check()
+    Trial("FusedElementwise", inputs, {"epilogue": [formula]}, reference(*inputs)).check()
 
 
 @pytest.mark.gpu  # The interpreter's conversion to bf16 does not round to nearest even.
 def test_cast_to_bf16_rounds():
     x = wide_ranging(0)
-    tail = [step("Cast", "input0", to=16)]
-    Trial("FusedElementwise", [x], {"tail": tail}, x.bfloat16()).check()
+    epilogue = [step("Cast", "input0", to=16)]
+    Trial("FusedElementwise", [x], {"epilogue": epilogue}, x.bfloat16()).check()
 
 
 def test_quotients_that_are_whole_come_out_whole():
     divisors = torch.arange(1.0, 1001.0)
-    tail = [step("Div", "input0", "input1")]
-    assert (Trial("FusedElementwise", [7 * divisors, divisors], {"tail": tail}).run() == 7).all()
+    epilogue = [step("Div", "input0", "input1")]
+    assert (
+        Trial("FusedElementwise", [7 * divisors, divisors], {"epilogue": epilogue}).run() == 7
+    ).all()
 
 
 @every_float
 def test_steps_run_in_fp32(dtype):
     """The square overflows fp16, and the sum loses `x` in bf16."""
     x = random(300, dtype=dtype, scale=4).round()
-    tail = [
+    epilogue = [
         step("Mul", "input1", "input1"),
         step("Add", "step0", "input0"),
         step("Sub", "step1", "step0"),
     ]
-    Trial("FusedElementwise", [x, torch.full_like(x, 1024)], {"tail": tail}, x).check()
+    Trial("FusedElementwise", [x, torch.full_like(x, 1024)], {"epilogue": epilogue}, x).check()
 
 
 @every_float
@@ -147,8 +149,8 @@ def test_sizes(shape, dtype):
     ids=["per channel", "both grow", "scalar", "two layouts", "strided", "two types"],
 )
 def test_operands(a, b):
-    tail = [step("Sub", "input0", "input1")]
-    Trial("FusedElementwise", [a, b], {"tail": tail}, a.double() - b.double()).check()
+    epilogue = [step("Sub", "input0", "input1")]
+    Trial("FusedElementwise", [a, b], {"epilogue": epilogue}, a.double() - b.double()).check()
 
 
 def test_every_block():

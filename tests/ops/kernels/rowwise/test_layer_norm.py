@@ -15,7 +15,7 @@ def test_matches_torch(shape, axis, dtype):
     x = random(*shape, dtype=dtype) + 3
     scale, bias = (random(*shape[axis:], dtype=dtype, seed=seed) for seed in (1, 2))
     expected = F.layer_norm(x.double(), shape[axis:], scale.double(), bias.double(), eps=1e-3)
-    attributes = {"axis": axis, "epsilon": 1e-3, "tail": AFFINE}
+    attributes = {"axis": axis, "epsilon": 1e-3, "epilogue": AFFINE}
     Trial("FusedLayerNorm", [x, scale, bias], attributes, expected).check()
 
 
@@ -29,7 +29,7 @@ def test_rms_norm(dtype):
 def test_a_broadcast_residual_comes_first_in_every_block_size():
     x, skip = random(2, 9, 40), random(9, 40, seed=1)
     expected = F.layer_norm((x + skip).double(), [40])
-    attributes = {"head": [step("Add", "input0", "input1")]}
+    attributes = {"prologue": [step("Add", "input0", "input1")]}
     Trial("FusedLayerNorm", [x, skip], attributes, expected).check_every_path()
 
 

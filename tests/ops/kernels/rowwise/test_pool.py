@@ -87,11 +87,11 @@ def test_nan_and_inf(name, kind):
     pool(x, kind, **window).check()
 
 
-def test_tail_and_a_change_of_layout():
+def test_epilogue_and_a_change_of_layout():
     trial = pool((2, 5, 6, 8), "max", nhwc=False, **OVERHANGING)
     scale = random(5, 1, 1)
     trial.inputs.append(scale)
-    trial.attributes["tail"] = [step("Mul", "anchor", "input1")]
+    trial.attributes["epilogue"] = [step("Mul", "anchor", "input1")]
     replace(trial, expected=trial.expected * scale, channels_last=True).check()
 
 

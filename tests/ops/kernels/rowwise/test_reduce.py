@@ -60,13 +60,13 @@ def test_nothing_to_reduce(kind, value):
     Trial("FusedReduce", [random(3, 0)], attributes, torch.full((3, 1), value)).check()
 
 
-def test_head_and_tail():
-    """The head makes the zeros that masked lanes read into ones, which must not be counted."""
+def test_prologue_and_epilogue():
+    """The prologue makes the zeros that masked lanes read into ones, which must not be counted."""
     x, shift, scale = random(5, 77), random(77), random(5, 1)
-    head = [step("Sub", "input0", "input1"), step("Exp", "step0")]
-    tail = [step("Log", "anchor"), step("Mul", "step0", "input2")]
+    prologue = [step("Sub", "input0", "input1"), step("Exp", "step0")]
+    epilogue = [step("Log", "anchor"), step("Mul", "step0", "input2")]
     expected = (x.double() - shift).logsumexp(1, True) * scale
-    attributes = {"kind": "sum", "axes": [1], "head": head, "tail": tail}
+    attributes = {"kind": "sum", "axes": [1], "prologue": prologue, "epilogue": epilogue}
     Trial("FusedReduce", [x, shift, scale], attributes, expected).check()
 
 
