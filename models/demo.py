@@ -12,13 +12,13 @@ import onnx
 
 from .. import ep
 from ..graph_rewrites import rewrite_model
-from .export import INPUT, exported
 from .feeds import element_type
 from .sessions import default_device, open_session, what_ran
 from .table import format_table
-from .validate import Request, format_rows, validate
-from .workers import Job, run_together
-from .zoo import ZooModel, require_extra
+from .validate.suite import Request, format_rows, validate
+from .workers.pool import Job, run_together
+from .zoo.catalog import ZooModel, require_extra
+from .zoo.export import INPUT, exported
 
 _PHOTOGRAPH = "Chelsea the cat, by Stefan van der Walt (CC0, from scikit-image)"
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..bundles.input_shapes import MAX_SHAPES
-from ..models.size_options import named, positive_integer, shape
+from .size_options import named, positive_integer, shape
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

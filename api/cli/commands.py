@@ -14,11 +14,11 @@ from typing import Any
 
 from .. import __version__
 from ..ep.cuda.targets import GPU_NAMES
-from ..models.commands import add_commands
 from ..models.feeds import Feeds, describe_shapes, random_feeds, stored_feeds
-from ..models.size_options import add_shape_arguments
 from . import bundle_options
+from .model_commands import add_commands
 from .serving_command import add_serving_command
+from .size_options import add_shape_arguments
 
 _EXPLAINED = (ValueError, OSError, RuntimeError, MemoryError)
 """Their messages are meant for users. Any other error is a bug, and keeps its traceback."""

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..ep.cuda.targets import GPU_NAMES
-from ..models.export import EXPORTERS
-from ..models.size_options import add_dim_argument, positive_integer
-from ..models.zoo import ATTENTIONS, ZooModel, find_model
+from ..models.zoo.catalog import ATTENTIONS, ZooModel, find_model
+from ..models.zoo.export import EXPORTERS
+from .size_options import add_dim_argument, positive_integer
 
 _PARTS = ("start", "bundle", "soak", "variants", "rewriting")
 
@@ -44,7 +44,7 @@ def add_serving_command(commands: argparse._SubParsersAction) -> None:
 def _run(args: argparse.Namespace) -> int:
     from ..bundles.compiling import compile_model, dry_run
     from ..graph_rewrites import load_model
-    from ..models.serving_bench import (
+    from ..models.bench.serving.suite import (
         ServingBenchmark,
         format_serving_results,
         run_serving_benchmark,

@@ -5,8 +5,8 @@ import onnx
 import onnxruntime as ort
 import pytest
 
+from ort_triton.cli.size_options import add_shape_arguments
 from ort_triton.models.feeds import random_feeds, stored_feeds
-from ort_triton.models.size_options import add_shape_arguments
 
 MODEL = onnx.parser.parse_model("""
     <ir_version: 10, opset_import: ["" : 20]>

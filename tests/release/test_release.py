@@ -10,7 +10,7 @@ import pytest
 from ort_triton import ep, rewrite_model
 from ort_triton.bundles.folder import replacing_bundle
 from ort_triton.ep.cuda.devices import device_at
-from ort_triton.models.bundle_bench import plain_host
+from ort_triton.models.bench.serving.bundles import plain_host
 
 from support.bundles import LIBRARY, RELEASE, copy_of, for_the_cpu, job, run_jobs
 from support.graphs import assert_outputs_agree, run_reference

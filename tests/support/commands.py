@@ -4,7 +4,7 @@ import argparse
 
 import onnx
 
-from ort_triton.models.commands import add_commands
+from ort_triton.cli.model_commands import add_commands
 from ort_triton.models.demo import small_resnet
 
 

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from ort_triton.models.turns import Need, clock, holding
+from ort_triton.models.workers.turns import Need, clock, holding
 
 
 def tick(folder, name, need):

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from ort_triton.models import hugging_face
-from ort_triton.models.zoo import ZOO
+from ort_triton.models.zoo import hugging_face
+from ort_triton.models.zoo.catalog import ZOO
 
 _ENCODER = {
     "hidden_size": 64,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ort_triton
-from ort_triton.models.bundle_bench import plain_host
+from ort_triton.models.bench.serving.bundles import plain_host
 
 from support.bundles import LIBRARY
 from support.graphs import random_feed

@@ -10,7 +10,7 @@ import onnxruntime as ort
 import pytest
 
 from ort_triton.ep.cuda.devices import device_at
-from ort_triton.models.bundle_bench import environment_for_cuda
+from ort_triton.models.bench.serving.bundles import environment_for_cuda
 
 from support.bundles import RELEASE, build, copy_of, for_the_cpu, with_mock_driver
 from support.graphs import run_reference

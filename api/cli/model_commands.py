@@ -1,0 +1,265 @@
+"""The validation, benchmark and demo commands. Frameworks are imported only when one runs."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..models.bench.models.contenders import CONTENDERS, choose
+from ..models.zoo.catalog import ATTENTIONS, ZOO, ZooModel, find_model
+from ..models.zoo.export import EXPORTERS
+from .size_options import add_shape_arguments, positive_integer
+
+if TYPE_CHECKING:
+    from ..models.bench.models.suite import Suite
+
+_PRECISIONS = ("fp32", "fp16")
+_MOST_JOBS = 16
+
+
+def add_commands(subparsers: argparse._SubParsersAction) -> None:
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return subparsers.add_parser(name, help=summary, description=f"{summary}.")
+
+    demo = command("demo", "classify a photograph with ResNet-18, before and after rewriting")
+    demo.add_argument("--precision", choices=_PRECISIONS, default="fp32")
+    demo.add_argument(
+        "--weights", type=Path, metavar="FILE", help="timm's resnet18 weights, as safetensors"
+    )
+    demo.set_defaults(run=_demo)
+
+    validate = command("validate", "check rewritten models against the originals")
+    _add_model_arguments(validate, "every zoo model", "fp32", batches=(1, 3))
+    _add_run_arguments(validate, cores_per_job=2)
+    validate.add_argument(
+        "--convert",
+        action="store_true",
+        help="get a zoo model's fp16 from its fp32 export, as for a file, and not from PyTorch",
+    )
+    validate.add_argument(
+        "--rewritten", type=Path, metavar="FILE", help="check this file, and not a fresh rewrite"
+    )
+    validate.set_defaults(run=_validate)
+
+    bench = command("bench", "time models beside stock ONNX Runtime and torch.compile")
+    _add_suite_arguments(bench)
+    _add_run_arguments(bench, cores_per_job=1)
+    _add_bench_arguments(bench)
+    bench.set_defaults(run=_bench)
+
+    ops = command("bench-ops", "time single ops beside ONNX Runtime's or PyTorch's kernels")
+    ops.add_argument("--only", default="", metavar="PATTERN", help="a regular expression for names")
+    ops.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
+    ops.set_defaults(run=_bench_ops)
+
+
+def _add_model_arguments(
+    parser: argparse.ArgumentParser, default_models: str, precision: str, batches: tuple[int, ...]
+) -> None:
+    add = parser.add_argument
+    models_help = f"an .onnx file or one of {', '.join(ZOO)} (default: {default_models})"
+    models_help += "; bert@512 also gives a sequence length"
+    add("models", nargs="*", metavar="MODEL", help=models_help)
+    add("--precision", nargs="+", choices=_PRECISIONS, help=f"default: {precision}")
+    add_shape_arguments(parser, batches)
+    add(
+        "--inputs",
+        nargs="+",
+        type=Path,
+        default=[],
+        metavar="FILE",
+        help="sets of inputs as .npz files, to use in place of made-up ones",
+    )
+    add(
+        "--attention",
+        nargs="+",
+        choices=ATTENTIONS,
+        default=[ATTENTIONS[0]],
+        help="how the zoo's transformers compute attention when exported",
+    )
+    add("--seeded", action="store_true", help="use seeded weights even where trained ones exist")
+    add("--exporter", choices=EXPORTERS, default=EXPORTERS[0], help="how zoo models are exported")
+
+
+def _add_run_arguments(parser: argparse.ArgumentParser, cores_per_job: int) -> None:
+    add = parser.add_argument
+    add("--json", type=Path, metavar="FILE", help="write the results here, as they come")
+    add(
+        "--jobs",
+        type=positive_integer,
+        default=max(1, min(_MOST_JOBS, len(os.sched_getaffinity(0)) // cores_per_job)),
+        help="how many worker processes may compute at once (default: %(default)s)",
+    )
+    add("--verbose", action="store_true", help="show all that a failed worker printed")
+
+
+def _add_suite_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_model_arguments(parser, "resnet50", "fp16", batches=(1, 32))
+    add = parser.add_argument
+    add(
+        "--contenders",
+        nargs="+",
+        choices=[*CONTENDERS, "ort-best"],
+        default=list(CONTENDERS),
+        metavar="NAME",
+        help="any of %(choices)s (default: all)",
+    )
+    add("--nodes", action="store_true", help="also time each fused node against its roofline")
+
+
+def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--also",
+        action="append",
+        default=[],
+        metavar="'MODEL... OPTION...'",
+        help="more models for the same run, with their own sizes and contenders; may be repeated",
+    )
+    add("--runs", type=positive_integer, default=200, help="most timed runs (default: %(default)s)")
+    add("--time-limit", type=positive_integer, metavar="SECONDS", help="stop after this long")
+    add(
+        "--timeout",
+        type=positive_integer,
+        default=900,
+        metavar="SECONDS",
+        help="give up on a worker that is silent for this long (default: %(default)s)",
+    )
+    add("--keep-caches", action="store_true", help="use and fill the usual caches, not empty ones")
+    add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu only rehearses a run")
+    add("--chart", type=Path, metavar="FILE", help="draw the results, as PNG, SVG or PDF")
+    add(
+        "--from",
+        dest="stored",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="run nothing, and print these stored results as Markdown; --verbose adds every row",
+    )
+
+
+def _find_models(args: argparse.Namespace, default: list[str]) -> list[ZooModel | Path]:
+    models: list[ZooModel | Path] = []
+    for name in dict.fromkeys(args.models or default):
+        if name in ZOO and ZOO[name].text and "sequence" in args.dim:
+            name += f"@{args.dim['sequence']}"
+        model = find_model(name, seeded=args.seeded)
+        if isinstance(model, Path) or not model.architecture.is_transformer or model.published:
+            models.append(model)
+        else:
+            models += [replace(model, attention=each) for each in dict.fromkeys(args.attention)]
+    for path in args.inputs:
+        if not path.is_file():
+            raise ValueError(f"--inputs names {path}, which is not a file")
+        if args.json and args.json.resolve() == path.resolve():
+            raise ValueError(f"--json would overwrite the inputs {path}")
+    sources = [model for model in models if isinstance(model, Path)]
+    sources += filter(None, [getattr(args, "rewritten", None)])
+    if args.json and args.json.resolve() in [source.resolve() for source in sources]:
+        raise ValueError(f"--json would overwrite the model {args.json}")
+    return models
+
+
+def _validate(args: argparse.Namespace) -> int:
+    from ..models.validate.suite import Request, format_rows, validate_all
+
+    requests = [
+        Request(
+            model,
+            precision,
+            batches=args.batch,
+            dims=args.dim,
+            shapes=args.shape,
+            exporter=args.exporter,
+            convert=args.convert,
+            rewritten=args.rewritten,
+            inputs=args.inputs,
+        )
+        for model in _find_models(args, list(ZOO))
+        for precision in args.precision or ["fp32"]
+    ]
+    if args.rewritten and len(requests) > 1:
+        raise ValueError("--rewritten goes with one model and one precision")
+    rows = validate_all(requests, args.jobs, args.json, args.verbose)
+    print(format_rows(rows))
+    return int(any(row.problem for row in rows))
+
+
+def _bench(args: argparse.Namespace) -> int:
+    from ..models.bench.models.chart import draw_chart
+    from ..models.bench.models.markdown import format_markdown
+    from ..models.bench.models.results import Results
+    from ..models.bench.models.summary import has_failed, summarise
+
+    if args.stored:
+        results = reduce(Results.updated, map(Results.load, args.stored))
+        results = results.select(args.models, args.precision)
+        print(format_markdown(results) + f"\n\n{summarise(results)}" * args.verbose)
+    else:
+        from ..models.bench.models.suite import Benchmark, run_benchmark
+
+        parser = argparse.ArgumentParser("--also", allow_abbrev=False)
+        _add_suite_arguments(parser)
+        parser.set_defaults(json=args.json, seeded=args.seeded)
+        others = [parser.parse_args(shlex.split(text)) for text in args.also]
+        benchmark = Benchmark(
+            [_suite(each) for each in (args, *others)],
+            device=args.device,
+            runs=args.runs,
+            jobs=args.jobs,
+            timeout=args.timeout,
+            time_limit=args.time_limit,
+            keep_caches=args.keep_caches,
+            verbose=args.verbose,
+        )
+        results = run_benchmark(benchmark, args.json)
+        print(summarise(results))
+    if args.chart:
+        draw_chart(results, args.chart)
+    return int(not args.stored and (has_failed(results) or not results.timings))
+
+
+def _suite(args: argparse.Namespace) -> Suite:
+    from ..models.bench.models.suite import Suite
+
+    models = _find_models(args, ["resnet50"])
+    if args.inputs and any(isinstance(model, ZooModel) for model in models):
+        raise ValueError("bench takes --inputs for .onnx files, but not for zoo models")
+    return Suite(
+        models,
+        choose(args.contenders),
+        precisions=args.precision or ["fp16"],
+        batches=args.batch,
+        dims=args.dim,
+        shapes=args.shape,
+        inputs=args.inputs,
+        exporter=args.exporter,
+        profile_nodes=args.nodes,
+    )
+
+
+def _bench_ops(args: argparse.Namespace) -> int:
+    from ..models.bench.ops.cases import cases_matching
+    from ..models.bench.ops.results import format_op_results
+    from ..models.bench.ops.suite import run_op_benchmark
+    from ..models.sessions import default_device
+
+    cases = cases_matching(args.only)
+    if default_device() != "cuda":
+        raise RuntimeError("bench-ops needs an NVIDIA GPU, with TRITON_INTERPRET unset")
+    results = run_op_benchmark(cases, args.json)
+    print(format_op_results(results))
+    return int(any(row.failures for row in results.rows))
+
+
+def _demo(args: argparse.Namespace) -> int:
+    from ..models.demo import run_demo
+
+    model = ZooModel("resnet18", args.weights, "given") if args.weights else find_model("resnet18")
+    assert isinstance(model, ZooModel)
+    return int(not run_demo(model, args.precision))

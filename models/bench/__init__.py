@@ -1,0 +1,1 @@
+"""The three benchmarks, and what their records and reports share."""

@@ -1,0 +1,1 @@
+"""`ort-triton bench`: whole models beside stock ONNX Runtime and torch.compile."""

@@ -1,0 +1,127 @@
+"""A benchmark case: one model at one precision and batch size, with its inputs and answers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from ....graph_rewrites import load_model
+from ...feeds import MASK, Feeds, random_feeds, stored_feeds
+from ...sessions import open_reference, run_reference
+from ...validate.accuracy import embedding_cosine, relative_error
+from ...validate.precisions import ModelFiles, files_for
+from ...zoo.catalog import USUAL_LENGTH, ZooModel
+from ...zoo.export import exported, must_convert
+from ...zoo.text import text_feeds
+
+
+@dataclass(frozen=True)
+class Case:
+    model: ZooModel | Path
+    precision: str
+    original: Path
+    stock: Path
+    conversion: str | None
+    op_types: frozenset[str]
+    feeds: Feeds
+    output_shapes: Sequence[tuple[int, ...]]
+    reference: Sequence[np.ndarray]
+    """The fp32 outputs for `samples`."""
+    samples: Sequence[int] | None = None
+    """Which samples of the batch are checked. None is all of them."""
+
+    @property
+    def batch(self) -> int:
+        return next((len(array) for array in self.feeds.values() if array.ndim), 1)
+
+    @property
+    def module(self) -> ZooModel | None:
+        """The model, if PyTorch can build it."""
+        model = self.model
+        return model if isinstance(model, ZooModel) and not model.published else None
+
+    def decoys(self) -> Feeds:
+        """Valid inputs that give other answers. Beside floats, integers may be sizes or indices."""
+        floats = {name for name, array in self.feeds.items() if array.dtype.kind == "f"}
+
+        def decoy(name: str, array: np.ndarray) -> np.ndarray:
+            if name in floats:
+                return np.asarray(array / -2, array.dtype)
+            return array if floats else np.flip(array).copy()
+
+        return {name: decoy(name, array) for name, array in self.feeds.items()}
+
+    def error_of(self, outputs: Sequence[np.ndarray]) -> float:
+        if self.samples is not None and not all(np.isfinite(output).all() for output in outputs):
+            return np.inf
+        return max(map(relative_error, map(self._checked, outputs), self.reference))
+
+    def cosine_of(self, outputs: Sequence[np.ndarray]) -> float | None:
+        if MASK not in self.feeds:
+            return None
+        result, mask = self._checked(outputs[0]), self._checked(self.feeds[MASK])
+        return embedding_cosine(result, self.reference[0], mask)
+
+    def _checked(self, array: np.ndarray) -> np.ndarray:
+        return array if self.samples is None else array[list(self.samples)]
+
+
+def zoo_case(model: ZooModel, precision: str, batch: int, exporter: str, folder: Path) -> Case:
+    """A static export. PyTorch gives the reference, since it can run just a few of the samples."""
+    if must_convert(model, exporter):
+        files = files_for(exported(model, "fp32", batch, exporter), precision, folder)
+    else:
+        path = exported(model, precision, batch, exporter)
+        files = ModelFiles(precision, path, path, path)
+    if text := model.architecture.text:
+        feeds = text_feeds(text, batch, model.length or USUAL_LENGTH, model.tokenizer)
+    else:
+        feeds = random_feeds(onnx.load(files.original))
+    if model.published:
+        return _case_of_file(model, files, feeds)
+
+    import torch
+
+    from ...zoo.weights import build
+
+    samples = sorted({0, batch // 3, 2 * batch // 3, batch - 1})
+    inputs = [torch.from_numpy(array[samples]) for array in feeds.values()]
+    with torch.no_grad():
+        outputs = build(model)(*(x.float() if x.is_floating_point() else x for x in inputs))
+    reference = [each.numpy() for each in (outputs if isinstance(outputs, tuple) else [outputs])]
+    shapes = [(batch, *each.shape[1:]) for each in reference]
+    return Case(model, *_facts(files), feeds, shapes, reference, samples)
+
+
+def file_case(
+    path: Path,
+    precision: str,
+    inputs: int | Path,
+    dims: Mapping[str, int],
+    shapes: Mapping[str, Sequence[int]],
+    folder: Path,
+) -> Case:
+    """`inputs` is an .npz file, or the batch size of made-up ones."""
+    files = files_for(path, precision, folder)
+    model = onnx.load(path, load_external_data=False)
+    if isinstance(inputs, Path):
+        return _case_of_file(path, files, stored_feeds(model, inputs))
+    return _case_of_file(path, files, random_feeds(model, dims, inputs, shapes))
+
+
+def _case_of_file(model: ZooModel | Path, files: ModelFiles, feeds: Feeds) -> Case:
+    reference = run_reference(open_reference(files.reference), feeds)
+    if not all(isinstance(output, np.ndarray) for output in reference):
+        raise ValueError("only a model whose outputs are all tensors can be bound and timed")
+    return Case(model, *_facts(files), feeds, [output.shape for output in reference], reference)
+
+
+def _facts(files: ModelFiles) -> tuple[str, Path, Path, str | None, frozenset[str]]:
+    model = load_model(files.original)
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    op_types = frozenset(node.op_type for graph in graphs for node in graph.all_nodes())
+    return files.precision, files.original, files.stock, files.conversion, op_types

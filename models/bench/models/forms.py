@@ -1,0 +1,78 @@
+"""The files that contenders run: ours, and the best that ONNX Runtime's own tools can make."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from ....graph_rewrites import load_model, rewrite_model
+from ...validate.precisions import save_beside_weights
+from ...zoo.catalog import PLAIN, ZooModel, require_extra
+from ...zoo.export import exported
+from .cases import Case
+from .contenders import REWRITTEN, TORCH_LEAN, Contender
+
+_CONVOLUTIONS = {"Conv", "ConvTranspose", "FusedConv"}
+_NORMS_AND_GELUS = {"Erf", "Gelu", "LayerNormalization", "RMSNormalization"}
+
+
+def applies(contender: Contender, case: Case) -> bool:
+    """False if it cannot run this case, or could only repeat another contender."""
+    module = case.module
+    has_attention = {"MatMul", "Softmax"} <= case.op_types or "Attention" in case.op_types
+    if contender.is_for_convolutions and not case.op_types & _CONVOLUTIONS:
+        return False
+    if contender.runtime == "torch":
+        return module is not None and (
+            contender.name != TORCH_LEAN or module.architecture.is_transformer
+        )
+    return {
+        "optimized": has_attention or bool(case.op_types & _NORMS_AND_GELUS),
+        "plain": module is not None and module.architecture.is_transformer,
+        # It recognises only the attention of older exporters.
+        "transformers": has_attention and module is None,
+    }.get(contender.form, True)
+
+
+def _rewritten(case: Case, path: Path) -> Path:
+    rewrite_model(case.original, path, precision=case.conversion)
+    return path
+
+
+def _optimized(case: Case, path: Path) -> Path:
+    return _optimize_for_ort(case.stock, path)
+
+
+def _plain(case: Case, path: Path) -> Path:
+    """The usual export's mask has a GatherND, which faults in a CUDA graph. This one's has none."""
+    assert isinstance(case.model, ZooModel)
+    export = exported(replace(case.model, attention=PLAIN), case.precision, case.batch)
+    return _optimize_for_ort(export, path)
+
+
+def _transformers(case: Case, path: Path) -> Path:
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    optimized = optimize_model(str(case.original), "bert", opt_level=0, use_gpu=True)
+    if case.conversion:
+        optimized.convert_float_to_float16(keep_io_types=True)
+    return save_beside_weights(load_model(optimized.model), path)
+
+
+def _optimize_for_ort(source: Path, path: Path) -> Path:
+    require_extra("onnxscript")
+    from onnxscript.rewriter.ort_fusions import optimize_for_ort
+
+    model = load_model(source)
+    model.graph.sort()  # ONNX Runtime's float16 converter leaves it unsorted.
+    return save_beside_weights(optimize_for_ort(model)[0], path)
+
+
+FORMS: dict[str, Callable[[Case, Path], Path]] = {
+    REWRITTEN: _rewritten,
+    "optimized": _optimized,
+    "plain": _plain,
+    "transformers": _transformers,
+}
+"""Each writes a case's model to the path."""

@@ -1,0 +1,137 @@
+"""What a benchmark's workers do. They share the machine, except while they time something."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+from .... import ep
+from ....ep.compile import compiler
+from ....ep.tuning import tuner
+from ...sessions import open_session
+from ...workers.turns import Need, clock, holding, in_background
+from ...zoo.catalog import LEAN
+from ..roofline import measure_ceilings
+from .cases import Case
+from .contenders import TORCH_LEAN, Contender
+from .runners import BoundSession, CompiledModule, Runner
+
+WRONG = 0.1
+"""No rounding explains this relative error, so such a contender's time does not count."""
+
+_WARM_UP_RUNS = 5
+_WARM_UP_SECONDS = 0.1
+_ENOUGH_SECONDS = 0.2
+_FEWEST_RUNS = 30
+
+
+def time_contender(
+    contender: Contender, case: Case, model: Path, device: str, runs: int
+) -> dict[str, Any]:
+    """The measured fields of a `results.Timing`."""
+    with _sharing_gpu(device):
+        # Warming up on other inputs proves that the timed runs are what wrote the checked outputs.
+        runner, first_run_seconds = _start(contender, case, model, device)
+        for _ in range(_WARM_UP_RUNS):
+            runner.run()
+        runner.load(case.feeds)
+        with holding(Need.WHOLE_MACHINE):
+            seconds = _time_runs(runner, runs)
+        outputs = runner.outputs()
+    _kept.append(runner)
+    if (error := case.error_of(outputs)) > WRONG:
+        raise RuntimeError(f"its output is wrong: the error against fp32 is {error:.2g}")
+    low, median, high = np.percentile(seconds, [10, 50, 90]) * 1e3
+    times = {"median_ms": median, "p10_ms": low, "p90_ms": high, "runs": len(seconds)}
+    accuracy = {"error": error, "cosine": case.cosine_of(outputs)}
+    return times | accuracy | {"first_run_seconds": first_run_seconds}
+
+
+def tune_case(case: Case, model: Path, device: str) -> float:
+    """Fill the cache for the tuned contenders. The time covers all that `ort-triton tune` does."""
+    with _sharing_gpu(device):
+        start = clock()
+        nodes = _planned_nodes(model, case, device)
+        in_background(tuner.compiled_contests, nodes)
+        with holding(Need.WHOLE_GPU):
+            ep.tune(nodes)
+        return clock() - start
+
+
+def profile_case(case: Case, model: Path, device: str, tuned: bool) -> dict[str, Any]:
+    """The measured fields of a `results.Profile`."""
+    with _sharing_gpu(device):
+        nodes = _planned_nodes(model, case, device)
+        with holding(Need.WHOLE_MACHINE):
+            profiles = [asdict(node) for node in ep.profile(nodes)]
+            return {"tuned": tuned, "nodes": profiles, **measure_ceilings(device, case.precision)}
+
+
+_kept: list[Runner] = []
+"""A runner's memory stays taken until the pool has read it and ends the process."""
+
+
+@contextmanager
+def _sharing_gpu(device: str) -> Iterator[None]:
+    """A session's first run mostly compiles, and others' turns on the GPU need not pause that."""
+    compile_ahead = partial(in_background, compiler.compile_ahead)
+    with holding(Need.SHARED_GPU), patch.object(compiler, "compile_ahead", compile_ahead):
+        if device == "cuda":
+            ep.preload_cuda_libraries()
+        yield
+
+
+def _start(contender: Contender, case: Case, model: Path, device: str) -> tuple[Runner, float]:
+    """A runner that has run once on the decoys, and how long that took."""
+    decoys = case.decoys()
+    if contender.runtime == "torch":
+        assert case.module
+        attention = LEAN if contender.name == TORCH_LEAN else case.module.attention
+        zoo_model = replace(case.module, attention=attention)
+        module = CompiledModule(zoo_model, case.precision, device, decoys)
+        return module, module.first_run_seconds
+
+    ours, start = contender.runtime == "ours", clock()
+    session = open_session(model, device, with_library=ours, cuda_options=contender.cuda_options)
+    runner = BoundSession(session, device, decoys, case.output_shapes)
+    # Conv asks cuDNN's heuristics for a kernel, but FusedConv times the candidates.
+    with holding(Need.WHOLE_GPU if "FusedConv" in case.op_types else Need.SHARED_GPU):
+        runner.run()
+    if ours and device == "cuda" and not ep.launch_count():
+        raise RuntimeError("no kernel of ours ran")
+    return runner, clock() - start
+
+
+def _planned_nodes(model: Path, case: Case, device: str) -> tuner.Recording:
+    session = open_session(model, device, with_library=True)
+    with ep.record_nodes() as nodes:
+        session.run(None, case.feeds)
+    return nodes
+
+
+def _time_runs(runner: Runner, runs: int) -> list[float]:
+    gc.disable()
+    try:
+        warm_at = time.perf_counter() + _WARM_UP_SECONDS  # An idle GPU's clocks are low.
+        while time.perf_counter() < warm_at:
+            runner.run()
+        seconds: list[float] = []
+        enough_at = time.perf_counter() + _ENOUGH_SECONDS
+        for _ in range(runs):
+            start = time.perf_counter()
+            if start > enough_at and len(seconds) >= _FEWEST_RUNS:
+                break
+            runner.run()
+            seconds.append(time.perf_counter() - start)
+        return seconds
+    finally:
+        gc.enable()

@@ -1,0 +1,1 @@
+"""`ort-triton bench-ops`: single ops beside the kernels of ONNX Runtime or PyTorch."""

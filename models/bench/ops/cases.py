@@ -1,0 +1,265 @@
+"""The cases of the per-op benchmark. Those bound by memory are several times the L2 cache."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper, parser
+from torch.nn.grad import conv2d_weight
+
+from ....ops.planning.tensor import Shape
+from ....ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, Config, stored_through
+
+NHWC_AS_NCHW = (0, 3, 1, 2)
+_NCHW_AS_NHWC = (0, 2, 3, 1)
+_TORCH_MEAN, _TORCH_SUM = 1, 2
+
+
+@dataclass(frozen=True)
+class OpCase:
+    label: str
+    nodes: str
+    """ONNX text that computes `y`."""
+    inputs: Mapping[str, Shape]
+    weights: Mapping[str, Shape] = field(default_factory=dict)
+    dtype: str = "float16"
+    channels_last: bool = False
+    """The inputs and the output are stored NHWC. Shapes and `nodes` still speak of NCHW."""
+    opset: int = 18
+    in_torch: Callable[..., torch.Tensor] | None = None
+    """The baseline of an op that ONNX lacks."""
+    ort_has_gpu_kernel: bool = True
+    unread: tuple[str, ...] = ()
+    """Inputs that only give a shape, and so are no traffic."""
+
+    @property
+    def name(self) -> str:
+        layout = " NHWC" if self.channels_last else ""
+        return f"{self.label}{layout} {self.dtype.replace('float', 'fp')}"
+
+    @property
+    def output_dtype(self) -> str:
+        return "int32" if "int" in self.dtype else self.dtype
+
+    def stored_shapes(self) -> dict[str, Shape]:
+        if not self.channels_last:
+            return dict(self.inputs)
+        return {name: stored_through(NHWC_AS_NCHW, shape) for name, shape in self.inputs.items()}
+
+    def model(self) -> onnx.ModelProto:
+        imports = f'"": {self.opset}, "{DOMAIN}": 1'
+        model = parser.parse_model(
+            f"<ir_version: 10, opset_import: [{imports}]> case () => () {{ {self.nodes} }}"
+        )
+        graph, rng = model.graph, np.random.default_rng(0)
+        for name, shape in self.stored_shapes().items():
+            graph.input.append(_value_info(name, self.dtype, shape))
+        graph.output.append(_value_info("y", self.output_dtype, None))
+        for name, shape in self.weights.items():
+            spread = math.prod(shape[1:]) ** -0.5
+            is_integer = "int" in self.dtype
+            values = rng.integers(0, 256, shape) if is_integer else rng.normal(0, spread, shape)
+            graph.initializer.append(numpy_helper.from_array(values.astype(self.dtype), name))
+        if self.channels_last:
+            _store_channels_last(graph)
+        return model
+
+
+def _value_info(name: str, dtype: str, shape: Shape | None) -> onnx.ValueInfoProto:
+    element_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, element_type, shape)
+
+
+def _store_channels_last(graph: onnx.GraphProto) -> None:
+    """Give a custom node views. Put standard ones between Transposes, which both sides cancel."""
+    last = graph.node[-1]
+    if last.domain == DOMAIN:
+        views = dict.fromkeys(range(len(last.input)), NHWC_AS_NCHW)
+        config = Config({}, views, {0: NHWC_AS_NCHW}).to_json()
+        last.attribute.append(helper.make_attribute(CONFIG_ATTRIBUTE, config))
+        return
+    for value in graph.input:
+        seen, value.name = value.name, f"{value.name}_nhwc"
+        graph.node.insert(0, helper.make_node("Transpose", [value.name], [seen], perm=NHWC_AS_NCHW))
+    last.output[0] = "y_nchw"
+    graph.node.append(helper.make_node("Transpose", ["y_nchw"], ["y"], perm=_NCHW_AS_NHWC))
+
+
+Size = Callable[[int], int]
+
+
+def all_cases(size: Size = int) -> list[OpCase]:
+    """`size` maps each batch, channel count and image side, so that a rehearsal can be small."""
+    families = (_activations, _losses, _pools, _products, _convolutions, _integer_ops)
+    return [case for family in families for case in family(size)]
+
+
+def cases_matching(pattern: str) -> list[OpCase]:
+    try:
+        cases = [case for case in all_cases() if re.search(pattern, case.name, re.IGNORECASE)]
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+    if not cases:
+        names = "; ".join(case.name for case in all_cases())
+        raise ValueError(f"no case matches {pattern!r}. The cases: {names}")
+    return cases
+
+
+def _both_layouts(case: OpCase) -> tuple[OpCase, OpCase]:
+    return case, replace(case, channels_last=True)
+
+
+def _activations(size: Size) -> Iterator[OpCase]:
+    x = {"x": (size(16384), size(8192))}
+    leaky_relu = OpCase("LeakyRelu", "y = LeakyRelu<alpha=0.1>(x)", x)
+    yield from (leaky_relu, replace(leaky_relu, dtype="float32"))
+    yield OpCase("Gelu", "y = Gelu(x)", x, opset=20)
+    yield OpCase("SiLU", "s = Sigmoid(x) y = Mul(x, s)", x)
+    yield OpCase("Tanh", "y = Tanh(x)", x)
+
+
+def _losses(size: Size) -> Iterator[OpCase]:
+    pair = dict.fromkeys(("x", "target"), (size(16384), size(8192)))
+    loss, backward = torch.nn.functional.smooth_l1_loss, torch.ops.aten.smooth_l1_loss_backward
+    yield OpCase(
+        "SmoothL1Loss none",
+        f'y = {DOMAIN}.SmoothL1Loss<reduction="none">(x, target)',
+        pair,
+        in_torch=lambda x, target: loss(x, target, reduction="none"),
+    )
+    yield OpCase("SmoothL1Loss mean", f"y = {DOMAIN}.SmoothL1Loss(x, target)", pair, in_torch=loss)
+    # The gradient of so large a mean underflows in fp16.
+    for reduction, code, dtype in (
+        ("sum", _TORCH_SUM, "float16"),
+        ("mean", _TORCH_MEAN, "float32"),
+    ):
+        yield OpCase(
+            f"SmoothL1LossGrad {reduction}",
+            f'y = {DOMAIN}.SmoothL1LossGrad<reduction="{reduction}">(dy, x, target)',
+            {"dy": (), **pair},
+            dtype=dtype,
+            in_torch=partial(backward, reduction=code, beta=1.0),
+        )
+
+
+def _pools(size: Size) -> Iterator[OpCase]:
+    batch, channels, side = size(128), size(64), size(112)
+    x = {"x": (batch, channels, side, side)}
+    halving, padded = "kernel_shape=[2,2], strides=[2,2]", "kernel_shape=[3,3], pads=[1,1,1,1]"
+    for case in (
+        OpCase("AveragePool 2x2", f"y = AveragePool<{halving}>(x)", x),
+        OpCase("AveragePool 3x3 padded", f"y = AveragePool<{padded}>(x)", x),
+        OpCase("MaxPool 3x3 stride 2", f"y = MaxPool<{padded}, strides=[2,2]>(x)", x),
+        OpCase("GlobalAveragePool 112x112", "y = GlobalAveragePool(x)", x),
+        OpCase(
+            "GlobalAveragePool 7x7",
+            "y = GlobalAveragePool(x)",
+            {"x": (size(1024), size(2048), 7, 7)},
+        ),
+        OpCase(
+            "AveragePoolGrad 2x2",
+            f"y = {DOMAIN}.AveragePoolGrad<{halving}>(dy, x)",
+            {"dy": (batch, channels, side // 2, side // 2), **x},
+            in_torch=lambda dy, x: torch.ops.aten.avg_pool2d_backward(
+                dy, x, [2, 2], [2, 2], [0, 0], False, False, None
+            ),
+            unread=("x",),
+        ),
+    ):
+        yield from _both_layouts(case)
+
+
+def _products(size: Size) -> Iterator[OpCase]:
+    """BERT-base's, for 32 sequences of 512 tokens."""
+    tokens, narrow, wide = size(16384), size(768), size(3072)
+    gemm = "z = Gemm<transB=1>(x, w, b)"
+    weights = {"w": (wide, narrow), "b": (wide,)}
+    gelu = OpCase("Gemm+GELU", f"{gemm} y = Gelu(z)", {"x": (tokens, narrow)}, weights, opset=20)
+    yield from (gelu, replace(gelu, dtype="float32"))
+    yield OpCase(
+        "Gemm+residual",
+        f"{gemm} y = Add(z, r)",
+        {"x": (tokens, wide), "r": (tokens, narrow)},
+        {"w": (narrow, wide), "b": (narrow,)},
+    )
+    heads, length, width = size(384), size(512), size(64)
+    yield OpCase(
+        "batched MatMul",
+        "y = MatMul(p, v)",
+        {"p": (heads, length, length), "v": (heads, length, width)},
+    )
+
+
+def _convolutions(size: Size) -> Iterator[OpCase]:
+    batch, channels, wide, side = size(128), size(128), size(512), size(28)
+    narrow_image, wide_image = (batch, channels, side, side), (batch, wide, side, side)
+    yield from _both_layouts(
+        OpCase(
+            "Conv 3x3+ReLU",
+            "z = Conv<pads=[1,1,1,1]>(x, w, b) y = Relu(z)",
+            {"x": narrow_image},
+            {"w": (channels, channels, 3, 3), "b": (channels,)},
+        )
+    )
+    yield OpCase(
+        "Conv 1x1+residual+ReLU",
+        "z = Conv(x, w, b) s = Add(z, r) y = Relu(s)",
+        {"x": narrow_image, "r": wide_image},
+        {"w": (wide, channels, 1, 1), "b": (wide,)},
+        channels_last=True,
+    )
+    yield OpCase(
+        "Conv depthwise 3x3+SiLU",
+        f"z = Conv<pads=[1,1,1,1], group={wide}>(x, w, b) s = Sigmoid(z) y = Mul(z, s)",
+        {"x": wide_image},
+        {"w": (wide, 1, 3, 3), "b": (wide,)},
+        channels_last=True,
+    )
+    yield OpCase(
+        "Conv 1-D 7+LeakyRelu",
+        "z = Conv<pads=[3,3]>(x, w, b) y = LeakyRelu(z)",
+        {"x": (size(32), channels, size(4096))},
+        {"w": (channels, channels, 7), "b": (channels,)},
+    )
+    yield OpCase(
+        "ConvTranspose 4x4 stride 2",
+        "y = ConvTranspose<strides=[2,2], pads=[1,1,1,1]>(x, w, b)",
+        {"x": (size(32), size(256), size(32), size(32))},
+        {"w": (size(256), channels, 4, 4), "b": (channels,)},
+        channels_last=True,
+    )
+    yield OpCase(
+        "ConvGradWeight 3x3",
+        f"y = {DOMAIN}.ConvGradWeight<kernel_shape=[3,3], pads=[1,1,1,1]>(dy, x)",
+        {"dy": narrow_image, "x": narrow_image},
+        channels_last=True,
+        in_torch=lambda dy, x: conv2d_weight(x, (channels, channels, 3, 3), dy, padding=1),
+    )
+
+
+def _integer_ops(size: Size) -> Iterator[OpCase]:
+    """The shapes of "Gemm+residual" and "Conv 3x3+ReLU", whose fp16 times are a guide."""
+    yield OpCase(
+        "MatMulInteger",
+        "y = MatMulInteger(x, w, x_zero)",
+        {"x": (size(16384), size(3072))},
+        {"w": (size(3072), size(768)), "x_zero": ()},
+        dtype="int8",
+    )
+    channels = size(128)
+    yield OpCase(
+        "ConvInteger 3x3",
+        "y = ConvInteger<pads=[1,1,1,1]>(x, w, x_zero)",
+        {"x": (size(128), channels, size(28), size(28))},
+        {"w": (channels, channels, 3, 3), "x_zero": ()},
+        dtype="uint8",
+        channels_last=True,
+        ort_has_gpu_kernel=False,
+    )

@@ -1,0 +1,1 @@
+"""`ort-triton bench-serving`: start-up, changing shapes, bundles, memory and rewriting."""

@@ -1,0 +1,1 @@
+"""Whether a rewritten model still gives the original's answers."""

@@ -1,0 +1,91 @@
+"""The three versions of a model that `validate` compares: the reference, stock and ours."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from ...graph_rewrites import load_model
+from ..feeds import Feeds, element_type
+from ..sessions import default_device, open_reference, open_session, run_reference
+from .pieces import RESULT, cut_at_roundings
+from .precisions import save_beside_weights
+from .random_nodes import fix_random_nodes, random_nodes
+
+
+class Outputs(NamedTuple):
+    names: list[str]
+    ours: list[Any]
+    stock: list[Any]
+    expected: list[Any]
+
+
+@dataclass(frozen=True)
+class Versions:
+    reference: Path
+    stock: Path
+    ours: Path
+    scratch: Path
+    """A folder for edited copies."""
+    notes: tuple[str, ...] = ()
+    """What was done to them."""
+
+    def with_fixed_draws(self) -> Versions:
+        if not (count := len(random_nodes(load_model(self.reference)))):
+            return self
+        fix_random_nodes(models := self._load())
+        return self._edited(
+            models, f"its random nodes ({count}) drew the same numbers on all sides"
+        )
+
+    def in_pieces(self) -> Versions | None:
+        """None if there is nowhere to cut."""
+        models = self._load()
+        if not (count := cut_at_roundings(models[0], models[1:])):
+            return None
+        note = (
+            f"its nodes that round ({count}) magnify tiny differences, so it was judged in pieces: "
+            "their inputs were compared too, and their results were the reference's"
+        )
+        return self._edited(models, note)
+
+    def run(self, feeds: Feeds) -> Outputs:
+        reference, stock, ours = self._sessions
+        made = (each.name for each in reference.get_outputs())
+        expected = dict(zip(made, run_reference(reference, feeds), strict=True))
+        names = [each.name for each in stock.get_outputs()]
+
+        def outputs_of(session: ort.InferenceSession) -> list[Any]:
+            results = {
+                each.name: expected[each.name].astype(element_type(each.type))
+                for each in session.get_inputs()
+                if each.name not in feeds and each.name.startswith(RESULT)
+            }
+            return session.run(names, feeds | results)
+
+        return Outputs(names, outputs_of(ours), outputs_of(stock), [expected[n] for n in names])
+
+    @cached_property
+    def _sessions(self) -> tuple[ort.InferenceSession, ...]:
+        device = default_device()
+        return (
+            open_reference(self.reference),
+            open_session(self.stock, device),
+            open_session(self.ours, device, with_library=True),
+        )
+
+    def _load(self) -> list[ir.Model]:
+        return [load_model(path) for path in (self.reference, self.stock, self.ours)]
+
+    def _edited(self, models: Sequence[ir.Model], note: str) -> Versions:
+        reference, stock, ours = (
+            save_beside_weights(model, self.scratch / f"edit{len(self.notes)}-{index}.onnx")
+            for index, model in enumerate(models)
+        )
+        return Versions(reference, stock, ours, self.scratch, (*self.notes, note))

@@ -1,0 +1,69 @@
+"""Cut versions of one model at the nodes that round, to compare them piece by piece.
+
+A difference in the last bit before a quantiser can become a whole step after it, and grows from
+layer to layer. So each version is fed what the reference's rounding nodes gave, and what it would
+have given them becomes an output. Every other node is then still checked, as tightly as ever.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from ...graph_rewrites.graph.values import given_inputs, is_op, remove_node
+from .random_nodes import key_of
+
+_ROUNDING = ("Ceil", "DynamicQuantizeLinear", "Floor", "QuantizeLinear", "Round")
+
+RESULT = "result "
+"""How the names of the reference's extra outputs begin, which are the others' extra inputs."""
+
+
+def cut_at_roundings(reference: ir.Model, others: Sequence[ir.Model]) -> int:
+    """Edit the models, and return how many nodes they are cut at."""
+    found = [
+        {key_of(node): node for node in model.graph if _can_cut(node)}
+        for model in (reference, *others)
+    ]
+    keys = [key for key in found[0] if all(key in nodes for nodes in found)]
+    for key in keys:
+        own, *theirs = (nodes[key] for nodes in found)
+        label, _ = key
+        names = [f"{RESULT}{index} of {label}" for index in range(len(own.outputs))]
+        types = [
+            _type_of(versions) for versions in zip(*(n[key].outputs for n in found), strict=True)
+        ]
+        for node in (own, *theirs):
+            for index, value in enumerate(given_inputs(node)):
+                _expose(node, value, f"input {index} of {label}", ir.DataType.FLOAT)
+        for value, name, dtype in zip(own.outputs, names, types, strict=True):
+            _expose(own, value, name, value.dtype or dtype)
+        for node in theirs:
+            _feed_instead(node, names, types)
+    return len(keys)
+
+
+def _can_cut(node: ir.Node) -> bool:
+    return is_op(node, *_ROUNDING) and not any(value.is_graph_output() for value in node.outputs)
+
+
+def _type_of(versions: Sequence[ir.Value]) -> ir.DataType:
+    """A rewritten model declares the types that the original may leave out."""
+    return next((value.dtype for value in versions if value.dtype), ir.DataType.FLOAT)
+
+
+def _expose(node: ir.Node, value: ir.Value, name: str, dtype: ir.DataType) -> None:
+    assert node.graph is not None
+    output = ir.Value(name=name, type=ir.TensorType(dtype))
+    node.graph.append(ir.node("Cast", [value], {"to": int(dtype)}, outputs=[output]))
+    node.graph.outputs.append(output)
+
+
+def _feed_instead(node: ir.Node, names: Sequence[str], types: Sequence[ir.DataType]) -> None:
+    assert node.graph is not None
+    for value, name, dtype in zip(node.outputs, names, types, strict=True):
+        fed = ir.Value(name=name, type=value.type or ir.TensorType(dtype), shape=value.shape)
+        node.graph.inputs.append(fed)
+        value.replace_all_uses_with(fed)
+    remove_node(node)

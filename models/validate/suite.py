@@ -1,0 +1,234 @@
+"""Rewrite models, run them, and compare them with the originals."""
+
+from __future__ import annotations
+
+import math
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import onnx
+
+from ... import ep
+from ...graph_rewrites import load_model, rewrite_model
+from ...graph_rewrites.report import printable
+from ...ops.spec.node_format import DOMAIN
+from ..feeds import MASK, Feeds, describe_shapes, random_feeds, stored_feeds
+from ..files import write_json
+from ..sessions import what_ran
+from ..table import format_table, number
+from ..workers.pool import Job, run_together
+from ..zoo.catalog import USUAL_LENGTH, Architecture, ZooModel, name_and_weights, slow_imports
+from ..zoo.export import exported, must_convert
+from ..zoo.text import text_feeds
+from .accuracy import ROUNDOFF, compare, cosine_problem, embedding_cosine, top1_agreement
+from .compared import Versions
+from .precisions import ModelFiles, files_for
+
+
+@dataclass(frozen=True)
+class Request:
+    model: ZooModel | Path
+    precision: str = "fp32"
+    batches: Sequence[int] = (1,)
+    dims: Mapping[str, int] = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    exporter: str = "dynamo"
+    convert: bool = False
+    """Reach a zoo model's fp16 by converting its fp32 export, as is done for a user's file."""
+    rewritten: Path | None = None
+    """A file to check, in place of a fresh rewrite."""
+    inputs: Sequence[Path] = ()
+    """.npz files, each a set of inputs to use in place of made-up ones."""
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    weights: str
+    precision: str
+    inputs: str = "-"
+    nodes_before: int | None = None
+    nodes_after: int | None = None
+    error: float | None = None
+    stock_error: float | None = None
+    limit: float | None = None
+    top1_agreement: float | None = None
+    cosine: float | None = None
+    launches: int = 0
+    ran: str = "-"
+    problem: str | None = None
+    notes: Sequence[str] = ()
+    """How the comparison departed from running the files as they are."""
+
+
+def validate_all(
+    requests: Sequence[Request], jobs: int, json_path: Path | None = None, verbose: bool = False
+) -> list[Row]:
+    """Validate each model in a process of its own. The JSON file is current after each one."""
+    finished: dict[int, list[Row]] = {}
+    rows: list[Row] = []
+    work = [Job(partial(validate, request)) for request in requests]
+    imports = slow_imports([request.model for request in requests]) if len(work) > jobs else []
+    for index, outcome in run_together(work, jobs, imports=imports):
+        request = requests[index]
+        name, weights = name_and_weights(request.model)
+        failed = Row(name, weights, request.precision, problem=outcome.failure)
+        finished[index] = outcome.value or [failed]
+        rows = [row for key in sorted(finished) for row in finished[key]]
+        if json_path:
+            write_json(json_path, [asdict(row) for row in rows])
+        verdict = "FAILED" if any(row.problem for row in finished[index]) else "ok"
+        progress = f"[{len(finished)}/{len(requests)}] {name} {request.precision}: {verdict}"
+        print(printable(progress), file=sys.stderr)
+        if verbose:
+            print(outcome.log, end="", file=sys.stderr)
+    return rows
+
+
+def validate(request: Request) -> list[Row]:
+    """One row for each set of input shapes, all run through one session."""
+    with tempfile.TemporaryDirectory() as scratch:
+        files = _files(request, Path(scratch))
+        feed_sets = _feed_sets(request, onnx.load(files.original, load_external_data=False))
+        rewritten = request.rewritten or Path(scratch, "rewritten.onnx")
+        if request.rewritten is None:
+            rewrite_model(files.original, rewritten, precision=files.conversion)
+        domains = [node.domain for node in load_model(rewritten).graph]
+        nodes_before = len(load_model(files.original).graph)
+
+        floor = _floor(files, nodes_before, request)
+        base = Row(
+            *name_and_weights(request.model),
+            precision=files.precision,
+            nodes_before=nodes_before,
+            nodes_after=len(domains),
+        )
+        whole = Versions(files.reference, files.stock, rewritten, Path(scratch)).with_fixed_draws()
+        rows = [_judge(whole, feeds, floor, base) for feeds in feed_sets]
+        if any(row.problem for row in rows) and (pieces := whole.in_pieces()):
+            rows = [
+                _judge(pieces, feeds, floor, base) if row.problem else row
+                for row, feeds in zip(rows, feed_sets, strict=True)
+            ]
+        if DOMAIN in domains and ep.execution_mode() is not ep.Mode.BODIES:
+            idle = "it has fused nodes, yet no kernel of ours ran"
+            rows = [row if row.launches else replace(row, problem=idle) for row in rows]
+        return rows
+
+
+def _judge(versions: Versions, feeds: Feeds, floor: float, base: Row) -> Row:
+    launches = ep.launch_count()
+    names, results, stock, expected = versions.run(feeds)
+    launches = ep.launch_count() - launches
+    comparison = compare(names, results, stock, expected, floor)
+    cosine = embedding_cosine(results[0], expected[0], feeds.get(MASK))
+    problem = comparison.problem or cosine_problem(cosine, base.precision)
+    if problem and compare(names, versions.run(feeds).expected, expected, expected, floor).problem:
+        problem = "it cannot be judged, since the original gives other results in every run"
+    return replace(
+        base,
+        inputs=describe_shapes(feeds),
+        error=_finite(comparison.error),
+        stock_error=_finite(comparison.stock_error),
+        limit=comparison.limit,
+        top1_agreement=top1_agreement(results[0], expected[0]),
+        cosine=cosine,
+        launches=launches,
+        ran=what_ran(launches),
+        problem=problem,
+        notes=versions.notes,
+    )
+
+
+def format_rows(rows: Sequence[Row]) -> str:
+    headings = ["model", "weights", "precision", "inputs", ">nodes", ">error", ">ORT's", ">top-1"]
+    table = format_table(
+        [*headings, ">cosine", "what ran", "result"],
+        [
+            [
+                row.model,
+                row.weights,
+                row.precision,
+                row.inputs,
+                "-" if row.nodes_before is None else f"{row.nodes_before} -> {row.nodes_after}",
+                number(row.error, ".1e"),
+                number(row.stock_error, ".1e"),
+                number(row.top1_agreement, ".0%"),
+                number(row.cosine, ".7f"),
+                row.ran,
+                "FAILED" if row.problem else "ok",
+            ]
+            for row in rows
+        ],
+    )
+    remarks = [
+        f"{row.model} {row.precision}: {remark}"
+        for row in rows
+        for remark in (*row.notes, row.problem)
+        if remark
+    ]
+    return "\n".join([table, *map(printable, dict.fromkeys(remarks))])
+
+
+def _files(request: Request, folder: Path) -> ModelFiles:
+    if isinstance(request.model, Path):
+        return files_for(request.model, request.precision, folder)
+    export = partial(exported, request.model, exporter=request.exporter)
+    if request.convert or must_convert(request.model, request.exporter):
+        return files_for(export("fp32"), request.precision, folder)
+    original = export(request.precision)
+    return ModelFiles(request.precision, original, original, export("fp32"))
+
+
+def _feed_sets(request: Request, model: onnx.ModelProto) -> list[Feeds]:
+    if request.inputs:
+        return [stored_feeds(model, path) for path in request.inputs]
+    if isinstance(zoo := request.model, ZooModel) and (text := zoo.architecture.text):
+        return [
+            text_feeds(text, batch, zoo.length or (None if index else USUAL_LENGTH), zoo.tokenizer)
+            for index, batch in enumerate(request.batches)
+        ]
+    distinct = {}
+    for index, batch in enumerate(request.batches):
+        dims = dict(request.dims)
+        if isinstance(request.model, ZooModel):
+            dims = _open_sizes(request.model.architecture, request.dims, usual=index == 0)
+        feeds = random_feeds(model, dims, batch, request.shapes)
+        distinct[describe_shapes(feeds)] = feeds
+    return list(distinct.values())
+
+
+def _open_sizes(
+    architecture: Architecture, given: Mapping[str, int], usual: bool
+) -> dict[str, int]:
+    """The usual sizes of a zoo model's open axes, or else odd and unequal ones."""
+    sizes = {}
+    for axis, name in architecture.open_axes.items():
+        size = architecture.sample_shape[axis - 1]
+        sizes[name] = given.get(name, size if usual else size // axis | 1)
+    return sizes
+
+
+def _floor(files: ModelFiles, nodes: int, request: Request) -> float:
+    """The error that is accepted however small stock ONNX Runtime's is.
+
+    Where stock rounds as often as we do, that is one rounding. But the CPU provider computes in
+    fp32 whatever the model's type, so its error can show no more than how its weights differ from
+    the reference's. Where that is not our whole error, allow an independent rounding per node.
+    """
+    mode = ep.execution_mode()
+    uses_tf32 = files.precision == "fp32" and mode is not ep.Mode.BODIES
+    weights_were_rounded = files.precision == "fp16" and (
+        isinstance(request.model, ZooModel) or files.conversion is not None
+    )
+    stock_is_a_guide = mode is ep.Mode.CUDA or (mode is ep.Mode.BODIES and weights_were_rounded)
+    roundings = 1 if stock_is_a_guide else nodes
+    return ROUNDOFF["tf32" if uses_tf32 else files.precision] * math.sqrt(roundings)
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,100 @@
+"""Models of the transformers library, as modules that take and return plain tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from .catalog import LEAN, PLAIN
+
+
+class Transformer(nn.Module):
+    """Gives the model's first output. Its inputs are an image, or ids, a mask and maybe types."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self, x: torch.Tensor, mask: torch.Tensor | None = None, types: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        if mask is not None and self.model.config._attn_implementation in (PLAIN, LEAN):
+            mask = self._additive(mask)
+        optional = {"attention_mask": mask, "token_type_ids": types}
+        given = {name: tensor for name, tensor in optional.items() if tensor is not None}
+        return self.model(x, **given)[0]
+
+    def _additive(self, mask: torch.Tensor) -> torch.Tensor:
+        length, dtype = mask.shape[1], self.model.dtype
+        is_causal = self.model.can_generate()
+        rows = 1 if self.model.config._attn_implementation == LEAN and not is_causal else length
+        visible = torch.ones(rows, length, dtype=dtype, device=mask.device)
+        if is_causal:
+            visible = visible.tril()
+        return (1 - mask[:, None, None, :].to(dtype) * visible) * torch.finfo(dtype).min
+
+
+def create(
+    class_name: str,
+    config: Mapping[str, Any],
+    attention: str = "sdpa",
+    folder: Path | None = None,
+    **arguments: Any,
+) -> Transformer:
+    """The model saved in `folder`, or else one with `config` and arbitrary weights."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    transformers.AttentionInterface.register(PLAIN, _plain_attention)
+    transformers.AttentionInterface.register(LEAN, _lean_attention)
+    kind = getattr(transformers, class_name)
+    if folder is None:
+        model = kind(kind.config_class(**config, attn_implementation=attention), **arguments)
+    else:
+        model, loading = kind.from_pretrained(
+            folder, attn_implementation=attention, output_loading_info=True, **arguments
+        )
+        if missing := sorted(loading["missing_keys"]):
+            raise ValueError(f"{folder} holds no {class_name} weights: {missing[0]} is missing")
+    model.config.use_cache = False
+    for layer in model.modules():
+        if attention == PLAIN and isinstance(layer, transformers.Conv1D):
+            layer.forward = partial(_project, layer)
+    return Transformer(model).eval()
+
+
+def _project(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    """GPT-2's projection without its Reshapes, one of which `optimize_for_ort` would lose."""
+    return x @ layer.weight + layer.bias
+
+
+def _plain_attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    """The library builds no mask for an attention function that is not its own."""
+    scores = query @ key.transpose(2, 3) * query.shape[-1] ** -0.5
+    if attention_mask is not None:
+        scores = scores + attention_mask
+    return (scores.softmax(-1) @ value).transpose(1, 2).contiguous(), None
+
+
+def _lean_attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    heads = nn.functional.scaled_dot_product_attention(query, key, value, attention_mask)
+    return heads.transpose(1, 2).contiguous(), None

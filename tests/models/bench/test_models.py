@@ -1,0 +1,248 @@
+import json
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch._inductor import config as inductor
+
+from ort_triton import ep
+from ort_triton.models import sessions
+from ort_triton.models.bench.models import measure, runners
+from ort_triton.models.bench.models.cases import file_case, zoo_case
+from ort_triton.models.bench.models.contenders import CONTENDERS
+from ort_triton.models.bench.models.forms import FORMS, applies
+from ort_triton.models.bench.models.results import NOT_REACHED, CaseName, Profile, Results, Timing
+from ort_triton.models.bench.models.summary import has_failed, problems, summarise
+from ort_triton.models.bench.roofline import format_profile, measure_ceilings
+from ort_triton.models.workers import turns
+from ort_triton.models.zoo.catalog import ZooModel
+
+from support.commands import run_command, small_resnet_file
+from support.small_zoo import shrink_transformers
+
+A, B = (CaseName(name, "seeded", "fp16", 1) for name in "ab")
+
+
+@pytest.fixture
+def case(tmp_path):
+    return file_case(small_resnet_file(tmp_path), "fp32", 2, {}, {}, tmp_path)
+
+
+def time_on_cpu(contender, case, model=None):
+    return measure.time_contender(CONTENDERS[contender], case, model or case.stock, "cpu", 1)
+
+
+def results_of(*rows):
+    timings = [Timing(case, name, ms, ms, ms, error=1e-3) for case, name, ms in rows]
+    return Results("a card", "2000-01-01", {"torch": "2"}, {}, timings)
+
+
+def line_of(text, start):
+    return next(line for line in text.splitlines() if line.startswith(start)).split()
+
+
+def test_a_whole_run_goes_on_past_a_broken_model(tmp_path, capsys):
+    broken, stored = tmp_path / "broken.onnx", tmp_path / "results.json"
+    broken.write_bytes(b"")
+    options = ["--contenders", "ort-graph", "ort-default", "--precision", "fp32", "--batch", 2]
+    options += ["--device", "cpu", "--runs", 3, "--json", stored]
+    assert run_command("bench", broken, small_resnet_file(tmp_path), *options) == 1
+
+    results = Results.load(stored)
+    assert {"onnxruntime", "torch", "triton"} <= results.versions.keys()
+    assert [timing.contender for timing in results.timings] == ["ort-default", "ort-graph"] * 2
+    assert all("it is empty" in timing.failure for timing in results.timings[:2])
+    for timing in results.timings[2:]:
+        assert 0 < timing.p10_ms <= timing.median_ms <= timing.p90_ms
+        assert timing.error < 1e-5
+    assert capsys.readouterr().out == summarise(results) + "\n"
+
+
+def test_a_wrong_or_stale_output_is_not_timed(case, tmp_path, monkeypatch):
+    with pytest.raises(RuntimeError, match="output is wrong"):
+        time_on_cpu("ort-default", replace(case, reference=[-case.reference[0]]))
+    monkeypatch.setattr(runners.BoundSession, "load", lambda *_: None)
+    with pytest.raises(RuntimeError, match="output is wrong"):
+        time_on_cpu("ort-default", case)
+
+
+@pytest.mark.skipif(ep.execution_mode() is ep.Mode.CUDA, reason="needs a host with no GPU")
+def test_without_a_gpu_nothing_is_timed_on_the_cpu_unasked(case):
+    with pytest.raises(RuntimeError, match="needs an NVIDIA GPU"):
+        run_command("bench", case.original)
+
+
+def test_a_session_on_another_provider_is_refused(case, monkeypatch):
+    monkeypatch.setattr(sessions.ort.InferenceSession, "get_providers", lambda _: ["Other"])
+    with pytest.raises(RuntimeError, match="CPUExecutionProvider and got Other"):
+        sessions.open_session(case.stock, "cpu")
+
+
+@pytest.mark.skipif(ep.execution_mode() is ep.Mode.CUDA, reason="our nodes then need the GPU")
+def test_suites_share_a_run_and_kept_caches_report_no_first_run(tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    model, stored = small_resnet_file(tmp_path), tmp_path / "results.json"
+    np.savez(inputs := tmp_path / "five.npz", image=np.ones((5, 3, 16, 16)))
+    also = f"'{model}' --inputs '{inputs}' --precision fp32 --contenders ort-best"
+    options = ["--batch", 2, "--contenders", "untuned", "ours", "--also", also, "--keep-caches"]
+    assert run_command("bench", model, *options, "--device", "cpu", "--json", stored) == 0
+    timings = Results.load(stored).timings
+    assert [(row.case.precision, row.case.batch, row.contender) for row in timings] == [
+        *(("fp16", 2, name) for name in ("ours", "untuned")),
+        *(("fp32", 5, f"ort-graph{suffix}") for suffix in ("", "-nhwc", "-nhwc-fused")),
+    ]
+    assert all(row.median_ms and row.first_run_seconds is None for row in timings)
+
+
+@pytest.fixture
+def turns_taken(tmp_path, monkeypatch):
+    """Makes Inductor eager, and lists its calls among the needs that are asked for."""
+    events, ask_for = [], turns._ask_for
+
+    def compile_eagerly(graph, example_inputs):
+        events.append("compile")
+        return lambda *inputs: events.append("run") or graph(*inputs)
+
+    shrink_transformers(monkeypatch, tmp_path)
+    monkeypatch.setattr("torch._dynamo.lookup_backend", lambda name: compile_eagerly)
+    monkeypatch.setattr(turns, "_ask_for", lambda need: events.append(need.name) or ask_for(need))
+    # These undo the runner's settings.
+    settings = inductor.patch(freezing=False, layout_optimization=True)
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True), settings:
+        yield events
+
+
+@pytest.mark.parametrize(
+    ("name", "attention"), [("bert", "Attention"), ("gpt2", "MultiHeadAttention")]
+)
+def test_text_models_meet_fully_fused_baselines(
+    name, attention, turns_taken, tmp_path, monkeypatch
+):
+    case = zoo_case(ZooModel(name, length=16), "fp32", 1, "torchscript", tmp_path)
+    assert not applies(CONTENDERS["ort-graph-nhwc"], case)
+    assert applies(CONTENDERS["ort-graph-plain"], case)
+    plain = FORMS["plain"](case, tmp_path / "plain.onnx")
+    ops = Counter(node.op_type for node in onnx.load(plain).graph.node)
+    assert (ops[attention], ops["SkipLayerNormalization"], ops["GatherND"]) == (2, 5, 0)
+    for contender in ("ort-graph-plain", "torch-compile", "torch-compile-lean"):
+        fields = time_on_cpu(contender, case, plain)
+        assert fields["error"] < 1e-5
+        assert fields["cosine"] > 0.99999
+
+    monkeypatch.setattr(runners.BoundSession, "load", lambda *_: None)
+    with pytest.raises(RuntimeError, match="output is wrong"):
+        time_on_cpu("ort-default", case)
+
+
+def test_torch_has_the_gpu_for_its_first_run_but_not_to_compile(turns_taken, tmp_path):
+    case = zoo_case(ZooModel("dcgan"), "fp32", 8, "torchscript", tmp_path)
+    assert not applies(CONTENDERS["ort-graph-optimized"], case)
+    assert time_on_cpu("torch-compile", case)["error"] < 1e-5
+    assert turns_taken[1:6] == ["SHARED_GPU", "compile", "WHOLE_GPU", "run", "SHARED_GPU"]
+
+    assert time_on_cpu("ort-default", case)["error"] < 1e-5
+    outputs = np.zeros(case.output_shapes[0])
+    outputs[case.samples], outputs[1] = case.reference[0], np.nan
+    assert 1 not in case.samples
+    assert case.error_of([outputs]) == np.inf
+
+
+def test_ratios_use_the_best_ort_variant_that_worked():
+    results = results_of(
+        *[(A, "ours-graph", 1.0), (A, "ort-graph", 3.0), (A, "ort-graph-nhwc", 2.0)],
+        *[(B, "ours-graph", 1.0), (B, "ort-graph", 8.0), (B, "torch-compile", 1.5)],
+    )
+    results.timings.append(Timing(B, "ort-graph-nhwc", failure="it faulted"))
+    summary = summarise(results)
+    assert line_of(summary, str(A))[-2:] == ["2.00x", "-"]
+    assert line_of(summary, "geometric mean")[2:] == ["4.00x", "1.50x", "(1", "of", "2)"]
+    assert problems(results) == ["b fp16 batch 1, ort-graph-nhwc: it faulted"]
+
+
+@pytest.mark.parametrize(
+    ("case", "contender", "fails"),
+    [(A, "ort-graph-nhwc", False), (B, "ort-graph-nhwc", True), (A, "ours", True)],
+)
+def test_one_working_variant_of_ort_best_is_enough(case, contender, fails):
+    results = results_of((A, "ort-graph", 2.0))
+    results.timings.append(Timing(case, contender, failure="unsupported"))
+    assert has_failed(results) == fails
+    assert f"{contender}: unsupported" in summarise(results)
+
+
+def test_our_error_is_held_to_stock_error():
+    results = results_of((A, "ort-default", 2.0), (A, "ours", 1.0))
+    assert not problems(results)
+    results.timings[1] = replace(results.timings[1], error=1.6e-3)
+    assert "above the limit of 1.50e-03" in problems(results)[0]
+
+
+def test_each_node_is_set_against_the_ceiling_that_binds_it():
+    node = {"op_type": "Conv", "description": "1x8", "choice": "tile", "seconds": 8e-6}
+    nodes = [
+        node | {"name": "dense", "flops": 4e8, "bytes": 1e6},
+        node | {"name": "thin", "flops": 1e6, "bytes": 2e6},
+    ]
+    table = format_profile(Profile(A, True, 1e12, 1e14, nodes))
+    assert line_of(table, "dense")[3:7] == ["8.0", "4.0", "2.0", "math"]
+    assert line_of(table, "thin")[3:7] == ["8.0", "2.0", "4.0", "memory"]
+    assert line_of(table, "total")[1:] == ["16.0", "6.0", "2.7"]
+    assert min(measure_ceilings("cpu", "fp32").values()) > 0
+
+
+def test_ort_best_is_unknown_until_every_variant_has_had_its_turn():
+    results = results_of((A, "ours-graph", 1.0), (A, "ort-graph", 3.0))
+    results.timings.append(Timing(A, "ort-graph-nhwc", failure=NOT_REACHED))
+    assert "3.00x" not in summarise(results)
+    assert has_failed(results)
+
+
+def test_markdown_takes_each_case_whole_from_the_last_run_that_finished_it(tmp_path, capsys):
+    other, files = replace(A, model="other"), [tmp_path / "first.json", tmp_path / "second.json"]
+    results_of(
+        *[(A, "ours-graph", 9.0), (A, "ort-graph", 9.0), (A, "torch-compile", 9.0)],
+        *[(B, "untuned-graph", 1.0), (B, "ort-graph", 8.0), (other, "ort-graph", 7.0)],
+    ).save(files[0])
+    later = results_of((A, "ours-graph", 1.0), (A, "untuned-graph", 1.1), (A, "ort-graph", 2.0))
+    later.timings.append(Timing(B, "ort-graph", failure=NOT_REACHED))
+    later.save(files[1])
+
+    assert run_command("bench", "a", "b", "--from", *files) == 0
+    text = capsys.readouterr().out
+    assert "other |" not in text
+    assert (
+        "| Model | Batch | Ours | Untuned | ORT best | vs ORT best | Untuned / tuned |\n"
+        "| --- | ---: | ---: | ---: | ---: | ---: | ---: |\n"
+        "| a | 1 | 1.000 | 1.100 | 2.000 | 2.00x | 1.10x |\n"
+        "| b † | 1 | 1.000 | - | 8.000 | 8.00x | - |\n"
+        "| **Geometric mean** |  |  |  |  | **4.00x** | **1.10x** (1 of 2) |\n"
+        "| **Worst row** |  |  |  |  | **2.00x** | **1.10x** |\n"
+    ) in text
+    run_command("bench", "b", "--from", *files)
+    assert "Ours is untuned throughout." in capsys.readouterr().out
+
+    with pytest.raises(ValueError, match="no such results for 'c'"):
+        run_command("bench", "c", "--from", *files)
+    replace(later, card="another card").save(files[1])
+    with pytest.raises(ValueError, match="cannot share a table"):
+        run_command("bench", "--from", *files)
+
+
+def test_the_chart_is_drawn_from_stored_results(tmp_path):
+    stored, chart = tmp_path / "results.json", tmp_path / "chart.svg"
+    rows = (A, "untuned-graph", 1.14), (A, "ort-graph", 4.56), (A, "ort-graph-nhwc", 7.89)
+    results_of(*rows).save(stored)
+    assert run_command("bench", "--from", stored, "--chart", chart) == 0
+    drawing = chart.read_text()
+    assert all(text in drawing for text in ("4.00x", "1.14 ms", "4.56 ms", "a card", "untuned"))
+    assert "7.89 ms" not in drawing
+
+    with pytest.raises(OSError, match="it is a folder"):
+        run_command("bench", "--from", stored, "--chart", tmp_path)
+
+    stored.write_text(json.dumps([1]))
+    with pytest.raises(ValueError, match="was not written by"):
+        run_command("bench", "--from", stored)

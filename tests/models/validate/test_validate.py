@@ -1,0 +1,179 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from ort_triton.graph_rewrites import rewrite_model
+from ort_triton.models.validate.suite import Request, format_rows, validate
+
+from support.commands import run_command, small_resnet_file
+from support.graphs import parse_model
+
+
+def test_a_good_model_passes_and_a_broken_file_does_not_stop_it(tmp_path, capsys):
+    good, broken, report = small_resnet_file(tmp_path), tmp_path / "x.onnx", tmp_path / "rows.json"
+    broken.write_bytes(b"")
+    assert run_command("validate", broken, good, "--json", report, "--jobs", 2) == 1
+
+    failure, *rows = json.loads(report.read_text())
+    assert "it is empty" in failure["problem"]
+    assert [row["inputs"] for row in rows] == ["1x3x16x16", "3x3x16x16"]
+    for row in rows:
+        assert row["problem"] is None
+        assert row["nodes_after"] < row["nodes_before"] == 9
+        assert row["top1_agreement"] == 1
+        assert ("kernels" in row["ran"]) == (row["launches"] > 0)
+    table = capsys.readouterr().out
+    assert (table.count("FAILED"), table.count("ok\n")) == (1, 2)
+
+
+@pytest.mark.parametrize(("scale", "status"), [(1, 0), (1.02, 1), (np.nan, 1)])
+def test_a_corrupted_rewrite_fails(tmp_path, capsys, scale, status):
+    original = small_resnet_file(tmp_path)
+    model = rewrite_model(original).model
+    weight = max(model.graph.initializer, key=lambda tensor: np.prod(tensor.dims))
+    corrupted = onnx.numpy_helper.to_array(weight) * np.float32(scale)
+    weight.CopyFrom(onnx.numpy_helper.from_array(corrupted, weight.name))
+    onnx.save(model, rewritten := tmp_path / "rewritten.onnx")
+
+    assert run_command("validate", original, "--rewritten", rewritten, "--batch", 1) == status
+    assert ("output 'scores'" in capsys.readouterr().out) == bool(status)
+
+
+def test_a_converted_file_is_judged_against_its_fp32_original(tmp_path):
+    (row,) = validate(Request(small_resnet_file(tmp_path), "fp16"))
+    assert (row.precision, row.problem) == ("fp16", None)
+    assert 1e-5 < row.error < 2e-3
+    assert 1e-5 < row.stock_error < 2e-3
+
+
+def test_an_fp16_file_is_widened_for_its_reference(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 20]>
+        g (float16[n, 64] x) => (float16[n, 64] y) <int64 three = {3}> {
+            zero = Constant <value = float16 {0}> ()
+            divisor = Cast <to = 10> (three)
+            third = Div (x, divisor)
+            y = Add (third, zero)
+        }""")
+    onnx.save(model, path := tmp_path / "half.onnx")
+    (row,) = validate(Request(path, "fp32"))
+    assert (row.precision, row.problem) == ("fp16", None)
+    assert 1e-5 < row.stock_error < 2**-11
+
+
+def test_several_outputs_of_several_kinds(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 20]>
+        g (float[n, k] x, int64[n] ids) => (float[n, k] y, bool[n] b, seq(float[n, k]) s) {
+            y = Relu (x)
+            b = Cast <to = 9> (ids)
+            s = SequenceConstruct (x, y)
+        }""")
+    onnx.save(model, path := tmp_path / "model.onnx")
+    rows = validate(Request(path, batches=(2, 2, 5), dims={"k": 4}))
+    assert [(row.inputs, row.problem) for row in rows] == [("2x4, 2", None), ("5x4, 5", None)]
+
+
+def test_bad_arguments_are_refused_before_any_work(tmp_path):
+    model = small_resnet_file(tmp_path)
+    with pytest.raises(ValueError, match="neither a file nor a zoo model"):
+        run_command("validate", "resnet19")
+    with pytest.raises(ValueError, match="would overwrite the model"):
+        run_command("validate", model, "--json", model)
+
+
+def test_listing_the_commands_imports_no_framework():
+    code = "import sys, ort_triton.cli.model_commands; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "triton", "onnxruntime", "timm", "matplotlib"} & set(modules)
+
+
+def validated(folder, original, candidate=None, precision="fp32"):
+    """The one row for a fresh rewrite, or for that of a model which may differ."""
+    onnx.save(original, path := folder / "original.onnx")
+    rewritten = candidate and folder / "rewritten.onnx"
+    if candidate:
+        rewrite_model(candidate, rewritten)
+    (row,) = validate(Request(path, precision, rewritten=rewritten))
+    return row
+
+
+def noisy(first="RandomNormalLike(h)", second="RandomNormalLike(h)"):
+    text = f"""(float[3,8] x) => (y) {{
+        h = MatMul(x, w)  p = Sigmoid(h)  a = {first}  b = {second}  d = Sub(a, b)  y = Add(p, d)
+    }}"""
+    return parse_model(text, w=(8, 1500))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_random_nodes_draw_the_same_numbers_on_all_sides(tmp_path, precision):
+    row = validated(tmp_path, noisy(second="RandomUniform<shape=[1500]>()"), precision=precision)
+    assert row.problem is None
+    assert "its random nodes (2) drew the same numbers" in format_rows([row])
+
+
+@pytest.mark.parametrize(
+    ("candidate", "passes"),
+    [
+        (noisy(), True),
+        (noisy(second="Identity(a)"), False),
+        (noisy("RandomNormalLike<scale=1.1>(h)"), False),
+        (noisy("RandomUniformLike(h)"), False),
+    ],
+    ids=["same", "merged", "scaled", "uniform"],
+)
+def test_a_wrong_rewrite_of_random_nodes_fails(tmp_path, candidate, passes):
+    assert (validated(tmp_path, noisy(), candidate).problem is None) == passes
+
+
+def test_bernoulli_is_fixed_and_multinomial_is_explained(tmp_path):
+    assert validated(tmp_path, noisy("Bernoulli(p)")).problem is None
+    text = "(float[2,50] x) => (y) { s = Sin(x)  y = Multinomial<sample_size=40>(s) }"
+    model = parse_model(text)
+    other = parse_model(text.replace("<", "<seed=5.0, "))
+    assert "cannot be judged" in validated(tmp_path, model, other).problem
+
+
+def quantised(before=1.0, between=0.01):
+    """Every value lies halfway between two steps, where the last bit decides."""
+    text = """(float[1] x) => (y) {
+        z = Mul(x, zero)  t = Add(z, ties)  h = Mul(t, before)
+        q, step, offset = DynamicQuantizeLinear(h)  p = MatMulInteger(q, w, offset)
+        f = Cast<to=1>(p)  g = Mul(f, step)  y = Mul(g, between)
+    }"""
+    ties = [[0, 255, *np.arange(30) + 0.5]]
+    w = np.random.default_rng(0).integers(-50, 50, (32, 8), np.int8)
+    numbers = {"zero": 0, "before": [1, 1, *[before] * 30], "between": between}
+    return parse_model(text, ties=ties, w=w, **numbers)
+
+
+def test_a_quantised_model_is_judged_in_pieces_only_if_it_must(tmp_path):
+    assert validated(tmp_path, quantised()).notes == ()
+    row = validated(tmp_path, quantised(), quantised(before=1 + 2**-22))
+    assert row.problem is None
+    assert "its nodes that round (1)" in format_rows([row])
+
+
+@pytest.mark.parametrize(
+    ("candidate", "output"),
+    [
+        (quantised(before=1.05), "input 0 of DynamicQuantizeLinear q"),
+        (quantised(between=0.0102), "y"),
+    ],
+    ids=["before", "after"],
+)
+def test_a_fault_in_any_piece_fails(tmp_path, candidate, output):
+    assert validated(tmp_path, quantised(), candidate).problem.startswith(f"output {output!r}")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_map_output(tmp_path, precision):
+    text = """(float[1,4] x) => (seq(map(int64, float[])) y) {
+        h = MatMul(x, w)  y = ai.onnx.ml.ZipMap<classlabels_int64s=[0,1]>(h)
+    }"""
+    model = parse_model(text, domains=["ai.onnx.ml"], w=(4, 2))
+    assert validated(tmp_path, model, precision=precision).problem is None
