@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import functional
     from .bundles.compiling import compile_model
+    from .ep.bridge.callback import get_library_path
     from .ep.eager.calls import call
-    from .ep.host.library import get_library_path
     from .graph_rewrites import ModelError, Report, RewriteResult, rewrite_model
     from .graph_rewrites.nodes.new_nodes import add_node
     from .ops.planning.plan import Plan
@@ -50,7 +50,7 @@ _HOMES = {
     "add_node": ".graph_rewrites.nodes.new_nodes",
     "call": ".ep.eager.calls",
     "compile_model": ".bundles.compiling",
-    "get_library_path": ".ep.host.library",
+    "get_library_path": ".ep.bridge.callback",
     "register_op": ".ops.planning.registry",
     "rewrite_model": ".graph_rewrites",
     "tune": ".tuning",

@@ -1,9 +1,14 @@
-"""The custom-op library and its Python side: compiling, tuning, caching and launching.
+"""The custom-op library (native/) and its Python side. Each folder imports only those above it:
 
-The library (native/) asks through `library`, and `bridge` answers. A node (`nodes`) is planned
-(`planning`, `choices`), its launches become kernels (`binding`, `variants`, `compiler`), and the
-plan goes back as a message (`executable`). `bundle` saves those messages, and `direct` launches
-them without ONNX Runtime, for `eager` and `tuning`.
+cuda      the driver, the GPUs and their streams
+compile   from a launch to a cubin, through the cache
+host      the library's functions, the messages that cross, and the interpreter
+planning  from a node to a plan that fits the GPU
+bridge    the library's questions, and their answers
+bundle    plans saved for a host with no Python
+eager     ops on torch tensors, without ONNX Runtime
+tuning    timing each planner's candidates
+graphs    replaying a session's runs as CUDA graphs
 """
 
 from __future__ import annotations
@@ -11,9 +16,10 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .bridge.callback import get_library_path
 from .cuda.devices import Mode, execution_mode
 from .cuda.runtime import preload_cuda_libraries
-from .host.library import get_library_path, launch_count
+from .host.library import launch_count
 
 if TYPE_CHECKING:
     from .tuning.tuner import NodeProfile, profile, record_nodes, tune

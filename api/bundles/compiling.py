@@ -17,12 +17,12 @@ import triton
 
 from .. import __version__
 from ..ep import Mode
+from ..ep.bridge.callback import asking, get_library_path
 from ..ep.bundle import plans_file
 from ..ep.bundle.dry_run import DryRun
 from ..ep.compile.progress import progress
 from ..ep.cuda.runtime import CPU_PROVIDER
 from ..ep.cuda.targets import target
-from ..ep.host import library
 from ..graph_rewrites import load_model, rewrite_model
 from ..graph_rewrites.files.loading import ModelSource
 from ..graph_rewrites.files.saving import save_model
@@ -90,7 +90,7 @@ def compile_model(
             _warn_of_unused_batches(sizings, runs)
         plans = plans_file.encode(calls, device, summary)
         (draft / plans_file.FILE_NAME).write_bytes(plans.content)
-        shutil.copy(library.get_library_path(), draft)
+        shutil.copy(get_library_path(), draft)
         facts = {
             "version": plans_file.VERSION,
             "made_with": {
@@ -120,7 +120,7 @@ def dry_run(
     check_custom_nodes(model, Mode.CUDA)
     recorder = DryRun(device, widen(model))
     runs: list[Shapes] = []
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch, library.asking(recorder.answer):
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch, asking(recorder.answer):
         save_model(model, Path(scratch, path.name))
         session = _unoptimised_session(Path(scratch, path.name))
         made_up = (random_feeds(session, **sizing) for sizing in sizings)
@@ -160,7 +160,7 @@ def _unoptimised_session(path: Path) -> ort.InferenceSession:
     options.enable_mem_pattern = False  # It keeps one for each shape.
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.register_custom_ops_library(library.get_library_path())
+    options.register_custom_ops_library(get_library_path())
     try:
         return ort.InferenceSession(str(path), options, [CPU_PROVIDER], enable_fallback=0)
     except Exception as error:

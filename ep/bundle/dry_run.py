@@ -15,14 +15,15 @@ from onnx.helper import np_dtype_to_tensor_dtype
 
 from ...ops.planning.plan import Device, Output, Plan
 from ...ops.planning.registry import Call
+from ..bridge.answers import listing
 from ..cuda.devices import Mode
-from ..host import bridge, executable, wire
+from ..host import executable, wire
 from ..host.nodes import Declared, Node
 from .plans_file import Kind, TensorTypes, types_of
 
 
 class DryRun:
-    """Answers the library in place of `bridge`.
+    """Answers the library in place of `bridge.answers`.
 
     The session may compute in wider types than the model, whose own are in `dtypes` by name.
     """
@@ -44,7 +45,7 @@ class DryRun:
         return [node.name for key, (node, _) in self._nodes.items() if key not in self._planned]
 
     def _list_ops(self, details: wire.Reader) -> bytes:
-        return bridge.listing(Mode.INTERPRETER)
+        return listing(Mode.INTERPRETER)
 
     def _add_node(self, details: wire.Reader) -> bytes:
         description, _, computation = details.blob(), details.word(), details.blob()

@@ -11,11 +11,11 @@ from onnx.helper import np_dtype_to_tensor_dtype
 
 from ...ops.planning.plan import Device, Plan
 from ...ops.planning.registry import Call
+from ..bridge.answers import listing
 from ..compile import compiler
 from ..compile.variants import Variant
 from ..cuda.devices import Mode
 from ..host import executable, wire
-from ..host.bridge import listing
 from ..host.nodes import attribute_names
 from ..planning.choices import best_plan
 from ..planning.fitting import fitted

@@ -1,1 +1,1 @@
-"""The library's Python side: loading it, and answering its questions."""
+"""The library's Python side: its functions, the messages that cross, and the interpreter."""

@@ -1,4 +1,4 @@
-// The one way out to Python. ep/host/bridge.py answers.
+// The one way out to Python. ep/bridge/answers.py answers.
 //
 // Asking takes the GIL, and ORT sometimes calls us while holding it. So no lock is ever held
 // across a question.

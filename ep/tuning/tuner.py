@@ -12,10 +12,10 @@ import torch
 
 from ...ops.planning.plan import Plan
 from ...ops.planning.registry import Call
+from ..bridge.answers import recordings
 from ..compile.compiler import compile_ahead
 from ..compile.progress import progress
 from ..compile.variants import CompileError
-from ..host import bridge
 from ..host.executable import variants_of
 from ..planning import choices
 from ..planning.fitting import fits, fitted
@@ -53,11 +53,11 @@ class NodeProfile:
 def record_nodes() -> Iterator[Recording]:
     """Collect the nodes that sessions plan, which a session does in its first run of a shape."""
     recording: Recording = []
-    bridge.recordings.append(recording)
+    recordings.append(recording)
     try:
         yield recording
     finally:
-        bridge.recordings[:] = [other for other in bridge.recordings if other is not recording]
+        recordings[:] = [other for other in recordings if other is not recording]
 
 
 def tune(nodes: Sequence[tuple[str, Call]], compare_all: bool = False) -> list[Tuned]:

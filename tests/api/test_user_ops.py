@@ -295,9 +295,9 @@ def test_mistakes_in_registering():
 COMPILE_FOR_HOPPER = """
 import numpy as np, triton, triton.language as tl
 import rms_norm
-from ort_triton.ep.executable import encode
-from ort_triton.ops.plan import Device, Plan
-from ort_triton.ops.tensor import Buffer, Role, Tensor
+from ort_triton.ep.host.executable import encode
+from ort_triton.ops.planning.plan import Device, Plan
+from ort_triton.ops.planning.tensor import Buffer, Role, Tensor
 
 @triton.jit
 def broken(x):

@@ -17,9 +17,9 @@ LOG = Path(os.environ["MOCK_LOG"])
 
 def python_backed_library():
     from ort_triton import ep
-    from ort_triton.ep.host import bridge
+    from ort_triton.ep.bridge import answers
 
-    bridge.PLACEMENTS[ep.Mode.CUDA] = [("CPUExecutionProvider", 0)]
+    answers.PLACEMENTS[ep.Mode.CUDA] = [("CPUExecutionProvider", 0)]
     return ep.get_library_path()
 
 

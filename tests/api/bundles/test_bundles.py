@@ -44,7 +44,7 @@ sys.path.insert(0, sys.argv[1])
 os.chdir(sys.argv[2])
 import numpy as np
 import ort_triton
-from ort_triton.cli import main
+from ort_triton.cli.commands import main
 from ort_triton.ep import bundle, choices
 
 def command(line):

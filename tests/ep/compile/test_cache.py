@@ -49,7 +49,7 @@ def test_an_entry_in_another_releases_format_is_compiled_again(compiles, data):
 
 def test_processes_that_share_an_entry_never_see_half_of_it(compiles):
     script = """import sys
-from ort_triton.ep import cache
+from ort_triton.ep.compile import cache
 
 for _ in range(200):
     cache.write("kernels", "shared", sys.argv[1].encode() * 100_000)

@@ -14,11 +14,12 @@ from support.sessions import run_python
 
 VARIANTS = """import sys
 import numpy as np
-from ort_triton.ep import compiler, executable
-from ort_triton.ops.node_format import Config
-from ort_triton.ops.plan import Device
-from ort_triton.ops.registry import Call, find_op
-from ort_triton.ops.tensor import Buffer, Role, Tensor
+from ort_triton.ep.compile import compiler
+from ort_triton.ep.host import executable
+from ort_triton.ops.planning.plan import Device
+from ort_triton.ops.planning.registry import Call, find_op
+from ort_triton.ops.planning.tensor import Buffer, Role, Tensor
+from ort_triton.ops.spec.node_format import Config
 
 def variants(count):
     gpu = Device("H100", 90, 132, 227 * 1024, True)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from ort_triton import ep, rewrite_model
-from ort_triton.ep.host import bridge
+from ort_triton.ep.bridge import answers
 from ort_triton.ops.planning.registry import Call
 
 from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
@@ -180,7 +180,7 @@ def test_lists_keep_their_type(register):
 
 
 def test_a_node_placed_on_the_cpu_names_the_ways_out(monkeypatch):
-    monkeypatch.setattr(bridge, "execution_mode", lambda: ep.Mode.CUDA)
+    monkeypatch.setattr(answers, "execution_mode", lambda: ep.Mode.CUDA)
     source = rewrite_model(small_gemm()).model.SerializeToString()
     with pytest.raises(Exception, match=r"FusedMatMul node .* on the CPU.*TRITON_INTERPRET=1"):
         session = ort.InferenceSession(source, library_options(), ["CPUExecutionProvider"])

@@ -11,11 +11,11 @@ from ...ops.planning.plan import Plan
 from ...ops.planning.registry import Call, Op, registered_ops
 from ..cuda.devices import Mode, execution_mode, gpu_count, why_too_old
 from ..cuda.runtime import CPU_PROVIDER, CUDA_PROVIDER
+from ..host import wire
+from ..host.library import native_library
+from ..host.nodes import Node, names_to_read
 from ..planning import plans
 from ..planning.choices import best_plan
-from . import wire
-from .library import native_library
-from .nodes import Node, names_to_read
 
 _ON_CUDA, _IN_INTERPRETER, _STAGED = range(3)
 
@@ -81,7 +81,7 @@ def _nodes_of(session: int) -> Iterator[Node]:
 
 
 def _interpret(details: wire.Reader) -> bytes:
-    from . import interpreter
+    from ..host import interpreter
 
     plan = _interpreted_plan(details.blob(), tuple(details.words()))
     interpreter.run(plan, details.words(), details.words())

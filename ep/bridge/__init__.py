@@ -1,0 +1,1 @@
+"""Where the library calls into Python, and how Python answers."""
