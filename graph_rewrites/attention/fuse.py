@@ -41,7 +41,7 @@ def fuse_attention(graph: ir.Graph, reserved: Mapping[ir.Node, str], report: Rep
         inputs = [operand.value for operand in found.operands]
         fused = ir.Node(DOMAIN, "FusedAttention", inputs, outputs=[result], name=node.name or None)
         graph.insert_before(last, fused)
-        fusions[fused] = found.fusion(graph.opset_imports[""])
+        fusions[fused] = found.fusion()
         report.fused[attention_label(fusions[fused].attributes)] += 1
         supersede(last, result)
     return fusions

@@ -10,7 +10,6 @@ import onnx_ir as ir
 from ..graph.dims import dims_of, rank_of
 from ..graph.operands import operands, uncast
 from ..graph.values import (
-    add_constant,
     attribute_of,
     constant_of,
     discard_unread,
@@ -19,7 +18,7 @@ from ..graph.values import (
     is_op,
     sole_reader,
 )
-from ..shapes.inference import insert_inferred, insert_on_axes
+from ..shapes.inference import TypedInserter
 
 
 class Guard(NamedTuple):
@@ -54,9 +53,8 @@ def guard_only_masked_rows(graph: ir.Graph) -> None:
         if weights.dtype == ir.DataType.FLOAT16 and (guard := guard_of(weights)):
             scores, axis = given_inputs(softmax)[0], attribute_of(softmax, "axis", -1)
             assert scores.dtype is not None
-            peak = insert_on_axes(node, "ReduceMax", scores, [axis])
-            hidden = add_constant(graph, "hidden", np.array(-np.inf, scores.dtype.numpy()))
-            guard.where.replace_input_with(0, insert_inferred(node, "Equal", [peak, hidden]))
+            op, hidden = TypedInserter(node), np.array(-np.inf, scores.dtype.numpy())
+            guard.where.replace_input_with(0, op.Equal(op.ReduceMax(scores, axes=[axis]), hidden))
             discard_unread(node.outputs[0])
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ import onnx_ir as ir
 
 from ...ops.spec.node_format import View
 from ...ops.spec.program import ANCHOR, Argument, Program, Step, input_name, step_name
+from ..graph.builder import Builder
 from ..graph.dims import Dim, rank_of
 from ..graph.views import HEADS_FIRST, identity
-from ..nodes.description import Fusion, Operand, Operation, Source
+from ..nodes.description import Fusion, Operand
 from .programs import Scores
 
 _FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
@@ -53,7 +55,7 @@ class Attention:
     def operands(self) -> list[Operand]:
         return [*(factor.operand for factor in self.factors), *self.scores.operands]
 
-    def fusion(self, opset: int) -> Fusion:
+    def fusion(self) -> Fusion:
         columns = [factor.columns and list(factor.columns) for factor in self.factors]
         attributes = {
             "columns": any(columns) and columns,
@@ -66,114 +68,113 @@ class Attention:
             "zero_masked_rows": self.zero_masked_rows,
             "merge_heads": self.merged_width is not None,
         }
+        ranks = [factor.rank for factor in self.factors]
+        body = _Body(
+            self,
+            tuple(operand.value.dtype for operand in self.operands),
+            self.result.dtype or _FLOAT,
+            key_rank=ranks[1],
+            last_axis=max(ranks[:2]) - 1,
+            heads=tuple((f.repeats, f.heads) for f in self.factors if f.columns or f.repeats > 1),
+            merged_width=self.merged_width,
+        )
         return Fusion(
             {name: value for name, value in attributes.items() if value},
-            _Body(self, opset).write(),
+            body,
             [operand.view for operand in self.operands],
             self.output_view,
         )
 
 
-def _integers(*values: int) -> np.ndarray:
-    return np.array(values, np.int64)
-
-
+@dataclass(frozen=True)
 class _Body:
-    """It computes in fp32, as the kernel does."""
+    """It computes in fp32, as the kernel does. The compared fields are what the config lacks."""
 
-    def __init__(self, attention: Attention, opset: int) -> None:
-        self.attention, self.opset = attention, opset
-        self.operations: list[Operation] = []
-        self.types = {input_name(i): o.value.dtype for i, o in enumerate(attention.operands)}
-        self.names: dict[str, str] = {}
-        """What the program's own names stand for."""
+    attention: Attention = field(compare=False)
+    input_types: tuple[ir.DataType | None, ...]
+    result_type: ir.DataType
+    key_rank: int
+    last_axis: int
+    heads: tuple[tuple[int, Dim], ...]
+    merged_width: int | None
 
-    def write(self) -> list[Operation]:
-        attention = self.attention
-        q, k, v = (self.factor(index) for index in range(3))
-        *leading, rows, columns = range(attention.factors[1].rank)
-        k = self.add("Transpose", k, perm=[*leading, columns, rows])
-        self.names[ANCHOR] = self.add("MatMul", q, k)
-        programs, last_axis = attention.scores, max(f.rank for f in attention.factors[:2]) - 1
-        scores = self.run(programs.program)
-        is_future = self.future_keys(last_axis) if programs.causal else None
-        if is_future:
-            future = self.run(programs.future) if programs.future else self.read(-np.inf)
-            scores = self.add("Where", is_future, future, scores)
-        weights = self.add("Softmax", scores, axis=last_axis)
+    def write(self, op: Builder, *inputs: ir.Value) -> ir.Value:
+        attention, programs, axis = self.attention, self.attention.scores, self.last_axis
+        scope = _Scope(op, inputs, self.input_types)
+        q, k, v = (
+            _by_heads(op, scope.read(input_name(index)), factor, attention.head_size)
+            for index, factor in enumerate(attention.factors)
+        )
+        *leading, rows, columns = range(self.key_rank)
+        products = op.MatMul(q, op.Transpose(k, perm=[*leading, columns, rows]))
+        scope.values[ANCHOR] = products, _FLOAT
+        scores = scope.run(programs.program)
+        if is_future := programs.causal and _future_keys(op, products, axis):
+            future = scope.run(programs.future) if programs.future else -np.inf
+            scores = op.Where(is_future, future, scores)
+        weights = op.Softmax(scores, axis=axis)
         if attention.zero_nan_rows:
-            weights = self.add("Where", self.add("IsNaN", weights), self.read(0.0), weights)
+            weights = op.Where(op.IsNaN(weights), 0.0, weights)
         if attention.zero_masked_rows:
-            is_masked = self.add("Equal", self.largest(scores, last_axis), self.read(-np.inf))
-            weights = self.add("Where", is_masked, self.read(0.0), weights)
+            weights = op.Where(op.Equal(op.ReduceMax(scores, axes=[axis]), -np.inf), 0.0, weights)
         if programs.visible:
-            visible = self.add("Expand", self.run(programs.visible), self.add("Shape", scores))
+            visible = op.Expand(scope.run(programs.visible), op.Shape(scores))
             if is_future:
-                visible = self.add("Where", is_future, self.read(0.0), visible)
-            is_seen = self.read(self.largest(visible, last_axis), _BOOL)
-            weights = self.add("Where", is_seen, weights, self.read(0.0))
-        result = self.add("MatMul", weights, v)
-        if attention.merged_width is not None:
-            result = self.add("Transpose", result, perm=HEADS_FIRST)
-            result = self.add("Reshape", result, _integers(0, 0, attention.merged_width))
-        self.read(result, attention.result.dtype or _FLOAT)
-        return self.operations
+                visible = op.Where(is_future, 0.0, visible)
+            weights = op.Where(op.Cast(op.ReduceMax(visible, axes=[axis]), to=_BOOL), weights, 0.0)
+        result = op.MatMul(weights, v)
+        if self.merged_width is not None:
+            result = op.Reshape(op.Transpose(result, perm=HEADS_FIRST), [0, 0, self.merged_width])
+        return result if self.result_type == _FLOAT else op.Cast(result, to=self.result_type)
 
-    def add(self, op_type: str, *args: Source, **attributes: Any) -> str:
-        name = f"value{len(self.operations)}"
-        converted = tuple(ir.convenience.convert_attributes(attributes))
-        self.operations.append(Operation(name, op_type, args, converted))
-        self.types[name] = _BOOL if op_type in _LOGIC + _TESTS else attributes.get("to", _FLOAT)
-        return name
+
+class _Scope:
+    """Writes programs. Their booleans are numbers, so it casts where ONNX minds the difference."""
+
+    def __init__(self, op: Builder, inputs: Sequence[ir.Value], types: Sequence[Any]) -> None:
+        self.op = op
+        typed = zip(inputs, types, strict=True)
+        self.values = {input_name(index): pair for index, pair in enumerate(typed)}
 
     def read(self, arg: Argument, dtype: ir.DataType = _FLOAT) -> Any:
         if not isinstance(arg, str):
-            return np.array(arg, dtype.numpy())
-        name = self.names.get(arg, arg)
-        return name if self.types[name] == dtype else self.add("Cast", name, to=int(dtype))
+            return float(arg) if dtype == _FLOAT else np.array(arg, dtype.numpy())
+        value, own = self.values[arg]
+        return value if own == dtype else self.op.Cast(value, to=dtype)
 
-    def largest(self, value: str, axis: int) -> str:
-        if self.opset < 18:
-            return self.add("ReduceMax", value, axes=[axis])
-        return self.add("ReduceMax", value, _integers(axis))
-
-    def factor(self, index: int) -> str:
-        factor = self.attention.factors[index]
-        value = self.read(input_name(index))
-        if factor.columns:
-            start, stop = factor.columns
-            if self.opset < 10:
-                value = self.add("Slice", value, starts=[start], ends=[stop], axes=[2])
-            else:
-                value = self.add("Slice", value, *map(_integers, (start, stop, 2)))
-            shape = _integers(0, 0, int(factor.heads), self.attention.head_size)
-            value = self.add("Transpose", self.add("Reshape", value, shape), perm=HEADS_FIRST)
-        if factor.repeats > 1:
-            shared = _integers(*range(int(factor.heads))).repeat(factor.repeats)
-            value = self.add("Gather", value, shared, axis=1)
-        return value
-
-    def run(self, program: Program) -> str:
-        result = ANCHOR
+    def run(self, program: Program) -> ir.Value:
+        name = ANCHOR
         for index, step in enumerate(program.steps):
-            result = self.names[step_name(index)] = self.step(step)
-        return self.read(result)
+            dtype = _BOOL if step.op in _LOGIC + _TESTS else step.attributes.get("to", _FLOAT)
+            self.values[name := step_name(index)] = self._step(step), dtype
+        return self.read(name)
 
-    def step(self, step: Step) -> str:
-        if step.op == "Cast":
-            return self.add("Cast", self.read(step.args[0]), to=step.attributes["to"])
+    def _step(self, step: Step) -> ir.Value:
         truths = len(step.args) if step.op in _LOGIC else int(step.op == "Where")
         args = [self.read(a, _BOOL if i < truths else _FLOAT) for i, a in enumerate(step.args)]
-        if step.op == "Clip" and self.opset < 11:
-            return self.add("Clip", args[0], min=step.args[1], max=step.args[2])
-        return self.add(step.op, *args, **step.attributes)
+        if step.op == "Clip":
+            return self.op.Clip(args[0], min=args[1], max=args[2])
+        if step.op == "Cast":
+            return self.op.Cast(args[0], to=step.attributes["to"])
+        return self.op(step.op, *args, **step.attributes)
 
-    def future_keys(self, last_axis: int) -> str:
-        """NonZero counts in every opset, which Range and Trilu do not."""
-        shape, one = self.add("Shape", self.names[ANCHOR]), ir.tensor(np.ones(1, np.float32))
-        rows, columns = (
-            self.add("NonZero", self.add("ConstantOfShape", size, value=one))
-            for axis in (last_axis - 1, last_axis)
-            for size in [self.add("Gather", shape, _integers(axis))]
-        )
-        return self.add("Greater", columns, self.add("Transpose", rows))
+
+def _by_heads(op: Builder, value: ir.Value, factor: Factor, head_size: int) -> ir.Value:
+    if factor.columns:
+        start, stop = factor.columns
+        value = op.Slice(value, starts=[start], ends=[stop], axes=[2])
+        value = op.Reshape(value, [0, 0, int(factor.heads), head_size])
+        value = op.Transpose(value, perm=HEADS_FIRST)
+    if factor.repeats > 1:
+        value = op.Gather(value, np.arange(int(factor.heads)).repeat(factor.repeats), axis=1)
+    return value
+
+
+def _future_keys(op: Builder, scores: ir.Value, last_axis: int) -> ir.Value:
+    """NonZero counts in every opset, which Range and Trilu do not."""
+    shape, one = op.Shape(scores), ir.tensor(np.ones(1, np.float32))
+    rows, columns = (
+        op.NonZero(op.ConstantOfShape(op.Gather(shape, [axis]), value=one))
+        for axis in (last_axis - 1, last_axis)
+    )
+    return op.Greater(columns, op.Transpose(rows))

@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from ..graph.dims import dims_of
 from ..graph.values import (
-    add_integers,
     attribute_of,
     given_inputs,
     input_of,
@@ -20,7 +19,7 @@ from ..graph.values import (
 )
 from ..graph.views import HEADS_FIRST
 from ..report import Refusal, Report
-from ..shapes.inference import insert_inferred
+from ..shapes.inference import TypedInserter
 from .scores import Term, Terms, apply
 from .spelling import Spelling, check_factors, check_rank, matrix_dims
 
@@ -123,18 +122,11 @@ def split_heads(model: ir.Model, report: Report) -> None:
 
 
 def _split_heads(node: ir.Node, shapes: list[tuple[int, int]]) -> None:
-    def swapped(value: ir.Value) -> ir.Value:
-        return insert_inferred(node, "Transpose", [value], perm=HEADS_FIRST)
-
-    def regrouped(value: ir.Value, *trailing: int) -> ir.Value:
-        assert node.graph is not None
-        target = add_integers(node.graph, "shape", [0, 0, *trailing])
-        return insert_inferred(node, "Reshape", [value, target])
-
-    inputs = given_inputs(node)
+    op, inputs = TypedInserter(node), given_inputs(node)
     for index, shape in enumerate(shapes):
-        inputs[index] = swapped(regrouped(inputs[index], *shape))
-    kept = {name: a.value for name, a in node.attributes.items() if "num_heads" not in name}
-    result = insert_inferred(node, "Attention", inputs, **kept)
+        inputs[index] = op.Transpose(op.Reshape(inputs[index], [0, 0, *shape]), perm=HEADS_FIRST)
+    kept = {name: a for name, a in node.attributes.items() if "num_heads" not in name}
+    result = op.Attention(*inputs, **kept)
     (result.producer() or node).name = node.name
-    replace_node(node, regrouped(swapped(result), shapes[0][0] * shapes[2][1]))
+    width = shapes[0][0] * shapes[2][1]
+    replace_node(node, op.Reshape(op.Transpose(result, perm=HEADS_FIRST), [0, 0, width]))

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ..graph.builder import Inserter
 from ..graph.dims import dims_of
 from ..graph.values import (
     FLOATS,
     add_constant,
-    add_integers,
     attribute_of,
     constant_of,
     discard_unread,
@@ -20,13 +20,12 @@ from ..graph.values import (
     input_of,
     is_op,
     sole_reader,
-    unique_name,
 )
 from ..nodes.description import OLDEST_OPSET
 from ..nodes.elementwise import is_step
 from ..nodes.reserved import unfusable_nodes
 from ..report import Report
-from ..shapes.inference import insert_inferred
+from ..shapes.inference import TypedInserter
 from ..standard.reshapes import is_plain_gemm
 from .fuse import find_attention
 from .node import Attention
@@ -88,7 +87,7 @@ def merge_siblings(model: ir.Model, report: Report) -> None:
         if all(len(p.weight.uses()) == len(layers) for p in layers[0]):
             weight, bias = _merged_constants(graph, layers[0])
             for family in layers:
-                parts |= _merge(graph, family, weight, bias)
+                parts |= _merge(family, weight, bias)
                 report.simplified["product merged with its siblings"] += len(family)
     _supersede_all(graph, parts)
 
@@ -139,21 +138,24 @@ def _merged_constants(
 
 
 def _merge(
-    graph: ir.Graph, family: list[_Projection], weight: ir.Value, bias: ir.Value | None
+    family: list[_Projection], weight: ir.Value, bias: ir.Value | None
 ) -> dict[ir.Value, ir.Value]:
     """The part of the merged product that equals each projection's result."""
     first = family[0].node
-    merged = insert_inferred(first, "MatMul", [given_inputs(first)[0], weight])
+    op = TypedInserter(first)
+    merged = op.MatMul(given_inputs(first)[0], weight)
     (merged.producer() or first).name = first.name
-    sources = [insert_inferred(first, "Add", [merged, bias]) if bias else merged]
-    widths = [projection.matrix.shape[1] for projection in family]
-    attributes: dict[str, int | list[int]] = {"axis": len(dims_of(family[0].result) or ()) - 1}
-    if graph.opset_imports[""] < 13:
-        attributes["split"] = widths
-    else:
-        sources.append(add_integers(graph, "widths", widths))
-    parts = [ir.Value(name=unique_name(graph, "projection")) for _ in family]
-    graph.insert_before(first, ir.node("Split", sources, attributes, outputs=parts))
+    parts = (
+        Inserter(first)
+        .node(
+            "Split",
+            op.Add(merged, bias) if bias else merged,
+            split=[projection.matrix.shape[1] for projection in family],
+            axis=len(dims_of(family[0].result) or ()) - 1,
+            results=len(family),
+        )
+        .outputs
+    )
     return {projection.result: part for projection, part in zip(family, parts, strict=True)}
 
 

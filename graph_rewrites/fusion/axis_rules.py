@@ -9,13 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.formulas import FORMULAS
+from ..graph.builder import Inserter
 from ..graph.dims import rank_of
 from ..graph.values import (
     add_constant,
-    add_integers,
     constant_of,
     input_of,
-    insert_node,
     standard_op,
 )
 from ..graph.views import Layout, inverse
@@ -41,7 +40,7 @@ class AxisRule:
             if (values := _read(node, slot)) is not None:
                 _write(graph, node, slot, values[order])
             elif isinstance(slot, int) and (vector := node.inputs[slot]):
-                node.replace_input_with(slot, select(node, vector, order))
+                node.replace_input_with(slot, Inserter(node, vector).Gather(vector, order))
 
 
 def axis_rule(node: ir.Node) -> AxisRule | None:
@@ -55,13 +54,6 @@ def axis_rule(node: ir.Node) -> AxisRule | None:
         return None
     in_range = all(-rank <= axis < rank for axes in rule.axes.values() for axis in np.ravel(axes))
     return rule if in_range else None
-
-
-def select(before: ir.Node, vector: ir.Value, indices: Sequence[int]) -> ir.Value:
-    """These elements of a vector that is known only at run time."""
-    assert before.graph is not None
-    order = add_integers(before.graph, "axis_order", indices)
-    return insert_node(before, "Gather", [vector, order], f"{vector.name}_permuted")
 
 
 def _can_permute(value: ir.Value | None, rank: int) -> bool:

@@ -15,7 +15,7 @@ from ..nodes.description import OLDEST_OPSET
 from ..nodes.reserved import unfusable_nodes
 from ..nodes.stand_ins import insert_stand_in
 from ..report import Report
-from ..shapes.inference import insert_inferred
+from ..shapes.inference import TypedInserter
 from .gelus import Gelu, gelu_around
 from .normalisations import Normalisation, normalisation_at
 
@@ -65,11 +65,11 @@ def _collapse_normalisation(norm: Normalisation, last: ir.Node) -> None:
 
     perm = [axis for axis in range(rank) if axis not in norm.axes] + norm.axes
     if is_moved := perm != sorted(perm):  # Both Transposes become views.
-        x = insert_inferred(last, "Transpose", [x], perm=perm)
+        x = TypedInserter(last).Transpose(x, perm=perm)
     op_type = "LayerNormalization" if norm.centred else "RMSNormalization"
     result = insert_stand_in(last, op_type, x, dtype, axis=-len(norm.axes), epsilon=norm.epsilon)
     if stand_in := result.producer():
         stand_in.name = name
     if is_moved:
-        result = insert_inferred(last, "Transpose", [result], perm=list(inverse(perm)))
+        result = TypedInserter(last).Transpose(result, perm=inverse(perm))
     supersede(last, result)

@@ -16,8 +16,6 @@ from ..graph.operands import widened_from
 from ..graph.values import (
     FLOATS,
     RESHAPES,
-    add_constant,
-    add_integers,
     attribute_of,
     constant_of,
     given_inputs,
@@ -31,7 +29,7 @@ from ..nodes.description import OLDEST_OPSET
 from ..nodes.reduction_anchors import reduced_axes
 from ..nodes.reserved import unfusable_nodes
 from ..report import Refusal, Report
-from ..shapes.inference import insert_inferred, insert_on_axes
+from ..shapes.inference import TypedInserter
 
 _FP32 = ir.DataType.FLOAT
 
@@ -56,40 +54,22 @@ def decompose_norms(model: ir.Model, report: Report) -> None:
             report.leave_alone(node, refusal)
 
 
-class _Replacement:
-    """Writes the nodes that take the place of one that computes a function of `x`.
+def _in_fp32(op: TypedInserter, x: ir.Value) -> ir.Value:
+    """Each reader gets a Cast of its own, since a shared one could not be fused."""
+    x = widened_from(x) or x
+    return x if x.dtype == _FP32 else op.Cast(x, to=_FP32)
 
-    `op("Add", x, y)` adds one.
-    """
 
-    def __init__(self, node: ir.Node, x: ir.Value) -> None:
-        assert node.graph is not None and x.dtype is not None
-        self.node, self.graph, self.x, self.dtype = node, node.graph, x, x.dtype
-
-    def __call__(self, op_type: str, *inputs: ir.Value, **attributes: int) -> ir.Value:
-        return insert_inferred(self.node, op_type, inputs, **attributes)
-
-    def constant(self, name_hint: str, array: np.ndarray | float) -> ir.Value:
-        return add_constant(self.graph, name_hint, np.asarray(array, np.float32))
-
-    def x_in_fp32(self) -> ir.Value:
-        """Each reader gets a Cast of its own, since a shared one could not be fused."""
-        x = widened_from(self.x) or self.x
-        return x if x.dtype == _FP32 else self("Cast", x, to=int(_FP32))
-
-    def finish(self, result: ir.Value) -> None:
-        if self.dtype != _FP32:
-            result = self("Cast", result, to=int(self.dtype))
-        supersede(self.node, result)
+def _like(op: TypedInserter, result: ir.Value, x: ir.Value) -> ir.Value:
+    return result if x.dtype == _FP32 else op.Cast(result, to=x.dtype)
 
 
 def _vector_norm(node: ir.Node, x: ir.Value) -> None:
-    axes, op = reduced_axes(node), _Replacement(node, x)
-    x = op.x_in_fp32()
-    terms = op("Abs", x) if node.op_type == "ReduceL1" else op("Mul", x, x)
-    keepdims = attribute_of(node, "keepdims", 1)
-    total = insert_on_axes(node, "ReduceSum", terms, axes, keepdims=keepdims)
-    op.finish(op("Sqrt", total) if node.op_type == "ReduceL2" else total)
+    axes, op = reduced_axes(node), TypedInserter(node)
+    wide = _in_fp32(op, x)
+    terms = op.Abs(wide) if node.op_type == "ReduceL1" else op.Mul(wide, wide)
+    total = op.ReduceSum(terms, axes=axes, keepdims=attribute_of(node, "keepdims", 1))
+    supersede(node, _like(op, op.Sqrt(total) if node.op_type == "ReduceL2" else total, x))
 
 
 def _group_norm(node: ir.Node, x: ir.Value) -> None:
@@ -129,33 +109,31 @@ def _normalise(node: ir.Node, x: ir.Value, groups: int, last: ir.Node) -> None:
     if channels is None:
         raise Refusal("its channels are not known to fill its groups")
     scale, bias = (_per_channel(input_of(node, index), groups, channels) for index in (1, 2))
-    op, size = _Replacement(last, x), channels // groups
+    op, size = TypedInserter(last), channels // groups
     is_one_reduction = groups in (1, channels)
 
     def group_means(value: ir.Value) -> ir.Value:
-        means = insert_on_axes(last, "ReduceMean", value, range(1 if groups == 1 else 2, rank))
+        means = op.ReduceMean(value, axes=range(1 if groups == 1 else 2, rank))
         if is_one_reduction:
             return means
-        shape = add_integers(op.graph, "shape", [0, groups, size, *[1] * (rank - 3)])
-        return insert_on_axes(last, "ReduceMean", op("Reshape", means, shape), [2])
+        return op.ReduceMean(op.Reshape(means, [0, groups, size, *[1] * (rank - 3)]), axes=[2])
 
     def to_channels(statistic: ir.Value) -> ir.Value:
         if is_one_reduction:
             return statistic
-        group_of = add_integers(op.graph, "groups", [c // size for c in range(channels)])
-        return op("Gather", statistic, group_of, axis=1)
+        return op.Gather(statistic, np.arange(channels) // size, axis=1)
 
-    mean = to_channels(group_means(op.x_in_fp32()))
-    deviation = op("Sub", op.x_in_fp32(), mean)
-    variance = group_means(op("Mul", deviation, deviation))
-    epsilon = op.constant("epsilon", attribute_of(node, "epsilon", 1e-5))
-    inverse_root = to_channels(op("Reciprocal", op("Sqrt", op("Add", variance, epsilon))))
+    mean = to_channels(group_means(_in_fp32(op, x)))
+    deviation = op.Sub(_in_fp32(op, x), mean)
+    variance = group_means(op.Mul(deviation, deviation))
+    root = op.Sqrt(op.Add(variance, attribute_of(node, "epsilon", 1e-5)))
+    inverse_root = to_channels(op.Reciprocal(root))
     # Subtracting again costs less than storing the deviations.
-    result = op("Mul", op("Sub", op.x_in_fp32(), mean), inverse_root)
-    for op_type, role, terms, neutral in (("Mul", "scale", scale, 1), ("Add", "bias", bias, 0)):
+    result = op.Mul(op.Sub(_in_fp32(op, x), mean), inverse_root)
+    for op_type, terms, neutral in (("Mul", scale, 1), ("Add", bias, 0)):
         if (terms != neutral).any():
-            result = op(op_type, result, op.constant(role, terms.reshape(-1, *[1] * (rank - 2))))
-    op.finish(result)
+            result = op(op_type, result, terms.astype(np.float32).reshape(-1, *[1] * (rank - 2)))
+    supersede(last, _like(op, result, x))
 
 
 def _per_channel(parameter: ir.Value | None, groups: int, channels: int) -> np.ndarray:

@@ -14,13 +14,13 @@ import onnx_ir as ir
 
 from ...ops.spec.node_format import DOMAIN, View, stored_through
 from ...ops.spec.program import input_name
+from ..graph.builder import Inserter
 from ..graph.dims import rank_of
 from ..graph.values import (
     FLOATS,
     add_constant,
     constant_of,
     given_inputs,
-    insert_node,
     integers_of,
     is_op,
     replace_node,
@@ -39,7 +39,7 @@ from ..graph.views import (
     permutation_of,
 )
 from ..nodes.description import Fusion, Fusions, Operation
-from .axis_rules import AxisRule, axis_rule, select
+from .axis_rules import AxisRule, axis_rule
 
 _CONVOLUTIONS = ("FusedConv", "FusedConvTranspose")
 _UNALIGNED_INPUTS = {"FusedMatMul": (0, 1), **dict.fromkeys(_CONVOLUTIONS, (1,))}
@@ -212,8 +212,8 @@ class _Storage:
         if node.op_type == "Size" or is_identity(layout):
             return
         axes = layout[node.attributes.get_int("start") : node.attributes.get_int("end")]
-        shape = insert_node(node, "Shape", [stored], f"{stored.name}_shape")
-        replace_node(node, select(node, shape, axes))
+        op = Inserter(node, origin=stored)
+        replace_node(node, op.Gather(op.Shape(stored), axes))
 
     def place_standard(self, node: ir.Node, rule: AxisRule | None, demand: _Demand) -> None:
         layout = self._passing_layout(node, rule, demand) if rule else None

@@ -148,17 +148,6 @@ def replace_with_constants(node: ir.Node, tensors: Sequence[ir.TensorProtocol]) 
     remove_node(node)
 
 
-def insert_node(
-    before: ir.Node, op_type: str, inputs: Sequence[ir.Value], name_hint: str, **attributes: Any
-) -> ir.Value:
-    """Add a standard node to the main graph and return its output, which has no type yet."""
-    graph = before.graph
-    assert graph is not None
-    output = ir.Value(name=unique_name(graph, name_hint))
-    graph.insert_before(before, ir.node(op_type, inputs, attributes, outputs=[output]))
-    return output
-
-
 def remove_node(node: ir.Node) -> None:
     """Take out a node whose outputs nobody reads, so that it no longer counts as a reader."""
     assert node.graph is not None

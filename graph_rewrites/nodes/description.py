@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.node_format import View
+from ..graph.builder import Builder
 
 OLDEST_OPSET = 9
 """In older ones nothing is fused."""
@@ -40,12 +42,18 @@ class Operation:
     attributes: tuple[ir.Attr, ...] = ()
 
 
+class Spelling(Hashable, Protocol):
+    """A body that writes itself. Equal ones write the same nodes for equal configs."""
+
+    def write(self, op: Builder, *inputs: ir.Value) -> ir.Value: ...
+
+
 @dataclass
 class Fusion:
     """What a custom node computes. Layout changes only its views; None means "as stored"."""
 
     attributes: dict[str, Any]
-    body: list[Operation]
+    body: list[Operation] | Spelling
     input_views: list[View | None]
     output_view: View | None = None
 

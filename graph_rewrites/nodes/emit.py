@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, FORMAT_VERSION, Config, View
 from ...ops.spec.program import input_name
+from ..graph.builder import Builder
 from ..graph.views import inverse, is_identity
-from .description import IR_VERSION_WITH_OVERLOADS, Fusion, Fusions, Source, stored_name
-from .stand_ins import spell_out
+from .description import IR_VERSION_WITH_OVERLOADS, Fusion, Fusions, Operation, Source, stored_name
+from .stand_ins import TYPE_ATTRIBUTES, spell_out
 
 
 def emit(model: ir.Model, fusions: Fusions) -> None:
@@ -48,6 +50,8 @@ def _config(fusion: Fusion) -> Config:
 
 def _fingerprint(fusion: Fusion) -> Hashable:
     """What a body holds that its config does not, such as the types of its constants."""
+    if not isinstance(fusion.body, list):
+        return fusion.body
     return tuple(
         (
             operation.op_type,
@@ -70,10 +74,9 @@ def _moves_batch_axis(value: ir.Value | None) -> bool:
     return len(perm) > 2 and perm[0] == 1
 
 
-class _Body:
+class _Body(Builder):
     def __init__(self, opset: int) -> None:
-        self.opset = opset
-        self.nodes: list[ir.Node] = []
+        super().__init__(opset)
         self.values: dict[str, ir.Value] = {}
         self.unseen: dict[str, tuple[ir.Value, View]] = {}
 
@@ -82,29 +85,30 @@ class _Body:
         for index, (value, view) in enumerate(zip(inputs, fusion.input_views, strict=True)):
             self.values[stored_name(index)] = value
             self.unseen[input_name(index)] = value, view or ()
-        for operation in spell_out(fusion.body, self.opset):
-            args = [self.read(arg) for arg in operation.args]
-            if operation.op_type == "MatMul":
-                args = [self.add("Sum", [arg]) if _moves_batch_axis(arg) else arg for arg in args]
-            result = self.add(operation.op_type, args, operation.attributes)
-            self.values[operation.result] = result
+        if isinstance(fusion.body, list):
+            for operation in fusion.body:
+                result = self.values[operation.result] = self.run(operation)
+        else:
+            result = fusion.body.write(self, *(self.see(*each) for each in self.unseen.values()))
         result = self.store(result, fusion.output_view or ())
         return ir.Graph(inputs, [result], nodes=self.nodes, opset_imports={"": self.opset})
 
-    def add(
-        self, op_type: str, inputs: Sequence[ir.Value | None], attributes: Sequence[ir.Attr] = ()
-    ) -> ir.Value:
-        result = ir.Value(name=f"{op_type.lower()}{len(self.nodes)}")
-        self.nodes.append(
-            ir.Node("", op_type, inputs, attributes, outputs=[result], name=result.name)
-        )
-        return result
+    def __call__(self, op_type: str, /, *inputs: Any, **keywords: Any) -> ir.Value:
+        if op_type == "MatMul":
+            inputs = tuple(self.Sum(x) if _moves_batch_axis(x) else x for x in inputs)
+        return super().__call__(op_type, *inputs, **keywords)
+
+    def run(self, operation: Operation) -> ir.Value:
+        args = [self.read(arg) for arg in operation.args]
+        attributes = {attribute.name: attribute for attribute in operation.attributes}
+        if attributes.keys() >= set(TYPE_ATTRIBUTES):
+            plain = {name: attribute.value for name, attribute in attributes.items()}
+            return spell_out(self, operation.op_type, args[0], **plain)
+        return self(operation.op_type, *args, **attributes)
 
     def read(self, source: Source) -> ir.Value | None:
-        if source is None:
-            return None
-        if isinstance(source, np.ndarray):
-            return self.add("Constant", [], [ir.AttrTensor("value", ir.tensor(source))])
+        if not isinstance(source, str):
+            return self.value(source)
         if source not in self.values:
             self.values[source] = self.see(*self.unseen[source])
         return self.values[source]
@@ -118,14 +122,8 @@ class _Body:
         return self.transpose(value, inverse([axis for axis in view if axis is not None]))
 
     def transpose(self, value: ir.Value, perm: Sequence[int]) -> ir.Value:
-        if is_identity(tuple(perm)):
-            return value
-        return self.add("Transpose", [value], [ir.AttrInt64s("perm", perm)])
+        return value if is_identity(tuple(perm)) else self.Transpose(value, perm=perm)
 
     def on_unit_axes(self, op_type: str, value: ir.Value, view: View) -> ir.Value:
         axes = [index for index, axis in enumerate(view) if axis is None]
-        if not axes:
-            return value
-        if self.opset < 13:
-            return self.add(op_type, [value], [ir.AttrInt64s("axes", axes)])
-        return self.add(op_type, [value, self.read(np.array(axes, np.int64))])
+        return self(op_type, value, axes=axes) if axes else value

@@ -8,13 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from ...ops.planning.registry import Op, users_op
 from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, FORMAT_VERSION, Config
+from ..graph.builder import Builder
 from ..graph.values import FLOATS
 from .description import IR_VERSION_WITH_OVERLOADS
-from .op_bodies import OLDEST_BODY_OPSET, RECIPES, Builder, Dims, Value
+from .op_bodies import OLDEST_BODY_OPSET, RECIPES, Dims, declared_dims
 
 ADDED = "added"
 """Starts the overload of each body that `add_node` writes."""
@@ -102,18 +104,18 @@ def _built_in(
             f"{opset}: export it at a later one, or use onnx.version_converter"
         )
 
-    op, formals = Builder(), [f"input{index}" for index in range(len(sources))]
-    widened = [
-        Value(op.Cast(Value(formal), to=TensorProto.FLOAT).name, _dims(source))
-        for formal, source in zip(formals, sources, strict=True)
-    ]
+    op, formals = Builder(opset), [f"input{index}" for index in range(len(sources))]
+    widened = [op.Cast(ir.Value(name=formal), to=TensorProto.FLOAT) for formal in formals]
+    for value, dims in zip(widened, map(_dims, sources), strict=True):
+        value.shape = None if dims is None else ir.Shape(dims)
     result = recipe.write(op, *widened, **attributes)
     narrowed = op.Cast(result, to=dtype)
     config = Config({n: v for n, v in (*attributes.items(), *recipe.fixed) if v is not None})
     node.op_type = recipe.op_type
     node.attribute.append(helper.make_attribute(CONFIG_ATTRIBUTE, config.to_json()))
-    imports = [helper.make_opsetid("", opset)]
-    return helper.make_function("", "", formals, [narrowed.name], op.nodes, imports), result.dims
+    nodes, imports = list(map(ir.serde.serialize_node, op.nodes)), [helper.make_opsetid("", opset)]
+    body = helper.make_function("", "", formals, [narrowed.name or ""], nodes, imports)
+    return body, declared_dims(result)
 
 
 def _users_own(

@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx_ir import DataType, Shape, Value
 
 from ...ops.spec.window import Window, slide
+from ..graph.builder import Builder
 
 OLDEST_BODY_OPSET = 13
 
@@ -24,46 +24,19 @@ Reduction = Literal["none", "mean", "sum"]
 Ints = Sequence[int]
 
 
-@dataclass(frozen=True)
-class Value:
-    name: str
-    dims: Dims | None = None
-
-
-class Builder:
-    """`op.Add(x, 1.0)` appends a node. Floats become fp32 constants, and integers int64 ones."""
-
-    def __init__(self) -> None:
-        self.nodes: list[NodeProto] = []
-
-    def __getattr__(self, op_type: str) -> Callable[..., Value]:
-        def add(*inputs: Any, **attributes: Any) -> Value:
-            names = [(v if isinstance(v, Value) else self._constant(v)).name for v in inputs]
-            result = f"{op_type.lower()}{len(self.nodes)}"
-            self.nodes.append(helper.make_node(op_type, names, [result], **attributes))
-            return Value(result)
-
-        return add
-
-    def _constant(self, value: Any) -> Value:
-        array = np.asarray(value)
-        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
-        return self.Constant(value=numpy_helper.from_array(array))
-
-
 def smooth_l1_loss(
     op: Builder, x: Value, target: Value, *, beta: float = 1.0, reduction: Reduction = "mean"
 ) -> Value:
     _check_beta(beta)
-    dims = _broadcast(x.dims, target.dims)
+    dims = _broadcast(declared_dims(x), declared_dims(target))
     loss = distance = op.Abs(op.Sub(x, target))
     if beta:
         curve = op.Mul(op.Mul(distance, 0.5 / beta), distance)
         loss = op.Where(op.Less(distance, beta), curve, op.Sub(distance, 0.5 * beta))
     if reduction == "none":
-        return Value(loss.name, dims)
+        return _shaped(loss, dims)
     total = op.ReduceSum(op.Reshape(loss, [-1]), keepdims=0)
-    return Value((op.Div(total, _count(op, loss)) if reduction == "mean" else total).name, ())
+    return _shaped(op.Div(total, _count(op, loss)) if reduction == "mean" else total, ())
 
 
 def smooth_l1_loss_grad(
@@ -88,7 +61,7 @@ def smooth_l1_loss_grad(
     stretched = op.Squeeze(op.NonZero(op.Equal(aligned, 1)), [0])
     added = op.Range(0, op.Sub(rank, op.Size(op.Shape(x))), 1)
     dx = op.ReduceSum(dx, stretched, noop_with_empty_axes=1)
-    return Value(op.ReduceSum(dx, added, keepdims=0, noop_with_empty_axes=1).name, x.dims)
+    return _shaped(op.ReduceSum(dx, added, keepdims=0, noop_with_empty_axes=1), declared_dims(x))
 
 
 def average_pool(
@@ -106,11 +79,11 @@ def average_pool(
     pool = _Pool(op, _windows(x, kernel_shape, strides, dilations, pads, ceil_mode), ceil_mode)
     sums = pool.convolve("Conv", x, pool.begins + pool.ends)
     average = op.Div(sums, pool.divisors(x, count_include_pad, divisor_override))
-    if x.dims is None:
+    if (dims := declared_dims(x)) is None:
         return average
-    sizes = zip(x.dims[2:], pool.windows, strict=True)
+    sizes = zip(dims[2:], pool.windows, strict=True)
     positions = (window.positions if isinstance(size, int) else None for size, window in sizes)
-    return Value(average.name, (*x.dims[:2], *positions))
+    return _shaped(average, (*dims[:2], *positions))
 
 
 def average_pool_grad(
@@ -133,7 +106,7 @@ def average_pool_grad(
     # The last window may stop up to a stride short of the end.
     spread = op.Pad(spread, [0] * (rank + 4) + [window.stride for window in pool.windows])
     begins = [0, 0, *pool.begins]
-    return Value(op.Slice(spread, begins, op.Add(op.Shape(x), begins)).name, x.dims)
+    return _shaped(op.Slice(spread, begins, op.Add(op.Shape(x), begins)), declared_dims(x))
 
 
 def conv_grad_weight(
@@ -149,7 +122,7 @@ def conv_grad_weight(
 ) -> Value:
     """A convolution of x by dy, in which batch and channels trade places."""
     windows = _windows(x, kernel_shape, strides, dilations, pads)
-    filters, channels = (v.dims[1] if v.dims and len(v.dims) > 1 else None for v in (dy, x))
+    filters, channels = (d[1] if d and len(d) > 1 else None for d in map(declared_dims, (dy, x)))
     if group < 1 or any(isinstance(n, int) and n % group for n in (filters, channels)):
         raise ValueError(f"attribute 'group' is {group}, which does not divide the channels")
     rank = len(windows) + 2
@@ -174,7 +147,7 @@ def conv_grad_weight(
     )
     dw = op.Slice(swapped(dw), [0] * len(windows), kernel_shape, range(2, rank))
     per_group = channels // group if isinstance(channels, int) else None
-    return Value(dw.name, (filters, per_group, *kernel_shape))
+    return _shaped(dw, (filters, per_group, *kernel_shape))
 
 
 class _Pool:
@@ -190,7 +163,8 @@ class _Pool:
 
     def convolve(self, op_type: str, value: Value, pads: Ints) -> Value:
         op, rank = self.op, len(self.windows)
-        result = getattr(op, op_type)(
+        result = op(
+            op_type,
             op.Unsqueeze(value, [1]),
             op.Expand(1.0, [1, 1, 1, *(window.taps for window in self.windows)]),
             strides=[1, *(window.stride for window in self.windows)],
@@ -223,9 +197,19 @@ def _windows(
     ceil_mode: bool = False,
 ) -> tuple[Window, ...]:
     """The checked windows. A size that is not known stands as one that every window fits."""
-    dims = [None] * len(kernel_shape) if x.dims is None else x.dims[2:]
+    dims = [None] * len(kernel_shape) if x.shape is None else x.shape[2:]
     sizes = [size if isinstance(size, int) else 2**62 for size in dims]
     return slide(sizes, kernel_shape, strides, dilations, pads, ceil_mode=ceil_mode)
+
+
+def declared_dims(value: Value) -> Dims | None:
+    shape = value.shape
+    return None if shape is None else [d if isinstance(d, int) else d.value for d in shape]
+
+
+def _shaped(value: Value, dims: Dims | None) -> Value:
+    value.shape = None if dims is None else Shape(dims)
+    return value
 
 
 def _check_beta(beta: float) -> None:
@@ -234,7 +218,7 @@ def _check_beta(beta: float) -> None:
 
 
 def _count(op: Builder, value: Value) -> Value:
-    return op.Cast(op.Size(value), to=TensorProto.FLOAT)
+    return op.Cast(op.Size(value), to=DataType.FLOAT)
 
 
 def _broadcast(left: Dims | None, right: Dims | None) -> Dims | None:

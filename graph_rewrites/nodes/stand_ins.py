@@ -7,15 +7,13 @@ and a body spells each out again, in fp32.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from ..graph.values import insert_node
-from .description import Operation, Source
+from ..graph.builder import Builder, Inserter
 
+_FP32 = ir.DataType.FLOAT
 _KEY = "stands_in"
 TYPE_ATTRIBUTES = ("from", "to")
 """The element types of a stand-in's input and output, which tell its operation from a real one."""
@@ -25,10 +23,9 @@ def insert_stand_in(
     before: ir.Node, op_type: str, x: ir.Value, dtype: ir.DataType, **attributes: Any
 ) -> ir.Value:
     types = dict(zip(TYPE_ATTRIBUTES, (int(x.dtype or dtype), int(dtype)), strict=True))
-    result = insert_node(before, op_type, [x], op_type.lower(), **attributes, **types)
+    node = Inserter(before).node(op_type, x, **attributes, **types)
+    result = node.outputs[0]
     result.type, result.shape = ir.TensorType(dtype), x.shape
-    node = result.producer()
-    assert node is not None
     node.meta[_KEY] = True
     return result
 
@@ -37,65 +34,30 @@ def is_stand_in(node: ir.Node) -> bool:
     return _KEY in node.meta
 
 
-def spell_out(body: Iterable[Operation], opset: int) -> Iterator[Operation]:
-    """The same body, with only ops of this opset."""
-    for operation in body:
-        attributes = {attribute.name: attribute.value for attribute in operation.attributes}
-        if not attributes.keys() >= set(TYPE_ATTRIBUTES):
-            yield operation
-            continue
-        op = _Writer(operation.result, opset)
-        source, target = map(attributes.pop, TYPE_ATTRIBUTES)
-        x = operation.args[0] if source == _FP32 else op("Cast", operation.args[0], to=_FP32)
-        if operation.op_type == "Gelu":
-            y = _gelu(op, x, **attributes)
-        else:
-            y = _normalised(op, x, operation.op_type == "LayerNormalization", **attributes)
-        if target != _FP32:
-            op("Cast", y, to=target)
-        yield from op.finish()
-
-
-_FP32 = int(ir.DataType.FLOAT)
-
-
-class _Writer:
-    """`op("Add", x, 1.0)` appends an operation, and names its result."""
-
-    def __init__(self, result: str, opset: int) -> None:
-        self.result, self.opset = result, opset
-        self.operations: list[Operation] = []
-
-    def __call__(self, op_type: str, *args: Source | float, **attributes: Any) -> str:
-        name = f"{self.result}.{len(self.operations)}"
-        sources = tuple(np.array(a, np.float32) if isinstance(a, float) else a for a in args)
-        given = tuple(ir.convenience.convert_attributes(attributes))
-        self.operations.append(Operation(name, op_type, sources, given))
-        return name
-
-    def finish(self) -> list[Operation]:
-        *others, last = self.operations
-        return [*others, Operation(self.result, last.op_type, last.args, last.attributes)]
-
-
-def _gelu(op: _Writer, x: Source, approximate: str) -> str:
-    if approximate == "tanh":
-        cubic = op("Add", x, op("Mul", op("Pow", x, 3.0), 0.044715))
-        curve = op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi)))
+def spell_out(op: Builder, op_type: str, x: ir.Value | None, **attributes: Any) -> ir.Value:
+    """What a stand-in computes, in ops that every opset has."""
+    source, target = map(attributes.pop, TYPE_ATTRIBUTES)
+    assert x is not None
+    x = x if source == _FP32 else op.Cast(x, to=_FP32)
+    if op_type == "Gelu":
+        y = _gelu(op, x, **attributes)
     else:
-        curve = op("Erf", op("Div", x, math.sqrt(2)))
-    return op("Mul", op("Mul", x, 0.5), op("Add", curve, 1.0))
+        y = _normalised(op, x, op_type == "LayerNormalization", **attributes)
+    return y if target == _FP32 else op.Cast(y, to=target)
 
 
-def _normalised(op: _Writer, x: Source, centred: bool, axis: int, epsilon: float) -> str:
+def _gelu(op: Builder, x: ir.Value, approximate: str) -> ir.Value:
+    if approximate == "tanh":
+        cubic = op.Add(x, op.Mul(op.Pow(x, 3.0), 0.044715))
+        curve = op.Tanh(op.Mul(cubic, math.sqrt(2 / math.pi)))
+    else:
+        curve = op.Erf(op.Div(x, math.sqrt(2)))
+    return op.Mul(op.Mul(x, 0.5), op.Add(curve, 1.0))
+
+
+def _normalised(op: Builder, x: ir.Value, centred: bool, axis: int, epsilon: float) -> ir.Value:
     """`axis` counts from the end."""
-    axes = list(range(axis, 0))
-
-    def mean(value: Source) -> str:
-        if op.opset < 18:
-            return op("ReduceMean", value, axes=axes)
-        return op("ReduceMean", value, np.array(axes, np.int64))
-
+    axes = range(axis, 0)
     if centred:
-        x = op("Sub", x, mean(x))
-    return op("Div", x, op("Sqrt", op("Add", mean(op("Pow", x, 2.0)), epsilon)))
+        x = op.Sub(x, op.ReduceMean(x, axes=axes))
+    return op.Div(x, op.Sqrt(op.Add(op.ReduceMean(op.Pow(x, 2.0), axes=axes), epsilon)))

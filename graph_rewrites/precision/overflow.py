@@ -26,7 +26,7 @@ from ..graph.values import (
     is_op,
     unique_name,
 )
-from ..shapes.inference import insert_inferred
+from ..shapes.inference import TypedInserter
 from ..standard.no_ops import remove_no_op
 from .op_kinds import (
     BLENDS,
@@ -67,10 +67,11 @@ def add_alarm(
     alarm = ir.val(name, ir.DataType.FLOAT, ir.Shape([]))
     graph.append(total := ir.node("Sum", [None] * len(witnesses), outputs=[alarm]))
     graph.outputs.append(alarm)
+    op = TypedInserter(total)
     for index, value in enumerate(witnesses):
         if value.dtype != alarm.dtype:
-            value = insert_inferred(total, "Cast", [value], to=alarm.dtype)
-        total.replace_input_with(index, insert_inferred(total, "ReduceSum", [value], keepdims=0))
+            value = op.Cast(value, to=alarm.dtype)
+        total.replace_input_with(index, op.ReduceSum(value, keepdims=0))
     remove_no_op(total)
 
 

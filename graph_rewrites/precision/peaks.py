@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
@@ -14,7 +13,7 @@ import onnx_ir as ir
 from ..files.saving import save_model
 from ..graph.values import add_constant, add_integers, constant_of, unique_name, values_in
 from ..report import Report
-from ..shapes.inference import insert_inferred
+from ..shapes.inference import TypedInserter
 from ..standard.disputed_shapes import disputes_guarded
 from .magnitudes import Misfit, misfit_of
 from .op_kinds import is_fp32
@@ -38,9 +37,9 @@ def add_probes(model: ir.Model, names: Set[str | None], output: str) -> list[str
     graph.outputs.append(peaks)
     following = dict(zip([None, *graph], graph, strict=False))
     for index, value in enumerate(values):
-        add = functools.partial(insert_inferred, following[value.producer()])
-        elements = add("Concat", [add("Reshape", [value, flat]), zero], axis=0)  # It may be empty.
-        last.replace_input_with(index, add("ReduceMax", [add("Abs", [elements])]))
+        op = TypedInserter(following[value.producer()])
+        elements = op.Concat(op.Reshape(value, flat), zero, axis=0)  # It may be empty.
+        last.replace_input_with(index, op.ReduceMax(op.Abs(elements)))
     return [value.name or "" for value in values]
 
 

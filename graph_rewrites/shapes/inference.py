@@ -7,8 +7,7 @@ Nothing is taken from the shapes that the file declares for intermediate values.
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 import onnx
@@ -16,13 +15,12 @@ import onnx_ir as ir
 
 from ...ops.spec.node_format import DOMAIN
 from ..files.disguises import messages_in, needs_disguise, reveal
+from ..graph.builder import Inserter
 from ..graph.dims import dims_of, is_negative, symbol
 from ..graph.values import (
-    add_integers,
     attribute_key,
     constant_of,
     input_of,
-    insert_node,
     is_op,
     nested_nodes,
     standard_op,
@@ -87,28 +85,12 @@ def onnx_accepts(node: ir.Node) -> bool:
     return bool(_output_types(node))
 
 
-def insert_inferred(
-    before: ir.Node, op_type: str, inputs: Sequence[ir.Value], **attributes: Any
-) -> ir.Value:
-    """Add a standard node to the main graph and return its output, with its type and shape."""
-    output = insert_node(before, op_type, inputs, op_type.lower(), **attributes)
-    node = output.producer()
-    assert node is not None
-    infer_node(node)
-    return output
+class TypedInserter(Inserter):
+    """Also gives each result its type and shape."""
 
-
-def insert_on_axes(
-    before: ir.Node, op_type: str, x: ir.Value, axes: Sequence[int], **attributes: Any
-) -> ir.Value:
-    """`insert_inferred`, for an op whose `axes` were an attribute until some opset."""
-    graph = before.graph
-    assert graph is not None
-    if "axes" in onnx.defs.get_schema(op_type, graph.opset_imports[""]).attributes:
-        return insert_inferred(before, op_type, [x], axes=list(axes), **attributes)
-    return insert_inferred(
-        before, op_type, [x, add_integers(graph, "integers", axes)], **attributes
-    )
+    def _place(self, node: ir.Node) -> None:
+        super()._place(node)
+        infer_node(node)
 
 
 def _arbitrated(node: ir.Node, output: ir.Value, ruled: Shape, predicted: Shape) -> Shape:

@@ -8,21 +8,18 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ..graph.values import add_integers, is_op, unique_name
-from .inference import insert_inferred
+from ..graph.values import is_op, unique_name
+from .inference import TypedInserter
 
 _PREFIX = "ort-triton requires that "
 
 
 def require_equal(before: ir.Node, left: ir.Value, right: ir.Value, requirement: str) -> None:
     """Only 0 is an index into one element, and ONNX Runtime's error quotes the node's name."""
-    graph = before.graph
-    assert graph is not None
-    distance = insert_inferred(before, "Abs", [insert_inferred(before, "Sub", [left, right])])
-    passed = insert_inferred(before, "Gather", [add_integers(graph, "passed", [0]), distance])
-    check = passed.producer()
-    assert check is not None
-    check.name = unique_name(graph, _PREFIX + requirement)
+    assert before.graph is not None
+    op = TypedInserter(before)
+    check = op.node("Gather", [0], op.Abs(op.Sub(left, right)))
+    check.name = unique_name(before.graph, _PREFIX + requirement)
 
 
 def is_check(node: ir.Node) -> bool:

@@ -14,7 +14,7 @@ from ...ops.spec.formulas import FORMULAS
 from ..graph.dims import dims_of, long_axes
 from ..graph.values import RESHAPES, add_constant, attribute_of, constant_of, is_op, sole_reader
 from ..report import Report
-from ..shapes.inference import insert_inferred
+from ..shapes.inference import TypedInserter
 from ..shapes.ramps import COMPARISONS, strides_of
 from ..shapes.rules import BROADCASTING
 from .constant_folding import evaluate
@@ -79,8 +79,7 @@ class _Cores:
             return None
         if source := passed_through(node.op_type, inputs):
             return source
-        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-        core = insert_inferred(node, node.op_type, inputs, **attributes)
+        core = TypedInserter(node)(node.op_type, *inputs, **node.attributes)
         array = evaluate(core)
         return core if array is None else self._constant(array)
 

@@ -16,6 +16,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from ..graph.builder import Inserter
 from ..graph.dims import dims_of
 from ..graph.rounding import KEEP_FP32, overflows, rounded, underflows
 from ..graph.values import (
@@ -26,7 +27,6 @@ from ..graph.values import (
     constant_of,
     discard_unread,
     input_of,
-    insert_node,
     is_op,
     sole_reader,
     supersede,
@@ -137,14 +137,14 @@ def _lower_batch_norm(node: ir.Node, report: Report) -> None:
 
     # The two terms can cancel, so they are computed in fp32 whatever the type of the tensor.
     last, name, is_narrow = affine.nodes[-1], node.outputs[0].name, source.dtype in HALVES
-    result = insert_node(last, "Cast", [source], f"{name}_wide", to=1) if is_narrow else source
+    op = Inserter(last, origin=node.outputs[0])
+    result = op.Cast(source, to=ir.DataType.FLOAT) if is_narrow else source
     for op_type, role, terms in (("Mul", "scale", affine.scale), ("Add", "shift", affine.shift)):
         array = terms.astype(fp32).reshape(-1, *[1] * (len(dims) - 2))
-        constant = add_constant(graph, f"{name}_{role}", array)
-        result = insert_node(last, op_type, [result, constant], f"{name}_{op_type.lower()}")
+        result = op(op_type, result, add_constant(graph, f"{name}_{role}", array))
         result.meta[KEEP_FP32] = True
     if is_narrow:
-        result = insert_node(last, "Cast", [result], f"{name}_narrow", to=int(source.dtype))
+        result = op.Cast(result, to=source.dtype)
     report.simplified["BatchNormalization turned into Mul and Add"] += 1
     report.simplified.update(f"{node.op_type} folded" for node in affine.nodes[1:])
     supersede(last, result)

@@ -28,7 +28,12 @@ from ..graph.values import (
 )
 from ..report import Report
 from ..shapes.arithmetic import Element
-from ..shapes.inference import insert_inferred, onnx_accepts, predicted_shapes, schema_of
+from ..shapes.inference import (
+    TypedInserter,
+    onnx_accepts,
+    predicted_shapes,
+    schema_of,
+)
 from ..shapes.rules import MEASURABLE
 from ..shapes.trial_runs import loader_accepts
 
@@ -83,7 +88,8 @@ def _veil_an_operand(node: ir.Node) -> bool:
         veiled = ir.Value(name=unique_name(graph, f"{value.name}_veiled"), type=value.type)
         node.replace_input_with(index, veiled)
         if loader_accepts(node):
-            shape = insert_inferred(node, "Abs", [insert_inferred(node, "Shape", [value])])
+            op = TypedInserter(node)
+            shape = op.Abs(op.Shape(value))
             graph.insert_before(
                 node, ir.Node(_PENDING, "Reshape", [value, shape], outputs=[veiled])
             )

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from ..graph.dims import dims_of
 from ..graph.values import FLOATS, attribute_of, given_inputs, is_op
-from ..shapes.inference import insert_inferred
+from ..shapes.inference import TypedInserter
 from .no_ops import bypass
 
 _EQUATION = re.compile(r"([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]+)")
@@ -34,12 +34,13 @@ def replace_einsum(node: ir.Node) -> bool:
     if a_dims[left.index(summed)] != b_dims[right.index(summed)]:
         return False  # Einsum would broadcast a size of 1 here, and MatMul would fail.
 
+    op = TypedInserter(node)
+
     def reordered(value: ir.Value, labels: str, wanted: str) -> ir.Value:
         perm = [labels.index(label) for label in wanted]
-        return value if labels == wanted else insert_inferred(node, "Transpose", [value], perm=perm)
+        return value if labels == wanted else op.Transpose(value, perm=perm)
 
-    inputs = reordered(a, left, left_order), reordered(b, right, right_order)
-    product = insert_inferred(node, "MatMul", inputs)
+    product = op.MatMul(reordered(a, left, left_order), reordered(b, right, right_order))
     (product.producer() or node).name = node.name
     return bypass(node, reordered(product, result_order, result))
 

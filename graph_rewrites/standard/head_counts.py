@@ -12,11 +12,11 @@ from itertools import takewhile
 import onnx_ir as ir
 
 from ..graph.dims import Dim, Dims, alternatives, dims_of, exact_quotient, static
-from ..graph.values import WEIGHTED, add_integers, constant_of, given_inputs, input_of, is_op
+from ..graph.values import WEIGHTED, constant_of, given_inputs, input_of, is_op
 from ..report import Report, printable
 from ..shapes.arithmetic import listed_elements
 from ..shapes.declared_shapes import declared_names
-from ..shapes.inference import insert_inferred
+from ..shapes.inference import TypedInserter
 from ..shapes.size_checks import require_equal
 from ..shapes.zero_sizes import ZeroSizes
 from .reshapes import replace_by_reshape
@@ -97,13 +97,10 @@ class _Checks:
         self._made.add(pair)
         ZeroSizes.of(self._graph).rule_out(*wanted)  # The -1 has no solution in an empty tensor.
         axes = [axis for axis in (0, 1) if have[axis] != wanted[axis]]
-        stored = self._stored_before(reshape)
-        own = insert_inferred(reshape, "Shape", [stored.get(have, source)])
-        target = given_inputs(reshape)[1]
-        if wanted in stored:
-            target = insert_inferred(reshape, "Shape", [stored[wanted]])
-        indices = add_integers(self._graph, "axes", axes)
-        left, right = (insert_inferred(reshape, "Gather", [v, indices]) for v in (own, target))
+        op, stored = TypedInserter(reshape), self._stored_before(reshape)
+        own = op.Shape(stored.get(have, source))
+        target = op.Shape(stored[wanted]) if wanted in stored else given_inputs(reshape)[1]
+        left, right = op.Gather(own, indices := op.value(axes)), op.Gather(target, indices)
         dims = {member for axis in axes for side in pair for member in alternatives(side[axis])}
         names = (repr(v.name) for v in self._graph.inputs if dims & set(dims_of(v) or ()))
         requirement = f"the inputs {', '.join(names)} agree in their batch size and length"

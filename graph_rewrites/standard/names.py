@@ -10,7 +10,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ..graph.values import insert_node, is_op, subgraphs_of, unique_name, values_in
+from ..graph.builder import Inserter
+from ..graph.values import is_op, subgraphs_of, unique_name, values_in
 from ..report import Report
 
 _WEIGHT_NAMES = "weight_names"
@@ -96,6 +97,6 @@ def _unshadow_captures(main: ir.Graph, owner: ir.Node, graph: ir.Graph) -> None:
     for node in graph.all_nodes():
         for index, value in enumerate(node.inputs):
             if value is not None and value.name in names and value.graph not in inside:
-                copy = insert_node(owner, "Identity", [value], "outer")
+                copy = Inserter(owner).Identity(value)
                 copy.name = unique_name(main, f"{value.name}_outer")
                 node.replace_input_with(index, copy)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ..graph.builder import Inserter
 from ..graph.dims import dims_of, is_negative
 from ..graph.values import (
     RESHAPES,
@@ -14,7 +15,6 @@ from ..graph.values import (
     constant_of,
     discard_unread,
     input_of,
-    insert_node,
     integers_of,
     is_op,
     is_read,
@@ -78,7 +78,7 @@ def bypass(node: ir.Node, source: ir.Value) -> bool:
     elif source.producer() and not source.is_graph_output():
         replace_node(node, source)
     elif node.op_type != "Identity":
-        replace_node(node, insert_node(node, "Identity", [source], "copy"))
+        replace_node(node, Inserter(node).Identity(source))
     else:
         return False
     discard_unread(*inputs)

@@ -13,7 +13,6 @@ from ..graph.dims import dims_of, product, static
 from ..graph.values import (
     RESHAPES,
     add_constant,
-    add_integers,
     constant_of,
     discard_unread,
     given_inputs,
@@ -24,7 +23,7 @@ from ..graph.values import (
 )
 from ..report import Report
 from ..shapes.arrangements import Arrangement
-from ..shapes.inference import insert_inferred
+from ..shapes.inference import TypedInserter
 from .reshapes import constant_target
 
 _PIXELS_FIRST = (0, 2, 3, 1)
@@ -45,14 +44,13 @@ def _reorder(grid: ir.Value, swap: ir.Node) -> bool:
     if target is None or 0 in target[1:] or not _puts_channels_last(grid, swap):
         return False
 
-    result = insert_inferred(swap, "Transpose", [grid], perm=_PIXELS_FIRST)
+    op = TypedInserter(swap)
+    result = op.Transpose(grid, perm=_PIXELS_FIRST)
     is_row_per_pixel = tokens == (dims[0], product(dims[2:]), dims[1])
     sizes = static((*dims[2:], dims[1])) if is_row_per_pixel else None
     if sizes and (positions := _take_positions(swap.outputs[0])) is not None:
-        constant = add_constant(swap.graph, "positions", positions.reshape(sizes))
-        result = insert_inferred(swap, "Add", [result, constant])
-    shape = add_integers(swap.graph, "shape", target)
-    supersede(swap, insert_inferred(swap, "Reshape", [result, shape]))
+        result = op.Add(result, add_constant(swap.graph, "positions", positions.reshape(sizes)))
+    supersede(swap, op.Reshape(result, target))
     return True
 
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ..graph.builder import Inserter
 from ..graph.dims import Dims, dims_of, static
 from ..graph.values import (
     RESHAPES,
-    add_integers,
     attribute_of,
     constant_of,
     discard_unread,
     input_of,
-    insert_node,
     is_op,
     sole_reader,
     supersede,
@@ -62,14 +61,8 @@ def _own_spelling(node: ir.Node, source: ir.Value) -> list[int] | None:
     return None if target is None else list(target)
 
 
-def _insert_reshape(before: ir.Node, source: ir.Value, target: list[int]) -> ir.Value:
-    assert before.graph is not None
-    shape = add_integers(before.graph, "shape", target)
-    return insert_node(before, "Reshape", [source, shape], "reshaped")
-
-
 def replace_by_reshape(node: ir.Node, source: ir.Value, target: list[int]) -> None:
-    supersede(node, _insert_reshape(node, source, target))
+    supersede(node, Inserter(node).Reshape(source, target))
 
 
 def merge_reshapes(model: ir.Model, report: Report) -> None:
@@ -96,7 +89,7 @@ def _merge_reshapes(node: ir.Node, source: ir.Value) -> bool:
     if wanted is not None and wanted == dims_of(source):
         return bypass(node, source)
     if (target := constant_target(source, wanted)) is not None:
-        merged = _insert_reshape(node, source, target)
+        merged = Inserter(node).Reshape(source, target)
         node.append(merged.producer() or ())  # The sweep reaches it next, and may merge it again.
         supersede(node, merged)
         return True
@@ -144,21 +137,19 @@ def _unflatten(gemm: ir.Node) -> bool:
     if len(wanted) < 3 or wanted[-1] != columns or (bias and dims_of(bias) != (columns,)):
         return False
 
-    have, flat = dims_of(source), dims_of(rows)
+    op, have, flat = Inserter(after, origin=gemm.outputs[0]), dims_of(source), dims_of(rows)
     if not (have and flat and have[:-1] == wanted[:-1] and have[-1] in (depth, flat[-1])):
         if (target := constant_target(source, (*wanted[:-1], depth))) is not None:
-            source = _insert_reshape(after, source, target)
+            source = op.Reshape(source, target)
         elif depth == columns and (shape := _own_target(after, source)):
-            source = insert_node(after, "Reshape", [source, shape], "reshaped")
+            source = op.Reshape(source, shape)
         else:
             return False
     if transposed:
-        weight = insert_node(after, "Transpose", [weight], f"{weight.name}_transposed", perm=[1, 0])
-    result = insert_node(after, "MatMul", [source, weight], f"{gemm.outputs[0].name}_product")
+        weight = Inserter(after, origin=weight).Transpose(weight, perm=[1, 0])
+    result = op.MatMul(source, weight)
     (result.producer() or gemm).name = gemm.name
-    if bias:
-        result = insert_node(after, "Add", [result, bias], "biased")
-    supersede(after, result)
+    supersede(after, op.Add(result, bias) if bias else result)
     return True
 
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ..graph.builder import Inserter
 from ..graph.dims import Dim, Dims, dims_of
-from ..graph.values import RESHAPES, WEIGHTED, add_integers, insert_node, is_op, replace_node
+from ..graph.values import RESHAPES, WEIGHTED, is_op, replace_node
 from ..report import Report
 from ..shapes.arithmetic import shape_window
 
@@ -40,7 +41,6 @@ class _SizeSources:
     """For each dynamic dim, the first tensor that has it and that fusion cannot remove."""
 
     def __init__(self, graph: ir.Graph) -> None:
-        self._graph = graph
         self._axes: dict[Dim, tuple[ir.Value, int]] = {}
         self._built: dict[Dim, ir.Value] = {}
         for value in graph.inputs:
@@ -57,15 +57,9 @@ class _SizeSources:
 
     def assemble(self, dims: Dims, before: ir.Node) -> ir.Value:
         """A new value that holds these dims."""
-        parts = [self._part(dim, before) for dim in dims]
-        return insert_node(before, "Concat", parts, "shape", axis=0)
-
-    def _part(self, dim: Dim, before: ir.Node) -> ir.Value:
-        if isinstance(dim, int):
-            return add_integers(self._graph, "size", [dim])
-        if dim not in self._built:
-            value, axis = self._axes[dim]
-            shape = insert_node(before, "Shape", [value], f"{value.name}_shape")
-            index = add_integers(self._graph, "axis", [axis])
-            self._built[dim] = insert_node(before, "Gather", [shape, index], "size")
-        return self._built[dim]
+        op = Inserter(before)
+        for dim in dims:
+            if isinstance(dim, str) and dim not in self._built:
+                value, axis = self._axes[dim]
+                self._built[dim] = op.Gather(op.Shape(value), [axis])
+        return op.Concat(*(self._built[d] if isinstance(d, str) else [d] for d in dims), axis=0)

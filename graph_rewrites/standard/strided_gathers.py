@@ -9,8 +9,8 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..graph.dims import Dim, Dims, dims_of, long_axes, product
-from ..graph.values import RESHAPES, add_integers, attribute_of, constant_of, is_op
-from ..shapes.inference import insert_inferred, insert_on_axes
+from ..graph.values import RESHAPES, attribute_of, constant_of, is_op
+from ..shapes.inference import TypedInserter
 from ..shapes.ramps import Strides, constant_strides, strides_of
 from .no_ops import bypass
 
@@ -88,21 +88,20 @@ def _corner(node: ir.Node, data: ir.Value, lengths: list[Dim], walk: _Walk) -> i
     if graph.opset_imports[""] < 10 or not (is_faster or node.op_type == "GatherND"):
         return None
 
-    def size(axis: int) -> ir.Value:
+    op = TypedInserter(node)
+
+    def size(axis: int) -> ir.Value | None:
         length = lengths[axis] if axis in cut else 0  # A Reshape copies the dim at a 0.
         if isinstance(length, int):
-            return _integers(node, [length])
+            return op.value([length])
         value, at = input_axes.get(length) or (indices, (walk[axis] or 0) - 1)
-        shape = insert_inferred(node, "Shape", [value])
-        return insert_inferred(node, "Gather", [shape, _integers(node, [at])])
+        return op.Gather(op.Shape(value), [at])
 
     sizes = [size(axis) for axis in range(len(dims))]
-    ends = insert_inferred(node, "Concat", [sizes[axis] for axis in cut], axis=0)
-    bounds = _integers(node, [0] * len(cut)), ends, _integers(node, cut)
-    corner = insert_inferred(node, "Slice", [data, *bounds])
+    ends = op.Concat(*(sizes[axis] for axis in cut), axis=0)
+    corner = op.Slice(data, starts=[0] * len(cut), ends=ends, axes=cut)
     # Like the Gather, this fails if the data is too short. It also gives the dims their old names.
-    target = insert_inferred(node, "Concat", sizes, axis=0)
-    return insert_inferred(node, "Reshape", [corner, target])
+    return op.Reshape(corner, op.Concat(*sizes, axis=0))
 
 
 def _with_unit_axes(node: ir.Node, value: ir.Value) -> ir.Value:
@@ -110,10 +109,5 @@ def _with_unit_axes(node: ir.Node, value: ir.Value) -> ir.Value:
     have, wanted = dims_of(value) or (), dims_of(node.outputs[0]) or ()
     for op_type, dims in (("Squeeze", have), ("Unsqueeze", wanted)) if have != wanted else ():
         if axes := [axis for axis, dim in enumerate(dims) if dim == 1]:
-            value = insert_on_axes(node, op_type, value, axes)
+            value = TypedInserter(node)(op_type, value, axes=axes)
     return value
-
-
-def _integers(node: ir.Node, numbers: list[int]) -> ir.Value:
-    assert node.graph is not None
-    return add_integers(node.graph, "integers", numbers)

@@ -10,10 +10,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..graph.dims import dims_of
-from ..graph.values import add_integers, is_op
+from ..graph.values import is_op
 from ..report import Report
 from ..shapes.host_sizes import host_values
-from ..shapes.inference import insert_inferred
+from ..shapes.inference import TypedInserter
 from ..shapes.rules import BROADCASTING
 
 _RANGE_SINCE = 11
@@ -33,19 +33,13 @@ def upload_sizes(model: ir.Model, report: Report) -> None:
             is_single = dims_of(value) in ((), (1,))
             if value and value in on_host and is_single and value.dtype == ir.DataType.INT64:
                 if value not in uploaded:
-                    uploaded[value] = _upload(value, node, graph)
+                    uploaded[value] = _upload(value, node)
                     report.simplified["size passed to the GPU without a copy"] += 1
                 node.replace_input_with(index, uploaded[value])
 
 
-def _upload(size: ir.Value, reader: ir.Node, graph: ir.Graph) -> ir.Value:
-    def scalar(vector: ir.Value) -> ir.Value:
-        no_axes = add_integers(graph, "shape", [])
-        return insert_inferred(reader, "Reshape", [vector, no_axes])
-
-    is_vector = bool(dims_of(size))
-    start = scalar(size) if is_vector else size
-    one = add_integers(graph, "one", 1)
-    stop = insert_inferred(reader, "Add", [start, one])
-    vector = insert_inferred(reader, "Range", [start, stop, one])
-    return vector if is_vector else scalar(vector)
+def _upload(size: ir.Value, reader: ir.Node) -> ir.Value:
+    op, is_vector = TypedInserter(reader), bool(dims_of(size))
+    start, one = op.Reshape(size, []) if is_vector else size, op.value(1)
+    vector = op.Range(start, op.Add(start, one), one)
+    return vector if is_vector else op.Reshape(vector, [])
