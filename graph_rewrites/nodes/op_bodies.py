@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from onnx_ir import DataType, Shape, Value
 
-from ...ops.spec.window import Window, slide
+from ...ops.planning.window import Window, slide
 from ..graph.builder import Builder
 
 OLDEST_BODY_OPSET = 13

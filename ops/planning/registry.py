@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
-from .. import kernels
 from ..spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, Config, by_parameter
 from ..spec.program import Program
 from .plan import Device, Output, Plan, tensors_in
@@ -191,6 +190,7 @@ def find_op(name: str, domain: str = DOMAIN) -> Op:
 @functools.cache
 def _import_built_ins() -> None:
     """Importing a module registers its ops, so a new op needs no line in any list."""
+    kernels = importlib.import_module("..kernels", __package__)
     for module in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."):
         importlib.import_module(module.name)
 

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .plan import Device
-
-if TYPE_CHECKING:
-    from .tiles import Product, Tile
+from .product import Product, Tile
 
 
 class _Costs(NamedTuple):
@@ -50,7 +48,7 @@ def predicted_times(product: Product, tiles: Sequence[Tile], device: Device) -> 
     if not tiles:
         return []
     fields: Any = np.fromiter(itertools.chain(*tiles), np.int64).reshape(len(tiles), -1).T
-    every = type(tiles[0])(*fields)._replace(tma=tiles[0].tma)
+    every = Tile(*fields)._replace(tma=tiles[0].tma)
     room = device.shared_memory // _shared_bytes(product, every)
     return np.where(room > 0, _time(product, every, device, room), np.inf).tolist()
 

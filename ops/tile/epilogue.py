@@ -40,6 +40,15 @@ class Result:
     code: Code = NO_CODE
     operands: tuple[Tensor, ...] = ()
 
+    @property
+    def instructions(self) -> int:
+        return sum(name != "constant" for name, *_ in self.code.instructions)
+
+    @property
+    def full_operands(self) -> int:
+        """How many operands vary along both rows and columns."""
+        return sum(bool(x.strides[-1] and any(x.strides[:-1])) for x in self.operands)
+
     def map(self, change: Callable[[Tensor], Tensor]) -> Result:
         return replace(self, output=change(self.output), operands=tuple(map(change, self.operands)))
 

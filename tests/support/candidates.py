@@ -3,7 +3,7 @@
 from unittest import mock
 
 from ort_triton.ops.planning.plan import Plan
-from ort_triton.ops.planning.tiles import Tile
+from ort_triton.ops.planning.product import Tile
 
 TMA_TILES = {
     "small": Tile(64, 16, 128, 4, 4, early=True, tma=True),

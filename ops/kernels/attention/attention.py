@@ -16,8 +16,8 @@ from ...spec.node_format import MAX_HEAD_SIZE
 from ...spec.program import ANCHOR, NO_STEPS, Program
 from ...tile.addressing import axes_of, launch
 from ...tile.epilogue import NO_CODE, Code
+from ...tile.programs import fused_epilogue, operands_of
 from ...tile.tensor_core import arithmetic_for
-from ..rowwise.elementwise import fused_epilogue, operands_of
 from .attention_kernel import Block, Formula, Matrices, Problem, attention_kernel, padded
 
 

@@ -8,13 +8,14 @@ from dataclasses import replace
 from ...planning.plan import Plan
 from ...planning.registry import register_op
 from ...planning.tensor import FLOATS, Shape, Tensor, require_dtype
+from ...planning.window import AutoPad, Window, slide, slide_transposed
 from ...spec.program import NO_STEPS, Program
-from ...spec.window import AutoPad, Window, slide, slide_transposed
-from ...tile.boxes import sliding_terms
+from ...tile.elementwise import computed
 from ...tile.epilogue import NO_CODE, Code
+from ...tile.programs import fused_epilogue, prologue_of
 from ...tile.tensor_core import result_dtype, zero_points_of
+from ...tile.tma import sliding_terms
 from ..gemm.matmul import Term, launch_matmul
-from ..rowwise.elementwise import computed, fused_epilogue, prologue_of
 from .depthwise import launch_depthwise, suits_depthwise
 from .implicit_gemm import forward_walk, launch_implicit_gemm, transposed_walk
 from .narrow_groups import launch_narrow_groups, suits_narrow_groups
@@ -50,9 +51,8 @@ def conv(
         require_dtype("the weight beside a prologue or a shortcut", w, FLOATS)
         if not is_pointwise or (prologue and shortcut):
             raise ValueError("only a plain 1x1 convolution takes a 'prologue' or else a 'shortcut'")
-    with fused_epilogue(
-        plan, shape, epilogue, result_dtype(w if prologue else x, w, epilogue)
-    ) as result:
+    dtype = result_dtype(w if prologue else x, w, epilogue)
+    with fused_epilogue(plan, shape, epilogue, dtype) as result:
         result = result.view(*channels_last)
         x_zero, w_zero = (
             p and p.view(*channels_last) for p in zero_points_of(plan, zero_points, shape)

@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 
 from ...planning.plan import Plan
+from ...planning.product import Product, Tile
 from ...planning.registry import register_op
 from ...planning.sizes import ceil_div
 from ...planning.tensor import FLOATS, Tensor, require_dtype
-from ...planning.tiles import Product, Tile, tile_candidates
-from ...spec.window import Window, in_two_dimensions, slide
+from ...planning.tiles import tile_candidates
+from ...planning.window import Window, in_two_dimensions, slide
 from ...tile.addressing import (
     Image,
     Mode,
@@ -26,10 +27,10 @@ from ...tile.addressing import (
     operand,
     program_index,
 )
+from ...tile.elementwise import repacked
 from ...tile.epilogue import EpilogueArgs, Result, finish
+from ...tile.reduction import summed_in_parts
 from ...tile.tensor_core import Arithmetic, arithmetic_for, multiply_add, zero_sums
-from ..rowwise.elementwise import repacked
-from ..rowwise.reduce import summed_in_parts
 
 
 class _Extent(NamedTuple):

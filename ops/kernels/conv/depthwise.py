@@ -15,7 +15,7 @@ import triton.language as tl
 from ...planning.plan import Plan
 from ...planning.sizes import Dynamic, ceil_div, round_up
 from ...planning.tensor import Tensor
-from ...spec.window import Window, in_two_dimensions
+from ...planning.window import Window, in_two_dimensions
 from ...tile.addressing import Image, Mode, await_inputs, image_of, launch, program_index
 from ...tile.epilogue import EpilogueArgs, Result, finish
 

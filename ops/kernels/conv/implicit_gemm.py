@@ -15,13 +15,15 @@ import triton
 import triton.language as tl
 
 from ...planning.plan import Plan
+from ...planning.product import Product, Tile
 from ...planning.sizes import ceil_div
 from ...planning.tensor import Tensor
-from ...planning.tiles import Product, Tile, tile_candidates
-from ...spec.window import UNIT, Window
+from ...planning.tiles import tile_candidates
+from ...planning.window import UNIT, Window
 from ...tile.addressing import Mode, await_inputs, launch, program_index, release_successor, within
-from ...tile.boxes import TmaTerm, tma_geometry
+from ...tile.elementwise import repacked
 from ...tile.epilogue import EpilogueArgs, Result, load_operands, store_result
+from ...tile.reduction import summed_in_parts
 from ...tile.tensor_core import (
     Arithmetic,
     Prefetch,
@@ -34,9 +36,8 @@ from ...tile.tensor_core import (
     total,
     zero_sums,
 )
+from ...tile.tma import TmaTerm, tma_geometry
 from ..gemm.tma_matmul import launch_tma
-from ..rowwise.elementwise import repacked
-from ..rowwise.reduce import summed_in_parts
 
 
 class _Phase(NamedTuple):
@@ -264,7 +265,9 @@ def launch_implicit_gemm(
         few_channels=x.shape[2] <= 4 and groups == 1,
         tma=tma_geometry(plan.device, tma_terms),
         a_loads=x.dtype.itemsize / w.dtype.itemsize,
-    ).finishing(result)
+        instructions=result.instructions,
+        full_operands=result.full_operands,
+    )
     is_transposed = min(down.tap_advance, across.tap_advance) < 0
     if arithmetic.tf32 and (x.shape[2] * groups <= 32 or (is_transposed and product.flops < 1e9)):
         # cuDNN keeps such layers in fp32, and they leave the tensor cores time to spare.

@@ -20,7 +20,7 @@ import triton.language as tl
 from ...planning.plan import Plan
 from ...planning.sizes import Dynamic, ceil_div
 from ...planning.tensor import FLOATS, Tensor
-from ...spec.window import Window, in_two_dimensions
+from ...planning.window import Window, in_two_dimensions
 from ...tile.addressing import Image, Mode, await_inputs, image_of, launch, program_index, within
 from ...tile.epilogue import EpilogueArgs, Result, finish
 from ...tile.tensor_core import Arithmetic, arithmetic_for, float_dot, fragment_row

@@ -16,7 +16,7 @@ import triton.language as tl
 from ...planning.plan import Plan
 from ...planning.sizes import Dynamic, ceil_div, known_multiple, next_power_of_2
 from ...planning.tensor import FLOATS, Tensor
-from ...spec.window import Window
+from ...planning.window import Window
 from ...tile.addressing import Image, Mode, await_inputs, image_of, launch, program_index, within
 from ...tile.epilogue import EpilogueArgs, Result, finish
 from ...tile.tensor_core import Arithmetic, arithmetic_for, float_dot, fragment_row

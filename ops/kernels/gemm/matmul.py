@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 
 from ...planning.plan import Plan
+from ...planning.product import Product, Tile
 from ...planning.registry import register_op
 from ...planning.sizes import ceil_div, known_multiple, noting_alignment
 from ...planning.tensor import Tensor, broadcast_shapes
-from ...planning.tiles import Product, Tile, tile_candidates
+from ...planning.tiles import tile_candidates
 from ...spec.program import NO_STEPS, Program
 from ...tile.addressing import (
     Axes,
@@ -27,7 +28,7 @@ from ...tile.addressing import (
     release_successor,
     tile_at,
 )
-from ...tile.boxes import pointwise_terms, tma_geometry
+from ...tile.elementwise import computed, repacked
 from ...tile.epilogue import (
     NO_CODE,
     Code,
@@ -38,6 +39,8 @@ from ...tile.epilogue import (
     load_operands,
     store_result,
 )
+from ...tile.programs import fused_epilogue
+from ...tile.reduction import summed_in_parts
 from ...tile.tensor_core import (
     Arithmetic,
     Prefetch,
@@ -52,8 +55,7 @@ from ...tile.tensor_core import (
     zero_points_of,
     zero_sums,
 )
-from ..rowwise.elementwise import computed, fused_epilogue, repacked
-from ..rowwise.reduce import summed_in_parts
+from ...tile.tma import pointwise_terms, tma_geometry
 from .tma_matmul import launch_tma
 
 _TF32_DEPTH = 8
@@ -226,7 +228,9 @@ def launch_matmul(
         gathers=not all(map(_suits_tensor_cores, terms)),
         tma=tma_geometry(plan.device, tma_terms),
         a_loads=sum(_share_loaded(x, batch_axes) for x in a) / b.dtype.itemsize,
-    ).finishing(result)
+        instructions=result.instructions,
+        full_operands=result.full_operands,
+    )
     is_shallow = k < _TF32_DEPTH  # As of coordinates or positions, whose digits matter.
     if arithmetic.tf32 and len(terms) == 1 and (m == 1 or is_shallow or terms[0].skips_pixels):
         # cuBLAS and cuDNN keep these in fp32, and they leave the tensor cores time to spare.

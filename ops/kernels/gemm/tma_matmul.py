@@ -14,10 +14,10 @@ import triton
 import triton.language as tl
 
 from ...planning.plan import Plan
+from ...planning.product import Product, Tile
 from ...planning.sizes import ceil_div, noting_alignment, round_up
 from ...planning.tensor import FLOATS, Shape, Tensor, TensorMap
-from ...planning.tiles import Product, Tile
-from ...spec.window import Window
+from ...planning.window import Window
 from ...tile.addressing import (
     Mode,
     await_inputs,
@@ -27,8 +27,8 @@ from ...tile.addressing import (
     tile_at,
     widen,
 )
-from ...tile.boxes import TmaTerm, as_matrix, block_of, box_for, box_map
 from ...tile.epilogue import EpilogueArgs, Result, evaluate, load_operands, store_result
+from ...tile.reduction import summed_in_parts
 from ...tile.tensor_core import (
     Arithmetic,
     Prefetch,
@@ -37,7 +37,7 @@ from ...tile.tensor_core import (
     prefetch,
     prefetch_of,
 )
-from ..rowwise.reduce import summed_in_parts
+from ...tile.tma import TmaTerm, as_matrix, block_of, box_for, box_map
 
 _Tiles = tuple[tl.tensor, ...]
 

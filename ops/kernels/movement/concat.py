@@ -24,8 +24,9 @@ from ...tile.addressing import (
     operand,
     program_index,
 )
+from ...tile.elementwise import block_candidates
 from ...tile.epilogue import EpilogueArgs, finish
-from ..rowwise.elementwise import block_candidates, fused_epilogue
+from ...tile.programs import fused_epilogue
 
 _FEWEST_COLUMNS = 32
 

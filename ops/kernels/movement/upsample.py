@@ -10,7 +10,8 @@ from ...planning.registry import register_op
 from ...planning.tensor import FLOATS, Tensor, require_dtype
 from ...spec.node_format import MAX_FACTOR
 from ...spec.program import NO_STEPS, Program
-from ..rowwise.elementwise import fused_epilogue, launch_elementwise
+from ...tile.elementwise import launch_elementwise
+from ...tile.programs import fused_epilogue
 
 
 @register_op("FusedUpsample")

@@ -16,7 +16,7 @@ from ...spec.node_format import MAX_NORMALISED
 from ...spec.program import NO_STEPS, Program
 from ...tile.addressing import Mode, Operand, await_inputs, launch, operand, program_index
 from ...tile.epilogue import Code, EpilogueArgs, evaluate, finish, load_operands
-from .elementwise import fused_epilogue, prologue_of
+from ...tile.programs import fused_epilogue, prologue_of
 
 
 class _Extent(NamedTuple):

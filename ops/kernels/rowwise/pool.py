@@ -13,12 +13,13 @@ from ...planning.plan import Plan
 from ...planning.registry import register_op
 from ...planning.sizes import ceil_div, noting_alignment
 from ...planning.tensor import FLOATS, Tensor, require_dtype
+from ...planning.window import UNIT, AutoPad, Window, slide
 from ...spec.program import NO_STEPS, Program
-from ...spec.window import UNIT, AutoPad, Window, slide
 from ...tile.addressing import Axes, Mode, await_inputs, axes_of, launch, offsets, program_index
+from ...tile.elementwise import block_candidates
 from ...tile.epilogue import EpilogueArgs, Result, finish
-from .elementwise import block_candidates, fused_epilogue
-from .reduce import launch_reduce
+from ...tile.programs import fused_epilogue
+from ...tile.reduction import launch_reduce
 
 
 class _Side(NamedTuple):

@@ -11,9 +11,9 @@ from ...planning.plan import Plan
 from ...planning.registry import register_op
 from ...planning.tensor import FLOATS, Shape, Tensor, broadcast_shapes, require_dtype
 from ...spec.program import Program, Step
+from ...tile.elementwise import launch_elementwise
 from ...tile.epilogue import Code, Result
-from .elementwise import launch_elementwise
-from .reduce import launch_reduce
+from ...tile.reduction import launch_reduce
 
 Reduction = Literal["none", "mean", "sum"]
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ort_triton.ops.planning.plan import Device
-from ort_triton.ops.planning.tiles import Tile
+from ort_triton.ops.planning.product import Tile
 from ort_triton.ops.spec.formulas import FORMULAS
 
 from support import assembly, user_products

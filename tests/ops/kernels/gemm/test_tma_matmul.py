@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ort_triton.ops.planning.plan import Device
-from ort_triton.ops.planning.tiles import Tile
+from ort_triton.ops.planning.product import Tile
 
 from support.candidates import TMA_TILES
 from support.kernels import ON_GPU, Trial, assert_close, channels_last, random, step

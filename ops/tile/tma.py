@@ -11,17 +11,17 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 
 from ..planning.plan import Device
+from ..planning.product import BOX_ROWS, TmaGeometry
 from ..planning.sizes import Dynamic, ceil_div, rounded
 from ..planning.tensor import FLOATS, Shape, Tensor, TensorMap
-from ..spec.window import Window
+from ..planning.window import Window
 from .addressing import axes_of
 
-BOX_ROWS = (64, 128)
 _LONGEST_STEP = 256 // max(BOX_ROWS)
 """A box spans at most 256 elements of an axis."""
 
@@ -41,20 +41,6 @@ class TmaTerm(NamedTuple):
     @property
     def taps(self) -> int:
         return int(math.prod(window.taps for window in self.windows))
-
-
-class TmaGeometry(NamedTuple):
-    """What the choice of a tile needs to know of a product's terms."""
-
-    terms: int
-    taps: int
-    boxes: tuple[float, ...]
-    """For each of `BOX_ROWS`, how many boxes of that many rows cover the result."""
-
-    def row_tiles(self, rows: Any) -> Any:
-        """For a tile of so many rows, or for an array of such numbers."""
-        counts = zip(BOX_ROWS, self.boxes, strict=True)
-        return sum((rows == each) * float(math.ceil(count)) for each, count in counts)
 
 
 def pointwise_terms(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[TmaTerm]:

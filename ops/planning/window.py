@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from ..planning.sizes import ceil_div
-from ..planning.tensor import Tensor
-from .node_format import MAX_PHASES
+from ..spec.node_format import MAX_PHASES
+from .sizes import ceil_div
+from .tensor import Tensor
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 

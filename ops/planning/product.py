@@ -1,0 +1,95 @@
+"""A matrix product and a way to tile it, as the choice of tiles sees them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .sizes import ceil_div
+
+BOX_ROWS = (64, 128)
+
+
+class TmaGeometry(NamedTuple):
+    """What the choice of a tile needs to know of a product's terms."""
+
+    terms: int
+    taps: int
+    boxes: tuple[float, ...]
+    """For each of `BOX_ROWS`, how many boxes of that many rows cover the result."""
+
+    def row_tiles(self, rows: Any) -> Any:
+        """For a tile of so many rows, or for an array of such numbers."""
+        counts = zip(BOX_ROWS, self.boxes, strict=True)
+        return sum((rows == each) * float(math.ceil(count)) for each, count in counts)
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    splits: int = 1
+    """Programs that share one tile's K, whose results a second launch adds up."""
+    early: bool = False
+    """Hide latency: load the epilogue's operands before the loop, start the next kernel after."""
+    repack: bool = False
+    """First copy the operands into a layout that can be read in whole vectors."""
+    tma: bool = False
+    """TMA moves the blocks."""
+    resident: int = 0
+    """Programs on each multiprocessor that share out the tiles, or 0 for one to each tile."""
+
+    @property
+    def panels(self) -> tuple[int, ...]:
+        """The powers of 2 that make up `n`, widest first."""
+        first = 1 << self.n.bit_length() - 1
+        return (first, self.n - first) if self.n > first else (first,)
+
+
+@dataclass(frozen=True)
+class Product:
+    """`count` independent products of an m by k matrix and a k by n one."""
+
+    m: int
+    n: int
+    k: int
+    count: int
+    itemsize: int
+    splittable: bool
+    gathers: bool
+    """An operand cannot be read in whole vectors as it is stored."""
+    few_channels: bool = False
+    """Repacking would not help either, as in a network's first convolution."""
+    tma: TmaGeometry | None = None
+    """If TMA can read both operands."""
+    tf32x3: bool = False
+    """As in `Arithmetic`."""
+    a_loads: float = 1
+    """The bytes read for a block of A, over those of one. A prologue or a wider type reads more."""
+    instructions: int = 0
+    full_operands: int = 0
+    """These two describe the epilogue."""
+
+    @property
+    def flops(self) -> int:
+        return 2 * int(self.m * self.n * self.k * self.count)
+
+    @property
+    def slides(self) -> bool:
+        """Whether it is a convolution with several taps that TMA can read."""
+        return self.tma is not None and self.tma.taps > 1
+
+    @property
+    def band(self) -> int:
+        """Rows of tiles that go together. One is enough if all of B stays in the L2 cache."""
+        return 1 if self.n * self.k * self.itemsize <= 12 * 2**20 else 16
+
+    def programs(self, tile: Tile) -> int:
+        """For a TMA tile and dynamic sizes, this is an estimate."""
+        row_tiles = ceil_div(self.m, tile.m)
+        if tile.tma and self.tma and self.slides:
+            row_tiles = int(self.tma.row_tiles(tile.m))
+        return row_tiles * ceil_div(self.n, tile.n) * self.count * tile.splits
