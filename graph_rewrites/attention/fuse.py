@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from ...ops.kernels.attention import ATTENTION
 from ...ops.spec.node_format import DOMAIN, View
 from ...ops.spec.program import ANCHOR
 from ..graph.dims import Dim, Dims, dims_of, product, static
@@ -39,7 +40,7 @@ def fuse_attention(graph: ir.Graph, reserved: Mapping[ir.Node, str], report: Rep
         last, result = found.result.producer(), ir.Value()
         assert last is not None
         inputs = [operand.value for operand in found.operands]
-        fused = ir.Node(DOMAIN, "FusedAttention", inputs, outputs=[result], name=node.name or None)
+        fused = ir.Node(DOMAIN, ATTENTION.name, inputs, outputs=[result], name=node.name or None)
         graph.insert_before(last, fused)
         fusions[fused] = found.fusion()
         report.fused[attention_label(fusions[fused].attributes)] += 1

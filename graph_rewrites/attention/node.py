@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ...ops.kernels.attention import ATTENTION
 from ...ops.spec.node_format import View
 from ...ops.spec.program import ANCHOR, Argument, Program, Step, input_name, step_name
 from ..graph.builder import Builder
@@ -79,6 +80,7 @@ class Attention:
             merged_width=self.merged_width,
         )
         return Fusion(
+            ATTENTION,
             {name: value for name, value in attributes.items() if value},
             body,
             [operand.view for operand in self.operands],

@@ -2,39 +2,25 @@
 
 from __future__ import annotations
 
-import math
-
-import onnx_ir as ir
-
-from ..graph.values import HALVES, given_inputs, standard_op
+from ..graph.values import standard_op
 from ..report import Refusal, Report
 from .groups import Group
-
-_FEWEST_ROWS, _NARROWEST = 4096, 768
-"""From these sizes on, cuBLAS was measured to be ahead."""
 
 
 def without_bare_products(groups: list[Group], report: Report) -> list[Group]:
     kept = []
     for group in groups:
-        if _is_bare(group) and _suits_cublas(*given_inputs(group.root)[:2]):
+        if _suits_cublas(group):
             report.leave_alone(group.root, Refusal("it is large and bare, so cuBLAS is faster"))
         else:
             kept.append(group)
     return kept
 
 
-def _is_bare(group: Group) -> bool:
+def _suits_cublas(group: Group) -> bool:
+    """Seeing through a Transpose is a fusion too: it saves a copy."""
     anchor = group.anchor
-    return bool(anchor and anchor.op_type == "FusedMatMul" and not (anchor.steps or group.epilogue))
-
-
-def _suits_cublas(a: ir.Value, b: ir.Value) -> bool:
-    """Our kernel would save a Transpose's copy, and is the faster one for few or odd columns."""
-    if a.shape is None or b.shape is None or len(b.shape) != 2 or b.dtype not in HALVES:
+    if anchor is None or anchor.steps or group.epilogue:
         return False
-    if any(standard_op(value.producer()) == "Transpose" for value in (a, b)):
-        return False
-    rows = math.prod(size for size in a.shape[:-1] if isinstance(size, int))
-    is_wide = all(isinstance(n, int) and n >= _NARROWEST and n % 8 == 0 for n in b.shape)
-    return is_wide and rows >= _FEWEST_ROWS
+    sources = [standard_op(operand.value.producer()) for operand in anchor.operands]
+    return "Transpose" not in sources and anchor.op.loses_to_cublas(anchor.use)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from ...ops.kernels.rowwise import ELEMENTWISE, LAYOUT_CHANGE
 from ...ops.spec.formulas import FORMULAS
 from ...ops.spec.node_format import DOMAIN, View
 from ...ops.spec.program import Program, Step, input_name, step_name
@@ -58,7 +59,7 @@ def _fuse(model: ir.Model, report: Report) -> None:
     live: Fusions = {node: fusions[node] for node in graph if node in fusions}
     repack_constants(live)
     emit(model, live)
-    if changes := sum(node.op_type == "LayoutChange" for node in live):
+    if changes := sum(node.op_type == LAYOUT_CHANGE.name for node in live):
         report.fused["layout change"] += changes
 
 
@@ -124,8 +125,9 @@ class _Writer:
 def _describe(group: Group) -> tuple[list[ir.Value], Fusion]:
     anchor = group.anchor
     writer = _Writer([])
-    attributes, steps, output_view = {}, [], None
+    op, attributes, steps, output_view = ELEMENTWISE, {}, [], None
     if anchor:
+        op = anchor.op
         attributes, steps, output_view = anchor.attributes, anchor.steps, anchor.output_view
         writer.operands += anchor.operands
         if group.prologue and anchor.takes_prologue:
@@ -140,7 +142,8 @@ def _describe(group: Group) -> tuple[list[ir.Value], Fusion]:
     if epilogue := writer.program(group.epilogue, steps):
         attributes["epilogue"] = epilogue
     views = [operand.view for operand in writer.operands]
-    fusion = Fusion(attributes, writer.body, views, group.epilogue.get(group.last, output_view))
+    output_view = group.epilogue.get(group.last, output_view)
+    fusion = Fusion(op, attributes, writer.body, views, output_view)
     return [operand.value for operand in writer.operands], fusion
 
 
@@ -154,8 +157,7 @@ def _replace(graph: ir.Graph, group: Group, report: Report) -> tuple[ir.Node, Fu
     old = group.last.outputs[0]
     new = ir.Value(name=old.name, type=old.type, shape=old.shape, doc_string=old.doc_string)
     new.metadata_props.update(old.metadata_props)
-    op_type = group.anchor.op_type if group.anchor else "FusedElementwise"
-    node = ir.Node(DOMAIN, op_type, inputs, outputs=[new], name=group.root.name or None)
+    node = ir.Node(DOMAIN, fusion.op.name, inputs, outputs=[new], name=group.root.name or None)
     graph.insert_after(group.last, node)
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     return node, fusion

@@ -51,12 +51,8 @@ class Group:
 
     @property
     def members(self) -> list[ir.Node]:
-        return [
-            *self.prologue,
-            *(self.anchor.earlier if self.anchor else ()),
-            self.root,
-            *self.epilogue,
-        ]
+        earlier = self.anchor.earlier if self.anchor else {}
+        return [*self.prologue, *earlier, self.root, *self.epilogue]
 
 
 def find_groups(
@@ -91,7 +87,7 @@ class _Grouper:
             group.epilogue = self.with_feeders(group.epilogue, room)
             if group.anchor.takes_prologue:
                 group.prologue = self.take_prologue(group.root)
-            elif group.root.op_type == "Conv":
+            elif group.anchor.op.narrows_input:
                 group.prologue = self.take_narrowing_cast(group.root)
         for node in reversed(self.nodes):
             if self.is_free_step(node):
@@ -196,9 +192,9 @@ class _Grouper:
         self.free.remove(last)
         return self.with_feeders({last: None}, MAX_STEPS - 1)
 
-    def take_narrowing_cast(self, conv: ir.Node) -> dict[ir.Node, Frame]:
-        """The convolution kernel rounds a float32 input to its weight's type by itself."""
-        x = given_inputs(conv)[0]
+    def take_narrowing_cast(self, root: ir.Node) -> dict[ir.Node, Frame]:
+        """A Cast of the first input from float32, which the kernel does by itself."""
+        x = given_inputs(root)[0]
         cast = x.producer()
         if cast is None or not self.is_free_step(cast) or cast.op_type != "Cast":
             return {}

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from ...ops.kernels.rowwise import LAYOUT_CHANGE
 from ...ops.spec.node_format import DOMAIN, View, stored_through
 from ...ops.spec.program import input_name
 from ..graph.builder import Inserter
@@ -40,10 +41,6 @@ from ..graph.views import (
 )
 from ..nodes.description import Fusion, Fusions, Operation
 from .axis_rules import AxisRule, axis_rule
-
-_CONVOLUTIONS = ("FusedConv", "FusedConvTranspose")
-_UNALIGNED_INPUTS = {"FusedMatMul": (0, 1), **dict.fromkeys(_CONVOLUTIONS, (1,))}
-"""The factors of a product and the weight of a convolution, which have axes of their own."""
 
 
 def assign_layouts(graph: ir.Graph, fusions: Fusions) -> None:
@@ -86,12 +83,9 @@ def _output_view(node: ir.Node, fusion: Fusion) -> View:
 
 def _aligned_inputs(node: ir.Node, fusion: Fusion) -> Iterator[tuple[ir.Value, View]]:
     """The inputs whose axes all correspond to those of the node's result, with their views."""
-    if node.op_type == "FusedAttention":
-        return
     rank = len(_output_view(node, fusion))
-    unaligned = _UNALIGNED_INPUTS.get(node.op_type, ())
     for index, (value, view) in enumerate(zip(given_inputs(node), fusion.input_views, strict=True)):
-        if index not in unaligned and rank_of(value) == rank:
+        if index not in fusion.op.own_axes and rank_of(value) == rank:
             yield value, view or identity(rank)
 
 
@@ -129,7 +123,7 @@ class _Demand:
 
     def _from_custom(self, node: ir.Node, fusion: Fusion) -> None:
         view = _output_view(node, fusion)
-        if node.op_type in _CONVOLUTIONS and view:
+        if fusion.op.layout == "channels-last" and view:
             frame: View = channels_last(len(view))
         elif wish := self.wish_of(node):
             frame = compose(view, wish)
@@ -185,9 +179,9 @@ class _Storage:
     def _natural_frame(self, node: ir.Node, fusion: Fusion) -> View:
         """The order in which the node's kernel would rather write its result."""
         rank = len(_output_view(node, fusion))
-        if node.op_type in _CONVOLUTIONS:
+        if fusion.op.layout == "channels-last":
             return channels_last(rank)
-        if node.op_type != "FusedMatMul":
+        if fusion.op.layout == "as its inputs":
             for value, view in _aligned_inputs(node, fusion):
                 layout = self.locate(value)[1]
                 if value.shape is not None and moves_data(layout, value.shape.dims):
@@ -267,9 +261,9 @@ class _Storage:
             name = unique_name(self.graph, f"{value.name}_permuted")
             result = ir.Value(name=name, type=value.type, shape=_stored_shape(value, layout))
             if value.dtype in FLOATS:
-                copy = ir.Node(DOMAIN, "LayoutChange", [stored], outputs=[result])
+                copy = ir.Node(DOMAIN, LAYOUT_CHANGE.name, [stored], outputs=[result])
                 body = [Operation("copy", "Identity", (input_name(0),))]
-                self.fusions[copy] = Fusion({}, body, [perm])
+                self.fusions[copy] = Fusion(LAYOUT_CHANGE, {}, body, [perm])
             else:
                 copy = ir.node("Transpose", [stored], {"perm": perm}, outputs=[result])
             self.graph.insert_before(reader, copy)

@@ -25,7 +25,7 @@ def join_shortcuts(anchors: dict[ir.Node, Anchor], reserved: Container[ir.Node])
             node: anchors[node]
             for value in given_inputs(total)
             if (node := value.producer()) in anchors
-            and anchors[node].is_pointwise
+            and anchors[node].op.takes_shortcut(anchors[node].use)
             and sole_reader(value) is total
             and dims_of(value) == dims
         }
@@ -50,7 +50,7 @@ def _joined(main: tuple[ir.Node, Anchor], shortcut: tuple[ir.Node, Anchor]) -> A
     ]
     second_bias = [Step("Add", (first.result, input_name(bias)))] if second.steps else []
     return Anchor(
-        "FusedConv",
+        first.op,
         first.operands + second.operands,
         attributes,
         [term.result for term in terms],

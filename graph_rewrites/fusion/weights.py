@@ -7,11 +7,11 @@ from collections import defaultdict
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.spec.node_format import View, seen_through
+from ...ops.spec.node_format import seen_through
 from ..graph.values import constant_of
 from ..graph.views import (
     Layout,
-    channels_last,
+    axis_last,
     compose,
     follow,
     identity,
@@ -20,9 +20,6 @@ from ..graph.views import (
     moves_data,
 )
 from ..nodes.description import Fusion, Fusions
-
-_IMAGE_CHANNELS = 4
-"""So few channels come as planes, and the weight is best stored like them."""
 
 _SLAB_ROWS = 64
 _CACHE_LINE_BYTES = 64
@@ -45,7 +42,7 @@ def repack_constants(fusions: Fusions) -> None:
         if len(uses) < len(value.uses()) or value.is_graph_output():
             continue
         node, index = uses[0]
-        layout = _best_layout(node, fusions[node], index, array.shape)
+        layout = _best_layout(fusions[node], index, array.shape)
         if is_identity(layout):
             continue
         packed = _transposed(array, inverse(layout))
@@ -70,23 +67,12 @@ def _transposed(array: np.ndarray, perm: Layout) -> np.ndarray:
     return result
 
 
-def _best_layout(node: ir.Node, fusion: Fusion, index: int, shape: tuple[int, ...]) -> Layout:
+def _best_layout(fusion: Fusion, index: int, shape: tuple[int, ...]) -> Layout:
     rank = len(shape)
     view = fusion.input_views[index] or identity(rank)
-    first_axis_last: View = (rank - 1, *range(rank - 1))
-    match node.op_type, index:
-        case "FusedConv", 1:
-            channels = seen_through(view, shape, 1)[1]
-            if "group" not in fusion.attributes and channels <= _IMAGE_CHANNELS:
-                return identity(rank)
-            is_depthwise = "group" in fusion.attributes and channels == 1
-            return follow(view, first_axis_last if is_depthwise else channels_last(rank))
-        case "FusedConvTranspose", 1:
-            return follow(view, first_axis_last)
-        case "FusedMatMul", 1 if rank == 2:
-            return follow(view, first_axis_last)
-        case ("FusedMatMul", 0 | 1) | ("FusedAttention", _):
-            return identity(rank)
+    if index in fusion.op.own_axes:
+        axis = fusion.op.innermost(index, seen_through(view, shape, 1), fusion.attributes)
+        return identity(rank) if axis is None else follow(view, axis_last(axis, rank))
     frame = fusion.output_view or identity(len(view))
     layout = follow(view, frame) if len(view) <= len(frame) else identity(rank)
     return layout if moves_data(layout, shape) else identity(rank)

@@ -27,8 +27,12 @@ def is_identity(view: View) -> bool:
     return view == identity(len(view))
 
 
+def axis_last(axis: int, rank: int) -> Layout:
+    return (*range(axis), rank - 1, *range(axis, rank - 1))
+
+
 def channels_last(rank: int) -> Layout:
-    return (0, rank - 1, *range(1, rank - 1))
+    return axis_last(1, rank)
 
 
 def inverse(layout: Sequence[int]) -> Layout:

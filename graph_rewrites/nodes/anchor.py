@@ -9,8 +9,9 @@ import onnx_ir as ir
 
 from ...ops.spec.node_format import View
 from ...ops.spec.program import ANCHOR, Step, input_name, step_name
+from ...ops.spec.traits import Traits, Use
 from ..graph.dims import rank_of
-from ..graph.values import FLOATS, input_of
+from ..graph.values import input_of
 from ..report import Refusal
 from .description import Operand, Operation, Source, stored_name
 
@@ -19,7 +20,7 @@ BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 
 @dataclass
 class Anchor:
-    op_type: str
+    op: Traits
     operands: list[Operand]
     attributes: dict[str, Any]
     args: list[Source]
@@ -33,17 +34,15 @@ class Anchor:
     """Other standard nodes that the anchor stands for, as the body runs them."""
 
     @property
-    def is_pointwise(self) -> bool:
-        """Whether this is a lone float convolution that is a matrix product of pixels."""
-        if self.op_type != "FusedConv" or self.attributes.keys() - {"strides"}:
-            return False
-        weight = self.operands[1].value
-        return weight.dtype in FLOATS and set((weight.shape or ())[2:]) == {1}
+    def use(self) -> Use:
+        values = [operand.value for operand in self.operands]
+        assert values[0].dtype is not None
+        shapes = [None if value.shape is None else value.shape.dims for value in values]
+        return Use(self.attributes, shapes, values[0].dtype.numpy())
 
     @property
     def takes_prologue(self) -> bool:
-        """Whether an elementwise program can stand in for its first input."""
-        return self.op_type in ("FusedReduce", "FusedLayerNorm") or self.is_pointwise
+        return self.op.takes_prologue(self.use)
 
     @property
     def result(self) -> str:
@@ -66,9 +65,9 @@ def require(condition: object, reason: str) -> None:
         raise Refusal(reason)
 
 
-def anchor_on(op_type: str, node: ir.Node, count: int, dtypes: tuple[ir.DataType, ...]) -> Anchor:
+def anchor_on(op: Traits, node: ir.Node, count: int, dtypes: tuple[ir.DataType, ...]) -> Anchor:
     """An anchor on the node's first `count` inputs, whose types it checks."""
-    anchor = Anchor(op_type, [], {}, [])
+    anchor = Anchor(op, [], {}, [])
     for index in range(count):
         value = input_of(node, index)
         if value is None:

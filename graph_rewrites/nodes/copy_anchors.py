@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from ...ops.kernels.movement import CONCAT, UPSAMPLE
 from ...ops.spec.node_format import MAX_FACTOR, MAX_PARTS
 from ..graph.dims import dims_of, rank_of, static
 from ..graph.values import FLOATS, constant_of
@@ -13,7 +14,7 @@ from .anchor import Anchor, anchor_on, require
 
 def concat(node: ir.Node) -> Anchor:
     require(len(node.inputs) <= MAX_PARTS, f"it joins more than {MAX_PARTS} tensors")
-    anchor = anchor_on("FusedConcat", node, len(node.inputs), FLOATS)
+    anchor = anchor_on(CONCAT, node, len(node.inputs), FLOATS)
     rank, axis = rank_of(node.outputs[0]), node.attributes.get_int("axis")
     ranks = {rank_of(operand.value) for operand in anchor.operands}
     require(ranks == {rank} != {None}, "the ranks of its inputs differ or are unknown")
@@ -23,7 +24,7 @@ def concat(node: ir.Node) -> Anchor:
 
 
 def upsample(node: ir.Node) -> Anchor:
-    anchor = anchor_on("FusedUpsample", node, 1, FLOATS)
+    anchor = anchor_on(UPSAMPLE, node, 1, FLOATS)
     require("axes" not in node.attributes, "it names its axes")
     require(_repeats_elements(node), "it does not simply repeat elements")
     amounts = np.zeros(0)

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.node_format import View
+from ...ops.spec.traits import Traits
 from ..graph.builder import Builder
 
 OLDEST_OPSET = 9
@@ -52,6 +53,7 @@ class Spelling(Hashable, Protocol):
 class Fusion:
     """What a custom node computes. Layout changes only its views; None means "as stored"."""
 
+    op: Traits
     attributes: dict[str, Any]
     body: list[Operation] | Spelling
     input_views: list[View | None]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from ...ops.kernels.gemm import MATMUL
 from ...ops.spec.program import ANCHOR, Step, input_name
 from ..graph.dims import rank_of
 from ..graph.values import FLOATS, input_of
@@ -13,18 +14,18 @@ from .description import Operand
 
 
 def matmul(node: ir.Node) -> Anchor:
-    return anchor_on("FusedMatMul", node, 2, FLOATS)
+    return anchor_on(MATMUL, node, 2, FLOATS)
 
 
 def matmul_integer(node: ir.Node) -> Anchor:
-    anchor = with_zero_points(anchor_on("FusedMatMul", node, 2, BYTES), node, (0, None), None)
+    anchor = with_zero_points(anchor_on(MATMUL, node, 2, BYTES), node, (0, None), None)
     ranks = [rank_of(operand.value) or 0 for operand in anchor.operands]
     require(min(ranks[:2]) >= 2 or not any(ranks[2:]), "its zero points need matrix operands")
     return anchor
 
 
 def gemm(node: ir.Node) -> Anchor:
-    anchor = anchor_on("FusedMatMul", node, 2, FLOATS)
+    anchor = anchor_on(MATMUL, node, 2, FLOATS)
     for index, name in enumerate(("transA", "transB")):
         value = anchor.operands[index].value
         require(rank_of(value) in (None, 2), "its operands are not matrices")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from ...ops.kernels.rowwise import LAYER_NORM, REDUCE
 from ...ops.spec.node_format import MAX_NORMALISED
 from ...ops.spec.program import Step, input_name
 from ..graph.dims import rank_of
@@ -35,7 +36,7 @@ def reduced_axes(node: ir.Node) -> list[int]:
 
 def reduce(kind: str) -> Callable[[ir.Node], Anchor]:
     def describe(node: ir.Node) -> Anchor:
-        anchor = anchor_on("FusedReduce", node, 1, FLOATS)
+        anchor = anchor_on(REDUCE, node, 1, FLOATS)
         axes = reduced_axes(node)
         anchor.attributes = {"kind": kind, "axes": axes}
         if input_of(node, 1):
@@ -52,7 +53,7 @@ def reduce(kind: str) -> Callable[[ir.Node], Anchor]:
 
 def layer_norm(node: ir.Node) -> Anchor:
     count = 1 if is_stand_in(node) else 3 if input_of(node, 2) else 2
-    anchor = anchor_on("FusedLayerNorm", node, count, FLOATS)
+    anchor = anchor_on(LAYER_NORM, node, count, FLOATS)
     require(not any(map(is_read, node.outputs[1:])), "its statistics are used")
     require(node.attributes.get_int("stash_type", 1) == 1, "it does not compute in float32")
     x, *affine = (operand.value.shape for operand in anchor.operands)

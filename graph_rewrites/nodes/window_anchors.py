@@ -8,8 +8,11 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ...ops.kernels.conv import CONV, CONV_TRANSPOSE
+from ...ops.kernels.rowwise import POOL
 from ...ops.spec.node_format import MAX_PHASES, View
 from ...ops.spec.program import ANCHOR, Step, input_name
+from ...ops.spec.traits import Traits
 from ..graph.dims import rank_of
 from ..graph.values import FLOATS, input_of, is_read
 from ..report import Refusal
@@ -31,7 +34,7 @@ def conv_integer(node: ir.Node) -> Anchor:
 
 
 def conv_transpose(node: ir.Node) -> Anchor:
-    anchor, along_channels = _convolution("FusedConvTranspose", node, FLOATS)
+    anchor, along_channels = _convolution(CONV_TRANSPOSE, node, FLOATS)
     phases = math.prod(anchor.attributes.get("strides", ()))
     require(phases <= MAX_PHASES, f"its strides multiply to more than {MAX_PHASES}")
     if shape := list(node.attributes.get_ints("output_shape", [])):
@@ -44,7 +47,7 @@ def conv_transpose(node: ir.Node) -> Anchor:
 
 def pool(kind: str) -> Callable[[ir.Node], Anchor]:
     def describe(node: ir.Node) -> Anchor:
-        anchor = anchor_on("FusedPool", node, 1, FLOATS)
+        anchor = anchor_on(POOL, node, 1, FLOATS)
         require(not any(map(is_read, node.outputs[1:])), "its indices are used")
         kernel = list(node.attributes.get_ints("kernel_shape", []))
         fits = rank_of(anchor.operands[0].value) in (None, len(kernel) + 2)
@@ -68,7 +71,7 @@ def pool(kind: str) -> Callable[[ir.Node], Anchor]:
 
 
 def _forward_convolution(node: ir.Node, dtypes: tuple[ir.DataType, ...]) -> tuple[Anchor, View]:
-    anchor, along_channels = _convolution("FusedConv", node, dtypes)
+    anchor, along_channels = _convolution(CONV, node, dtypes)
     if anchor.attributes.get("auto_pad", "").startswith("SAME"):
         # With two or more inputs to spare, ONNX Runtime centres the windows and ONNX does not.
         require(
@@ -78,11 +81,9 @@ def _forward_convolution(node: ir.Node, dtypes: tuple[ir.DataType, ...]) -> tupl
     return anchor, along_channels
 
 
-def _convolution(
-    op_type: str, node: ir.Node, dtypes: tuple[ir.DataType, ...]
-) -> tuple[Anchor, View]:
+def _convolution(op: Traits, node: ir.Node, dtypes: tuple[ir.DataType, ...]) -> tuple[Anchor, View]:
     """The anchor, and the view that lays a vector along its output channels."""
-    anchor = anchor_on(op_type, node, 2, dtypes)
+    anchor = anchor_on(op, node, 2, dtypes)
     x, weight = (operand.value for operand in anchor.operands)
     kernel = list(node.attributes.get_ints("kernel_shape", []))
     rank = rank_of(weight) or rank_of(x) or (len(kernel) + 2 if kernel else None)

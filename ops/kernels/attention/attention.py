@@ -18,10 +18,11 @@ from ...tile.addressing import axes_of, launch
 from ...tile.epilogue import NO_CODE, Code
 from ...tile.programs import fused_epilogue, operands_of
 from ...tile.tensor_core import arithmetic_for
+from . import ATTENTION
 from .attention_kernel import Block, Formula, Matrices, Problem, attention_kernel, padded
 
 
-@register_op("FusedAttention")
+@register_op(ATTENTION.name)
 def attention(
     plan: Plan,
     q: Tensor,

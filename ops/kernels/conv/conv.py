@@ -16,13 +16,14 @@ from ...tile.programs import fused_epilogue, prologue_of
 from ...tile.tensor_core import result_dtype, zero_points_of
 from ...tile.tma import sliding_terms
 from ..gemm.matmul import Term, launch_matmul
+from . import CONV, CONV_TRANSPOSE
 from .depthwise import launch_depthwise, suits_depthwise
 from .implicit_gemm import forward_walk, launch_implicit_gemm, transposed_walk
 from .narrow_groups import launch_narrow_groups, suits_narrow_groups
 from .stem import launch_stem, suits_stem
 
 
-@register_op("FusedConv")
+@register_op(CONV.name)
 def conv(
     plan: Plan,
     x: Tensor,
@@ -78,7 +79,7 @@ def conv(
             )
 
 
-@register_op("FusedConvTranspose")
+@register_op(CONV_TRANSPOSE.name)
 def conv_transpose(
     plan: Plan,
     x: Tensor,

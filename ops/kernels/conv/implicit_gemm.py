@@ -38,6 +38,7 @@ from ...tile.tensor_core import (
 )
 from ...tile.tma import TmaTerm, tma_geometry
 from ..gemm.tma_matmul import launch_tma
+from . import IMAGE_CHANNELS
 
 
 class _Phase(NamedTuple):
@@ -262,7 +263,7 @@ def launch_implicit_gemm(
         itemsize=w.dtype.itemsize,
         splittable=not arithmetic.integer,
         gathers=not (x.loads_wide_along(2) and w.loads_wide_along(2)),
-        few_channels=x.shape[2] <= 4 and groups == 1,
+        few_channels=x.shape[2] <= IMAGE_CHANNELS and groups == 1,
         tma=tma_geometry(plan.device, tma_terms),
         a_loads=x.dtype.itemsize / w.dtype.itemsize,
         instructions=result.instructions,

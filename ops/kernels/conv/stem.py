@@ -20,6 +20,7 @@ from ...planning.window import Window
 from ...tile.addressing import Image, Mode, await_inputs, image_of, launch, program_index, within
 from ...tile.epilogue import EpilogueArgs, Result, finish
 from ...tile.tensor_core import Arithmetic, arithmetic_for, float_dot, fragment_row
+from . import IMAGE_CHANNELS
 
 _PIXELS = tl.constexpr(64)
 
@@ -88,7 +89,8 @@ def _stem(p: _Problem, epilogue: EpilogueArgs, mode: Mode, FILTERS: tl.constexpr
 
 
 def suits_stem(x: Tensor, w: Tensor, windows: Sequence[Window]) -> bool:
-    if len(windows) != 2 or w.dtype not in FLOATS[:2] or not x.shape[1] == w.shape[1] <= 4:
+    is_image = len(windows) == 2 and x.shape[1] == w.shape[1] <= IMAGE_CHANNELS
+    if not is_image or w.dtype not in FLOATS[:2]:
         return False
     across = windows[1]
     steps = (across.stride, across.size, *x.strides[:3])

@@ -56,6 +56,7 @@ from ...tile.tensor_core import (
     zero_sums,
 )
 from ...tile.tma import pointwise_terms, tma_geometry
+from . import MATMUL
 from .tma_matmul import launch_tma
 
 _TF32_DEPTH = 8
@@ -181,7 +182,7 @@ def _matmul(
     store_result(epilogue, (product,) + operands, out_rows, cols, row_mask & col_mask)
 
 
-@register_op("FusedMatMul")
+@register_op(MATMUL.name)
 def matmul(
     plan: Plan,
     a: Tensor,

@@ -1,1 +1,6 @@
 """Ops that only move data."""
+
+from ...spec.traits import Traits
+
+CONCAT = Traits("FusedConcat")
+UPSAMPLE = Traits("FusedUpsample")

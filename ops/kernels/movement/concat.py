@@ -27,6 +27,7 @@ from ...tile.addressing import (
 from ...tile.elementwise import block_candidates
 from ...tile.epilogue import EpilogueArgs, finish
 from ...tile.programs import fused_epilogue
+from . import CONCAT
 
 _FEWEST_COLUMNS = 32
 
@@ -63,7 +64,7 @@ def _concat(
     finish(epilogue, values, rows, cols, row_mask, cols < extent[1])
 
 
-@register_op("FusedConcat")
+@register_op(CONCAT.name)
 def concat(
     plan: Plan, *inputs: Tensor, axis: int, parts: int, epilogue: Program = NO_STEPS
 ) -> None:

@@ -12,9 +12,10 @@ from ...spec.node_format import MAX_FACTOR
 from ...spec.program import NO_STEPS, Program
 from ...tile.elementwise import launch_elementwise
 from ...tile.programs import fused_epilogue
+from . import UPSAMPLE
 
 
-@register_op("FusedUpsample")
+@register_op(UPSAMPLE.name)
 def upsample(
     plan: Plan, x: Tensor, *operands: Tensor, factors: Sequence[int], epilogue: Program = NO_STEPS
 ) -> None:

@@ -9,9 +9,10 @@ from ...spec.program import Program
 from ...tile.elementwise import bind, launch_elementwise
 from ...tile.epilogue import NO_CODE, Code
 from ...tile.programs import operands_of
+from . import ELEMENTWISE, LAYOUT_CHANGE
 
 
-@register_op("FusedElementwise")
+@register_op(ELEMENTWISE.name)
 def elementwise(plan: Plan, *inputs: Tensor, epilogue: Program) -> None:
     operands = operands_of(epilogue, inputs)
     shape = broadcast_shapes(*(tensor.shape for tensor in operands))
@@ -19,7 +20,7 @@ def elementwise(plan: Plan, *inputs: Tensor, epilogue: Program) -> None:
     launch_elementwise(plan, result, tuned=True)
 
 
-@register_op("LayoutChange")
+@register_op(LAYOUT_CHANGE.name)
 def layout_change(plan: Plan, x: Tensor) -> None:
     """A plain copy. The node's views make it a transposition."""
     launch_elementwise(plan, bind(plan.output(x.shape, x.dtype), NO_CODE, [x]))

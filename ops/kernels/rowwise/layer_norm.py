@@ -17,6 +17,7 @@ from ...spec.program import NO_STEPS, Program
 from ...tile.addressing import Mode, Operand, await_inputs, launch, operand, program_index
 from ...tile.epilogue import Code, EpilogueArgs, evaluate, finish, load_operands
 from ...tile.programs import fused_epilogue, prologue_of
+from . import LAYER_NORM
 
 
 class _Extent(NamedTuple):
@@ -54,7 +55,7 @@ def _layer_norm(
     finish(epilogue, values * tl.rsqrt(variance + extent.epsilon), rows, cols, row_mask, col_mask)
 
 
-@register_op("FusedLayerNorm")
+@register_op(LAYER_NORM.name)
 def layer_norm(
     plan: Plan,
     *inputs: Tensor,

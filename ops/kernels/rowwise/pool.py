@@ -20,6 +20,7 @@ from ...tile.elementwise import block_candidates
 from ...tile.epilogue import EpilogueArgs, Result, finish
 from ...tile.programs import fused_epilogue
 from ...tile.reduction import launch_reduce
+from . import POOL
 
 
 class _Side(NamedTuple):
@@ -143,7 +144,7 @@ def _average_pool_grad(
     finish(epilogue, total, first, index, first == 0, in_range)
 
 
-@register_op("FusedPool")
+@register_op(POOL.name)
 def pool(
     plan: Plan,
     x: Tensor,

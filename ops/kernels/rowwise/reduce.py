@@ -10,9 +10,10 @@ from ...planning.tensor import Tensor
 from ...spec.program import NO_STEPS, Program
 from ...tile.programs import fused_epilogue, prologue_of
 from ...tile.reduction import Kind, launch_reduce
+from . import REDUCE
 
 
-@register_op("FusedReduce")
+@register_op(REDUCE.name)
 def reduce(
     plan: Plan,
     *inputs: Tensor,

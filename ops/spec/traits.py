@@ -1,0 +1,52 @@
+"""What the rewriter needs to know of a built-in op. Each family of kernels declares its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+
+class Use(NamedTuple):
+    """One node of an op, as far as it is known before a run."""
+
+    attributes: Mapping[str, Any]
+    shapes: Sequence[Sequence[object] | None]
+    """The inputs', as stored, if their ranks are known. A size is an int if it is static."""
+    dtype: np.dtype
+    """The first input's."""
+
+
+def never(use: Use) -> bool:
+    return False
+
+
+def always(use: Use) -> bool:
+    return True
+
+
+def _as_stored(index: int, shape: Sequence[int], attributes: Mapping[str, Any]) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The defaults are those of an elementwise op. Any layout is right; these are the fast ones."""
+
+    name: str
+    layout: Literal["as its inputs", "row-major", "channels-last"] = "as its inputs"
+    """How it would rather write its result. With "channels-last" it asks that of its inputs too."""
+    own_axes: Container[int] = ()
+    """The inputs whose axes are not the result's, such as weights."""
+    innermost: Callable[[int, Sequence[int], Mapping[str, Any]], int | None] = _as_stored
+    """For such an input, a constant of this shape: the axis to store last, or None to leave it."""
+    takes_prologue: Callable[[Use], bool] = never
+    """Whether an elementwise program can stand in for its first input."""
+    takes_shortcut: Callable[[Use], bool] = never
+    """Whether its kernel can add up two such nodes."""
+    narrows_input: bool = False
+    """It rounds a float32 first input to the type of its second by itself."""
+    loses_to_cublas: Callable[[Use], bool] = never
+    """Whether ONNX Runtime's own kernel is the faster one, if there is nothing to fuse."""
