@@ -1,17 +1,14 @@
-"""The hard cases and random graphs, rewritten and run on the kernels."""
+"""The hard cases, rewritten and run on the kernels."""
 
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 from hard_cases import CASES
-from hypothesis import given
-from hypothesis import strategies as st
 from onnx import TensorProto, helper, inliner, numpy_helper, version_converter
 
 from ort_triton import rewrite_model
 
-from support import strategies
 from support.graphs import assert_equivalent, op_counts, parse_model, random_feed
 from support.sessions import assert_kernels_agree, custom_nodes
 
@@ -110,20 +107,3 @@ def test_same_padding_that_onnx_runtime_reads_its_own_way_is_left_to_it(window):
     assert not custom_nodes(result.model)
     assert "SAME padding" in result.report.left_alone[0].reason
     assert_equivalent(result.model, model, [random_feed(model, L=9)])
-
-
-@pytest.mark.parametrize(
-    "strategy",
-    [
-        strategies.random_graphs,
-        strategies.convolutions,
-        strategies.transposed_convolutions,
-        strategies.pools,
-    ],
-    ids=lambda strategy: strategy.__name__,
-)
-@strategies.quick(10)
-@given(data=st.data())
-def test_random_model(strategy, data):
-    model, feeds = data.draw(strategy())
-    assert_kernels_agree(rewrite_model(model).model, model, feeds)

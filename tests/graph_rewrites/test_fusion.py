@@ -1,14 +1,10 @@
-import re
-
 import numpy as np
 import pytest
 from hard_cases import CASES
-from hypothesis import given
 
 from ort_triton.graph_rewrites import rewrite_model
 from ort_triton.ops.spec.program import MAX_STEPS
 
-from support import strategies
 from support.fused import configs, op_types, rewritten
 from support.graphs import (
     assert_equivalent,
@@ -18,6 +14,7 @@ from support.graphs import (
     parse_model,
     run_reference,
 )
+from support.random_graphs import random_graph
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -32,23 +29,15 @@ def test_hard_case(name):
     assert again.functions == result.model.functions
 
 
-@strategies.quick(120)
-@given(strategies.random_graphs())
-def test_random_graph(case):
-    model, feeds = case
-    result = rewrite_model(model)
-    assert_equivalent(result.model, model, feeds)
-    remaining = [op for op in op_types(result.model) if re.match("Conv|Gemm|MatMul|.*Pool$", op)]
-    assert set(remaining) <= {"FusedPool"}
-
-
-@strategies.quick(90)
-@given(strategies.convolutions() | strategies.transposed_convolutions() | strategies.pools())
-def test_random_window_attributes(case):
-    model, feeds = case
-    result = rewrite_model(model)
-    assert_equivalent(result.model, model, feeds)
-    assert all(op.startswith("Fused") for op in op_types(result.model))
+@pytest.mark.parametrize(
+    "op", ["AveragePool", "Conv", "ConvTranspose", "Gemm", "MatMul", "MaxPool"]
+)
+def test_products_and_pools_fuse_whatever_their_attributes(op):
+    for seed in range(20):
+        case = random_graph(op, seed, among=["Add", "Relu", "Transpose", op], reach=1)
+        result = rewrite_model(case.model).model
+        assert_equivalent(result, case.model, case.feeds)
+        assert op not in op_types(result)
 
 
 CONV_EPILOGUES = {

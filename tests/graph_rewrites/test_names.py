@@ -5,13 +5,12 @@ import onnx
 import onnxruntime as ort
 import pytest
 from hard_cases import CASES
-from hypothesis import given
 from onnx import numpy_helper
 
 from ort_triton.graph_rewrites import rewrite_model
 
 from support.graphs import assert_outputs_agree, ints, parse_model, random_feed, run_reference
-from support.strategies import quick, random_graphs
+from support.random_graphs import ROWS, random_graph
 
 
 def weights_of(graph):
@@ -40,11 +39,9 @@ def test_a_changed_weight_loses_its_name_in_hard_cases(name):
     assert_names_keep_their_weights(CASES[name]().model)
 
 
-@quick(40)
-@given(random_graphs())
-def test_a_changed_weight_loses_its_name_in_random_graphs(drawn):
-    model, _ = drawn
-    assert_names_keep_their_weights(model)
+@pytest.mark.parametrize("row", ROWS)
+def test_a_changed_weight_loses_its_name_in_random_graphs(row):
+    assert_names_keep_their_weights(random_graph(row, seed=0).model)
 
 
 def test_a_repacked_constant_node_loses_its_name():

@@ -63,14 +63,18 @@ def random_feed(model, /, *, seed=0, **sizes):
     return feed
 
 
-def run_reference(model, feed):
-    """The outputs of a ModelProto or file on the CPU provider, with graph optimisations off."""
+def reference_session(model, log_severity=3):
+    """A ModelProto or file on the CPU provider, with graph optimisations off."""
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
-    options.log_severity_level = 3
+    options.log_severity_level = log_severity
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    return ort.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, feed)
+    return ort.InferenceSession(source, options, ["CPUExecutionProvider"], enable_fallback=0)
+
+
+def run_reference(model, feed):
+    return reference_session(model).run(None, feed)
 
 
 def assert_outputs_agree(actual, expected, *, computed_in=None):
@@ -98,9 +102,10 @@ def assert_equivalent(rewritten, original, feeds=None, *, computed_in=None):
     """The rewritten model is valid ONNX and gives the original's outputs for every feed."""
     onnx.checker.check_model(rewritten, full_check=True)
     assert [o.name for o in rewritten.graph.output] == [o.name for o in original.graph.output]
+    sessions = reference_session(rewritten), reference_session(original)
     for feed in feeds or [random_feed(original)]:
-        expected = run_reference(original, feed)
-        assert_outputs_agree(run_reference(rewritten, feed), expected, computed_in=computed_in)
+        actual, expected = (session.run(None, feed) for session in sessions)
+        assert_outputs_agree(actual, expected, computed_in=computed_in)
 
 
 def op_counts(model):

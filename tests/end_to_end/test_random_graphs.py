@@ -1,0 +1,92 @@
+"""Random graphs around every op give ONNX Runtime's results, through bodies and through kernels.
+
+RANDOM_GRAPHS=20000 lengthens the test. One graph in twenty goes through the kernels.
+"""
+
+import itertools
+import math
+import os
+from unittest import mock
+
+import numpy as np
+import onnx
+import pytest
+
+from ort_triton import ep, rewrite_model
+from ort_triton.ep.compile import compiler
+from ort_triton.graph_rewrites.nodes.anchors import ANCHORS
+
+from support.graphs import assert_outputs_agree, op_counts, parse_model, reference_session
+from support.random_graphs import ROWS, random_graph
+from support.sessions import custom_nodes, open_session
+
+GRAPHS_PER_ROW = math.ceil(int(os.environ.get("RANDOM_GRAPHS", 400)) / len(ROWS))
+FUSED = {*ANCHORS, "Attention", "Softmax"}
+
+
+def assert_gives_results(session, case):
+    for feed, expected in zip(case.feeds, case.expected, strict=True):
+        assert_outputs_agree(session.run(None, feed), expected)
+
+
+def bodies_agree(case):
+    rewritten = rewrite_model(case.model).model
+    onnx.checker.check_model(rewritten, full_check=True)
+    assert_gives_results(reference_session(rewritten, log_severity=4), case)
+
+
+def kernels_agree(case):
+    rewritten = rewrite_model(case.model).model
+    with mock.patch.object(compiler, "compile_ahead"), ep.record_nodes() as planned:
+        assert_gives_results(open_session(rewritten), case)
+    assert len(planned) >= len(custom_nodes(rewritten))
+
+
+def graphs_for_kernels(row):
+    """Those that have a custom node and no empty result at first, and where an anchor is fused."""
+    for seed in range(50 + GRAPHS_PER_ROW):
+        case = random_graph(row, seed)
+        rewritten = rewrite_model(case.model).model
+        is_left = row in FUSED and row in op_counts(rewritten)
+        if custom_nodes(rewritten) and not is_left and all(y.size for y in case.expected[0]):
+            yield case
+
+
+@pytest.mark.parametrize("row", sorted({*ROWS, *FUSED}))
+def test_bodies(row):
+    for seed in range(GRAPHS_PER_ROW):
+        random_graph(row, seed).check(bodies_agree)
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_kernels(row):
+    count, before = math.ceil(GRAPHS_PER_ROW / 20), ep.launch_count()
+    for case in itertools.islice(graphs_for_kernels(row), count):
+        case.check(kernels_agree)
+    assert ep.launch_count() - before >= count
+
+
+def test_the_graphs_have_dynamic_and_empty_dims_and_shared_values():
+    seen = set()
+    for case in (random_graph("Add", seed) for seed in range(30)):
+        graph = case.model.graph
+        read = [name for node in graph.node for name in set(node.input) if name.startswith("v")]
+        shapes = {tuple(x.shape for x in feed.values()) for feed in case.feeds}
+        seen |= {"dynamic" if len(shapes) > 1 else "static"}
+        seen |= {"empty" for feed in shapes for shape in feed if 0 in shape}
+        seen |= {"shared" for name in read if read.count(name) > 1}
+        seen |= {"exposed" for output in graph.output if output.name in read}
+    assert seen == {"static", "dynamic", "empty", "shared", "exposed"}
+
+
+def test_a_failure_shrinks_and_prints_a_model_that_parses():
+    def has_no_conv(case):
+        assert "Conv" not in op_counts(case.model)
+
+    case = max((random_graph("Conv", seed) for seed in range(5)), key=lambda c: len(c.nodes))
+    assert len(case.nodes) > 5
+    with pytest.raises(AssertionError) as failure:
+        case.check(has_no_conv)
+    scope = {"parse_model": parse_model, "np": np}
+    exec(failure.value.__notes__[0].partition("\n")[2], scope)
+    assert op_counts(scope["model"]) == {"Conv": 1}
