@@ -21,11 +21,20 @@ MODEL = onnx.load(BUNDLE / "model.onnx")
 MANIFEST = json.loads((BUNDLE / "manifest.json").read_text())
 FEED = dict(np.load(RELEASE / "inputs.npz"))
 EXPECTED = list(np.load(RELEASE / "outputs.npz").values())
+# Not the manifest's: regenerating the files would rewrite those too.
+HASHES = {
+    "bundle/manifest.json": "16e418615bb84ce733dd54715a4e95f355b758b33030502096b8011c613c6303",
+    "bundle/model.onnx": "66a90efa4b5d8d166d892e83c126e6503af5ff5ec456cd16dd552df0f4afddda",
+    "bundle/plans.bin": "ffde72bcb5b49c84e724311074805b390d42d02592205b1ed6740c51fa078b63",
+    "inputs.npz": "9849bf1d0eecd318b6e6c2d5434905878d79be1a0b7117a9c47e6e01aa37d270",
+    "launches.txt": "f5baea9a65c121aa9107245937bd63569bc06d23b459ece07768d01c8b4a7ea5",
+    "outputs.npz": "acf16481cfa5145b3c8ecbfecefe0cc26919e3b4bc01f3ea67bec2118009a077",
+}
 
 
 def test_the_files_are_as_they_were_written():
-    for name in ("model.onnx", "plans.bin"):
-        assert hashlib.sha256((BUNDLE / name).read_bytes()).hexdigest() == MANIFEST["files"][name]
+    found = {name: hashlib.sha256((RELEASE / name).read_bytes()).hexdigest() for name in HASHES}
+    assert found == HASHES
 
 
 def test_the_bodies_give_the_stored_results():
