@@ -5,7 +5,6 @@ Whatever may be broken is imported in another process, since it can crash as wel
 
 from __future__ import annotations
 
-import ctypes
 import importlib.metadata
 import platform
 import subprocess
@@ -26,6 +25,7 @@ from ..ep.cuda.runtime import CUDA_PROVIDER, REPAIR_ONNXRUNTIME
 _ORT = "onnxruntime-gpu"
 _PATIENCE_SECONDS = 120
 _IMPORTS = {
+    "cuda-bindings": "import cuda.bindings.driver",
     "onnx": "import onnx",
     "onnx-ir": "import onnx_ir",
     _ORT: "import onnxruntime; print(*onnxruntime.get_available_providers())",
@@ -87,16 +87,13 @@ def _gpus() -> Iterator[Finding]:
         yield Finding("GPU", "not used", "TRITON_INTERPRET is set, so kernels run on the CPU")
         return
     try:
-        driver = devices.driver()
+        version = devices.driver_version()
     except RuntimeError:
         cure = "Check nvidia-smi, CUDA_VISIBLE_DEVICES and, in a container, that it has --gpus"
         yield Finding("driver", "none", f"no CUDA driver or device was found. {cure}")
         return
-    version, count = ctypes.c_int(), ctypes.c_int()
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    driver.cuDeviceGetCount(ctypes.byref(count))
-    yield Finding("driver", f"CUDA {version.value // 1000}.{version.value % 1000 // 10}")
-    for ordinal in range(count.value):
+    yield Finding("driver", f"CUDA {version // 1000}.{version % 1000 // 10}")
+    for ordinal in range(devices.gpu_count()):
         try:
             gpu = devices.device_at(ordinal, True)
             yield Finding(f"GPU {ordinal}", f"{gpu.name}, compute capability {gpu.capability / 10}")

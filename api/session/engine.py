@@ -46,7 +46,7 @@ class Engine(ort.InferenceSession):
             self.obstacle = self.obstacle or self._obstacle_in(options)
             if not self.obstacle:
                 self.cuda_graphs = CudaGraphs(placement.gpu)
-                stream = {"user_compute_stream": str(self.cuda_graphs.stream.handle.value)}
+                stream = {"user_compute_stream": str(int(self.cuda_graphs.stream.handle))}
                 settings[CUDA_PROVIDER] = settings[CUDA_PROVIDER] | stream
 
         providers = None if placement.is_in_options else list(settings.items())

@@ -1,4 +1,7 @@
-"""What this process can run kernels on."""
+"""What this process can run kernels on.
+
+Every process asks this, with or without a GPU, so these few queries do without cuda-bindings.
+"""
 
 from __future__ import annotations
 
@@ -42,10 +45,12 @@ def device_at(ordinal: int, tf32: bool) -> Device:
 
 
 def gpu_count() -> int:
-    count = ctypes.c_int()
-    if library := _loaded_driver():
-        library.cuDeviceGetCount(ctypes.byref(count))
-    return count.value
+    return _query("cuDeviceGetCount") if _loaded_driver() else 0
+
+
+def driver_version() -> int:
+    """Such as 12080, for CUDA 12.8."""
+    return _query("cuDriverGetVersion")
 
 
 def why_too_old(ordinal: int) -> str | None:
@@ -60,19 +65,23 @@ def _capability(ordinal: int) -> int:
 
 
 def _attribute(ordinal: int, number: int) -> int:
+    return _query("cuDeviceGetAttribute", number, ordinal)
+
+
+def _query(function: str, *arguments: int) -> int:
     value = ctypes.c_int()
-    if error := driver().cuDeviceGetAttribute(ctypes.byref(value), number, ordinal):
-        raise RuntimeError(f"cannot query GPU {ordinal}: CUDA error {error}")
+    if error := getattr(_driver(), function)(ctypes.byref(value), *arguments):
+        raise RuntimeError(f"{function}{arguments} failed with CUDA error {error}")
     return value.value
 
 
 def _name(ordinal: int) -> str:
     buffer = ctypes.create_string_buffer(256)
-    driver().cuDeviceGetName(buffer, len(buffer), ordinal)
+    _driver().cuDeviceGetName(buffer, len(buffer), ordinal)
     return buffer.value.decode()
 
 
-def driver() -> ctypes.CDLL:
+def _driver() -> ctypes.CDLL:
     if library := _loaded_driver():
         return library
     raise RuntimeError("this needs an NVIDIA GPU, and no CUDA driver or device was found")

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 import weakref
 
 import numpy as np
 
-from .streams import Context
-
-_PORTABLE_AND_MAPPED = 3
+from .context import Context
 
 
 class MappedPage:
@@ -21,15 +18,15 @@ class MappedPage:
 
     def __init__(self, ordinal: int) -> None:
         self.array = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
-        context, host = Context(ordinal), ctypes.c_void_p(self.array.ctypes.data)
-        size, address = ctypes.c_size_t(self.array.size), ctypes.c_uint64(self.array.ctypes.data)
+        context = Context(ordinal)
+        flags = context.driver.CU_MEMHOSTREGISTER_PORTABLE
+        flags |= context.driver.CU_MEMHOSTREGISTER_DEVICEMAP
         with context.current():
-            context.call("cuMemHostRegister_v2", host, size, _PORTABLE_AND_MAPPED)
-            context.call("cuMemHostGetDevicePointer_v2", ctypes.byref(address), host, 0)
-        self.address = address.value
+            context.call("cuMemHostRegister", self.array.data, self.array.size, flags)
+            self.address = int(context.call("cuMemHostGetDevicePointer", self.array.data, 0))
         weakref.finalize(self, _unregister, context, self.array).atexit = False
 
 
 def _unregister(context: Context, array: np.ndarray) -> None:
     with context.current():
-        context.call("cuMemHostUnregister", ctypes.c_void_p(array.ctypes.data))
+        context.call("cuMemHostUnregister", array.data)

@@ -1,5 +1,6 @@
 // Enough of CUDA's driver and runtime for ONNX Runtime's real CUDA provider. GPU memory is host
 // memory and kernels do nothing. fake_cuda.py adds the functions that need only succeed.
+#include <dlfcn.h>
 #include <driver_types.h>
 #include <elf.h>
 
@@ -8,6 +9,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <utility>
 
 #include "mock_gpus.h"
 
@@ -24,6 +26,19 @@ struct Kernel {
   std::string name;
   int parameter_count;
 };
+
+// The driver's CUDA_MEMCPY3D. A captured graph holds only these.
+struct Copy {
+  struct {
+    size_t origin[4];
+    int memory;
+    void *host, *device;
+    size_t layout[4];
+  } from, to;
+  size_t extent[3];
+};
+using Graph = std::vector<Copy>;
+thread_local Graph* capture;
 
 // Leaked, since the provider frees memory as the process exits.
 struct State {
@@ -111,6 +126,46 @@ int cuLaunchKernelEx(const LaunchConfig* config, const Kernel* kernel, uint64_t*
   return 0;
 }
 
+// The driver, as cuda-bindings uses it.
+
+int cuGetProcAddress_v2(const char* name, void** function) {
+  void* self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  void* newer = dlsym(self, (name + std::string("_v2")).c_str());
+  return give(function, newer ? newer : dlsym(self, name));
+}
+int cuMemAlloc_v2(void** address, size_t size) { return allocate(address, size, kDevice); }
+int cuMemFree_v2(void* address) { return release(address); }
+int cuMemsetD8Async(void* to, unsigned char byte, size_t size) {
+  return !std::memset(to, byte, size);
+}
+int cuMemHostRegister_v2(uintptr_t address, size_t size) {
+  const std::lock_guard lock(state.mutex);
+  return give(&state.blocks[address], {size, kPinned});
+}
+int cuMemHostUnregister(uintptr_t address) {
+  const std::lock_guard lock(state.mutex);
+  return state.blocks.erase(address) ? 0 : kInvalidValue;
+}
+int cuMemHostGetDevicePointer_v2(void** device, void* host) { return give(device, host); }
+int cuPointerGetAttribute(Memory* memory, int, uintptr_t address) {
+  return (*memory = fake_cuda_memory_at(address)) ? 0 : kInvalidValue;
+}
+int cuStreamBeginCapture_v2() { return give(&capture, new Graph); }
+int cuStreamEndCapture(Handle, Graph** graph) { return give(graph, std::exchange(capture, {})); }
+int cuGraphGetNodes(Graph* graph, Copy** nodes, size_t* count) {
+  for (size_t i = 0; nodes && i < *count; ++i) nodes[i] = &graph->at(i);
+  return give(count, graph->size());
+}
+int cuGraphNodeGetType(Copy*, int* type) { return give<int>(type, cudaGraphNodeTypeMemcpy); }
+int cuGraphMemcpyNodeGetParams(Copy* node, Copy* copy) { return give(copy, *node); }
+int cuGraphInstantiateWithFlags(Graph** ready, Graph* graph) { return give(ready, graph); }
+int cuGraphLaunch(Graph* graph) {
+  for (const auto& [from, to, extent] : *graph) std::memmove(to.device, from.device, extent[0]);
+  return 0;
+}
+int cuGraphDestroy(Graph*) { return 0; }
+int cuGraphExecDestroy(Graph*) { return 0; }
+
 // The runtime, as the provider uses it, and its twins in the driver.
 
 int cudaGetDeviceCount(int* count) { return cuDeviceGetCount(count); }
@@ -147,7 +202,11 @@ int cudaHostAlloc(void** address, size_t size) { return allocate(address, size, 
 int cudaFree(void* address) { return release(address); }
 int cudaFreeHost(void* address) { return release(address); }
 int cudaMemcpy(void* to, const void* from, size_t size) {
-  std::memmove(to, from, size);
+  if (!capture) return !std::memmove(to, from, size);
+  constexpr int kUnified = 4;
+  capture->push_back({{{}, kUnified, nullptr, const_cast<void*>(from), {}},
+                      {{}, kUnified, nullptr, to, {}},
+                      {size}});
   return 0;
 }
 int cudaMemcpyAsync(void* to, const void* from, size_t size) { return cudaMemcpy(to, from, size); }

@@ -6,20 +6,24 @@ Its GPU memory is host memory, and launching a graph repeats the bound run that 
 import ctypes
 import itertools
 
+import numpy as np
 import onnxruntime as ort
+from cuda.bindings import driver as real
 
 from ort_triton.ep import Mode
-from ort_triton.ep.cuda import devices
+from ort_triton.ep.cuda import context
 from ort_triton.ep.graphs import replay
 from ort_triton.session import providers
 from ort_triton.session.engine import Engine
 
-HOST, DEVICE = 1, 2
-KERNEL, COPY, HOST_CALL = 0, 1, 3
+HOST, DEVICE = map(real.CUmemorytype, (1, 2))
+KERNEL, COPY, HOST_CALL = map(real.CUgraphNodeType, (0, 1, 3))
 PAGEABLE_ADDRESS, PINNED_ADDRESS, DEVICE_ADDRESS = 16, 32, 48
 
 
 class FakeDriver:
+    """Like cuda.bindings.driver, whose functions return an error code and then their results."""
+
     def __init__(self):
         self.nodes = [(KERNEL,)]
         """What each capture holds: a node's kind and, for a copy, its source and its target."""
@@ -29,81 +33,87 @@ class FakeDriver:
         self._handles = itertools.count(1)
 
     def __getattr__(self, name):
+        if name.startswith("CU"):
+            return getattr(real, name)
         assert name in {
-            *("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuDevicePrimaryCtxRetain"),
+            *("cuCtxPushCurrent", "cuCtxPopCurrent", "cuDevicePrimaryCtxRetain"),
             *("cuStreamSynchronize", "cuGraphDestroy", "cuGetErrorString"),
         }
-        return lambda *arguments: 0
+        return lambda *arguments: (0, None)
 
-    def cuDeviceGetCount(self, count):
-        count._obj.value = 1
+    def cuStreamCreate(self, flags):
+        self.streams.add(stream := next(self._handles))
+        return 0, stream
 
-    def cuDeviceGetAttribute(self, value, attribute, ordinal):
-        value._obj.value = {75: 9, 76: 0}[attribute]
+    def cuStreamDestroy(self, stream):
+        self.streams.remove(stream)
+        return (0,)
 
-    def cuStreamCreate(self, stream, flags):
-        stream._obj.value = next(self._handles)
-        self.streams.add(stream._obj.value)
+    def cuMemAlloc(self, size):
+        block = ctypes.create_string_buffer(size + 255)
+        address = ctypes.addressof(block) + -ctypes.addressof(block) % 256
+        self.memory[address] = block
+        return 0, address
 
-    def cuStreamDestroy_v2(self, stream):
-        self.streams.remove(stream.value)
-
-    def cuMemAlloc_v2(self, address, size):
-        block = ctypes.create_string_buffer(size.value + 255)
-        address._obj.value = ctypes.addressof(block) + -ctypes.addressof(block) % 256
-        self.memory[address._obj.value] = block
-
-    def cuMemFree_v2(self, address):
-        del self.memory[address.value]
+    def cuMemFree(self, address):
+        del self.memory[address]
+        return (0,)
 
     def cuMemsetD8Async(self, address, byte, size, stream):
-        ctypes.memset(address.value, byte, size.value)
+        ctypes.memset(address, byte, size)
+        return (0,)
 
-    def cuMemcpyHtoDAsync_v2(self, target, source, size, stream):
-        ctypes.memmove(target.value, source.value, size.value)
+    def cuMemcpyHtoDAsync(self, address, data, size, stream):
+        ctypes.memmove(address, np.asarray(data).ctypes.data, size)
+        return (0,)
 
-    cuMemcpyDtoHAsync_v2 = cuMemcpyHtoDAsync_v2
+    def cuMemcpyDtoHAsync(self, data, address, size, stream):
+        ctypes.memmove(np.asarray(data).ctypes.data, address, size)
+        return (0,)
 
-    def cuStreamBeginCapture_v2(self, stream, mode):
+    def cuStreamBeginCapture(self, stream, mode):
         assert self.recording is None
         self.recording = []
+        return (0,)
 
-    def cuStreamEndCapture(self, stream, graph):
-        self._recorded, self.recording = self.recording, None
+    def cuStreamEndCapture(self, stream):
+        recorded, self.recording = self.recording, None
         if self.spoiled_captures:
             self.spoiled_captures -= 1
-            return 901
-        graph._obj.value = next(self._handles)
+            return 901, None
+        return 0, recorded
 
-    def cuGraphGetNodes(self, graph, nodes, count):
-        count._obj.value = len(self.nodes)
-        if nodes:
-            nodes[:] = range(1, len(self.nodes) + 1)
+    def cuGraphGetNodes(self, graph, count=0):
+        return 0, self.nodes[:count], len(self.nodes)
 
-    def cuGraphNodeGetType(self, node, kind):
-        kind._obj.value = self.nodes[node.value - 1][0]
+    def cuGraphNodeGetType(self, node):
+        return 0, node[0]
 
-    def cuGraphMemcpyNodeGetParams(self, node, copy):
-        _, *addresses = self.nodes[node.value - 1]
-        for end, address in zip((copy._obj.source, copy._obj.target), addresses, strict=True):
-            end.kind = DEVICE if address == DEVICE_ADDRESS else HOST
-            setattr(end, "device" if end.kind == DEVICE else "host", address)
+    def cuGraphMemcpyNodeGetParams(self, node):
+        copy = real.CUDA_MEMCPY3D()
+        for end, address in zip(("src", "dst"), node[1:], strict=True):
+            kind, field = (DEVICE, "Device") if address == DEVICE_ADDRESS else (HOST, "Host")
+            setattr(copy, f"{end}MemoryType", kind)
+            setattr(copy, end + field, address)
+        return 0, copy
 
-    def cuPointerGetAttribute(self, kind, attribute, address):
-        if address.value == PAGEABLE_ADDRESS:
-            return 1
-        kind._obj.value = {PINNED_ADDRESS: HOST, DEVICE_ADDRESS: DEVICE}[address.value]
+    def cuPointerGetAttribute(self, attribute, address):
+        if int(address) == PAGEABLE_ADDRESS:
+            return 1, None
+        return 0, {PINNED_ADDRESS: HOST, DEVICE_ADDRESS: DEVICE}[int(address)].value
 
-    def cuGraphInstantiateWithFlags(self, graph, recorded, flags):
-        graph._obj.value = recorded.value
-        self.graphs[recorded.value] = self._recorded
+    def cuGraphInstantiate(self, recorded, flags):
+        self.graphs[graph := next(self._handles)] = recorded
+        return 0, graph
 
     def cuGraphLaunch(self, graph, stream):
-        for run in self.graphs[graph.value]:
+        for run in self.graphs[graph]:
             run()
+        return (0,)
 
     def cuGraphExecDestroy(self, graph):
-        del self.graphs[graph.value]
+        del self.graphs[graph]
+        return (0,)
 
 
 def install(monkeypatch):
@@ -130,7 +140,9 @@ def install(monkeypatch):
 
     monkeypatch.setattr(ort.InferenceSession, "__init__", either)
     monkeypatch.setattr(ort.InferenceSession, "run_with_iobinding", record)
-    monkeypatch.setattr(devices, "_loaded_driver", lambda: driver)
+    monkeypatch.setattr(context, "_driver", lambda: driver)
+    monkeypatch.setattr(providers, "gpu_count", lambda: 1)
+    monkeypatch.setattr(providers, "why_too_old", lambda ordinal: None)
     monkeypatch.setattr(replay, "_DEVICE_TYPE", "cpu")
     monkeypatch.setattr(providers, "execution_mode", lambda: Mode.CUDA)
     return driver

@@ -1,6 +1,5 @@
 import os
 import re
-from types import SimpleNamespace
 
 import pytest
 
@@ -46,14 +45,10 @@ def test_the_wrong_onnxruntime(versions, providers, problem, monkeypatch):
 
 def test_a_sound_installation(monkeypatch, tmp_path, capsys):
     """The GPU is made up. The trial run is real, in the interpreter if need be."""
-
-    def answer(number):
-        return lambda result: setattr(result._obj, "value", number)
-
-    driver = SimpleNamespace(cuDriverGetVersion=answer(12080), cuDeviceGetCount=answer(1))
     monkeypatch.setattr(doctor, "execution_mode", lambda: devices.Mode.CUDA)
     monkeypatch.setattr(doctor, "_IMPORTS", {"onnx": "import onnx"})
-    monkeypatch.setattr(devices, "driver", lambda: driver)
+    monkeypatch.setattr(devices, "driver_version", lambda: 12080)
+    monkeypatch.setattr(devices, "gpu_count", lambda: 1)
     monkeypatch.setattr(devices, "device_at", lambda *_: Device("Made-up", 90, 1, 1, True))
     monkeypatch.setenv("ORT_TRITON_CACHE", str(tmp_path))
     cache.write("kernels", "one", bytes(2**20))

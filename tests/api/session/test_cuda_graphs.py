@@ -1,6 +1,5 @@
 """`cuda_graph=True`: on the GPU where there is one, and else on a stand-in for its driver."""
 
-import ctypes
 import gc
 import queue
 import re
@@ -12,7 +11,6 @@ import onnxruntime as ort
 import pytest
 
 from ort_triton import InferenceSession, ep, rewrite_model
-from ort_triton.ep.cuda import streams
 from ort_triton.ep.graphs import replay
 from ort_triton.session import preparation
 
@@ -265,7 +263,7 @@ def test_a_capture_that_depends_on_the_host_is_dropped(fake, node, reason):
 def test_a_graph_that_leaves_an_output_unwritten_is_dropped(fake, monkeypatch):
     model = two_outputs()
     session = open_graphed(model)
-    monkeypatch.setattr(fake, "cuGraphLaunch", lambda graph, stream: 0)
+    monkeypatch.setattr(fake, "cuGraphLaunch", lambda graph, stream: (0,))
     with pytest.warns(RuntimeWarning, match="did not reproduce the output 'y'"):
         serve(session, model, [2] * 4)
 
@@ -310,9 +308,3 @@ def test_a_session_takes_its_graphs_and_memory_with_it(fake):
     del session
     gc.collect()
     assert not (fake.graphs or fake.memory or fake.streams)
-
-
-def test_the_layout_of_a_copy_is_the_drivers():
-    """The figures are those of CUDA_MEMCPY3D in cuda.h."""
-    assert ctypes.sizeof(streams._Copy) == 200
-    assert (streams._End.kind.offset, streams._Copy.target.offset) == (32, 88)
