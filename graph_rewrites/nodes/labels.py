@@ -1,68 +1,43 @@
 """Readable names for fused nodes. They serve the report only: no kernel depends on them.
 
-A run of steps is named for what it computes, not for how it is spelled, by evaluating it.
+A step goes by the name of its op, unless it ends one of the usual spellings of an activation.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from ...ops.spec.program import ANCHOR, Argument, Program, Step, input_name, step_name
+from ...ops.spec.formulas import FORMULAS
+from ...ops.spec.program import Argument, Program, Step, input_name, step_name
 from ..graph.dims import rank_of
 
-_LONGEST_SPELLING = 12
+_LONGEST_SPELLING = 4
 _LONGEST_LABEL = 8
-_FP32 = int(ir.DataType.FLOAT)
+_LARGEST_FP16 = 65504
 _REDUCTIONS = {"ReduceMax": "max", "ReduceMean": "mean", "ReduceSum": "sum"}
 
-_PRIMITIVES: dict[str, Callable[..., Any]] = {
-    "abs": np.abs,
-    "add": np.add,
-    "div": np.divide,
-    "div_fast": np.divide,
-    "equal": np.equal,
-    "erf": np.vectorize(math.erf),
-    "exp": np.exp,
-    "exp2": np.exp2,
-    "less": np.less,
-    "less_equal": np.less_equal,
-    "log": np.log,
-    "max": np.maximum,
-    "min": np.minimum,
-    "mul": np.multiply,
-    "sqrt": np.sqrt,
-    "sub": np.subtract,
-    "where": np.where,
-    **dict.fromkeys(("copy", "to_bf16", "to_fp16"), np.asarray),
+_SPELLINGS = {
+    "GELU": ("Gelu(x, none)", "Gelu(x, tanh)"),
+    "quick GELU": ("Swish(x, 1.7)", "Mul(Sigmoid(Mul(1.7, x)), x)"),
+    "HardSigmoid": ("Div(Clip(Add(3, x), 0, 6), 6)", "Mul(0.167, Clip(Add(3, x), 0, 6))"),
+    "HardSwish": (
+        "Mul(HardSigmoid(x, 0.167, 0.5), x)",
+        "Mul(Div(Clip(Add(3, x), 0, 6), 6), x)",
+        "Div(Mul(Clip(Add(3, x), 0, 6), x), 6)",
+        "Mul(Mul(0.167, Clip(Add(3, x), 0, 6)), x)",
+        "Mul(0.167, Mul(Clip(Add(3, x), 0, 6), x))",
+    ),
+    "Mish": ("Mul(Tanh(Softplus(x)), x)",),
+    "ReLU": ("Relu(x)", "Max(0, x)", "Clip(x, 0, inf)"),
+    "ReLU6": ("Clip(x, 0, 6)", "Min(6, Relu(x))", "Min(6, Max(0, x))"),
+    "SiLU": ("Swish(x, 1)", "Mul(Sigmoid(x), x)"),
+    "Softplus": ("Where(Greater(x, 20), x, Softplus(x))",),
 }
-
-_MAGNITUDES = np.geomspace(0.01, 500, 60)
-_POINTS = np.concatenate([-_MAGNITUDES, _MAGNITUDES])
-
-_ACTIVATIONS = (
-    ("ReLU", Step("Relu", (ANCHOR,))),
-    ("ReLU6", Step("Clip", (ANCHOR, 0.0, 6.0))),
-    ("GELU", Step("Gelu", (ANCHOR,))),
-    ("quick GELU", Step("Swish", (ANCHOR,), {"alpha": 1.702})),
-    ("SiLU", Step("Swish", (ANCHOR,))),
-    ("HardSwish", Step("HardSwish", (ANCHOR,))),
-    ("HardSigmoid", Step("HardSigmoid", (ANCHOR,), {"alpha": 1 / 6})),
-    ("Mish", Step("Mish", (ANCHOR,))),
-    ("Softplus", Step("Softplus", (ANCHOR,))),
-    ("Sigmoid", Step("Sigmoid", (ANCHOR,))),
-)
-
-_LOSSES: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
-    "smooth L1": lambda a, beta: np.where(a < beta, a * a / (2 * beta), a - beta / 2),
-    "Huber": lambda a, delta: np.where(a < delta, a * a / 2, delta * (a - delta / 2)),
-}
-"""Functions of an absolute difference and of one parameter."""
+"""As `_spell` writes them. A spelled-out GELU is already one step."""
+_ACTIVATIONS = {text: name for name, texts in _SPELLINGS.items() for text in texts}
 
 
 def label(
@@ -99,26 +74,24 @@ def _name_steps(steps: Sequence[Step], parameters: set[str], anchored: bool) -> 
     while unnamed:
         result, step = next(reversed(unnamed.items()))
         name, covered = _plain_name(step, parameters, anchored), [result]
-        for source, run in _unary_runs(result, unnamed):
-            if known := _known_function(source, run):
+        for run in _unary_runs(result, unnamed):
+            if known := _ACTIVATIONS.get(_spell(result, run)):
                 name, covered = known, list(run)
-                if known in _LOSSES and source in unnamed and unnamed[source].op == "Sub":
-                    covered.append(source)
         parts.append(name)
         for key in covered:
             del unnamed[key]
-    return [part for part in reversed(parts) if part not in ("Cast", "Identity")]
+    return parts[::-1]
 
 
 def _visible(steps: Sequence[Step]) -> Iterator[tuple[str, Step]]:
-    """Without the steps that change no finite value: widening Casts, and `+ 0 * x`."""
+    """Without the steps that a reader does not count: Casts, and `+ 0 * x`."""
     same: dict[Argument, Argument] = {}
     zeros: set[Argument] = set()
     for index, step in enumerate(steps):
         result, args = step_name(index), tuple(same.get(arg, arg) for arg in step.args)
         if step.op == "Mul" and args[1] == 0:
             zeros.add(result)
-        elif (step.op == "Add" and args[1] in zeros) or step.attributes.get("to") == _FP32:
+        elif (step.op == "Add" and args[1] in zeros) or step.op in ("Cast", "Identity"):
             same[result] = args[0]
         else:
             yield result, Step(step.op, args, step.attributes)
@@ -133,8 +106,8 @@ def _plain_name(step: Step, parameters: set[str], anchored: bool) -> str:
     return "scale" if step.op == "Mul" and has_parameter else step.op
 
 
-def _unary_runs(result: str, steps: dict[str, Step]) -> Iterator[tuple[str, dict[str, Step]]]:
-    """Ever longer runs of steps that compute `result` from one value, with that value's name."""
+def _unary_runs(result: str, steps: dict[str, Step]) -> Iterator[dict[str, Step]]:
+    """Ever longer runs of steps that compute `result` from one value."""
     run: dict[str, Step] = {}
     needed = {result}
     for name in reversed(steps):
@@ -142,61 +115,20 @@ def _unary_runs(result: str, steps: dict[str, Step]) -> Iterator[tuple[str, dict
             run = {name: steps[name], **run}
             needed = needed - {name} | {arg for arg in steps[name].args if isinstance(arg, str)}
             if len(needed) == 1:
-                yield next(iter(needed)), run
+                yield run
             if len(run) == _LONGEST_SPELLING:
                 return
 
 
-def _known_function(source: str, run: Mapping[str, Step]) -> str | None:
-    names = {source: ANCHOR} | {name: step_name(index) for index, name in enumerate(run)}
-    return _identify(
-        tuple(
-            (
-                s.op,
-                tuple(names[a] if isinstance(a, str) else a for a in s.args),
-                *s.attributes.items(),
-            )
-            for s in run.values()
-        )
-    )
-
-
-@lru_cache(maxsize=1024)
-def _identify(spelling: tuple[tuple[Any, ...], ...]) -> str | None:
-    steps = [Step(op, args, dict(attributes)) for op, args, *attributes in spelling]
-    values = evaluate(steps, _POINTS)
-    for name, expected in _activation_values():
-        if _agree(values, expected):
-            return name
-    for parameter in (a for step in steps for a in step.args if isinstance(a, float)):
-        if len(steps) > 2 and 0 < parameter < math.inf:
-            points = _POINTS * parameter
-            values = evaluate(steps, points)
-            for name, loss in _LOSSES.items():
-                unit = loss(np.array(parameter), parameter)
-                if _agree(values / unit, loss(abs(points), parameter) / unit):
-                    return name
-    return None
-
-
-@lru_cache(maxsize=1)
-def _activation_values() -> list[tuple[str, np.ndarray]]:
-    return [(name, evaluate([step], _POINTS)) for name, step in _ACTIVATIONS]
-
-
-def _agree(values: np.ndarray, expected: np.ndarray) -> bool:
-    """Loosely enough for constants rounded to float16, and for both forms of GELU."""
-    return bool(np.all(abs(values - expected) <= 1e-3 * (1 + abs(expected))))
-
-
-def evaluate(steps: Sequence[Step], anchor: np.ndarray) -> np.ndarray:
-    """A program that reads only its anchor, in float64 and with no rounding Casts."""
-    values = [anchor]
-    with np.errstate(all="ignore"):
-        for primitive, *args in Program(tuple(steps)).lower(anchored=True):
-            if primitive == "constant":
-                result = float(args[0])
-            else:
-                result = _PRIMITIVES[primitive](*(values[number] for number in args))
-            values.append(np.asarray(result, np.float64))
-    return values[-1]
+def _spell(arg: Argument, run: Mapping[str, Step]) -> str:
+    """A formula of x, with sorted factors and terms, and three digits as in float16."""
+    if not isinstance(arg, str):
+        return f"{arg:.3g}" if arg < _LARGEST_FP16 else "inf"
+    if (step := run.get(arg)) is None:
+        return "x"
+    args = [_spell(each, run) for each in step.args[:4]]  # Four already match nothing.
+    if step.op in ("Add", "Max", "Min", "Mul"):
+        args.sort()
+    attributes = {**(FORMULAS[step.op].__kwdefaults__ or {}), **step.attributes}
+    args += [each if isinstance(each, str) else f"{each:.3g}" for each in attributes.values()]
+    return f"{step.op}({', '.join(args)})"

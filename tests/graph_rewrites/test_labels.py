@@ -2,9 +2,7 @@ import numpy as np
 import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
-from ort_triton.graph_rewrites.nodes.labels import evaluate
-from ort_triton.ops.spec.formulas import FORMULAS
-from ort_triton.ops.spec.program import ANCHOR, Step
+from ort_triton.ops.spec.formulas import FORMULAS, Expr
 
 from support.fused import op_types, rewritten
 from support.graphs import assert_equivalent, parse_model
@@ -42,6 +40,9 @@ ACTIVATIONS = [
     ("HardSwish", "s = HardSigmoid<alpha=0.166666672>(h) y = Mul(h, s)"),
     ("HardSwish", "a = Add(h, three) c = Clip(a, zero, six) m = Mul(h, c) y = Div(m, six)"),
     ("HardSigmoid", "y = HardSigmoid<alpha=0.166666672, beta=0.5>(h)"),
+    ("HardSwish", "a = Add(h, three) c = Clip(a, zero, six) d = Div(c, six) y = Mul(h, d)"),
+    ("HardSigmoid", "a = Add(h, three) c = Clip(a, zero, six) y = Div(c, six)"),
+    ("ReLU6", "r = Relu(h) y = Min(r, six)"),
     ("ReLU6", "y = Clip(h, zero, six)"),
     ("ReLU", "y = Clip(h, zero)"),
     ("ReLU", "y = Max(h, zero)"),
@@ -51,6 +52,9 @@ ACTIVATIONS = [
     ("Softplus", "y = Softplus(h)"),
     ("Softplus", "g = Greater(h, twenty) s = Softplus(h) y = Where(g, h, s)"),
     ("HardSigmoid + Mul", "s = HardSigmoid(h) y = Mul(h, s)"),
+    ("Sigmoid + Mul", "s = Sigmoid(h) y = Mul(s, s)"),
+    ("ReLU6", "c = Clip(h, zero, six) z = Mul(h, zero) y = Add(c, z)"),
+    ("SiLU", "s = Sigmoid(h) z = Mul(h, zero) g = Add(s, z) y = Mul(h, g)"),
     ("Clip", "y = Clip(h, zero, twenty)"),
     ("scale + Sigmoid + Mul", "k = Mul(h, two) s = Sigmoid(k) y = Mul(h, s)"),
 ]
@@ -78,50 +82,34 @@ def test_activation_is_named_for_what_it_computes(dtype, onnx_type, name, spelli
 
 SQUARE = "q = Pow(a, two) h = Mul(q, half)"
 LOSSES = [
-    ("smooth L1", f"{SQUARE} n = Less(a, one) l = Sub(a, half) e = Where(n, h, l)"),
-    (
-        "smooth L1",
-        f"{SQUARE} n = Less(a, six) s = Div(h, six) l = Sub(a, three) e = Where(n, s, l)",
-    ),
-    (
-        "Huber",
-        """n = Less(a, two) h = Mul(a, half) s = Mul(h, a) o = Sub(a, one) l = Mul(o, two)
-        e = Where(n, s, l)""",
-    ),
+    f"{SQUARE} n = Less(a, one) l = Sub(a, half) e = Where(n, h, l)",
+    f"{SQUARE} n = Less(a, six) s = Div(h, six) l = Sub(a, three) e = Where(n, s, l)",
+    """n = Less(a, two) h = Mul(a, half) s = Mul(h, a) o = Sub(a, one) l = Mul(o, two)
+    e = Where(n, s, l)""",
 ]
 REDUCTIONS = {
     "": "y = Identity(e)",
-    " + mean": "m = ReduceMean(e) y = Squeeze(m)",
-    " + sum": "y = ReduceSum<keepdims=0>(e)",
+    "mean": "m = ReduceMean(e) y = Squeeze(m)",
+    "sum": "y = ReduceSum<keepdims=0>(e)",
 }
 
 
-@pytest.mark.parametrize(("name", "spelling"), LOSSES)
+@pytest.mark.parametrize("spelling", LOSSES)
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-def test_exported_loss_is_one_node(reduction, name, spelling):
+def test_exported_loss_is_one_node(reduction, spelling):
     result = rewritten(
         f"""(float[N,7] x, float[7] t) => (float{"" if reduction else "[N,7]"} y) {{
             d = Sub(x, t)  a = Abs(d)  {spelling}  {REDUCTIONS[reduction]}
         }}""",
         **NUMBERS,
     )
-    assert len(result.model.graph.node) == 1
-    assert result.report.fused == {name + reduction: 1}
+    assert op_types(result.model) == ["FusedReduce" if reduction else "FusedElementwise"]
+    assert next(iter(result.report.fused)).startswith("Sub + Abs + ")
 
 
-def test_a_loss_with_unrelated_constants_gets_no_name():
+def test_a_new_formula_is_named_after_its_op(monkeypatch):
+    monkeypatch.setitem(FORMULAS, "Sin", lambda x: Expr("sin", x))
     result = rewritten(
-        f"""(float[7] x) => (y) {{
-            a = Abs(x)  {SQUARE}  n = Less(a, two)  l = Sub(a, half)  y = Where(n, h, l)
-        }}""",
-        **NUMBERS,
+        "(float[3,4] x) => (y) { p = MatMul(x, w)  s = Sin(p)  y = Relu(s) }", w=(4, 5)
     )
-    assert result.report.fused == {"Abs + Pow + scale + Less + Sub + Where": 1}
-
-
-@pytest.mark.parametrize("op", FORMULAS)
-def test_every_formula_can_be_evaluated(op):
-    code = FORMULAS[op].__code__
-    args = (ANCHOR, 2.0, 3.0)[: code.co_argcount or 2] if op != "Where" else (ANCHOR,) * 3
-    step = Step(op, args, {"to": 10} if op == "Cast" else {})
-    assert np.isfinite(evaluate([step], np.array([0.5, 4.0]))).all()
+    assert result.report.fused == {"MatMul + Sin + ReLU": 1}
