@@ -41,6 +41,7 @@ from .standard.reshapes import merge_reshapes, unflatten_gemms
 from .standard.shape_readers import move_shape_readers
 from .standard.simplify import simplify
 from .standard.uploads import upload_sizes
+from .tracing import Tracer
 
 Pass = Callable[[ir.Model, Report], None]
 
@@ -142,6 +143,7 @@ def rewrite_model(
     initializers_as_constants: bool = False,
     sample_inputs: Feeds | Sequence[Feeds] = (),
     keep_fp32: str | Sequence[str] = (),
+    dump_dir: str | os.PathLike[str] | None = None,
 ) -> RewriteResult:
     """Simplify a model and fuse what can be fused. The input is never changed.
 
@@ -154,6 +156,7 @@ def rewrite_model(
         sample_inputs: Arrays by input name, or several such sets. The model runs on them in fp32,
             and the values that come near the limits of fp16 are not converted.
         keep_fp32: The names of nodes that are not converted. They may have wildcards.
+        dump_dir: A folder for the graph after each pass, as numbered text files.
 
     Raises:
         ModelError: The model cannot be read, or the result cannot be written.
@@ -164,7 +167,7 @@ def rewrite_model(
     working = load_model(model)
     if output_path is not None:
         check_destination(working, Path(output_path))
-    report = run_passes(working, pipeline)
+    report = run_passes(working, pipeline, dump_dir)
     if output_path is not None:
         return RewriteResult(save_model(working, Path(output_path)), report)
     if needs_external_data(working):
@@ -172,10 +175,14 @@ def rewrite_model(
     return RewriteResult(to_proto(working), report)
 
 
-def run_passes(model: ir.Model, pipeline: list[Pass]) -> Report:
+def run_passes(
+    model: ir.Model, pipeline: list[Pass], dump_dir: str | os.PathLike[str] | None = None
+) -> Report:
     """Rewrite what `load_model` returned, in place."""
     report = Report(nodes_before=len(model.graph))
+    tracer = Tracer(model, dump_dir)
     for run_pass in pipeline:
-        run_pass(model, report)
+        with tracer.watching(run_pass):
+            run_pass(model, report)
     report.nodes_after = len(model.graph)
     return report

@@ -57,6 +57,9 @@ def _parser() -> argparse.ArgumentParser:
     rewrite = commands.add_parser("rewrite", help="fuse a model's nodes and save the result")
     _add_model_arguments(rewrite)
     rewrite.add_argument("-o", "--output", type=Path, help="default: MODEL.triton.onnx")
+    rewrite.add_argument(
+        "--dump-dir", type=Path, metavar="FOLDER", help="write the graph after each pass, as text"
+    )
     rewrite.set_defaults(run=_rewrite)
 
     tune = commands.add_parser("tune", help="find and cache the fastest kernels for this GPU")
@@ -141,7 +144,7 @@ def _rewrite(args: argparse.Namespace) -> int:
     from ..graph_rewrites import rewrite_model
 
     output = args.output or args.model.parent / f"{args.model.stem}.triton.onnx"
-    result = rewrite_model(args.model, output, **_rewrite_options(args))
+    result = rewrite_model(args.model, output, dump_dir=args.dump_dir, **_rewrite_options(args))
     print(f"{result.report}\nWrote {output}")
     return 0
 
