@@ -8,8 +8,8 @@ from statistics import geometric_mean
 from ....graph_rewrites.report import printable
 from ...table import format_table, number
 from ...validate.accuracy import ROUNDOFF, cosine_problem, error_limit
-from ..roofline import format_profile
 from .contenders import CONTENDERS, ORT_BEST, TORCH_BEST
+from .profiles import format_profile
 from .results import NOT_REACHED, CaseName, Results, Timing
 
 _Columns = dict[str, tuple[tuple[str, ...], ...]]

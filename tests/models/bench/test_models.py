@@ -14,9 +14,10 @@ from ort_triton.models.bench.models import measure, runners
 from ort_triton.models.bench.models.cases import file_case, zoo_case
 from ort_triton.models.bench.models.contenders import CONTENDERS
 from ort_triton.models.bench.models.forms import FORMS, applies
+from ort_triton.models.bench.models.profiles import format_profile
 from ort_triton.models.bench.models.results import NOT_REACHED, CaseName, Profile, Results, Timing
 from ort_triton.models.bench.models.summary import has_failed, problems, summarise
-from ort_triton.models.bench.roofline import format_profile, measure_ceilings
+from ort_triton.models.bench.roofline import measure_ceilings
 from ort_triton.models.workers import turns
 from ort_triton.models.zoo.catalog import ZooModel
 
