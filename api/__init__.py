@@ -1,4 +1,11 @@
-"""Fused Triton kernels, and your own, as ONNX Runtime custom ops."""
+"""Fused Triton kernels, and your own, as ONNX Runtime custom ops.
+
+Each folder imports only those above it:
+
+session  InferenceSession: its options, its engine and its recovery from overflows
+bundles  compiling a model for a host with no Python
+cli      the `ort-triton` command
+"""
 
 from __future__ import annotations
 

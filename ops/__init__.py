@@ -1,7 +1,7 @@
 """The op registry, planners and Triton kernels. Each folder imports only those above it:
 
-spec      what an op is, with no Triton
-planning  the registry, plans, sizes and the choice of tiles
-tile      what kernels share
+spec      what an op is: its programs, its traits and its saved form
+planning  the registry, plans, sizes, windows and the choice of tiles; still no Triton
+tile      what kernels share, and the two kernels that every family may launch
 kernels   the built-in ops, a folder for each family
 """

@@ -3,6 +3,8 @@
 import ast
 import graphlib
 import importlib.util
+import itertools
+import re
 
 import pytest
 
@@ -28,28 +30,52 @@ MODULES = {
 }
 
 
-def imports(path, statements):
-    for statement in statements:
+def imports(path):
+    """Also those in functions and under TYPE_CHECKING. `__version__` comes from no module."""
+    for statement in ast.walk(ast.parse(path.read_text())):
         if isinstance(statement, ast.Import):
             yield from (alias.name for alias in statement.names)
         elif isinstance(statement, ast.ImportFrom):
             relative = "." * statement.level + (statement.module or "")
             source = importlib.util.resolve_name(relative, package_of(path))
-            names = (f"{source}.{alias.name}" for alias in statement.names)
+            names = (f"{source}.{a.name}" for a in statement.names if a.name != "__version__")
             yield from (name if name in MODULES else source for name in names)
+
+
+IMPORTS = {name: set(imports(path)) & MODULES.keys() for name, path in MODULES.items()}
+
+
+def folders_in(package):
+    return {
+        path.parent.name
+        for path in MODULES.values()
+        if path.name == "__init__.py" and path.parent.parent == MODULES[package].parent
+    }
+
+
+PARENTS = [name for name, path in MODULES.items() if path.stem == "__init__" and folders_in(name)]
 
 
 @pytest.mark.parametrize("folder", BELOW)
 def test_a_folder_imports_only_those_below_it(folder):
-    used = {
-        MODULES[name].relative_to(ROOT).parts[0]
-        for path in (ROOT / folder).rglob("*.py")
-        for name in imports(path, ast.walk(ast.parse(path.read_text())))
-        if name in MODULES
-    }
+    top = {name: path.relative_to(ROOT).parts[0] for name, path in MODULES.items()}
+    used = {top[other] for name in MODULES if top[name] == folder for other in IMPORTS[name]}
     assert used - {folder} == BELOW[folder]
 
 
-def test_no_modules_import_each_other_as_they_load():
-    loads = {name: set(imports(p, ast.parse(p.read_text()).body)) for name, p in MODULES.items()}
-    assert set(graphlib.TopologicalSorter(loads).static_order()) > set(MODULES)
+def test_no_modules_import_each_other():
+    graphlib.TopologicalSorter(IMPORTS).prepare()
+
+
+@pytest.mark.parametrize("package", sorted(PARENTS))
+def test_each_folder_is_on_its_parents_map_and_imports_only_those_above_it(package):
+    """Not even through a module that lies beside the folders."""
+    root = MODULES[package].parent
+    docstring = ast.get_docstring(ast.parse(MODULES[package].read_text()))
+    order = re.findall(r"^(\w+)  +", docstring, re.MULTILINE)
+    assert sorted(order) == sorted(folders_in(package))
+    part = {n: p.relative_to(root).parts[0] for n, p in MODULES.items() if p.is_relative_to(root)}
+    needs = graphlib.TopologicalSorter({late: [early] for early, late in itertools.pairwise(order)})
+    for name in part:
+        needs.add(part[name], *{part[n] for n in IMPORTS[name] if n in part} - {part[name]})
+    needs.prepare()

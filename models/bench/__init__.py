@@ -1,1 +1,6 @@
-"""The three benchmarks, and what their records and reports share."""
+"""The three benchmarks, and what their records and reports share.
+
+models   whole models
+ops      single ops
+serving  start-up, changing shapes, bundles and memory
+"""

@@ -1,1 +1,1 @@
-"""How an op becomes launches: the registry, plans, sizes and the choice of tiles."""
+"""How an op becomes launches: the registry, plans, sizes, windows and the choice of tiles."""

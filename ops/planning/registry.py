@@ -189,7 +189,10 @@ def find_op(name: str, domain: str = DOMAIN) -> Op:
 
 @functools.cache
 def _import_built_ins() -> None:
-    """Importing a module registers its ops, so a new op needs no line in any list."""
+    """Importing a module registers its ops, so a new op needs no line in any list.
+
+    They are found as plug-ins would be: nothing here depends on any of them.
+    """
     kernels = importlib.import_module("..kernels", __package__)
     for module in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."):
         importlib.import_module(module.name)

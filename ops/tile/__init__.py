@@ -1,1 +1,1 @@
-"""What kernels share: addressing, the epilogue, tensor cores and TMA boxes."""
+"""What kernels share: addressing, epilogues, tensor cores, TMA, copies and reductions."""
