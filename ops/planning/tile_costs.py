@@ -41,7 +41,7 @@ _ROUNDING_FACTOR = 1.5
 
 
 def predicted_times(product: Product, tiles: Sequence[Tile], device: Device) -> list[float]:
-    """For tiles that are all TMA tiles, or none. One that overfills shared memory takes forever.
+    """All the tiles use TMA, or none does. One that overfills shared memory takes forever.
 
     A new shape waits for this, so it treats the tiles as one whose fields are arrays.
     """

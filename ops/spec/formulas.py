@@ -1,7 +1,7 @@
 """The elementwise ONNX ops that kernels can fuse, each as arithmetic on fp32 values.
 
 A row takes the op's inputs by position and its attributes by keyword. It is traced, not run:
-the result is a tree of the primitives that `epilogue.py` implements. Booleans are 0 and 1.
+the result is a tree of the primitives that `tile/epilogue.py` implements. Booleans are 0 and 1.
 A row raises ValueError for a use that it cannot express.
 """
 

@@ -26,7 +26,7 @@ class Arithmetic(NamedTuple):
     rounds: tuple[bool, bool]
     """Which factors have yet to be rounded to TF32."""
     tf32x3: bool
-    """Split each TF32 factor in two and multiply three times, for nearly fp32's accuracy."""
+    """3xTF32: split each factor in two and multiply three times, for nearly fp32's accuracy."""
     in_fp32: bool
     """Multiply in IEEE fp32: on request, and for bf16 in the interpreter, which lacks it."""
     a_offset: bool

@@ -137,7 +137,7 @@ def test_a_repair_holds_where_the_loop_is_unrolled(compiling):
 
 
 @devices
-@pytest.mark.parametrize("name", ["attention", "prologue", "three passes"])
+@pytest.mark.parametrize("name", ["attention", "prologue", "3xTF32"])
 def test_the_hungriest_default_tiles_fit_in_shared_memory(compiling, name, device):
     x, where = (64, 512, 14, 14), step("Where", "input3", "anchor", "-inf")
     hungry = {
@@ -148,7 +148,7 @@ def test_the_hungriest_default_tiles_fit_in_shared_memory(compiling, name, devic
             FLOAT,
             prologue=[step("Sum", "input0", "input2", "input3", "input4")],
         ),
-        "three passes": trial("FusedConv", [(64, 32, 56, 56), (256, 32, 3, 3)], FLOAT),
+        "3xTF32": trial("FusedConv", [(64, 32, 56, 56), (256, 32, 3, 3)], FLOAT),
     }[name]
     if name == "attention":
         hungry.inputs.append(torch.empty(512, 512, dtype=torch.int64, device="meta"))
