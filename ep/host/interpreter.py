@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import dataclasses
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,12 +51,38 @@ def _interpret(launch: Launch, addresses: Sequence[Sequence[int]]) -> None:
     executor = interpreter.GridExecutor(kernel.rewrite(), kernel.arg_names, launch.grid)
     executor.constexprs = kernel.arg_names  # Leave the arguments as `convert` made them.
     try:
-        executor(**bind(launch, convert))
+        with _without_wasted_work():
+            executor(**bind(launch, convert))
     except interpreter.InterpreterError as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         raise RuntimeError(f"kernel {kernel.__name__} fails: {cause!r}") from error
+
+
+@contextlib.contextmanager
+def _without_wasted_work() -> Iterator[None]:
+    """For one launch. Most of the interpreter's time would go into two things that do nothing.
+
+    It patches Triton's language anew at each call of a device function, and computes checks for
+    overflow that it never asserts.
+    """
+    scopes: dict[frozenset[Any], Any] = {}
+    builder = interpreter.interpreter_builder
+    patch, options = interpreter._patch_lang, builder.options
+
+    def patch_once(fn: Any) -> Any:
+        languages = frozenset(x for x in fn.__globals__.values() if x is tl or x is tl.core)
+        if languages not in scopes:
+            scopes[languages] = patch(fn)
+        return scopes[languages]
+
+    interpreter._patch_lang = patch_once
+    builder.options = dataclasses.replace(options, sanitize_overflow=False)
+    try:
+        yield
+    finally:
+        interpreter._patch_lang, builder.options = patch, options
 
 
 def _descriptor(given: TensorMap, base: tl.tensor) -> Any:
