@@ -76,7 +76,7 @@ class Attention:
             self.result.dtype or _FLOAT,
             key_rank=ranks[1],
             last_axis=max(ranks[:2]) - 1,
-            heads=tuple((f.repeats, f.heads) for f in self.factors if f.columns or f.repeats > 1),
+            heads=tuple((factor.heads, factor.repeats) for factor in self.factors),
             merged_width=self.merged_width,
         )
         return Fusion(
@@ -97,7 +97,7 @@ class _Body:
     result_type: ir.DataType
     key_rank: int
     last_axis: int
-    heads: tuple[tuple[int, Dim], ...]
+    heads: tuple[tuple[Dim, int], ...]
     merged_width: int | None
 
     def write(self, op: Builder, *inputs: ir.Value) -> ir.Value:

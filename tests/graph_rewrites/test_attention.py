@@ -57,7 +57,7 @@ def test_each_spelling_is_one_product_and_one_attention(name):
     assert_reads_in_place(checked(layer(SPELLINGS[name])).model)
 
 
-@pytest.mark.parametrize("opset", [9, 11, 13])
+@pytest.mark.parametrize("opset", [9, 10, 11, 13, 18])
 def test_old_opsets(opset):
     future = np.triu(np.full((5, 5), -np.inf, np.float32), 1)
     core = f"{PRODUCT}  masked = Add(s, future)  {GUARDED}"
@@ -204,6 +204,14 @@ def test_repeated_heads_are_shared():
     body, constants = grouped_queries()
     rewritten = checked(model_of(body, **constants)).model
     assert_reads_in_place(rewritten, [[0, 32], [32, 48], [48, 64]])
+
+
+def test_nodes_share_a_body_only_if_their_heads_repeat_alike():
+    inputs = "float[B,4,S,8] q, float[B,4,S,8] k, float[B,2,S,8] g, float[B,1,S,8] h"
+    body = "a = Attention(q, k, k)  b = Attention(a, g, g)  c = Attention(b, h, h)"
+    model = model_of(f"{body}  y = Attention(c, g, g)", inputs=inputs, outputs="float[B,4,S,8] y")
+    overloads = [node.overload for node in checked(model, [random_feed(model)]).model.graph.node]
+    assert overloads == ["body0", "body1", "body2", "body1"]
 
 
 def test_heads_repeated_in_turn_are_not_taken_for_groups():
