@@ -201,7 +201,7 @@ def launch_tma(
     row_tiles = math.prod(map(ceil_div, positions, box))
     programs = row_tiles * ceil_div(product.n, tile.n) * tile.splits
     mapped = tuple(_term(term, box, tile) for term in terms)
-    share = round_up(ceil_div(terms[0].depth, tile.splits), tile.k)
+    share = round_up(ceil_div(mapped[0].depth, tile.splits), tile.k)
     # Large tiles keep TMA and DRAM busy from the start, and small ones wait for both.
     is_small = tile.m * tile.n < 8192
     prefetches = is_small or product.slides
@@ -218,7 +218,7 @@ def launch_tma(
             tuple(region for each in terms if prefetches for region in prefetch_of(plan, each.w)),
             tile,
             tile.panels,
-            backwards=sum(term.channels for term in terms) > product.n,
+            backwards=sum(term.channels for term in mapped) > product.n,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
