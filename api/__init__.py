@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .ep.bridge.callback import get_library_path
     from .ep.eager.calls import call
     from .graph_rewrites import ModelError, Report, RewriteResult, rewrite_model
-    from .graph_rewrites.nodes.new_nodes import add_node
+    from .graph_rewrites.by_hand.new_nodes import add_node
     from .ops.planning.plan import Plan
     from .ops.planning.registry import register_op
     from .ops.planning.tensor import Tensor, TensorMap
@@ -54,7 +54,7 @@ _HOMES = {
     "RewriteResult": ".graph_rewrites",
     "Tensor": ".ops.planning.tensor",
     "TensorMap": ".ops.planning.tensor",
-    "add_node": ".graph_rewrites.nodes.new_nodes",
+    "add_node": ".graph_rewrites.by_hand.new_nodes",
     "call": ".ep.eager.calls",
     "compile_model": ".bundles.compiling",
     "get_library_path": ".ep.bridge.callback",

@@ -16,12 +16,18 @@ from .attention.op_spelling import split_heads
 from .attention.siblings import merge_siblings
 from .files.loading import ModelSource, load_model
 from .files.saving import check_destination, needs_external_data, save_model, to_proto
+from .folding.channel_affines import fold_channel_affines
+from .folding.pad_folding import fold_pads
+from .folding.patches import write_pixels_as_tokens
 from .fusion.composites import collapse_composites
 from .fusion.decompositions import decompose_norms
 from .fusion.fuse import fuse
 from .precision.conversion import Fp16Conversion
 from .precision.peaks import Feeds
 from .report import Report
+from .runtime.capture import note_capture_obstacle
+from .runtime.replaced_weights import count_weight_readers, record_replaced_weights
+from .runtime.uploads import upload_sizes
 from .shapes.declared_shapes import restore_declared_shapes, set_declared_shapes_aside
 from .standard.broadcasts import narrow_broadcasts
 from .standard.canonical_form import (
@@ -30,17 +36,11 @@ from .standard.canonical_form import (
     remove_dead_code,
     settle_initializers,
 )
-from .standard.capture import note_capture_obstacle
-from .standard.channel_affines import fold_channel_affines
 from .standard.head_counts import count_heads
 from .standard.names import separate_names, settle_names
-from .standard.pad_folding import fold_pads
-from .standard.patches import write_pixels_as_tokens
-from .standard.replaced_weights import count_weight_readers, record_replaced_weights
 from .standard.reshapes import merge_reshapes, unflatten_gemms
 from .standard.shape_readers import move_shape_readers
 from .standard.simplify import simplify
-from .standard.uploads import upload_sizes
 from .tracing import Tracer
 
 Pass = Callable[[ir.Model, Report], None]

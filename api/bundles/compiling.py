@@ -28,7 +28,7 @@ from ..graph_rewrites.files.loading import ModelSource
 from ..graph_rewrites.files.saving import save_model
 from ..graph_rewrites.precision.peaks import Feeds
 from ..graph_rewrites.report import printable
-from ..graph_rewrites.standard.widening import widen
+from ..graph_rewrites.runtime.widening import widen
 from ..models.feeds import element_type, random_feeds
 from ..ops.planning.plan import Device
 from ..session.custom_nodes import check_custom_nodes

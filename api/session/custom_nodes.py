@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ..ep import Mode
-from ..graph_rewrites.nodes.new_nodes import ADDED
+from ..graph_rewrites.by_hand.new_nodes import ADDED
 from ..ops.planning.registry import find_op, registered_ops
 from ..ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN
 

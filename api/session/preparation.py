@@ -16,8 +16,8 @@ from ..graph_rewrites import Report, load_model
 from ..graph_rewrites.files.loading import DATA_FILES, ModelSource
 from ..graph_rewrites.files.saving import needs_external_data, save_model, to_bytes
 from ..graph_rewrites.precision.overflow import SMALL_WITNESS
-from ..graph_rewrites.standard.capture import capture_obstacle
-from ..graph_rewrites.standard.replaced_weights import replaced_weights
+from ..graph_rewrites.runtime.capture import capture_obstacle
+from ..graph_rewrites.runtime.replaced_weights import replaced_weights
 from ..ops.spec.node_format import DOMAIN
 from .custom_nodes import is_rewritten
 from .overrides import (

@@ -11,15 +11,15 @@ import onnx_ir as ir
 from ...ops.kernels.attention import ATTENTION
 from ...ops.spec.node_format import DOMAIN, View
 from ...ops.spec.program import ANCHOR
+from ..contents.arrangements import Arrangement
+from ..contents.origins import destinations, origins
+from ..contents.triangles import Triangles
 from ..graph.dims import Dim, Dims, dims_of, product, static
 from ..graph.values import is_op, supersede
 from ..graph.views import HEADS_FIRST, identity, inverse
 from ..nodes.description import Fusions, Operand
 from ..nodes.labels import attention_label
 from ..report import Refusal, Report
-from ..shapes.arrangements import Arrangement
-from ..shapes.origins import destinations, origins
-from ..shapes.triangles import Triangles
 from .node import Attention, Factor
 from .op_spelling import from_op
 from .programs import scores_from

@@ -13,15 +13,15 @@ from typing import Literal, TypeAlias
 import onnx_ir as ir
 
 from ...ops.spec.program import ANCHOR
+from ..contents.arrangements import Arrangement
+from ..contents.origins import origins
+from ..contents.triangles import Triangles
 from ..graph.dims import Dims, broadcast, dims_of, exact_quotient, rank_of
 from ..graph.values import HALVES, given_inputs
 from ..graph.views import identity
 from ..nodes.description import Operand
 from ..nodes.elementwise import is_step, translate
 from ..report import Refusal
-from ..shapes.arrangements import Arrangement
-from ..shapes.origins import origins
-from ..shapes.triangles import Triangles
 
 _DEEPEST_MASK = 6
 _FLOAT = int(ir.DataType.FLOAT)

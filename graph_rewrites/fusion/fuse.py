@@ -21,8 +21,8 @@ from ..nodes.emit import emit
 from ..nodes.labels import label
 from ..nodes.reserved import reserved_nodes
 from ..report import Refusal, Report
+from ..runtime.disputed_shapes import disputes_guarded
 from ..standard.canonical_form import remove_dead_code
-from ..standard.disputed_shapes import disputes_guarded
 from ..standard.reshapes import merge_reshapes
 from .bare_products import without_bare_products
 from .groups import Frame, Group, find_groups, operand_view

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from ..contents.intended_rounding import rounds_on_purpose
 from ..graph.values import FLOATS, standard_op
 from ..report import Refusal
 from ..shapes.inference import schema_of
-from ..standard.intended_rounding import rounds_on_purpose
 from .anchor import Anchor, require
 from .copy_anchors import concat, upsample
 from .product_anchors import gemm, matmul, matmul_integer

@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from ...ops.spec.formulas import FORMULAS, Expr
 from ...ops.spec.program import Argument, Step
+from ..contents.intended_rounding import rounds_on_purpose
 from ..graph.dims import rank_of
 from ..graph.values import FLOATS, constant_of, given_inputs, input_of, standard_op
-from ..standard.intended_rounding import rounds_on_purpose
 from .description import Operation, Source
 from .stand_ins import TYPE_ATTRIBUTES, is_stand_in
 

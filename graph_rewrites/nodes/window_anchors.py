@@ -13,10 +13,10 @@ from ...ops.kernels.rowwise import POOL
 from ...ops.spec.node_format import MAX_PHASES, View
 from ...ops.spec.program import ANCHOR, Step, input_name
 from ...ops.spec.traits import Traits
+from ..folding.pad_folding import same_padding
 from ..graph.dims import rank_of
 from ..graph.values import FLOATS, input_of, is_read
 from ..report import Refusal
-from ..standard.pad_folding import same_padding
 from .anchor import BYTES, Anchor, anchor_on, require, with_zero_points
 from .description import stored_name
 

@@ -13,8 +13,8 @@ import onnx_ir as ir
 from ..files.saving import save_model
 from ..graph.values import add_constant, add_integers, constant_of, unique_name, values_in
 from ..report import Report
+from ..runtime.disputed_shapes import disputes_guarded
 from ..shapes.inference import TypedInserter
-from ..standard.disputed_shapes import disputes_guarded
 from .magnitudes import Misfit, misfit_of
 from .op_kinds import is_fp32
 

@@ -1,1 +1,1 @@
-"""What can be proven about shapes, and about the tensors that only count or rearrange."""
+"""What can be proven about shapes."""

@@ -11,11 +11,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.formulas import FORMULAS
+from ..contents.ramps import COMPARISONS, strides_of
 from ..graph.dims import dims_of, long_axes
 from ..graph.values import RESHAPES, add_constant, attribute_of, constant_of, is_op, sole_reader
 from ..report import Report
 from ..shapes.inference import TypedInserter
-from ..shapes.ramps import COMPARISONS, strides_of
 from ..shapes.rules import BROADCASTING
 from .constant_folding import evaluate
 from .no_ops import passed_through

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ..contents.ramps import Strides, constant_strides, strides_of
 from ..graph.dims import Dim, Dims, dims_of, long_axes, product
 from ..graph.values import RESHAPES, attribute_of, constant_of, is_op
 from ..shapes.inference import TypedInserter
-from ..shapes.ramps import Strides, constant_strides, strides_of
 from .no_ops import bypass
 
 _Walk = list[int | None]

@@ -8,8 +8,8 @@ import pytest
 
 from ort_triton import functional, rewrite_model
 from ort_triton.cli import commands
+from ort_triton.graph_rewrites.by_hand.op_bodies import RECIPES
 from ort_triton.graph_rewrites.nodes.anchors import ANCHORS
-from ort_triton.graph_rewrites.nodes.op_bodies import RECIPES
 from ort_triton.ops.spec.formulas import FORMULAS
 
 from support.graphs import parse_model

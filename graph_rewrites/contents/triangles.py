@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from ..graph.dims import Dims, dims_of, long_axes
 from ..graph.values import RESHAPES, attribute_of, constant_of, given_inputs, input_of, standard_op
-from .arithmetic import listed_elements
+from ..shapes.arithmetic import listed_elements
 from .ramps import COMPARISONS
 
 _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {

@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from ort_triton.graph_rewrites.contents.origins import origins
 from ort_triton.graph_rewrites.shapes.inference import infer_node
-from ort_triton.graph_rewrites.shapes.origins import origins
 
 from support.graphs import ints, parse_model
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from ..contents.arrangements import Arrangement
 from ..graph.dims import dims_of, product, static
 from ..graph.values import (
     RESHAPES,
@@ -22,9 +23,8 @@ from ..graph.values import (
     supersede,
 )
 from ..report import Report
-from ..shapes.arrangements import Arrangement
 from ..shapes.inference import TypedInserter
-from .reshapes import constant_target
+from ..standard.reshapes import constant_target
 
 _PIXELS_FIRST = (0, 2, 3, 1)
 

@@ -32,7 +32,7 @@ from ..graph.values import (
     supersede,
 )
 from ..report import Report
-from .no_ops import bypass
+from ..standard.no_ops import bypass
 
 _AFFINE = ("Add", "BatchNormalization", "Mul")
 

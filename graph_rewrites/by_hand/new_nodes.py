@@ -15,7 +15,7 @@ from ...ops.planning.registry import Op, users_op
 from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, FORMAT_VERSION, Config
 from ..graph.builder import Builder
 from ..graph.values import FLOATS
-from .description import IR_VERSION_WITH_OVERLOADS
+from ..nodes.description import IR_VERSION_WITH_OVERLOADS
 from .op_bodies import OLDEST_BODY_OPSET, RECIPES, Dims, declared_dims
 
 ADDED = "added"

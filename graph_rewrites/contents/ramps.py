@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ..graph.dims import Dim, Dims, dims_of, is_negative, long_axes, product
 from ..graph.values import RESHAPES, constant_of, is_op
-from .arithmetic import listed_elements, slices_of
+from ..shapes.arithmetic import listed_elements, slices_of
 
 Strides = dict[int, Dim]
 """Says that each element is the sum of stride * position over these axes, counted from the end.

@@ -1,0 +1,1 @@
+"""`add_node`: the custom nodes that a user adds, which no rewrite produces."""
