@@ -10,13 +10,21 @@ PYTHON := $(VENV)/bin/python
 ENVIRONMENT := $(VENV)/.installed
 endif
 
-.PHONY: demo test lint install
+# Many tests start Python, which should find our modules compiled. Each worker has one core, where
+# the thread pools of NumPy and torch would only spin.
+PYTEST = PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n $(JOBS) --dist worksteal
+
+.PHONY: demo test quick lint install
 
 demo: $(ENVIRONMENT)
 	$(PYTHON) -m ort_triton demo
 
 test: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -n $(JOBS) $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# One case of each test, outside the folders whose tests compile, export or start processes.
+quick: $(ENVIRONMENT)
+	$(PYTEST) --first-cases $(addprefix --ignore=tests/,api ep models) $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
@@ -30,7 +38,7 @@ lint: $(ENVIRONMENT)
 
 install: $(ENVIRONMENT)
 
-$(VENV)/.installed: pyproject.toml setup.py $(wildcard ep/native/*)
+$(VENV)/.installed: pyproject.toml setup.py $(shell find ep/native -name '*.cc' -o -name '*.h')
 	test -x $(PYTHON) || python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --editable '.[zoo,test,lint]'
 	touch $@

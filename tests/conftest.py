@@ -1,5 +1,6 @@
 """Kernels run on the GPU where there is one, and in Triton's interpreter everywhere else."""
 
+import gc
 import os
 
 import pytest
@@ -13,10 +14,26 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
 
 
+def pytest_addoption(parser):
+    parser.addoption("--first-cases", action="store_true", help="run one case of each test")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "fake_cuda(*capabilities): see support/fake_cuda.py")
     # A session that falls back gives right answers, and would hide a failure of the rewriter.
     config.addinivalue_line("filterwarnings", "error:ort-triton serves this model as it is")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("first_cases"):
+        firsts = {}
+        for item in items:
+            firsts.setdefault((item.path, item.originalname), item)
+        items[:] = firsts.values()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all that torch and its like have imported.
 
 
 def pytest_pyfunc_call(pyfuncitem):

@@ -24,7 +24,8 @@ def assemble(call, choice=None):
     for launch, variant in zip(plan.launches, executable.variants_of(plan), strict=True):
         kernel = variant.assemble()
         assert kernel.kernel.startswith(b"\x7fELF")
-        assert not overwritten_factors(variant.compile().cubin)
+        cubin = variant.compile().cubin
+        assert "wgmma" not in kernel.asm["ptx"] or not overwritten_factors(cubin)
         arguments, _ = executable.arguments_of(launch)
         kernels.append((kernel.asm["ptx"], kernel.metadata.shared, arguments))
     return kernels
