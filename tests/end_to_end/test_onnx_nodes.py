@@ -13,17 +13,13 @@ from onnx import TensorProto, defs, helper, numpy_helper
 from onnx.backend.test.case import node as node_tests
 
 from ort_triton import rewrite_model
+from ort_triton.graph_rewrites.fusion.decompositions import _DECOMPOSITIONS
+from ort_triton.graph_rewrites.nodes.anchors import ANCHORS
 from ort_triton.ops.spec.formulas import FORMULAS
 
 from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
 from support.sessions import assert_kernels_agree, custom_nodes
 
-ANCHORS = [
-    *("Conv", "ConvInteger", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger"),
-    *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"),
-    *("ReduceMax", "ReduceMean", "ReduceSum"),
-    *("Concat", "Resize", "Upsample"),
-]
 ONLY_FUSED_WITH_OTHERS = {"And", "Cast", "Identity", "Not", "Or"}
 
 
@@ -51,7 +47,10 @@ def cases_of(op_type):
 
 
 def forms_of(case):
-    """The model and its feed: with every input fed, and with all but the first as constants."""
+    """The model and its feed: as given, and as a network would hold the node.
+
+    That is with all inputs but the first as constants, and without outputs such as a norm's mean.
+    """
     values = [
         numpy_helper.to_array(value) if isinstance(value, TensorProto) else value
         for value in case.data_sets[0][0]
@@ -68,12 +67,14 @@ def forms_of(case):
     if len(names) > 1:
         model = copy.deepcopy(model)
         model.ir_version = max(model.ir_version, 4)
-        del model.graph.input[1:]
+        del model.graph.input[1:], model.graph.output[1:]
+        if len(model.graph.node) == 1:
+            del model.graph.node[0].output[1:]
         model.graph.initializer.extend(numpy_helper.from_array(feed[n], n) for n in names[1:])
         yield model, {names[0]: feed[names[0]]}
 
 
-@pytest.mark.parametrize("op_type", [*ANCHORS, *FORMULAS])
+@pytest.mark.parametrize("op_type", [*ANCHORS, *_DECOMPOSITIONS, *FORMULAS, "BatchNormalization"])
 def test_node_cases(op_type):
     compared = fused = 0
     for case in cases_of(op_type):
