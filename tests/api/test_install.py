@@ -41,6 +41,10 @@ def build(kind, source, output):
     return built
 
 
+def modules_in(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*.py")}
+
+
 @pytest.fixture
 def installed(tmp_path):
     """An environment with the wheel. It borrows our dependencies, but no editable install."""
@@ -57,6 +61,11 @@ def installed(tmp_path):
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": environment}))
     shutil.unpack_archive(wheel, packages, "zip")
     assert {path.name.partition("-")[0] for path in packages.iterdir()} == {"ort_triton"}
+    assert modules_in(packages / "ort_triton") == {
+        path if name == "api" else name / path
+        for name in FOLDERS
+        for path in modules_in(source / name)
+    }
     borrowed = [path for path in sys.path if Path(path).name.endswith("-packages")]
     (packages / "borrowed.pth").write_text("\n".join(borrowed))
     return environment
