@@ -37,7 +37,7 @@ struct Gpu {
 int device_count();
 Gpu gpu_at(int device);
 
-// How the copy engine (TMA) sees a tensor, apart from its address.
+// How TMA sees a tensor, apart from its address.
 struct MapLayout {
   static constexpr size_t kMaxRank = 5;
   struct Axis {

@@ -5,6 +5,7 @@
 #include "bundle.h"
 #include "host.h"
 #include "node.h"
+#include "nvtx.h"
 #include "ort_support.h"
 #include "staging.h"
 
@@ -37,6 +38,7 @@ ort::Status* create_node(const CustomOp* custom_op, const ort::Api*, const ort::
 
 ort::Status* compute(void* kernel, ort::KernelContext* context) {
   Node& node = *static_cast<Node*>(kernel);
+  const nvtx::Range range(node.subject());
   return ort::guarded(node.subject(), [&] { node.compute(context); });
 }
 
