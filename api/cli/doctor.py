@@ -119,9 +119,13 @@ def _cache() -> Finding:
             f"it cannot be written ({error.strerror}), so each process compiles what it lacks. "
             "Set ORT_TRITON_CACHE to another folder"
         )
-    (kernels, kernel_bytes), (winners, winner_bytes) = map(cache.usage, ("kernels", "tuning"))
-    size = f"{(kernel_bytes + winner_bytes) / 2**20:.1f} MiB"
-    return Finding("cache", f"{folder}: {kernels} kernels, {winners} tuned nodes, {size}", problem)
+    (kernels, size), (winners, _) = map(cache.usage, (cache.KERNELS, cache.TUNING))
+    state = f"{folder}: {winners} tuned nodes, {kernels} kernels, {size / 1e6:.1f} MB"
+    try:
+        state += f" of at most {cache.bound() / 1e6:.0f}"
+    except ValueError as error:
+        problem = str(error)
+    return Finding("cache", state, problem)
 
 
 def run_a_kernel() -> None:

@@ -1,28 +1,24 @@
-"""Compiles many kernel variants at once, through the cache.
-
-Half of Triton's compile time holds the GIL, so built-in kernels go to worker processes. They are
-plain subprocesses: `multiprocessing` would run the user's main script again in each one.
-"""
+"""Compiles kernel variants through the cache, many at once where it can."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import logging
 import os
-import pickle
-import queue
-import subprocess
-import sys
 import threading
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from subprocess import DEVNULL, PIPE
 
 from ... import ops
-from . import cache
+from . import cache, workers
 from .progress import progress
-from .variants import Binary, CompileError, Variant
+from .variants import Binary, Variant
 
-_SECTION = "kernels"
+_log = logging.getLogger(__name__)
+
+_BUILT_IN = f"{ops.__name__}."
 _MAX_WORKERS = 32
 _FEWEST_FOR_WORKERS = 4
 """Starting a worker takes as long as compiling a kernel, so fewer than this compile on threads."""
@@ -33,87 +29,53 @@ _compiling = threading.Lock()
 
 
 def cached(variant: Variant) -> Binary | None:
-    if variant.key not in _binaries and (data := cache.read(_SECTION, variant.key)):
+    if variant.key not in _binaries and (data := cache.read(cache.KERNELS, variant.key)):
         with contextlib.suppress(TypeError, ValueError):  # Another release wrote it.
-            _binaries[variant.key] = Binary.from_bytes(data)
+            _binaries[variant.key] = binary = Binary.from_bytes(data)
+            _log.debug("found kernel %s (%.8s) in the cache", binary.name, variant.key)
     return _binaries.get(variant.key)
 
 
 def compiled(variant: Variant) -> Binary:
-    return cached(variant) or _stored(variant, variant.compile())
+    if not (binary := cached(variant)):
+        start = time.perf_counter()
+        _store(variant.key, binary := variant.compile())
+        seconds = time.perf_counter() - start
+        _log.info("compiled kernel %s (%.8s) in %.2f s", binary.name, variant.key, seconds)
+    return binary
 
 
 def compile_ahead(variants: Iterable[Variant]) -> None:
     """Fill the cache in parallel. A variant that fails is left for `compiled` to report."""
-    with _compiling:
-        missing = list({v.key: v for v in variants if not cached(v)}.values())
-        count = min(len(missing), len(os.sched_getaffinity(0)), _MAX_WORKERS)
+    with _compiling, contextlib.ExitStack() as stack:
+        missing = {variant.key: variant for variant in variants if not cached(variant)}
+        total, start = len(missing), time.perf_counter()
+        count = min(total, len(os.sched_getaffinity(0)), _MAX_WORKERS)
         if count < 2:
             return
         # A user's kernel may live where no worker can import it.
-        remote = {v.key for v in missing if v.kernel.fn.__module__.startswith(f"{ops.__name__}.")}
-        if len(remote) < _FEWEST_FOR_WORKERS:
-            remote = set()
-        # The workers stop first, which frees any thread that waits for one after Ctrl-C.
-        with ThreadPoolExecutor(count) as threads, _workers(min(count, len(remote))) as idle:
-
-            def compile_one(variant: Variant) -> None:
-                with contextlib.suppress(CompileError):
-                    is_remote = variant.key in remote
-                    _stored(variant, _compile_on(idle, variant) if is_remote else variant.compile())
-
-            done = threads.map(compile_one, missing)
-            with contextlib.closing(done):  # type: ignore[type-var]
-                for _ in progress(done, "Compiling kernels", len(missing)):
-                    pass
-
-
-def _stored(variant: Variant, binary: Binary) -> Binary:
-    _binaries[variant.key] = binary
-    with contextlib.suppress(OSError):
-        cache.write(_SECTION, variant.key, binary.to_bytes())
-    return binary
+        ours = [v for v in missing.values() if v.kernel.fn.__module__.startswith(_BUILT_IN)]
+        threads = ThreadPoolExecutor(count)
+        stack.callback(threads.shutdown, cancel_futures=True)
+        remote: Iterable[workers.Outcome] = ()
+        if len(ours) >= _FEWEST_FOR_WORKERS:
+            remote = stack.enter_context(workers.compiling(ours, min(count, len(ours))))
+            for variant in ours:
+                del missing[variant.key]
+        outcomes = itertools.chain(remote, threads.map(workers.outcome_of, missing.values()))
+        done = 0
+        for key, binary in progress(outcomes, "Compiling kernels", total):
+            if binary:
+                done += 1
+                _store(key, binary)
+                _log.debug("compiled kernel %s (%.8s)", binary.name, key)
+        seconds = time.perf_counter() - start
+        _log.info("compiled %d of %d kernels in %.2f s, %d at a time", done, total, seconds, count)
 
 
-def _compile_on(idle: queue.SimpleQueue[subprocess.Popen[bytes]], variant: Variant) -> Binary:
-    worker = idle.get()
-    assert worker.stdin and worker.stdout
+def _store(key: str, binary: Binary) -> None:
+    _binaries[key] = binary
     try:
-        worker.stdin.write(pickle.dumps(variant))
-        worker.stdin.flush()
-        if binary := pickle.load(worker.stdout):
-            return binary
-    except (EOFError, OSError, ValueError, pickle.UnpicklingError):
-        worker.kill()  # Its next reply could be this variant's.
-    finally:
-        idle.put(worker)
-    raise CompileError
-
-
-@contextlib.contextmanager
-def _workers(count: int) -> Iterator[queue.SimpleQueue[subprocess.Popen[bytes]]]:
-    script = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
-    command = [sys.executable, "-P", "-c", script, *map(str, sys.path)]
-    idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
-    with contextlib.ExitStack() as stack:
-        for _ in range(count):
-            worker = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
-            stack.enter_context(contextlib.suppress(BrokenPipeError))
-            stack.enter_context(worker)
-            stack.callback(worker.kill)
-            idle.put(worker)
-        yield idle
-
-
-def serve() -> None:
-    """A worker's life: answer each variant with its binary, or None, until the pipe closes."""
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Triton prints to standard output.
-    while True:
-        variant = pickle.load(sys.stdin.buffer)
-        try:
-            binary = variant.compile()
-        except CompileError:
-            binary = None
-        pickle.dump(binary, replies)
-        replies.flush()
+        cache.write(cache.KERNELS, key, binary.to_bytes())
+    except OSError as error:
+        _log.info("cannot keep kernel %s in the cache: %s", binary.name, error)

@@ -6,12 +6,13 @@ import contextlib
 import struct
 import tempfile
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import triton
 
 _ELF_HEADER = struct.Struct("<32xQQ6xHHHH2x")
-_redirecting = threading.Lock()
+_redirecting = threading.RLock()
 """The cache's place is one setting for the whole process."""
 
 
@@ -20,6 +21,13 @@ def compile_kernel(*arguments: Any) -> Any:
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         if _is_whole(compiled := triton.compile(*arguments)):
             return compiled
+    with empty_cache():
+        return triton.compile(*arguments)
+
+
+@contextlib.contextmanager
+def empty_cache() -> Iterator[None]:
+    """Gives Triton a cache that lasts as long as the block."""
     with (
         _redirecting,
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
@@ -28,7 +36,7 @@ def compile_kernel(*arguments: Any) -> Any:
     ):
         triton.knobs.compilation.store_binary_only = False  # The PTX may need repairs.
         triton.knobs.cache.dir = folder
-        return triton.compile(*arguments)
+        yield
 
 
 def _is_whole(compiled: Any) -> bool:

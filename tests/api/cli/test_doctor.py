@@ -51,8 +51,8 @@ def test_a_sound_installation(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(devices, "gpu_count", lambda: 1)
     monkeypatch.setattr(devices, "device_at", lambda *_: Device("Made-up", 90, 1, 1, True))
     monkeypatch.setenv("ORT_TRITON_CACHE", str(tmp_path))
-    cache.write("kernels", "one", bytes(2**20))
+    cache.write("kernels", cache.key_of(), bytes(10**6))
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
-    for fact in ("CUDA 12.8", "Made-up, compute capability 9.0", "1 kernels", "1.0 MiB", "ran"):
+    for fact in ("CUDA 12.8", "Made-up, compute capability 9.0", "1 kernels", "1.0 MB of", "ran"):
         assert fact in printed

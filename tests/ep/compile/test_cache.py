@@ -1,5 +1,6 @@
 """A cache that is damaged or cannot be written costs time, and nothing else."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -96,13 +97,76 @@ def test_where_the_cache_is(monkeypatch):
     assert cache.folder() == Path("/.cache/ort-triton")
 
 
+def fill(*numbers):
+    """Kernels of a tenth of a megabyte, each used later than the one before."""
+    for number in numbers:
+        cache.write(cache.KERNELS, key := cache.key_of(number), bytes(10**5))
+        os.utime(cache.folder() / cache.KERNELS / key, (number, number))
+
+
+def test_the_least_recently_used_kernels_make_room(compiles, monkeypatch):
+    monkeypatch.setenv("ORT_TRITON_CACHE_MB", "1")
+    fill(*range(9))
+    assert cache.read(cache.KERNELS, cache.key_of(0))
+    for number in range(9, 12):
+        fill(number)
+        assert cache.usage(cache.KERNELS)[1] <= 10**6
+    kept = [number for number in range(12) if cache.read(cache.KERNELS, cache.key_of(number))]
+    assert kept == [0, *range(4, 12)]
+
+
+def test_a_process_seldom_looks_at_the_size(compiles, monkeypatch):
+    monkeypatch.setenv("ORT_TRITON_CACHE_MB", "16")
+    monkeypatch.setattr(cache, "_entries", listing := mock.Mock(return_value=[]))
+    fill(*range(15))
+    assert listing.call_count == 2
+
+
+def test_tuning_results_and_the_files_of_others_stay(compiles, monkeypatch):
+    fill(1)
+    cache.write(cache.TUNING, cache.key_of(1), b"winner")
+    folder = cache.folder() / cache.KERNELS
+    others = {folder / name for name in ("notes", cache.key_of("named like ours"))}
+    for path in others:
+        path.write_bytes(bytes(100))
+    (link := folder / cache.key_of("link")).symlink_to(folder / cache.key_of(1))
+    monkeypatch.setenv("ORT_TRITON_CACHE_MB", "0")
+    monkeypatch.setattr(cache, "_room", {})
+    assert [compiles(cache.key_of(2)), compiles(cache.key_of(2))] == [True, True]
+    assert set(folder.iterdir()) == {*others, link}
+    assert cache.read(cache.TUNING, cache.key_of(1)) == b"winner"
+
+
+def test_processes_trim_side_by_side(compiles, monkeypatch):
+    script = """import sys
+from ort_triton.ep.compile import cache
+
+for number in range(200):
+    cache.write("kernels", key := cache.key_of(sys.argv[1], number), bytes(50_000))
+    assert cache.read("kernels", key) in (None, bytes(50_000))"""
+    monkeypatch.setenv("ORT_TRITON_CACHE_MB", "1")
+    with ThreadPoolExecutor() as threads:
+        results = list(threads.map(lambda letter: run_python("-c", script, letter), "abc"))
+    assert [result.stderr for result in results] == [""] * 3
+    assert 0.8e6 < cache.usage(cache.KERNELS)[1] < 1.2e6
+
+
+@pytest.mark.parametrize("value", ["2GB", "-1", "1.5"])
+def test_a_bound_that_is_no_number_is_named(compiles, monkeypatch, value):
+    monkeypatch.setenv("ORT_TRITON_CACHE_MB", value)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"ORT_TRITON_CACHE_MB must be .* '{value}'"):
+            compiles()
+        (cache.folder() / cache.KERNELS / "first").unlink()
+
+
 @pytest.mark.parametrize(
     ("module", "count"), [("ort_triton.ops.kernels.conv.conv", 3), ("__main__", 8)]
 )
 def test_a_few_kernels_or_a_users_own_start_no_workers(compiles, monkeypatch, module, count):
     monkeypatch.setattr(compiler, "_binaries", {})
     monkeypatch.setattr(compiler.os, "sched_getaffinity", lambda _: range(8))
-    monkeypatch.setattr(compiler.subprocess, "Popen", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(compiler.workers.subprocess, "Popen", mock.Mock(side_effect=AssertionError))
     traits = {"compile.return_value": BINARY, "kernel.fn.__module__": module}
     missing = [mock.Mock(key=str(index), **traits) for index in range(count)]
     compiler.compile_ahead(missing)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import termios
+import time
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,8 @@ def variants(count):
         yield executable.variants_of(plan)[0]
 """
 
+needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+
 
 @pytest.fixture(autouse=True)
 def _empty_caches(tmp_path, monkeypatch):
@@ -38,7 +41,7 @@ def _empty_caches(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@needs_two_cores
 def test_progress_shows_on_a_terminal_and_ctrl_c_leaves_no_worker(tmp_path):
     script = """import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -54,23 +57,85 @@ except KeyboardInterrupt:
         shown = b""
         while b"Compiling kernels" not in shown:
             shown += os.read(screen, 1024)
-        workers = children_of(process.pid)
+        [helper] = children_of(process.pid)
+        workers = children_of(helper)
         process.send_signal(signal.SIGINT)
         assert process.wait(120) == 130
     os.close(screen)
     assert len(workers) == 2
-    assert not any(worker.exists() for worker in workers)
+    wait_for_end_of(helper, *workers)
     assert len(list((tmp_path / "ours" / "kernels").iterdir())) < 20
 
 
-def children_of(parent):
-    def is_child(folder):
-        try:
-            return (folder / "stat").read_text().rpartition(")")[2].split()[1] == str(parent)
-        except OSError:
-            return False
+@needs_two_cores
+def test_workers_serve_a_daemons_thread_and_leave_nothing_behind(tmp_path, monkeypatch):
+    script = """import multiprocessing, os, threading
+print("started", flush=True)
 
-    return list(filter(is_child, Path("/proc").glob("[0-9]*")))
+def compile_some():
+    wanted = list(variants(4))
+    compiler.Variant.compile = None  # Only a worker can.
+    thread = threading.Thread(target=compiler.compile_ahead, args=[wanted])
+    thread.start(), thread.join()
+    print(all(map(compiler.cached, wanted)))
+    try:
+        os.wait()
+    except ChildProcessError:
+        print("alone")
+
+daemon = multiprocessing.get_context("fork").Process(target=compile_some, daemon=True)
+daemon.start(), daemon.join()"""
+    (tmp_path / "unguarded.py").write_text(VARIANTS + script)
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.delenv("TRITON_CACHE_DIR")
+    for name in ("TRITON_HOME", "TMPDIR"):
+        monkeypatch.setenv(name, str(scratch))
+    result = run_python(tmp_path / "unguarded.py")
+    assert (result.stdout.split(), result.stderr) == (["started", "True", "alone"], "")
+    assert not list(scratch.iterdir())
+
+
+@needs_two_cores
+@pytest.mark.parametrize("victim", ["worker", "helper", "caller"])
+def test_the_others_end_when_one_process_is_killed(victim, tmp_path, monkeypatch):
+    script = """compiler._MAX_WORKERS = 2
+wanted = list(variants(100))
+compiler.compile_ahead(wanted)
+assert not all(map(compiler.cached, wanted))
+assert compiler.compiled(wanted[-1]).cubin"""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with subprocess.Popen([sys.executable, "-c", VARIANTS + script]) as caller:
+        workers = []
+        while len(workers) < 2:
+            assert caller.poll() is None
+            time.sleep(0.05)
+            for helper in children_of(caller.pid):
+                workers = children_of(helper)
+        pids = {"worker": workers[0], "helper": helper, "caller": caller.pid}
+        os.kill(pids[victim], signal.SIGKILL)
+        assert caller.wait(120) == (-signal.SIGKILL if victim == "caller" else 0)
+    wait_for_end_of(helper, *workers)
+    assert len(list(tmp_path.glob("triton/*"))) < 20
+
+
+def parent_of(pid):
+    """None if the process has ended."""
+    try:
+        state, parent, *_ = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return None
+    return None if state == "Z" else int(parent)
+
+
+def children_of(parent):
+    return [pid for f in Path("/proc").glob("[0-9]*") if parent_of(pid := int(f.name)) == parent]
+
+
+def wait_for_end_of(*pids):
+    deadline = time.monotonic() + 120
+    while any(map(parent_of, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def test_neither_cache_is_executed_or_unpickled_whatever_it_holds(tmp_path):
