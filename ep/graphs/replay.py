@@ -11,9 +11,11 @@ runs take turns, and nothing that a run allocates there outlives it.
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import operator
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
@@ -35,6 +37,8 @@ _ALIGNMENT = 256
 _SMALL_COPY = 2**20
 _POISON = 0xA5
 _DEVICE_TYPE = "cuda"
+
+_log = logging.getLogger(__name__)
 
 capturing = threading.Lock()
 """Hold this to put captures off while doing something that synchronises the whole GPU."""
@@ -111,10 +115,14 @@ class CudaGraphs:
                 self._seen.clear()
             self._seen.add(key)
         elif not self.obstacle and len(self) < MAX_GRAPHS and capturing.acquire(blocking=False):
+            start, shapes = time.perf_counter(), {name: shape for name, _, shape in key[1]}
             try:
                 self._captured[key] = self._capture(session, key, feeds, results)
                 self._failures = 0
+                elapsed = 1e3 * (time.perf_counter() - start)
+                _log.info("captured a CUDA graph for %r in %.1f ms", shapes, elapsed)
             except Exception as error:
+                _log.info("captured no CUDA graph for %r: %r", shapes, error)
                 self._failures += 1
                 if isinstance(error, NotReplayable) or self._failures == _MAX_FAILURES:
                     self.obstacle = " ".join(str(error).split())
@@ -178,6 +186,8 @@ class CudaGraphs:
         return not any(_covers(earlier, sizes) for earlier in self._largest)
 
     def _forget(self) -> None:
+        if self._captured:
+            _log.info("dropped %d CUDA graphs, whose memory may move", len(self))
         self._captured.clear()
         self.stream.destroy_graphs()
 

@@ -68,8 +68,8 @@ def encode(plan: Plan, variants: Sequence[Variant] = ()) -> tuple[bytes, int]:
         arguments, maps = arguments_of(launch)
         if maps and not binary.map_layouts:
             raise CompileError(
-                f"kernel {binary.name} takes a TensorMap, and {plan.device.name} has no copy "
-                "engine for it: check that plan.device.capability is at least 90"
+                f"kernel {binary.name} takes a TensorMap, and {plan.device.name} has no TMA "
+                "for it: check that plan.device.capability is at least 90"
             )
         layouts = [_map_item(*m, x) for m, x in zip(maps, binary.map_layouts, strict=True)]
         launches.append((kernel, shape, [*arguments, own_scratch, _NULL], layouts))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 from pathlib import Path
 
 from ... import ops
@@ -14,19 +15,20 @@ from ...ops.planning.tensor import Tensor
 from ..compile import cache
 from ..compile.variants import toolchain
 
-_SECTION = "tuning"
+_log = logging.getLogger(__name__)
 
 
 def best_plan(call: Call) -> Plan:
     """The tuned plan if there is one, else the planner's own first choice."""
     default = call.plan()
-    if len(default.candidates) > 1 and (choice := cache.read(_SECTION, key_of(call, default))):
+    if len(default.candidates) > 1 and (choice := cache.read(cache.TUNING, key_of(call, default))):
+        _log.debug("found the tuned choice %r for a %s in the cache", choice.decode(), call.op.name)
         return call.plan(choice.decode())
     return default
 
 
 def store(key: str, choice: str) -> None:
-    cache.write(_SECTION, key, choice.encode())
+    cache.write(cache.TUNING, key, choice.encode())
 
 
 def key_of(call: Call, default: Plan) -> str:

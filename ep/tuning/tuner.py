@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
+import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +26,8 @@ from .workbench import Workbench, agree
 # Timing a node alone misjudges it a little, so a smaller gain over the default is not taken.
 _LEAST_GAIN = 0.003
 _LEAST_SECONDS_SAVED = 0.25e-6
+
+_log = logging.getLogger(__name__)
 
 Recording = list[tuple[str, Call]]
 """The name and call of each node that was planned."""
@@ -68,8 +72,14 @@ def tune(nodes: Sequence[tuple[str, Call]], compare_all: bool = False) -> list[T
     contests = compiled_contests(nodes)
     results = []
     for key, contest in progress(contests.items(), "Timing nodes", len(contests)):
-        results.append(_find_winner(*contest, compare_all))
-        choices.store(key, results[-1].choice)
+        start = time.perf_counter()
+        results.append(tuned := _find_winner(*contest, compare_all))
+        choices.store(key, tuned.choice)
+        _log.info(
+            "tuned node %r in %.2f s: %s takes %.1f us, and the default %.1f us",
+            *(tuned.name, time.perf_counter() - start, tuned.choice),
+            *(1e6 * tuned.seconds, 1e6 * tuned.default_seconds),
+        )
     return results
 
 

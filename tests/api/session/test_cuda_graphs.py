@@ -260,6 +260,16 @@ def test_a_capture_that_depends_on_the_host_is_dropped(fake, node, reason):
     assert (len(said), session.cuda_graphs.replays) == (1, 0)
 
 
+def test_the_log_tells_of_captures_and_not_of_replays(fake, caplog):
+    model = two_outputs()
+    session = open_graphed(model)
+    caplog.set_level("DEBUG", "ort_triton.ep")
+    serve(session, model, [2, 2, 2, 2, 3])
+    captured, dropped = caplog.messages
+    assert re.fullmatch(r"captured a CUDA graph for \{'x': \(2, 16\), .* in [\d.]+ ms", captured)
+    assert dropped.startswith("dropped 1 CUDA graphs")
+
+
 def test_a_graph_that_leaves_an_output_unwritten_is_dropped(fake, monkeypatch):
     model = two_outputs()
     session = open_graphed(model)

@@ -73,6 +73,16 @@ def test_the_fastest_right_candidate_is_stored_and_used(chosen, tmp_path):
     assert choice_for(100) == "default"
 
 
+@pytest.mark.filterwarnings("ignore:.*computes other values")
+def test_the_log_tells_of_the_winner_and_of_its_use(chosen, caplog):
+    caplog.set_level("DEBUG", "ort_triton")
+    ep.tune(recorded(open_session(one_node("Tunable")), FEED))
+    assert "'faster' takes 4000000.0 us, and the default 5000000.0 us" in caplog.text
+    assert "found the tuned choice" not in caplog.text
+    open_session(one_node("Tunable")).run(None, FEED)
+    assert "found the tuned choice \"'faster'\" for a Tunable" in caplog.text
+
+
 def test_ctrl_c_stops_tuning_and_keeps_the_winners_so_far(chosen, monkeypatch, tmp_path):
     session, timed = open_session(one_node("Tunable")), []
     feeds = [{"x": np.ones(size, np.float32)} for size in (4, 100, 1000)]

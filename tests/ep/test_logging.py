@@ -1,0 +1,37 @@
+import re
+
+import pytest
+
+from ort_triton import InferenceSession
+from ort_triton.ep.compile import compiler
+
+from support.graphs import random_feed
+from support.sessions import small_gemm
+
+
+@pytest.mark.fake_cuda
+def test_a_first_run_is_logged_printably_and_a_steady_one_not_at_all(caplog, capfd):
+    model = small_gemm()
+    model.graph.node[0].name = "dense\n\x1b[2J%s"
+    feed = random_feed(model, N=2)
+
+    def logged_by(session):
+        caplog.clear()
+        session.run(None, feed)
+        return caplog.messages
+
+    assert logged_by(InferenceSession(model)) == []
+    assert capfd.readouterr().out == ""
+
+    caplog.set_level("DEBUG", "ort_triton")
+    compiler._binaries.clear()
+    found, planned = logged_by(session := InferenceSession(model))
+    assert re.fullmatch(r"found kernel \w+ \(\w{8}\) in the cache", found)
+    assert re.match(r"planned \w+ node '.*dense.*' for \[\[2, 16\], .* in [\d.]+ ms", planned)
+    assert planned.isprintable()
+    assert logged_by(session) == []
+
+    compiled, _ = logged_by(
+        InferenceSession(model, None, [("CUDAExecutionProvider", {"use_tf32": 0})])
+    )
+    assert re.fullmatch(r"compiled kernel \w+ \(\w{8}\) in [\d.]+ s", compiled)
