@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import tempfile
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,8 @@ from ..graph_rewrites import rewrite_model
 from .feeds import element_type
 from .sessions import default_device, open_session, what_ran
 from .table import format_table
-from .validate.suite import Request, format_rows, validate
-from .workers.pool import Job, run_together
+from .validate.suite import Request, format_rows, validate_all
+from .workers.run import Settings
 from .zoo.catalog import ZooModel, require_extra
 from .zoo.export import INPUT, exported
 
@@ -93,12 +92,9 @@ def _interpret_small_model(precision: str) -> bool:
         path = Path(scratch, "small.onnx")
         onnx.save(small_resnet(), path)
         # Triton chooses its mode when it is imported, so the interpreter needs a new process.
-        job = Job(partial(validate, Request(path, precision)), {"TRITON_INTERPRET": "1"})
-        ((_, outcome),) = run_together([job], limit=1)
-    if outcome.failure:
-        raise RuntimeError(f"the small model failed in the interpreter: {outcome.failure}")
-    print(format_rows([replace(row, model="small", weights="seeded") for row in outcome.value]))
-    return all(row.launches and not row.problem for row in outcome.value)
+        rows = validate_all([Request(path, precision)], Settings(), {"TRITON_INTERPRET": "1"})
+    print(format_rows([replace(row, model="small", weights="seeded") for row in rows]))
+    return all(row.launches and not row.problem for row in rows)
 
 
 def small_resnet() -> onnx.ModelProto:

@@ -12,7 +12,7 @@ from .. import ep
 from ..ep.cuda.runtime import CPU_PROVIDER, CUDA_PROVIDER
 from .feeds import Feeds, element_type
 
-PROVIDERS = {"cuda": CUDA_PROVIDER, "cpu": CPU_PROVIDER}
+_PROVIDERS = {"cuda": CUDA_PROVIDER, "cpu": CPU_PROVIDER}
 
 
 def default_device() -> str:
@@ -20,26 +20,24 @@ def default_device() -> str:
 
 
 def open_session(
-    model: Path,
+    model: Path | bytes,
     device: str,
     *,
     with_library: bool = False,
-    optimise: bool = True,
+    options: ort.SessionOptions | None = None,
     cuda_options: Mapping[str, str] | None = None,
 ) -> ort.InferenceSession:
-    options = ort.SessionOptions()
+    options = options or ort.SessionOptions()
     options.log_severity_level = 3
-    if not optimise:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if device == "cuda":
         ep.preload_cuda_libraries()
     if with_library:
         options.register_custom_ops_library(ep.get_library_path())
 
-    provider = PROVIDERS[device]
+    provider = _PROVIDERS[device]
     provider_options = dict(cuda_options or {}) if device == "cuda" else {}
     session = ort.InferenceSession(
-        str(model), options, [provider], [provider_options], enable_fallback=0
+        model, options, [provider], [provider_options], enable_fallback=0
     )
     if (granted := session.get_providers()[0]) != provider:
         raise RuntimeError(f"asked ONNX Runtime for {provider} and got {granted}")
@@ -47,7 +45,9 @@ def open_session(
 
 
 def open_reference(model: Path) -> ort.InferenceSession:
-    return open_session(model, "cpu", optimise=False)
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return open_session(model, "cpu", options=options)
 
 
 def run_reference(session: ort.InferenceSession, feeds: Feeds) -> list[Any]:

@@ -167,6 +167,7 @@ def _find_models(args: argparse.Namespace, default: list[str]) -> list[ZooModel 
 
 def _validate(args: argparse.Namespace) -> int:
     from ..models.validate.suite import Request, format_rows, validate_all
+    from ..models.workers.run import Settings
 
     requests = [
         Request(
@@ -185,16 +186,18 @@ def _validate(args: argparse.Namespace) -> int:
     ]
     if args.rewritten and len(requests) > 1:
         raise ValueError("--rewritten goes with one model and one precision")
-    rows = validate_all(requests, args.jobs, args.json, args.verbose)
+    rows = validate_all(
+        requests, Settings(args.json, args.jobs, timeout=None, verbose=args.verbose)
+    )
     print(format_rows(rows))
     return int(any(row.problem for row in rows))
 
 
 def _bench(args: argparse.Namespace) -> int:
     from ..models.bench.models.chart import draw_chart
-    from ..models.bench.models.markdown import format_markdown
+    from ..models.bench.models.report import format_markdown, summarise
     from ..models.bench.models.results import Results
-    from ..models.bench.models.summary import has_failed, summarise
+    from ..models.bench.models.standings import has_failed
 
     if args.stored:
         results = reduce(Results.updated, map(Results.load, args.stored))
@@ -202,22 +205,17 @@ def _bench(args: argparse.Namespace) -> int:
         print(format_markdown(results) + f"\n\n{summarise(results)}" * args.verbose)
     else:
         from ..models.bench.models.suite import Benchmark, run_benchmark
+        from ..models.workers.run import Settings
 
         parser = argparse.ArgumentParser("--also", allow_abbrev=False)
         _add_suite_arguments(parser)
         parser.set_defaults(json=args.json, seeded=args.seeded)
         others = [parser.parse_args(shlex.split(text)) for text in args.also]
-        benchmark = Benchmark(
-            [_suite(each) for each in (args, *others)],
-            device=args.device,
-            runs=args.runs,
-            jobs=args.jobs,
-            timeout=args.timeout,
-            time_limit=args.time_limit,
-            keep_caches=args.keep_caches,
-            verbose=args.verbose,
+        suites = [_suite(each) for each in (args, *others)]
+        results = run_benchmark(
+            Benchmark(suites, args.device, args.runs, args.keep_caches),
+            Settings(args.json, args.jobs, args.timeout, args.time_limit, args.verbose),
         )
-        results = run_benchmark(benchmark, args.json)
         print(summarise(results))
     if args.chart:
         draw_chart(results, args.chart)
@@ -245,14 +243,14 @@ def _suite(args: argparse.Namespace) -> Suite:
 
 def _bench_ops(args: argparse.Namespace) -> int:
     from ..models.bench.ops.cases import cases_matching
-    from ..models.bench.ops.results import format_op_results
-    from ..models.bench.ops.suite import run_op_benchmark
+    from ..models.bench.ops.suite import format_op_results, run_op_benchmark
     from ..models.sessions import default_device
+    from ..models.workers.run import Settings
 
     cases = cases_matching(args.only)
     if default_device() != "cuda":
         raise RuntimeError("bench-ops needs an NVIDIA GPU, with TRITON_INTERPRET unset")
-    results = run_op_benchmark(cases, args.json)
+    results = run_op_benchmark(cases, "cuda", Settings(args.json))
     print(format_op_results(results))
     return int(any(row.failures for row in results.rows))
 

@@ -49,6 +49,7 @@ def _run(args: argparse.Namespace) -> int:
         format_serving_results,
         run_serving_benchmark,
     )
+    from ..models.workers.run import Settings
     from ..session.inference_session import InferenceSession
 
     models = [find_model(name, seeded=True) for name in dict.fromkeys(args.models)]
@@ -72,6 +73,6 @@ def _run(args: argparse.Namespace) -> int:
         compile_model=compile_model,
         dry_run=dry_run,
     )
-    results = run_serving_benchmark(benchmark, args.json)
+    results = run_serving_benchmark(benchmark, Settings(args.json))
     print(format_serving_results(results))
     return int(bool(results["failures"]))

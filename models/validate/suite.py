@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -17,10 +16,10 @@ from ...graph_rewrites import load_model, rewrite_model
 from ...graph_rewrites.report import printable
 from ...ops.spec.node_format import DOMAIN
 from ..feeds import MASK, Feeds, describe_shapes, random_feeds, stored_feeds
-from ..files import write_json
 from ..sessions import what_ran
 from ..table import format_table, number
-from ..workers.pool import Job, run_together
+from ..workers.process import Job
+from ..workers.run import Run, Settings
 from ..zoo.catalog import USUAL_LENGTH, Architecture, ZooModel, name_and_weights, slow_imports
 from ..zoo.export import exported, must_convert
 from ..zoo.text import text_feeds
@@ -66,27 +65,28 @@ class Row:
 
 
 def validate_all(
-    requests: Sequence[Request], jobs: int, json_path: Path | None = None, verbose: bool = False
+    requests: Sequence[Request], settings: Settings, environment: Mapping[str, str] | None = None
 ) -> list[Row]:
-    """Validate each model in a process of its own. The JSON file is current after each one."""
-    finished: dict[int, list[Row]] = {}
-    rows: list[Row] = []
-    work = [Job(partial(validate, request)) for request in requests]
-    imports = slow_imports([request.model for request in requests]) if len(work) > jobs else []
-    for index, outcome in run_together(work, jobs, imports=imports):
-        request = requests[index]
+    """Validate each model in a process of its own."""
+    found: list[list[Row]] = [[] for _ in requests]
+
+    async def check(index: int, request: Request) -> None:
         name, weights = name_and_weights(request.model)
+        job = Job(partial(validate, request), environment or {})
+        outcome = await run.do(f"{name} {request.precision}", job, _verdict)
         failed = Row(name, weights, request.precision, problem=outcome.failure)
-        finished[index] = outcome.value or [failed]
-        rows = [row for key in sorted(finished) for row in finished[key]]
-        if json_path:
-            write_json(json_path, [asdict(row) for row in rows])
-        verdict = "FAILED" if any(row.problem for row in finished[index]) else "ok"
-        progress = f"[{len(finished)}/{len(requests)}] {name} {request.precision}: {verdict}"
-        print(printable(progress), file=sys.stderr)
-        if verbose:
-            print(outcome.log, end="", file=sys.stderr)
-    return rows
+        found[index] = outcome.value or [failed]
+        run.save([asdict(row) for rows in found for row in rows])
+
+    models = [request.model for request in requests]
+    with Run(settings) as run:
+        imports = slow_imports(models) if len(models) > settings.jobs else []
+        run.complete([check(*each) for each in enumerate(requests)], imports)
+    return [row for rows in found for row in rows]
+
+
+def _verdict(rows: Sequence[Row]) -> str:
+    return "FAILED" if any(row.problem for row in rows) else "ok"
 
 
 def validate(request: Request) -> list[Row]:

@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..files import replacing
+from ...ops.files import replacing
 from .catalog import USUAL_LENGTH, ZooModel, require_extra
 from .text import text_feeds
 

@@ -1,64 +1,33 @@
 """Work for test workers, which must be able to import it."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
-from ort_triton.models.workers.turns import Need, clock, holding
+from ort_triton.models.workers.turns import Need, clock, holding, wait_for
 
 
-def tick(folder, name, need):
-    """Keep a file growing, and have a child process grow another, until told to stop."""
-    script = "import os, time\nwhile True: os.write(1, b'.'); time.sleep(0.002)"
-    with holding(need), (folder / name).open("wb", 0) as own:
-        with (folder / f"{name} child").open("wb") as theirs:
-            subprocess.Popen([sys.executable, "-S", "-c", script], stdout=theirs)
-        start = time.perf_counter(), clock()
-        while not (folder / "stop").exists():
-            own.write(b".")
-            time.sleep(0.002)
-        return time.perf_counter() - start[0] - (clock() - start[1])
-
-
-def watch(folder, names):
-    """The files that grow while this worker has each kind of turn."""
-
-    def sizes():
-        return {name: (folder / name).stat().st_size for name in names if (folder / name).exists()}
-
-    def growing(expected):
-        time.sleep(0.1)
-        before, deadline = sizes(), time.monotonic() + 20
-        time.sleep(0.2)
-        while True:
-            grown = {name for name, size in sizes().items() if size > before.get(name, 0)}
-            if len(grown) >= expected or time.monotonic() > deadline:
-                return grown
-            time.sleep(0.01)
-
-    seen = [growing(len(names))]
-    for need, expected in ((Need.WHOLE_GPU, len(names) - 1), (Need.WHOLE_MACHINE, 0)):
-        with holding(need):
-            seen.append(growing(expected))
-    seen.append(growing(len(names)))
-    (folder / "stop").touch()
-    return seen
-
-
-def note_turn(journal):
-    with holding(Need.WHOLE_MACHINE), journal.open("ab", 0) as file:
-        file.write(b"(")
-        time.sleep(0.02)
-        file.write(b")")
-    return os.getpid()
+def note(journal, *needs):
+    """Log the start and the end of each need. Returns the seconds that its clock left out."""
+    start = time.perf_counter() - clock()
+    with journal.open("a", buffering=1) as file:
+        for need in (Need.CPU, *needs):
+            wait_for(need)
+            print(os.getpid(), need.name, file=file)
+            time.sleep(0.03)
+            print(os.getpid(), "-", file=file)
+    return time.perf_counter() - clock() - start
 
 
 def take_memory(folder, size):
-    with holding(Need.SHARED_GPU):
-        (folder / str(os.getpid())).write_text(str(size))
+    wait_for(Need.SHARED_GPU)
+    (folder / str(os.getpid())).write_text(str(size))
+    wait_for(Need.WHOLE_MACHINE)
 
 
 class FileGauge:
@@ -68,7 +37,7 @@ class FileGauge:
         self._folder, self._knows_processes = folder, knows_processes
 
     def by_process(self):
-        return self._uses() if self._knows_processes else {}
+        return Counter(self._uses() if self._knows_processes else {})
 
     def in_all(self):
         return 1000 + sum(self._uses().values())
@@ -92,6 +61,10 @@ def complain():
     raise ValueError("a cause\non two lines")
 
 
-def hang():
-    with holding(Need.WHOLE_MACHINE):
-        time.sleep(600)
+def hang(note, need=Need.WHOLE_MACHINE, signal_number=0):
+    """Write down its own, its child's and the server's process ids, and signal the run's."""
+    wait_for(need)
+    child = subprocess.Popen(["sleep", "600"])
+    note.write_text(f"{os.getpid()} {child.pid} {os.getppid()}")
+    os.kill(multiprocessing.parent_process().pid, signal_number)
+    time.sleep(600)

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from ...files import replacing
+from ....ops.files import replacing
 from ...zoo.catalog import require_extra
 from .results import Results, Timing
 from .standings import Standing, ratio, standings

@@ -18,9 +18,9 @@ from .... import ep
 from ....ep.compile import compiler
 from ....ep.tuning import tuner
 from ...sessions import open_session
-from ...workers.turns import Need, clock, holding, in_background
+from ...workers.turns import Need, clock, holding, in_background, wait_for
 from ...zoo.catalog import LEAN
-from ..roofline import measure_ceilings
+from ..host import measure_ceilings
 from .cases import Case
 from .contenders import TORCH_LEAN, Contender
 from .runners import BoundSession, CompiledModule, Runner
@@ -44,9 +44,9 @@ def time_contender(
         for _ in range(_WARM_UP_RUNS):
             runner.run()
         runner.load(case.feeds)
-        with holding(Need.WHOLE_MACHINE):
-            seconds = _time_runs(runner, runs)
-        outputs = runner.outputs()
+    wait_for(Need.WHOLE_MACHINE)
+    seconds = _time_runs(runner, runs)
+    outputs = runner.outputs()
     _kept.append(runner)
     if (error := case.error_of(outputs)) > WRONG:
         raise RuntimeError(f"its output is wrong: the error against fp32 is {error:.2g}")
@@ -71,22 +71,22 @@ def profile_case(case: Case, model: Path, device: str, tuned: bool) -> dict[str,
     """The measured fields of a `results.Profile`."""
     with _sharing_gpu(device):
         nodes = _planned_nodes(model, case, device)
-        with holding(Need.WHOLE_MACHINE):
-            profiles = [asdict(node) for node in ep.profile(nodes)]
-            return {"tuned": tuned, "nodes": profiles, **measure_ceilings(device, case.precision)}
+    wait_for(Need.WHOLE_MACHINE)
+    profiles = [asdict(node) for node in ep.profile(nodes)]
+    return {"tuned": tuned, "nodes": profiles, **measure_ceilings(device, case.precision)}
 
 
 _kept: list[Runner] = []
-"""A runner's memory stays taken until the pool has read it and ends the process."""
+"""A runner's memory stays taken until the parent has read it and ends the process."""
 
 
 @contextmanager
 def _sharing_gpu(device: str) -> Iterator[None]:
-    """A session's first run mostly compiles, and others' turns on the GPU need not pause that."""
-    compile_ahead = partial(in_background, compiler.compile_ahead)
-    with holding(Need.SHARED_GPU), patch.object(compiler, "compile_ahead", compile_ahead):
-        if device == "cuda":
-            ep.preload_cuda_libraries()
+    """A session's first run mostly compiles, and others' GPU turns need not wait for that."""
+    wait_for(Need.SHARED_GPU)
+    if device == "cuda":
+        ep.preload_cuda_libraries()
+    with patch.object(compiler, "compile_ahead", partial(in_background, compiler.compile_ahead)):
         yield
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ....graph_rewrites.report import printable
-from ...files import write_json
+from ..host import Host
 
 NOT_REACHED = "the run ended before its turn"
 
@@ -41,6 +41,10 @@ class Timing:
     runs: int | None = None
     cosine: float | None = None
 
+    @property
+    def peak_mib(self) -> float | None:
+        return self.peak_bytes and self.peak_bytes / 2**20
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -53,10 +57,7 @@ class Profile:
 
 
 @dataclass
-class Results:
-    card: str
-    date: str
-    versions: dict[str, str]
+class Results(Host):
     settings: dict[str, Any]
     timings: list[Timing] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)
@@ -71,10 +72,6 @@ class Results:
             return None
         timings = [timing for timing in entered if not timing.failure]
         return min(timings, key=lambda timing: timing.median_ms or 0.0, default=None)
-
-    def milliseconds(self, case: CaseName, contenders: Collection[str]) -> float | None:
-        timing = self.fastest(case, contenders)
-        return timing.median_ms if timing else None
 
     def select(self, models: Sequence[str], precisions: Sequence[str] | None) -> Results:
         """The cases of these models, in their order. To name none is to name all."""
@@ -106,9 +103,6 @@ class Results:
             profiles=[row for row in self.profiles if row.case not in taken]
             + [row for row in later.profiles if row.case in taken],
         )
-
-    def save(self, path: Path) -> None:
-        write_json(path, asdict(self))
 
     @classmethod
     def load(cls, path: Path) -> Results:

@@ -71,11 +71,13 @@ class CompiledModule:
 
     It has the GPU to itself whenever it times kernels to choose among them. Inductor does that to
     decide on padding while it compiles, and both it and cuDNN do when the code first runs.
+    Otherwise only freezing, which folds the weights, keeps the GPU busy while it compiles.
     """
 
     def __init__(self, model: ZooModel, precision: str, device: str, feeds: Feeds) -> None:
         import torch
         import torch._inductor.config
+        from torch._inductor import freezing
         from torch._inductor.runtime.benchmarking import benchmarker
 
         from ...zoo.weights import DTYPES, build
@@ -101,16 +103,21 @@ class CompiledModule:
         self._synchronize = torch.cuda.synchronize if device == "cuda" else torch.cpu.synchronize
 
         start = clock()
-        self._compiled = torch.compile(module, backend=self._pausing_inductor(), fullgraph=True)
+        self._compiled = torch.compile(module, backend=self._inductor_in_turns(), fullgraph=True)
         self._step: Callable[[], None] = self._call
         alone = holding(Need.WHOLE_GPU)(benchmarker.benchmark_gpu)
-        with patch.object(benchmarker, "benchmark_gpu", alone):
+        self._synchronize()
+        with (
+            holding(Need.CPU),
+            patch.object(benchmarker, "benchmark_gpu", alone),
+            patch.object(freezing, "freeze", holding(Need.SHARED_GPU)(freezing.freeze)),
+        ):
             self.run()
         self.first_run_seconds = clock() - start
         if device == "cuda":
             self._step = self._capture()
 
-    def _pausing_inductor(self) -> Callable[..., Any]:
+    def _inductor_in_turns(self) -> Callable[..., Any]:
         from torch._dynamo import lookup_backend
 
         def backend(graph: Any, example_inputs: Any) -> Callable[..., Any]:
@@ -122,9 +129,10 @@ class CompiledModule:
                 if has_run:
                     return compiled(*inputs)
                 has_run = True
-                self._synchronize()
                 with holding(Need.WHOLE_GPU):
-                    return compiled(*inputs)
+                    outputs = compiled(*inputs)
+                    self._synchronize()
+                return outputs
 
             return run
 

@@ -1,11 +1,13 @@
-"""Who counts as "ours" and "ORT best" in each case, for the published tables and the chart."""
+"""Who counts as "ours" and "ORT best" in each case, and what counts as a failure."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from .contenders import ORT_BEST, TORCH_BEST
-from .results import CaseName, Results, Timing
+from ....graph_rewrites.report import printable
+from ...validate.accuracy import ROUNDOFF, cosine_problem, error_limit
+from .contenders import CONTENDERS, ORT_BEST, TORCH_BEST
+from .results import NOT_REACHED, CaseName, Results, Timing
 
 _TITLES = {
     "bert": "BERT-base",
@@ -43,6 +45,14 @@ class Standing:
         return self.tuned or self.untuned
 
     @property
+    def before_tuning(self) -> Timing | None:
+        return self.tuned and self.untuned
+
+    @property
+    def stock(self) -> Timing | None:
+        return self.ort_default or self.ort_best
+
+    @property
     def is_untuned(self) -> bool:
         return self.tuned is None and self.untuned is not None
 
@@ -69,3 +79,41 @@ def ratio(above: Timing | None, below: Timing | None) -> float | None:
     if above and below and above.median_ms and below.median_ms:
         return above.median_ms / below.median_ms
     return None
+
+
+def problems(results: Results) -> list[str]:
+    """Every failure, and every time that our error was too far above stock ONNX Runtime's."""
+    found = [f"{each.case}, nodes: {each.failure}" for each in results.profiles if each.failure]
+    for timing in results.timings:
+        if timing.failure == NOT_REACHED:
+            found.append(f"{timing.case}: the run ended before all its contenders were timed")
+        elif problem := timing.failure or _inaccuracy(results, timing):
+            found.append(f"{timing.case}, {timing.contender}: {problem}")
+    return [printable(problem) for problem in dict.fromkeys(found)]
+
+
+def has_failed(results: Results) -> bool:
+    """Not every variant of ORT best runs every model, so one of them is enough."""
+    needed = [
+        timing
+        for timing in results.timings
+        if not (timing.failure and timing.contender in ORT_BEST)
+        or not results.fastest(timing.case, ORT_BEST)
+    ]
+    return bool(problems(replace(results, timings=needed)))
+
+
+def _inaccuracy(results: Results, timing: Timing) -> str | None:
+    ours = [name for name, contender in CONTENDERS.items() if contender.runtime == "ours"]
+    stock = results.fastest(timing.case, ["ort-default"]) or results.fastest(timing.case, ORT_BEST)
+    precision = timing.case.precision
+    if timing.contender not in ours or timing.error is None:
+        return None
+    if problem := cosine_problem(timing.cosine, precision):
+        return problem
+    if not stock or stock.error is None:
+        return None
+    limit = error_limit(stock.error, ROUNDOFF["tf32" if precision == "fp32" else precision])
+    if timing.error <= limit:
+        return None
+    return f"its error of {timing.error:.2e} is above the limit of {limit:.2e}"

@@ -34,7 +34,7 @@ class OpCase:
     """The inputs and the output are stored NHWC. Shapes and `nodes` still speak of NCHW."""
     opset: int = 18
     in_torch: Callable[..., torch.Tensor] | None = None
-    """The baseline of an op that ONNX lacks."""
+    """The baseline of an op that ONNX lacks. It must pickle."""
     ort_has_gpu_kernel: bool = True
     unread: tuple[str, ...] = ()
     """Inputs that only give a shape, and so are no traffic."""
@@ -116,6 +116,14 @@ def _both_layouts(case: OpCase) -> tuple[OpCase, OpCase]:
     return case, replace(case, channels_last=True)
 
 
+def _aten(name: str, settings: tuple[object, ...], *tensors: torch.Tensor) -> torch.Tensor:
+    return getattr(torch.ops.aten, name)(*tensors, *settings)
+
+
+def _conv_weight_gradient(dy: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return conv2d_weight(x, (dy.shape[1], x.shape[1], 3, 3), dy, padding=1)
+
+
 def _activations(size: Size) -> Iterator[OpCase]:
     x = {"x": (size(16384), size(8192))}
     leaky_relu = OpCase("LeakyRelu", "y = LeakyRelu<alpha=0.1>(x)", x)
@@ -127,12 +135,12 @@ def _activations(size: Size) -> Iterator[OpCase]:
 
 def _losses(size: Size) -> Iterator[OpCase]:
     pair = dict.fromkeys(("x", "target"), (size(16384), size(8192)))
-    loss, backward = torch.nn.functional.smooth_l1_loss, torch.ops.aten.smooth_l1_loss_backward
+    loss = torch.nn.functional.smooth_l1_loss
     yield OpCase(
         "SmoothL1Loss none",
         f'y = {DOMAIN}.SmoothL1Loss<reduction="none">(x, target)',
         pair,
-        in_torch=lambda x, target: loss(x, target, reduction="none"),
+        in_torch=partial(loss, reduction="none"),
     )
     yield OpCase("SmoothL1Loss mean", f"y = {DOMAIN}.SmoothL1Loss(x, target)", pair, in_torch=loss)
     # The gradient of so large a mean underflows in fp16.
@@ -145,7 +153,7 @@ def _losses(size: Size) -> Iterator[OpCase]:
             f'y = {DOMAIN}.SmoothL1LossGrad<reduction="{reduction}">(dy, x, target)',
             {"dy": (), **pair},
             dtype=dtype,
-            in_torch=partial(backward, reduction=code, beta=1.0),
+            in_torch=partial(_aten, "smooth_l1_loss_backward", (code, 1.0)),
         )
 
 
@@ -167,8 +175,8 @@ def _pools(size: Size) -> Iterator[OpCase]:
             "AveragePoolGrad 2x2",
             f"y = {DOMAIN}.AveragePoolGrad<{halving}>(dy, x)",
             {"dy": (batch, channels, side // 2, side // 2), **x},
-            in_torch=lambda dy, x: torch.ops.aten.avg_pool2d_backward(
-                dy, x, [2, 2], [2, 2], [0, 0], False, False, None
+            in_torch=partial(
+                _aten, "avg_pool2d_backward", ([2, 2], [2, 2], [0, 0], False, False, None)
             ),
             unread=("x",),
         ),
@@ -240,7 +248,7 @@ def _convolutions(size: Size) -> Iterator[OpCase]:
         f"y = {DOMAIN}.ConvGradWeight<kernel_shape=[3,3], pads=[1,1,1,1]>(dy, x)",
         {"dy": narrow_image, "x": narrow_image},
         channels_last=True,
-        in_torch=lambda dy, x: conv2d_weight(x, (channels, channels, 3, 3), dy, padding=1),
+        in_torch=_conv_weight_gradient,
     )
 
 

@@ -9,12 +9,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnxruntime as ort
 import torch
 
 from .... import ep
-from ...sessions import PROVIDERS
+from ....ep.tuning.tuner import Recording
+from ...sessions import open_session
 from .cases import NHWC_AS_NCHW, OpCase
 
 Tensors = Mapping[str, torch.Tensor]
@@ -44,6 +46,15 @@ def random_inputs(case: OpCase, device: str) -> Tensors:
     return inputs
 
 
+def planned_nodes(model: onnx.ModelProto, case: OpCase, device: str) -> Recording:
+    """Run on host arrays, so that no tensor stays on the GPU while the worker waits."""
+    inputs = zip(model.graph.input, case.stored_shapes().values(), strict=True)
+    feeds = {value.name: np.zeros(shape, case.dtype) for value, shape in inputs}
+    with ep.record_nodes() as nodes:
+        open_session(model.SerializeToString(), device, with_library=True).run(None, feeds)
+    return nodes
+
+
 def torch_runner(case: OpCase, inputs: Tensors, device: str) -> Runner:
     function = case.in_torch
     assert function
@@ -64,7 +75,6 @@ def session_runner(
 ) -> Runner:
     """A stock session with bound tensors. Its description lists the nodes that ORT really runs."""
     options, provider_options = ort.SessionOptions(), {}
-    options.log_severity_level = 3
     if device == "cuda":
         options.intra_op_num_threads = 1
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
@@ -72,19 +82,16 @@ def session_runner(
         provider_options["user_compute_stream"] = str(torch.cuda.current_stream().cuda_stream)
     with tempfile.TemporaryDirectory(prefix="ort-triton-") as folder:
         optimised = Path(folder, "optimised.onnx")
-        if with_library:
-            options.register_custom_ops_library(ep.get_library_path())
-        else:
+        if not with_library:
             options.optimized_model_filepath = str(optimised)
-        provider = PROVIDERS[device]
-        session = ort.InferenceSession(
-            model.SerializeToString(), options, [provider], [provider_options], enable_fallback=0
+        session = open_session(
+            model.SerializeToString(),
+            device,
+            with_library=with_library,
+            options=options,
+            cuda_options=provider_options,
         )
-        nodes = (
-            model if with_library else onnx.load(optimised, load_external_data=False)
-        ).graph.node
-    if (granted := session.get_providers()[0]) != provider:
-        raise RuntimeError(f"asked ONNX Runtime for {provider} and got {granted}")
+        ran = model if with_library else onnx.load(optimised, load_external_data=False)
 
     sources = [tensor.to(device) for tensor in inputs.values()]
     output = torch.full(output_like.shape, _UNWRITTEN, dtype=output_like.dtype, device=device)
@@ -101,7 +108,7 @@ def session_runner(
         session.run_with_iobinding(binding, run_options)
         return output
 
-    description = "ORT " + "+".join(node.op_type for node in nodes)
+    description = "ORT " + "+".join(node.op_type for node in ran.graph.node)
     remarks = cuda_options if device == "cuda" else ("on the CPU",)
     return Runner(", ".join([description, *remarks]), device, run)
 

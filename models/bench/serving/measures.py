@@ -102,7 +102,7 @@ def warm_serving(served: Served, session_class: SessionClass) -> Figures:
 
 def _first_answer(served: Served, session_class: SessionClass | None) -> tuple[Figures, Any]:
     ep.preload_cuda_libraries()
-    importlib.import_module(".host.bridge", ep.__name__)
+    importlib.import_module(".bridge.answers", ep.__name__)
     registered_ops()
     feeds = served.usual_feeds()
     kernels, _ = cache.usage("kernels")

@@ -1,6 +1,8 @@
 import json
+import re
 from collections import Counter
-from dataclasses import replace
+from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -10,18 +12,21 @@ from torch._inductor import config as inductor
 
 from ort_triton import ep
 from ort_triton.models import sessions
+from ort_triton.models.bench.host import measure_ceilings
 from ort_triton.models.bench.models import measure, runners
 from ort_triton.models.bench.models.cases import file_case, zoo_case
 from ort_triton.models.bench.models.contenders import CONTENDERS
 from ort_triton.models.bench.models.forms import FORMS, applies
 from ort_triton.models.bench.models.profiles import format_profile
+from ort_triton.models.bench.models.report import summarise
 from ort_triton.models.bench.models.results import NOT_REACHED, CaseName, Profile, Results, Timing
-from ort_triton.models.bench.models.summary import has_failed, problems, summarise
-from ort_triton.models.bench.roofline import measure_ceilings
+from ort_triton.models.bench.models.standings import has_failed, problems
 from ort_triton.models.workers import turns
+from ort_triton.models.workers.run import usable_cores
 from ort_triton.models.zoo.catalog import ZooModel
 
 from support.commands import run_command, small_resnet_file
+from support.hand_made import ROOT
 from support.small_zoo import shrink_transformers
 
 A, B = (CaseName(name, "seeded", "fp16", 1) for name in "ab")
@@ -39,6 +44,10 @@ def time_on_cpu(contender, case, model=None):
 def results_of(*rows):
     timings = [Timing(case, name, ms, ms, ms, error=1e-3) for case, name, ms in rows]
     return Results("a card", "2000-01-01", {"torch": "2"}, {}, timings)
+
+
+def save(results, path):
+    path.write_text(json.dumps(asdict(results)))
 
 
 def line_of(text, start):
@@ -101,7 +110,8 @@ def test_suites_share_a_run_and_kept_caches_report_no_first_run(tmp_path, monkey
 @pytest.fixture
 def turns_taken(tmp_path, monkeypatch):
     """Makes Inductor eager, and lists its calls among the needs that are asked for."""
-    events, ask_for = [], turns._ask_for
+    events = []
+    pool = SimpleNamespace(send=lambda need: events.append(need.name), recv=usable_cores)
 
     def compile_eagerly(graph, example_inputs):
         events.append("compile")
@@ -109,7 +119,8 @@ def turns_taken(tmp_path, monkeypatch):
 
     shrink_transformers(monkeypatch, tmp_path)
     monkeypatch.setattr("torch._dynamo.lookup_backend", lambda name: compile_eagerly)
-    monkeypatch.setattr(turns, "_ask_for", lambda need: events.append(need.name) or ask_for(need))
+    monkeypatch.setattr(turns, "pool", pool)
+    monkeypatch.setattr(turns, "_need", turns.Need.CPU)
     # These undo the runner's settings.
     settings = inductor.patch(freezing=False, layout_optimization=True)
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True), settings:
@@ -142,7 +153,7 @@ def test_torch_has_the_gpu_for_its_first_run_but_not_to_compile(turns_taken, tmp
     case = zoo_case(ZooModel("dcgan"), "fp32", 8, "torchscript", tmp_path)
     assert not applies(CONTENDERS["ort-graph-optimized"], case)
     assert time_on_cpu("torch-compile", case)["error"] < 1e-5
-    assert turns_taken[1:6] == ["SHARED_GPU", "compile", "WHOLE_GPU", "run", "SHARED_GPU"]
+    assert turns_taken[:6] == ["SHARED_GPU", "CPU", "compile", "WHOLE_GPU", "run", "CPU"]
 
     assert time_on_cpu("ort-default", case)["error"] < 1e-5
     outputs = np.zeros(case.output_shapes[0])
@@ -158,8 +169,8 @@ def test_ratios_use_the_best_ort_variant_that_worked():
     )
     results.timings.append(Timing(B, "ort-graph-nhwc", failure="it faulted"))
     summary = summarise(results)
-    assert line_of(summary, str(A))[-2:] == ["2.00x", "-"]
-    assert line_of(summary, "geometric mean")[2:] == ["4.00x", "1.50x", "(1", "of", "2)"]
+    assert line_of(summary.partition("Model")[2], "a ")[-2:] == ["2.00x", "-"]
+    assert line_of(summary, "Geometric mean")[2:] == ["4.00x", "1.50x", "(1", "of", "2)"]
     assert problems(results) == ["b fp16 batch 1, ort-graph-nhwc: it faulted"]
 
 
@@ -203,13 +214,14 @@ def test_ort_best_is_unknown_until_every_variant_has_had_its_turn():
 
 def test_markdown_takes_each_case_whole_from_the_last_run_that_finished_it(tmp_path, capsys):
     other, files = replace(A, model="other"), [tmp_path / "first.json", tmp_path / "second.json"]
-    results_of(
+    first = results_of(
         *[(A, "ours-graph", 9.0), (A, "ort-graph", 9.0), (A, "torch-compile", 9.0)],
         *[(B, "untuned-graph", 1.0), (B, "ort-graph", 8.0), (other, "ort-graph", 7.0)],
-    ).save(files[0])
+    )
+    save(first, files[0])
     later = results_of((A, "ours-graph", 1.0), (A, "untuned-graph", 1.1), (A, "ort-graph", 2.0))
     later.timings.append(Timing(B, "ort-graph", failure=NOT_REACHED))
-    later.save(files[1])
+    save(later, files[1])
 
     assert run_command("bench", "a", "b", "--from", *files) == 0
     text = capsys.readouterr().out
@@ -227,15 +239,24 @@ def test_markdown_takes_each_case_whole_from_the_last_run_that_finished_it(tmp_p
 
     with pytest.raises(ValueError, match="no such results for 'c'"):
         run_command("bench", "c", "--from", *files)
-    replace(later, card="another card").save(files[1])
+    save(replace(later, card="another card"), files[1])
     with pytest.raises(ValueError, match="cannot share a table"):
         run_command("bench", "--from", *files)
+
+
+def test_the_stored_results_give_the_published_table(capsys):
+    docs = (ROOT / "docs/benchmarks.md").read_text()
+    models = re.search("bench (.*) --from", docs)[1].split()
+    run_command("bench", *models, "--from", ROOT / "benchmarks/models.json", "--precision", "fp16")
+    table = capsys.readouterr().out.split("\n\n")[3]
+    assert "Geometric mean" in table
+    assert table in docs
 
 
 def test_the_chart_is_drawn_from_stored_results(tmp_path):
     stored, chart = tmp_path / "results.json", tmp_path / "chart.svg"
     rows = (A, "untuned-graph", 1.14), (A, "ort-graph", 4.56), (A, "ort-graph-nhwc", 7.89)
-    results_of(*rows).save(stored)
+    save(results_of(*rows), stored)
     assert run_command("bench", "--from", stored, "--chart", chart) == 0
     drawing = chart.read_text()
     assert all(text in drawing for text in ("4.00x", "1.14 ms", "4.56 ms", "a card", "untuned"))

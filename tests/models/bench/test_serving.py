@@ -99,8 +99,12 @@ def test_the_soak_sees_a_leak():
 
 def test_the_soak_sees_a_graph_that_changes_the_answer():
     class Stale(InferenceSession):
+        def __init__(self, model, cuda_graph):
+            super().__init__(model, cuda_graph=cuda_graph)
+            self.offset = cuda_graph
+
         def run(self, *arguments):
-            return [y + self._wants_graphs for y in super().run(*arguments)]
+            return [y + self.offset for y in super().run(*arguments)]
 
     assert measures.soak(Stale, runs=1, shapes=2)["answers_changed_by_graphs"] == 10
 

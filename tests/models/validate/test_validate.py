@@ -30,17 +30,23 @@ def test_a_good_model_passes_and_a_broken_file_does_not_stop_it(tmp_path, capsys
     assert (table.count("FAILED"), table.count("ok\n")) == (1, 2)
 
 
-@pytest.mark.parametrize(("scale", "status"), [(1, 0), (1.02, 1), (np.nan, 1)])
-def test_a_corrupted_rewrite_fails(tmp_path, capsys, scale, status):
-    original = small_resnet_file(tmp_path)
+def corrupted_rewrite(original, scale):
     model = rewrite_model(original).model
     weight = max(model.graph.initializer, key=lambda tensor: np.prod(tensor.dims))
     corrupted = onnx.numpy_helper.to_array(weight) * np.float32(scale)
     weight.CopyFrom(onnx.numpy_helper.from_array(corrupted, weight.name))
-    onnx.save(model, rewritten := tmp_path / "rewritten.onnx")
+    onnx.save(model, rewritten := original.with_name("rewritten.onnx"))
+    return rewritten
 
-    assert run_command("validate", original, "--rewritten", rewritten, "--batch", 1) == status
-    assert ("output 'scores'" in capsys.readouterr().out) == bool(status)
+
+def test_a_corrupted_rewrite_fails(tmp_path, capsys):
+    original = small_resnet_file(tmp_path)
+    for scale in (1, np.nan):
+        (row,) = validate(Request(original, rewritten=corrupted_rewrite(original, scale)))
+        assert (row.problem is None) == (scale == 1)
+    rewritten = corrupted_rewrite(original, 1.02)
+    assert run_command("validate", original, "--rewritten", rewritten, "--batch", 1) == 1
+    assert "output 'scores'" in capsys.readouterr().out
 
 
 def test_a_converted_file_is_judged_against_its_fp32_original(tmp_path):

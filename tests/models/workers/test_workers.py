@@ -1,105 +1,136 @@
+import json
 import os
+import signal
+import subprocess
+import sys
 import time
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import pytest
 
-from ort_triton.models.workers.pool import Job, Pool, run_together
-from ort_triton.models.workers.turns import Need
+from ort_triton.models.workers.lock import Need
+from ort_triton.models.workers.process import Job
+from ort_triton.models.workers.run import Run, Settings
 
 from support import jobs
 
 IMPORTS = ["support.jobs"]
 
 
-def test_a_turn_pauses_exactly_what_would_disturb_it(tmp_path):
-    names = {"cpu", "cpu child", "gpu", "gpu child"}
-    work = [
-        Job(partial(jobs.watch, tmp_path, names)),
-        Job(partial(jobs.tick, tmp_path, "cpu", Need.CPU)),
-        Job(partial(jobs.tick, tmp_path, "gpu", Need.SHARED_GPU)),
-    ]
-    outcomes = dict(run_together(work, 3, imports=IMPORTS))
-    assert outcomes[0].value == [names, names - {"gpu"}, set(), names]
-    assert outcomes[2].value > outcomes[1].value > 0.2  # What their clocks left out.
+def outcomes_of(work, imports=IMPORTS, gauge=None, **settings):
+    """By index, in the order in which they ended."""
+    outcomes = {}
+
+    async def task(index, job):
+        outcomes[index] = await run.do(f"job {index}", job if isinstance(job, Job) else Job(job))
+        run.save(list(outcomes))
+
+    with Run(Settings(**settings), gauge) as run:
+        run.complete([task(*each) for each in enumerate(work)], imports)
+    return outcomes
 
 
-def test_turns_never_overlap_and_each_job_has_its_own_process(tmp_path):
-    work = [Job(partial(jobs.note_turn, tmp_path / "journal"))] * 10
-    processes = set()
-    for _, outcome in run_together(work, 4, imports=IMPORTS):
-        assert not Path("/proc", str(outcome.value)).exists()
-        processes.add(outcome.value)
-    assert (tmp_path / "journal").read_text() == "()" * 10
-    assert len(processes) == 10
+def assert_gone(note):
+    def is_alive(pid):
+        try:
+            return "zombie" not in Path("/proc", pid, "status").read_text()
+        except OSError:
+            return False
+
+    deadline = time.monotonic() + 30
+    while alive := [pid for pid in note.read_text().split() if is_alive(pid)]:
+        assert time.monotonic() < deadline, alive
+        time.sleep(0.01)
+
+
+def test_workers_prepare_together_and_measure_alone_in_rounds(tmp_path):
+    journal = tmp_path / "journal"
+    needs = Need.SHARED_GPU, Need.WHOLE_GPU, Need.CPU, Need.SHARED_GPU, Need.WHOLE_MACHINE
+    outcomes = outcomes_of([partial(jobs.note, journal, *needs)] * 9, jobs=4)
+    assert all(outcome.value > 0 for outcome in outcomes.values())
+
+    holders, seen, rounds = {}, [], ""
+    for pid, need in map(str.split, journal.read_text().splitlines()):
+        holders[pid] = need
+        seen.append(sorted(each for each in holders.values() if each != "-"))
+        rounds += {"-": "", "WHOLE_MACHINE": "m"}.get(need, " ")
+    assert len(holders) == 9
+    assert max(map(len, seen)) > 1
+    for held in seen:
+        assert "WHOLE_MACHINE" not in held or len(held) == 1
+        assert "WHOLE_GPU" not in held or held.count("CPU") == len(held) - 1
+    assert rounds.split() == ["m" * 6, "m" * 3]
 
 
 def test_a_follow_up_goes_before_higher_ranks():
     order = []
-    with closing(Pool(1)) as pool:
-        for rank in (1, 0):
-            pool.submit(Job(os.getpid, rank=rank), f"case {rank}")
-        for tag, _ in pool.outcomes():
-            order.append(tag)
-            if tag == "case 0":
-                pool.submit(Job(os.getpid, rank=0), "follow-up")
+
+    async def task(rank, *labels):
+        for label in labels:
+            await run.do(label, Job(os.getpid, rank=(rank,)))
+            order.append(label)
+
+    with Run(Settings(jobs=1)) as run:
+        run.complete([task(1, "case 1"), task(0, "case 0", "follow-up")])
     assert order == ["case 0", "follow-up", "case 1"]
 
 
 @pytest.mark.parametrize("knows_processes", [True, False])
 def test_each_worker_is_charged_with_its_own_memory(tmp_path, knows_processes):
-    with closing(Pool(3, None, IMPORTS, jobs.FileGauge(tmp_path, knows_processes))) as pool:
-        for size in (100, 200, 300):
-            pool.submit(Job(partial(jobs.take_memory, tmp_path, size)), size)
-        peaks = {size: outcome.peak_bytes for size, outcome in pool.outcomes()}
-    assert peaks == {100: 100, 200: 200, 300: 300}
+    work = [partial(jobs.take_memory, tmp_path, size) for size in (100, 200, 300)]
+    outcomes = outcomes_of(work, gauge=jobs.FileGauge(tmp_path, knows_processes), jobs=3)
+    assert [outcomes[index].peak_bytes for index in range(3)] == [100, 200, 300]
 
 
-def test_a_failure_costs_only_its_own_result():
-    work = [
-        Job(partial(jobs.die, Need.CPU)),
-        Job(partial(jobs.die, Need.WHOLE_MACHINE)),
-        Job(jobs.complain),
-        Job(partial(os.getenv, "COLOUR"), {"COLOUR": "red"}),
-    ]
-    outcomes = dict(run_together(work, 3, imports=IMPORTS))
-    assert outcomes[0].failure == outcomes[1].failure == "its process died (Killed): last words"
-    assert outcomes[2].failure == "a cause on two lines"
-    assert "Traceback" in outcomes[2].log
-    assert outcomes[3].value == "red"
+def test_a_failure_costs_only_its_own_result(capsys):
+    work = [partial(jobs.die, need) for need in Need]
+    work += [jobs.complain, Job(partial(os.getenv, "COLOUR"), {"COLOUR": "red"})]
+    outcomes = outcomes_of(work, jobs=3, verbose=True)
+    assert {outcomes[i].failure for i in range(4)} == {"its process died (Killed): last words"}
+    assert outcomes[4].failure == "a cause on two lines"
+    assert "Traceback" in capsys.readouterr().err
+    assert outcomes[5].value == "red"
 
 
-def test_a_deadline_keeps_what_has_ended_and_leaves_no_process(tmp_path):
-    with closing(Pool(2, None, IMPORTS)) as pool:
-        pool.submit(Job(partial(os.getpid)), "quick")
-        assert [tag for tag, _ in pool.outcomes()] == ["quick"]
-        pool.submit(Job(jobs.hang), "stuck")
-        assert not list(pool.outcomes(time.monotonic() + 0.3))
-        (process,) = [worker.pid for worker in pool._workers]
-    assert not Path("/proc", str(process)).exists()
+def test_a_silent_worker_is_given_up_but_not_one_that_waits_for_it(tmp_path):
+    work = [partial(jobs.hang, tmp_path / "pids")]
+    work += [partial(jobs.note, tmp_path / "journal", Need.WHOLE_MACHINE)]
+    outcomes = outcomes_of(work, jobs=2, timeout=2)
+    assert [outcomes[index].failure for index in range(2)] == ["no answer in 2 s", None]
+
+
+def test_the_time_limit_ends_the_run(tmp_path):
+    assert not outcomes_of([partial(jobs.hang, tmp_path / "pids")] * 3, jobs=2, time_limit=0.3)
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_run_keeps_what_has_ended_and_leaves_no_process(tmp_path, signal_number):
+    script = f"""if True:
+        import os, signal, sys; from functools import partial; from pathlib import Path
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.path[:] = {sys.path}
+        import runpy; test = runpy.run_path({__file__!r}); jobs = test["jobs"]
+        stuck = partial(jobs.hang, Path("pids"), signal_number={signal_number:d})
+        test["outcomes_of"]([os.getpid, stuck, os.getpid], jobs=1, json_path=Path("saved"))"""
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    ended = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment)
+    assert ended.returncode == -signal_number
+    assert json.loads((tmp_path / "saved").read_text()) == [0]
+    assert_gone(tmp_path / "pids")
 
 
 def test_an_import_that_starts_cuda_is_left_to_the_workers(tmp_path, monkeypatch):
     (tmp_path / "starts_cuda.py").write_text(
-        "import ort_triton.models.workers.forks as f; f._cuda_has_started = lambda: True"
+        "import ort_triton.models.workers.fork_server as f; f._cuda_has_started = lambda: True"
     )
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     imports = ["colorsys", "not_installed", "starts_cuda"]
-    outcomes = dict(
-        run_together([Job(partial(jobs.is_imported, m)) for m in imports], 1, 60, imports)
-    )
-    assert [outcomes[index].value for index in range(3)] == [True, False, False]
+    outcomes = outcomes_of([partial(jobs.is_imported, m) for m in imports], imports, jobs=1)
+    assert [outcome.value for outcome in outcomes.values()] == [True, False, False]
 
 
-def test_files_beside_the_users_script_do_not_run_as_a_worker_starts(tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text("import os; os._exit(3)")
-    monkeypatch.syspath_prepend(tmp_path)
-    ((_, outcome),) = run_together([Job(partial(abs, -1))], 1)
-    assert outcome.value == 1
-
-
-def test_a_silent_worker_is_given_up():
-    ((_, outcome),) = run_together([Job(jobs.hang)], 1, timeout=0.1)
-    assert outcome.failure == "no answer in 0.1 s"
+def test_files_in_the_current_folder_do_not_run_as_a_worker_starts(tmp_path, monkeypatch):
+    (tmp_path / "selectors.py").write_text("import os; os._exit(3)")
+    monkeypatch.chdir(tmp_path)
+    assert outcomes_of([partial(abs, -1)])[0].value == 1

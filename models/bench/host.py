@@ -1,16 +1,52 @@
-"""What the device can do at best."""
+"""The machine that results are from: what it is, and what it can do at best."""
 
 from __future__ import annotations
 
+import platform
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from ..workers.turns import Need, wait_for
+
+
+@dataclass
+class Host:
+    """Every benchmark's results start with these."""
+
+    card: str
+    date: str
+    versions: dict[str, str]
+
+    @classmethod
+    def here(cls, device: str, **more_fields: Any) -> Self:
+        import torch
+
+        # isort: split
+        import onnxruntime
+        import triton
+
+        card = "the CPU, with no GPU kernels or graphs"
+        versions = {each.__name__: str(each.__version__) for each in (onnxruntime, torch, triton)}
+        if device == "cuda":
+            card, cudnn = torch.cuda.get_device_name(), torch.backends.cudnn.version()
+            versions |= {"cuda": str(torch.version.cuda), "cudnn": str(cudnn)}
+        versions["python"] = platform.python_version()
+        return cls(card, datetime.now(UTC).date().isoformat(), versions, **more_fields)
+
+    @property
+    def heading(self) -> str:
+        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        return f"{self.card}, {self.date}. {versions}."
 
 
 def measure_ceilings(device: str, precision: str) -> dict[str, float]:
     """The bandwidth of a large copy, and the rate of a large product of random matrices."""
     import torch
 
+    wait_for(Need.WHOLE_MACHINE)
     on_gpu = device == "cuda"
     synchronize = torch.cuda.synchronize if on_gpu else torch.cpu.synchronize
 

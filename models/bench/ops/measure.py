@@ -1,0 +1,150 @@
+"""What the worker of one op does: compile beside the others, then time each side alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .... import ep
+from ....ep.planning.choices import best_plan
+from ....ep.tuning import tuner
+from ....graph_rewrites import rewrite_model
+from ....ops.spec.node_format import DOMAIN
+from ...workers.turns import Need, wait_for
+from .cases import OpCase
+from .runners import (
+    Runner,
+    Tensors,
+    planned_nodes,
+    random_inputs,
+    session_runner,
+    time_runs,
+    torch_runner,
+)
+
+_ERROR_LIMITS = {torch.float16: 1e-2, torch.float32: 3e-3, torch.int32: 0.0}
+"""For the worst element, over the largest. Unfused fp16 rounds often, and fp32 means TF32."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    what: str
+    """The baseline's kernels, or our candidate."""
+    seconds: float
+    held_up: bool
+    """The GPU started before all runs were queued, so launch overhead may be included."""
+    error: float = 0.0
+
+
+@dataclass
+class Row:
+    name: str
+    shapes: dict[str, tuple[int, ...]]
+    bytes: int = 0
+    """The least that must cross memory: each input and the output once."""
+    flops: int = 0
+    baseline: Timing | None = None
+    untuned: Timing | None = None
+    tuned: Timing | None = None
+    failures: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, case: OpCase, **fields: Any) -> Row:
+        return cls(case.name, {**case.stored_shapes(), **case.weights}, **fields)
+
+    @contextmanager
+    def attempting(self, stage: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failures.append(f"{stage}: {type(error).__name__}: {str(error).strip()}")
+
+
+def time_case(case: OpCase, device: str) -> Row:
+    wait_for(Need.SHARED_GPU)
+    if device == "cuda":
+        ep.preload_cuda_libraries()
+        torch.backends.cudnn.benchmark = True
+        torch.cuda.set_stream(torch.cuda.Stream())  # ORT refuses the default.
+    contest = _Contest(case, device)
+    if device == "cuda":
+        tuner.compiled_contests(contest.nodes)
+
+    wait_for(Need.WHOLE_MACHINE)
+    with (row := contest.row).attempting("baseline"):
+        contest.time_baseline()
+    with row.attempting("untuned"):
+        row.untuned = contest.time_ours()
+    if device == "cuda":
+        with row.attempting("tuned"):
+            ep.tune(contest.nodes)
+            row.tuned = contest.time_ours()
+    return row
+
+
+class _Contest:
+    def __init__(self, case: OpCase, device: str) -> None:
+        self.case, self.device, self.original = case, device, case.model()
+        self.ours = self.original if case.in_torch else rewrite_model(self.original).model
+        nodes = self.ours.graph.node
+        if [node.domain for node in nodes] != [DOMAIN]:
+            raise RuntimeError(f"it is not one custom node, but {[n.op_type for n in nodes]}")
+        self.nodes = planned_nodes(self.ours, case, device)
+        self.expected: torch.Tensor | None = None
+        _, call = self.nodes[0]
+        (output,) = (plan := call.plan()).outputs
+        dtype = getattr(torch, case.output_dtype)
+        self.output_like = torch.empty(output.shape, dtype=dtype, device="meta")
+        named = zip(nodes[0].input, call.inputs, strict=True)
+        moved = [output, *(tensor for name, tensor in named if name not in case.unread)]
+        traffic = sum(int(tensor.size) * tensor.dtype.itemsize for tensor in moved)
+        self.row = Row.of(case, bytes=traffic, flops=int(plan.flops))
+
+    def time_baseline(self) -> None:
+        """The first baseline gives the expected output, and the fastest gives the time."""
+        for runner in self._baselines(random_inputs(self.case, self.device)):
+            if self.expected is None:
+                self.expected = runner.run().to(self.device, copy=True)
+            seconds, held_up = time_runs(runner)
+            error = self._checked_error(runner.run().to(self.device))
+            if not self.row.baseline or seconds < self.row.baseline.seconds:
+                self.row.baseline = Timing(runner.description, seconds, held_up, error)
+
+    def time_ours(self) -> Timing:
+        inputs, launches = random_inputs(self.case, self.device), ep.launch_count()
+        runner = session_runner(self.ours, inputs, self.output_like, self.device, with_library=True)
+        with ep.record_nodes() as self.nodes:
+            seconds, held_up = time_runs(runner)
+        if ep.launch_count() == launches:
+            raise RuntimeError("no kernel of ours ran")
+        choice = best_plan(self.nodes[0][1]).choice or "-"
+        return Timing(choice, seconds, held_up, self._checked_error(runner.run()))
+
+    def _baselines(self, inputs: Tensors) -> Iterator[Runner]:
+        if self.case.in_torch:
+            yield torch_runner(self.case, inputs, self.device)
+            return
+        device = self.device if self.case.ort_has_gpu_kernel else "cpu"
+        settings: list[tuple[str, ...]] = [("prefer_nhwc",) * self.case.channels_last]
+        has_conv = any(node.op_type == "Conv" for node in self.original.graph.node)
+        if has_conv and self.case.channels_last:  # cuDNN fuses a bias only in that layout.
+            settings.append((*settings[0], "fuse_conv_bias"))
+        for options in settings:
+            yield session_runner(
+                self.original, inputs, self.output_like, device, cuda_options=options
+            )
+
+    def _checked_error(self, output: torch.Tensor) -> float:
+        if self.expected is None:
+            return 0.0  # The baseline's failure is already in the row.
+        if (output.shape, output.dtype) != (self.expected.shape, self.expected.dtype):
+            raise RuntimeError("its output's shape or type is not the baseline's")
+        expected = self.expected.double()
+        error = float((output.double() - expected).abs_().max() / expected.abs().max())
+        if not error <= _ERROR_LIMITS[output.dtype]:
+            raise RuntimeError(f"its output differs from the baseline's by {error:.2g}")
+        return error
