@@ -45,7 +45,8 @@ class Builder:
                 given[position] = keywords.pop(name)
         values = [self.value(each) for each in given]
         outputs = [ir.Value(name=self._name(op_type.lower())) for _ in range(results)]
-        self._place(node := ir.node(op_type, values, keywords, outputs=outputs))
+        attributes = {name: _attribute(name, each) for name, each in keywords.items()}
+        self._place(node := ir.node(op_type, values, attributes, outputs=outputs))
         return node
 
     def value(self, given: Any) -> ir.Value | None:
@@ -88,6 +89,12 @@ class Inserter(Builder):
 
     def _place(self, node: ir.Node) -> None:
         self._graph.insert_before(self._before, node)
+
+
+def _attribute(name: str, given: Any) -> Any:
+    """`onnx_ir` is slow to tell the type of a list."""
+    is_ints = isinstance(given, list | tuple | range) and all(isinstance(n, int) for n in given)
+    return ir.AttrInt64s(name, given) if is_ints else given
 
 
 @functools.cache
