@@ -59,7 +59,7 @@ def of_vectors(
     def request(engine: Engine) -> tuple[list[Any], np.ndarray]:
         alarm = ort.OrtValue.ortvalue_from_numpy(np.zeros(engine.alarm_shape, np.float32))
         ours = _vector([*fetches, alarm._get_c_value()] if len(fetches) else [])
-        places = [*devices, ort.OrtDevice.make("cpu", 0)._get_c_device()]
+        places = [*devices, _device("cpu")]
         engine.run_with_ortvaluevector(
             options, feed_names, feeds, _with_alarm(names, engine), ours, places
         )
@@ -76,54 +76,94 @@ class Slot:
         self._page = None if gpu is None else MappedPage(gpu)
         memory = self._page.array if self._page else np.zeros(4, np.uint8)
         self.alarm = memory[:4].view(np.float32).reshape(())
-        place = ("cuda", gpu) if self._page else ("cpu", 0)
+        device = _device("cpu") if gpu is None else _device("cuda", gpu)
         address = self._page.address if self._page else memory.ctypes.data
-        self.binding_arguments = *place, np.float32, [], address
+        self.binding_arguments: tuple[Any, ...] = (device, np.float32, [], address)
 
 
-class Binding(ort.IOBinding):
-    """Its first output is the alarm. It serves every engine, since they have the same names."""
+class HidingBinding:
+    """Stands in for the native part of an `IOBinding`, to which it adds the alarm unseen.
 
-    def __init__(self, engine: Engine, slots: dict[int, Slot]) -> None:
+    It serves every engine of the session, since they have the same inputs and outputs.
+    """
+
+    def __init__(self, native: Any) -> None:
+        self._native = native
+        self._position: int | None = None
+        """Of the alarm among the outputs."""
+        self._slot: Slot | None = None
+        self._input_addresses: dict[str, int] = {}
+
+    @staticmethod
+    def of(binding: ort.IOBinding) -> HidingBinding:
+        if not isinstance(binding._iobinding, HidingBinding):
+            binding._iobinding = HidingBinding(binding._iobinding)
+        return binding._iobinding
+
+    def request(self, options: ort.RunOptions | None, slots: dict[int, Slot]) -> Request[None]:
         """A replay writes where its capture did, so each thread keeps one of `slots` for good."""
-        super().__init__(engine)
-        self._name, self._slots = engine.output_names[-1], slots
-        self._bind_alarm(None)
 
-    def request(self, options: ort.RunOptions | None) -> Request[None]:
         def request(engine: Engine) -> tuple[None, np.ndarray]:
-            if engine.alarm_shape:  # The probes, which have no slot.
-                self._bind_alarm(None)
-                engine._sess.run_with_iobinding(self._iobinding, options)
-                return None, super(Binding, self).get_outputs()[0].numpy()
-            if (slot := self._slots.get(threading.get_ident())) is None:
+            if engine.alarm_shape:
+                return None, self._run_probes(engine, options)
+            if (slot := slots.get(threading.get_ident())) is None:
                 with capturing:
-                    slot = self._slots[threading.get_ident()] = Slot(engine.placement.gpu)
+                    slot = slots[threading.get_ident()] = Slot(engine.placement.gpu)
             if slot is not self._slot:
-                self._bind_alarm(slot)
-            engine._sess.run_with_iobinding(self._iobinding, options)
+                self._bind_alarm(engine, slot)
+            engine._sess.run_with_iobinding(self._native, options)
             if options is not None and _is_set(options, _NO_WAITING):
-                self.synchronize_outputs()
+                self._native.synchronize_outputs()
             return None, slot.alarm
 
         return request
 
-    def _bind_alarm(self, slot: Slot | None) -> None:
-        self.bind_output(self._name, *(slot.binding_arguments if slot else ()))
+    def _run_probes(self, engine: Engine, options: ort.RunOptions | None) -> np.ndarray:
+        written = {value.data_ptr() for value in self.get_outputs() if value.is_tensor()} - {0}
+        for name in (name for name, address in self._input_addresses.items() if address in written):
+            raise RuntimeError(
+                "a value is not finite in fp16, and the run cannot be repeated in fp32, because it "
+                f"has overwritten the input {name!r}. Give the session sample_inputs"
+            )
+        self._bind_alarm(engine, None)
+        engine._sess.run_with_iobinding(self._native, options)
+        return self._native.get_outputs()[self._position].numpy()
+
+    def _bind_alarm(self, engine: Engine, slot: Slot | None) -> None:
+        if self._position is None:
+            self._position = len(self._native.get_outputs())
+        place = slot.binding_arguments if slot else (_device("cpu"),)
+        self._native.bind_output(engine.output_names[-1], *place)
         self._slot = slot
 
-    def get_outputs(self) -> list[ort.OrtValue]:
-        return super().get_outputs()[1:]
+    def _without_alarm(self, outputs: Any) -> list[Any]:
+        return [outputs[index] for index in range(len(outputs)) if index != self._position]
 
-    def get_outputs_as_ortvaluevector(self) -> Any:
-        return _vector(list(super().get_outputs_as_ortvaluevector())[1:])
+    def bind_input(self, name: str, *place: Any) -> None:
+        """`place` is an array, or ends in an address."""
+        self._native.bind_input(name, *place)
+        self._input_addresses[name] = place[-1] if len(place) > 1 else 0
+
+    def bind_ortvalue_input(self, name: str, value: Any) -> None:
+        self._native.bind_ortvalue_input(name, value)
+        self._input_addresses[name] = value.data_ptr() if value.is_tensor() else 0
+
+    def get_outputs(self) -> Any:
+        return _vector(self._without_alarm(self._native.get_outputs()))
 
     def copy_outputs_to_cpu(self) -> list[np.ndarray]:
-        return super().copy_outputs_to_cpu()[1:]
+        return self._without_alarm(self._native.copy_outputs_to_cpu())
 
     def clear_binding_outputs(self) -> None:
-        super().clear_binding_outputs()
-        self._bind_alarm(None)
+        self._native.clear_binding_outputs()
+        self._position = self._slot = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._native, name)
+
+
+def _device(kind: str, ordinal: int = 0) -> Any:
+    return ort.OrtDevice.make(kind, ordinal)._get_c_device()
 
 
 def _with_alarm(names: Sequence[str] | None, engine: Engine) -> list[str] | None:

@@ -25,10 +25,7 @@ from .graph_rewrites.graph.values import is_op
 from .session_options import DATA_FOLDER, config_entry, copy_of, open_probe
 
 IS_OVERRIDDEN = "is_overridden"
-"""The key in `model.meta` of whether `add_initializer` has replaced a weight."""
-
-BORROWS_WEIGHTS = "borrows_weights"
-"""The key in `model.meta` of whether the options hold external data, or say where it lies."""
+"""The key in `model.meta` of whether the options have given the model a weight."""
 
 _SUPPLIED = "supplied_weights"
 """The key in `model.meta` of the declarations that `add_external_initializers` fills."""
@@ -56,8 +53,7 @@ def apply_overrides(model: ir.Model, options: ort.SessionOptions, gpu: Any = Non
     files = {form(each.file or "") for each in external for form in (str, os.path.normpath)}
     in_memory = _held(options, files, _add_file)
     is_elsewhere = config_entry(options, DATA_FOLDER) or in_memory
-    model.meta[IS_OVERRIDDEN] = bool(overridden)
-    model.meta[BORROWS_WEIGHTS] = bool(supplied or is_elsewhere)
+    model.meta[IS_OVERRIDDEN] = bool(overridden or supplied or is_elsewhere)
 
     asked: list[tuple[_Weight, onnx.TensorProto]] = []
     for index, weight in enumerate(weights):

@@ -21,7 +21,7 @@ from .graph_rewrites.standard.capture import capture_obstacle
 from .graph_rewrites.standard.replaced_weights import replaced_weights
 from .ops.node_format import DOMAIN
 from .overrides import (
-    BORROWS_WEIGHTS,
+    IS_OVERRIDDEN,
     apply_overrides,
     declare_supplied,
     fix_free_dimensions,
@@ -31,6 +31,7 @@ from .providers import Placement
 from .session_options import DATA_FOLDER, config_entry, copy_of
 
 _ORT_VERSION = tuple(map(int, ort.__version__.split(".")[:2]))
+_BUILT_IN_DOMAINS = {"", "ai.onnx.ml", "com.microsoft", DOMAIN}
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Prepared:
     unread_inputs: frozenset[str | None] = frozenset()
     data_files: frozenset[Path] = frozenset()
     """Those that the original's weights were read from."""
-    borrows_weights: bool = False
+    depends_on_options: bool = False
+    """They may hold its weights or its ops, which a copy of them does not keep."""
     small_witness: str | None = None
     """An output that shows any overflow, and is small enough to be checked on the host."""
     folder: tempfile.TemporaryDirectory[str] | None = None
@@ -92,13 +94,14 @@ def as_it_is(source: ModelSource, model: ir.Model | None) -> Prepared:
     content = source if isinstance(source, bytes) else os.fspath(source)
     if model is None:
         return Prepared(content)
+    domains = {node.domain for node in model.graph.all_nodes()}
     return Prepared(
         content,
         is_known=True,
         capture_obstacle=capture_obstacle(model, _ORT_VERSION),
         unread_inputs=frozenset(value.name for value in model.graph.inputs if not value.uses()),
         data_files=frozenset(model.meta.get(DATA_FILES, ())),
-        borrows_weights=model.meta.get(BORROWS_WEIGHTS, False),
+        depends_on_options=model.meta.get(IS_OVERRIDDEN) or not domains <= _BUILT_IN_DOMAINS,
         small_witness=model.graph.meta.get(SMALL_WITNESS),
     )
 

@@ -22,7 +22,7 @@ from .graph_rewrites.pipeline import passes, probing_passes
 from .graph_rewrites.precision.conversion import Fp16Conversion
 from .opener import Opener
 from .preparation import Prepared
-from .session_options import temporarily
+from .session_options import copy_of, temporarily
 
 
 class Recovery:
@@ -31,24 +31,29 @@ class Recovery:
     ) -> None:
         self._original = _Original(opener.original, first.data_files)
         self._fp16, self._as_constants = fp16, as_constants
-        # Weights that the options lend need not outlive the start of the session.
-        self._can_reload = not first.borrows_weights
+        self._options = opener.options
+        self._can_reload = not (opener.may_override and first.depends_on_options)
         self._probe = None if self._can_reload else self._open_probe(opener)
+        if opener.may_override:
+            self._options = copy_of(opener.options)  # The caller may go on to change them.
 
     def answer(self, request: Request[T], opener: Opener) -> tuple[T, Engine | None]:
         """The result in fp32, and a better engine if the request has shown how to make one."""
+        opener = replace(opener, placement=replace(opener.placement, is_in_options=False))
         self._probe = self._probe or self._open_probe(opener)
         result, peaks = request(self._probe)
         if not (self._can_reload and self._fp16.learn(peaks)):
-            return result, None  # The model's own values were not finite.
-        self._probe = None
-        opener = replace(opener, original=self._original.source())
+            return result, None
+        self._probe, opener = None, self._as_at_first(opener)
         prepared = opener.prepare(opener.load(), passes(self._fp16, self._as_constants))
         return result, opener.open(prepared)
 
+    def _as_at_first(self, opener: Opener) -> Opener:
+        return replace(opener, original=self._original.source(), options=self._options)
+
     def _open_probe(self, opener: Opener) -> Engine:
-        placement, source = opener.placement.without_capture(), self._original.source()
-        opener = replace(opener, original=source, placement=placement, wants_graphs=False)
+        placement = opener.placement.without_capture()
+        opener = replace(self._as_at_first(opener), placement=placement, wants_graphs=False)
         prepared = opener.prepare(opener.load(), probing_passes(self._fp16, self._as_constants))
         in_order = ort.ExecutionOrder.PRIORITY_BASED  # Frees each value once it is measured.
         with temporarily(opener.options, execution_order=in_order):

@@ -180,9 +180,10 @@ class InferenceSession(ort.InferenceSession):
 
     @_not_with_graphs
     def io_binding(self) -> ort.IOBinding:
-        if self._recovery is None:
-            return super().io_binding()
-        return alarms.Binding(self._engine, self._slots)
+        binding = super().io_binding()
+        if self._recovery:
+            alarms.HidingBinding.of(binding)
+        return binding
 
     @_not_with_graphs
     def run_with_iobinding(
@@ -190,9 +191,7 @@ class InferenceSession(ort.InferenceSession):
     ) -> None:
         if self._recovery is None:
             return super().run_with_iobinding(iobinding, run_options)
-        if not isinstance(iobinding, alarms.Binding):
-            raise TypeError("with precision='fp16', a binding must come from session.io_binding()")
-        return self._answer(iobinding.request(run_options))
+        return self._answer(alarms.HidingBinding.of(iobinding).request(run_options, self._slots))
 
     create_ortvalue_from_shape_and_type = _not_with_graphs(
         ort.InferenceSession.create_ortvalue_from_shape_and_type

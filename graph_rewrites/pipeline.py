@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from .attention.guards import guard_only_masked_rows
+from .attention.fuse import fused_guards
 from .attention.op_spelling import split_heads
 from .attention.siblings import merge_siblings
 from .files.loading import ModelSource, load_model
@@ -72,7 +72,7 @@ def passes(
         *([fp16.run_samples] if fp16 else []),
         collapse_composites,
         *([fp16.convert] if fp16 else []),  # It takes a spelled-out norm or GELU as one op.
-        *([partial(_uncover_overflows, fp16)] if fp16 else []),
+        *([partial(_add_alarm, fp16)] if fp16 and fp16.wants_alarm else []),
         decompose_norms,  # After both, or rows across channels-last data would become LayerNorms.
         split_heads,
         merge_siblings,
@@ -81,9 +81,8 @@ def passes(
     ]
 
 
-def _uncover_overflows(fp16: Fp16Conversion, model: ir.Model, report: Report) -> None:
-    if fp16.alarm:
-        guard_only_masked_rows(model.graph)
+def _add_alarm(fp16: Fp16Conversion, model: ir.Model, report: Report) -> None:
+    fp16.add_alarm(model, fused_guards(model.graph))
 
 
 def probing_passes(fp16: Fp16Conversion, initializers_as_constants: bool) -> list[Pass]:

@@ -15,6 +15,7 @@ from ..graph.values import is_op, supersede
 from ..graph.views import HEADS_FIRST, identity, inverse
 from ..nodes.description import Fusions, Operand
 from ..nodes.labels import attention_label
+from ..nodes.reserved import reserved_nodes
 from ..report import Refusal, Report
 from ..shapes.arrangements import Arrangement
 from ..shapes.origins import destinations, origins
@@ -45,6 +46,14 @@ def fuse_attention(graph: ir.Graph, reserved: Mapping[ir.Node, str], report: Rep
         report.fused[attention_label(fusions[fused].attributes)] += 1
         supersede(last, result)
     return fusions
+
+
+def fused_guards(graph: ir.Graph) -> list[ir.Node]:
+    """The guards against NaN that will be part of a fused node."""
+    if not any(is_op(node, "IsNaN") for node in graph):
+        return []
+    found = (attention for _, attention in find_attention(graph, reserved_nodes(graph)))
+    return [each.guard for each in found if isinstance(each, Attention) and each.guard]
 
 
 def find_attention(
@@ -137,8 +146,7 @@ class _Reading:
         return Attention(
             factors=(q, k, v),
             scores=scores,
-            zero_nan_rows=spelling.zero_nan_rows,
-            zero_masked_rows=spelling.zero_masked_rows,
+            guard=spelling.guard,
             head_size=self._head_size,
             merged_width=merged_width,
             result=result,

@@ -13,10 +13,12 @@ from ...ops.program import ANCHOR, Argument, Program, Step, input_name, step_nam
 from ..graph.dims import Dim, rank_of
 from ..graph.views import HEADS_FIRST, identity
 from ..nodes.description import Fusion, Operand, Operation, Source
+from ..precision.overflow import SHOWS_OVERFLOW
 from .programs import Scores
 
 _FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
 _LOGIC = ("And", "Not", "Or")
+_LOWEST = float(np.finfo(np.float32).min)
 _TESTS = ("Equal", "Greater", "GreaterOrEqual", "IsNaN", "Less", "LessOrEqual")
 
 
@@ -40,14 +42,22 @@ class Factor:
 class Attention:
     factors: tuple[Factor, Factor, Factor]
     scores: Scores
-    zero_nan_rows: bool
-    zero_masked_rows: bool
+    guard: ir.Node | None
     head_size: int
     merged_width: int | None
     """The size of the output's last axis, if that holds all the heads."""
     result: ir.Value
     """The value that the node computes."""
     output_view: View | None
+
+    @property
+    def zero_masked_rows(self) -> bool:
+        """Only those: a row is also NaN if a query or a key has overflowed."""
+        return self.guard is not None and SHOWS_OVERFLOW in self.guard.meta
+
+    @property
+    def zero_nan_rows(self) -> bool:
+        return self.guard is not None and not self.zero_masked_rows
 
     @property
     def operands(self) -> list[Operand]:
@@ -104,7 +114,7 @@ class _Body:
         if attention.zero_nan_rows:
             weights = self.add("Where", self.add("IsNaN", weights), self.read(0.0), weights)
         if attention.zero_masked_rows:
-            is_masked = self.add("Equal", self.largest(scores, last_axis), self.read(-np.inf))
+            is_masked = self.add("Less", self.largest(scores, last_axis), self.read(_LOWEST))
             weights = self.add("Where", is_masked, self.read(0.0), weights)
         if programs.visible:
             visible = self.add("Expand", self.run(programs.visible), self.add("Shape", scores))

@@ -13,11 +13,11 @@ from ..graph.values import (
     given_inputs,
     is_op,
     sole_reader,
+    standard_op,
 )
 from ..nodes.elementwise import is_step
 from ..nodes.stand_ins import is_stand_in
 from ..report import Refusal
-from .guards import Guard, guard_of
 from .spelling import Spelling, check_rank, matrix_dims
 
 
@@ -30,7 +30,7 @@ def around_softmax(softmax: ir.Node) -> Spelling:
     if softmax.outputs[0].dtype not in FLOATS:
         raise Refusal("it is not in float32, float16 or bfloat16")
     second, guard = _weighted_sum(softmax)
-    first, steps = _product_before(softmax, guard.peak if guard else None)
+    first, steps = _product_before(softmax)
     (q, k), v, product = given_inputs(first), given_inputs(second)[1], first.outputs[0]
     if constant_of(k) is not None and constant_of(v) is not None:
         raise Refusal("it stands between two layers with constant weights")
@@ -43,18 +43,17 @@ def around_softmax(softmax: ir.Node) -> Spelling:
         dims=matrix_dims(product),
         scores=lambda terms, start: terms.through(steps, product, start),
         k_is_transposed=True,
-        zero_nan_rows=bool(guard and not guard.peak),
-        zero_masked_rows=bool(guard and guard.peak),
+        guard=guard,
     )
 
 
-def _weighted_sum(softmax: ir.Node) -> tuple[ir.Node, Guard | None]:
-    """The product that reads the probabilities, and the guard on the way."""
+def _weighted_sum(softmax: ir.Node) -> tuple[ir.Node, ir.Node | None]:
+    """The product that reads the probabilities, and the Where that makes NaNs zeros on the way."""
     value, guard = softmax.outputs[0], None
     while True:
         reader = sole_reader(value)
-        if guard is None and (guard := guard_of(value)):
-            value = guard.where.outputs[0]
+        if where := _nan_guard(value):
+            value, guard = where.outputs[0], where
         elif reader is None:
             raise Refusal("its probabilities have another reader, or are an output")
         elif is_op(reader, "Cast") and reader.outputs[0].dtype in FLOATS:
@@ -65,8 +64,20 @@ def _weighted_sum(softmax: ir.Node) -> tuple[ir.Node, Guard | None]:
             raise Refusal(f"its probabilities go to a {reader.op_type}, not straight to the values")
 
 
-def _product_before(softmax: ir.Node, peak: ir.Node | None) -> tuple[ir.Node, list[ir.Node]]:
-    """The product whose result only this Softmax and its guard use, and the steps between."""
+def _nan_guard(value: ir.Value) -> ir.Node | None:
+    """The Where of `Where(IsNaN(value), 0, value)`, if nothing else reads `value`."""
+    readers = {standard_op(reader): reader for reader in value.consumers()}
+    if readers.keys() != {"IsNaN", "Where"} or len(value.uses()) > 2 or value.is_graph_output():
+        return None
+    is_nan, where = readers["IsNaN"].outputs[0], readers["Where"]
+    zero = constant_of(where.inputs[1])
+    is_zero = zero is not None and not zero.any() and dims_of(where.outputs[0]) == dims_of(value)
+    is_private = where.inputs[0] is is_nan and sole_reader(is_nan) is where
+    return where if is_zero and is_private else None
+
+
+def _product_before(softmax: ir.Node) -> tuple[ir.Node, list[ir.Node]]:
+    """The product whose result only this Softmax uses, and the steps between, in order."""
     order: dict[ir.Node, None] = {}
     seen: set[ir.Node] = set()
 
@@ -96,7 +107,7 @@ def _product_before(softmax: ir.Node, peak: ir.Node | None) -> tuple[ir.Node, li
                 members[node] = None
         results = [node.outputs[0] for node in members]
         readers = {reader for value in results for reader in value.consumers()}
-        if readers <= {*members, softmax, peak} and not any(v.is_graph_output() for v in results):
+        if readers <= {*members, softmax} and not any(v.is_graph_output() for v in results):
             return product, list(members)[1:]
         reason = "its scores have another reader, or are an output"
     raise Refusal(reason)

@@ -29,8 +29,8 @@ class Spelling:
     """From the product to what the Softmax reads."""
     k_is_transposed: bool = False
     causal: bool = False
-    zero_nan_rows: bool = False
-    zero_masked_rows: bool = False
+    guard: ir.Node | None = None
+    """The Where that gives a row of NaNs weights of 0."""
     visible: Callable[[Terms], Term] = lambda _: 1.0
     """The Attention op gives zeros for a query that its mask shows no key."""
 

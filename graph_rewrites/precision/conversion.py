@@ -18,6 +18,7 @@ from .overflow import add_alarm
 from .peaks import Feeds, add_probes, measure, misfits_among
 from .region import Region
 
+_CONVERTED = "converted"
 _RECURRENT = ("GRU", "LSTM", "RNN")
 
 
@@ -57,7 +58,8 @@ class Fp16Conversion:
         try:
             self._misfits |= measure(model, samples) if samples else {}
         except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise PrecisionError(f"the model does not run on sample_inputs: {error}") from None
+            message = f"ONNX Runtime's CPU provider cannot run the model on sample_inputs: {error}"
+            raise PrecisionError(message) from None
 
     def add_probes(self, model: ir.Model, report: Report) -> None:
         """In place of converting again: the alarm's output gets the peaks of what was narrowed."""
@@ -82,16 +84,20 @@ class Fp16Conversion:
 
         halves = narrow(graph, region)
         self._narrowed = {wide.name for wide in halves}
-        if self.wants_alarm and (halves or self.alarm):
-            self.alarm = self.alarm or unique_name(graph, "overflow_alarm")
-            add_alarm(graph, set(halves.values()), region.activations, self.alarm)
-
+        graph.meta[_CONVERTED] = set(halves.values()), region.activations
         if region.nodes:
             report.simplified["node converted to fp16"] += len(region.nodes)
         report.notes.append(
             f"In fp16: {products} of {products + sum(map(is_product, kept))} products, "
             f"and {_share_of_halves(model):.0%} of the weights."
         )
+
+    def add_alarm(self, model: ir.Model, guards: Sequence[ir.Node]) -> None:
+        """After `convert`. Fusion can make each of `guards` zero a masked row and no other NaN."""
+        halves, activations = model.graph.meta.pop(_CONVERTED)
+        if halves or self.alarm:
+            self.alarm = self.alarm or unique_name(model.graph, "overflow_alarm")
+            add_alarm(model.graph, halves, activations, guards, self.alarm)
 
 
 def _out_of_reach(graph: ir.Graph) -> Iterator[tuple[ir.Node, str]]:

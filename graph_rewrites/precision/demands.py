@@ -9,16 +9,15 @@ from enum import IntEnum
 
 import onnx_ir as ir
 
-from ..graph.operands import base_of, operands
-from ..graph.values import HALVES, given_inputs, is_op, nested_nodes, sole_reader
+from ..graph.values import HALVES, given_inputs, is_op, nested_nodes
 from ..shapes.host_sizes import is_read_on_host
+from .layers import Layers, ends_a_layer
 from .op_kinds import (
     DECISIONS,
     NARROWABLE,
     OBSERVERS,
     REARRANGEMENTS,
     STATISTICS,
-    ends_a_layer,
     is_product,
 )
 
@@ -35,7 +34,7 @@ class Level(IntEnum):
     RANGE = 3
     """It stays in fp32, but may come from a product in fp16."""
     DIGITS = 4
-    """So do the products that make it, back to the last norm or activation function."""
+    """So do the products that make it from raw data. Hidden features have errors already."""
     EXACT = 5
     """So does all that it is computed from."""
 
@@ -47,7 +46,9 @@ class Demand:
     """The type of the op that first asked for as much."""
 
 
-def find_demands(graph: ir.Graph, kept: Mapping[ir.Node, str]) -> dict[ir.Value, Demand]:
+def find_demands(
+    graph: ir.Graph, layers: Layers, kept: Mapping[ir.Node, str]
+) -> dict[ir.Value, Demand]:
     """`kept` has the nodes that stay in fp32 whatever reads them."""
     demands: dict[ir.Value, Demand] = defaultdict(Demand)
 
@@ -58,7 +59,7 @@ def find_demands(graph: ir.Graph, kept: Mapping[ir.Node, str]) -> dict[ir.Value,
         wanted = max((demands[value] for value in node.outputs), default=Demand())
         for index, value in enumerate(node.inputs):
             if value is not None:
-                level = _asked_of_input(node, index, wanted.level)
+                level = _asked_of_input(node, index, wanted.level, layers)
                 level = max(level, Level.RANGE) if node in kept else level
                 ask(value, wanted if level == wanted.level else Demand(level, node.op_type))
         for value in (value for inner in nested_nodes(node) for value in given_inputs(inner)):
@@ -66,7 +67,15 @@ def find_demands(graph: ir.Graph, kept: Mapping[ir.Node, str]) -> dict[ir.Value,
     return demands
 
 
-def _asked_of_input(node: ir.Node, index: int, wanted: Level) -> Level:
+def needs_fp32(product: ir.Node, wanted: Level, layers: Layers) -> bool:
+    """Whether a product must stay in fp32 to give what is wanted of its result."""
+    factors = product.inputs[:2]
+    if wanted >= Level.RANGE and not layers.steep.isdisjoint(factors):
+        return True
+    return wanted == Level.EXACT or (wanted == Level.DIGITS and layers.hidden.isdisjoint(factors))
+
+
+def _asked_of_input(node: ir.Node, index: int, wanted: Level, layers: Layers) -> Level:
     if is_op(node, *OBSERVERS):
         return Level.NONE
     if is_op(node, *DECISIONS):
@@ -74,15 +83,15 @@ def _asked_of_input(node: ir.Node, index: int, wanted: Level) -> Level:
     if wanted == Level.EXACT or _magnifies_errors(node, index, wanted):
         return Level.EXACT
     if is_product(node):
-        return wanted if wanted == Level.DIGITS else Level.OPERAND
+        return wanted if needs_fp32(node, wanted, layers) else Level.OPERAND
     if is_op(node, "Cast") and node.outputs[0].dtype in HALVES:
         return Level.NONE
-    if ends_a_layer(node):
+    if ends_a_layer(node) and (wanted < Level.RANGE or node.inputs[0] in layers.hidden):
         return min(wanted, Level.FLOW)
-    if is_op(node, "Exp") or _is_snake(node):  # Spelled-out activation functions.
-        return Level.RANGE
     if is_op(node, *STATISTICS) or (is_op(node, "Div") and index == 1):
         return max(wanted, Level.RANGE)
+    if is_op(node, "Sub") and wanted == Level.RANGE:  # As in a distance, the terms may cancel.
+        return Level.DIGITS
     if is_op(node, *REARRANGEMENTS):
         return wanted
     if is_op(node, *NARROWABLE):
@@ -96,11 +105,3 @@ def _magnifies_errors(node: ir.Node, index: int, wanted: Level) -> bool:
     if is_op(node, "Atan"):  # The phase of a faint frequency is all error, and the model goes on.
         return wanted >= Level.FLOW
     return is_read_on_host(node, index)  # A size must not be off by one.
-
-
-def _is_snake(node: ir.Node) -> bool:
-    """The sine of x + sin(a * x)^2 / a, which vocoders put after every layer."""
-    sine = node.outputs[0]
-    reader = sole_reader(sine) if is_op(node, "Sin") else None
-    square = reader and reader.outputs[0]
-    return bool(square and (base_of(square, 2) is sine or operands(square, "Mul") == [sine] * 2))

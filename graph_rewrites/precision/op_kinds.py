@@ -19,7 +19,7 @@ SELECTIONS = ("Gather", "GatherElements", "GatherND", "Pad", "Slice", "Split", "
 BLENDS = (
     *("Abs", "Add", "Div", "Mul", "Neg", "Sub", "Sum", "RotaryEmbedding"),
     *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "Resize", "Upsample"),
-    *("ReduceMax", "ReduceMean", "ReduceMin", "ScatterElements", "ScatterND"),
+    *("ReduceMax", "ReduceMean", "ReduceMin"),
 )
 """Given activations, they make one, with an error like theirs. A divisor is an exception."""
 
@@ -39,8 +39,9 @@ BOUNDED = (*NORMS, *SQUASHES, "Cos", "Sin")
 """Their results are of order one, whatever they are given."""
 
 STATISTICS = (
-    *("CumSum", "LogSoftmax", "LpNormalization", "Mean", "Pow", "Reciprocal", "Sqrt"),
+    *("CumSum", "Exp", "LogSoftmax", "LpNormalization", "Mean", "Pow", "Reciprocal", "Sqrt"),
     *("ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceSum", "ReduceSumSquare"),
+    *("ScatterElements", "ScatterND"),
 )
 """They need fp32's range, but a small relative error stays small."""
 
@@ -56,11 +57,6 @@ OBSERVERS = ("IsNaN", "Shape", "Size")
 
 def is_product(node: ir.Node) -> bool:
     return is_op(node, *WEIGHTED, "Attention") or (is_op(node, "Einsum") and len(node.inputs) > 1)
-
-
-def ends_a_layer(node: ir.Node) -> bool:
-    """A norm or an activation function. Networks are trained to bear small errors before one."""
-    return is_op(node, *NORMS, *SQUASHES, *RECTIFIERS) or clip_bounds(node) == (0, 6)
 
 
 def clip_bounds(node: ir.Node) -> tuple[float, float] | None:

@@ -9,58 +9,47 @@ carry the news any further, the activation is a witness: it is finite unless som
 from __future__ import annotations
 
 import math
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
 
 from ..graph.dims import dims_of, static
-from ..graph.operands import number_of, uncast
-from ..graph.values import (
-    FLOATS,
-    add_constant,
-    attribute_of,
-    constant_of,
-    given_inputs,
-    is_op,
-    unique_name,
-)
+from ..graph.values import add_constant, given_inputs, is_op, is_read, unique_name
 from ..shapes.inference import insert_inferred
 from ..standard.no_ops import remove_no_op
-from .op_kinds import (
-    BLENDS,
-    CLAMPS,
-    NORMS,
-    OBSERVERS,
-    REARRANGEMENTS,
-    SELECTIONS,
-    STATISTICS,
-    is_product,
-)
+from .op_kinds import CLAMPS, OBSERVERS, SELECTIONS
+from .propagation import passes_on
+
+SHOWS_OVERFLOW = "shows_overflow"
+"""Set in the `meta` of attention's guard against NaN, if it may zero only rows that are masked."""
 
 SMALL_WITNESS = "small_witness"
 """The key in `graph.meta` of an output that is the only witness, and small for each sample."""
 
 _SMALL = 4096
 
-_PASSING = (
-    *(*REARRANGEMENTS, *SELECTIONS, *BLENDS, *NORMS, *STATISTICS),
-    *("Cos", "Gelu", "HardSwish", "LeakyRelu", "Log", "LRN", "Mish", "PRelu", "Sin"),
-    *("Softmax", "Softsign"),
-)
 _SATURATING = (
     *CLAMPS,
     *("Elu", "Erf", "Exp", "HardSigmoid", "Relu", "Selu", "Sigmoid", "Softplus", "Tanh"),
-    "ThresholdedRelu",
+    *("ThresholdedRelu", "Where"),
 )
 
 
 def add_alarm(
-    graph: ir.Graph, halves: Set[ir.Value], activations: Set[ir.Value], name: str
+    graph: ir.Graph,
+    halves: Set[ir.Value],
+    activations: Set[ir.Value],
+    guards: Sequence[ir.Node],
+    name: str,
 ) -> None:
     """Add an output: an fp32 scalar that is finite unless one of `halves` has overflowed."""
-    witnesses = _find_witnesses(graph, halves, activations)
+    tainted = _descendants(graph, halves)
+    for guard in (guard for guard in guards if guard.inputs[0] in tainted):
+        guard.meta[SHOWS_OVERFLOW] = True
+        tainted.discard(given_inputs(guard)[0])
+    witnesses = _Witnesses(tainted).find(graph, halves, activations)
     if len(witnesses) == 1 and _is_small_output(witnesses[0]):
         graph.meta[SMALL_WITNESS] = witnesses[0].name
     witnesses = witnesses or [add_constant(graph, "no_overflow", np.zeros(1, np.float32))]
@@ -79,109 +68,69 @@ def _is_small_output(value: ir.Value) -> bool:
     return value.is_graph_output() and sizes is not None and math.prod(sizes) <= _SMALL
 
 
-def _find_witnesses(
-    graph: ir.Graph, halves: Set[ir.Value], activations: Set[ir.Value]
-) -> list[ir.Value]:
-    """Few values, of which one shows any overflow once the activation functions pass it on.
+class _Witnesses:
+    def __init__(self, tainted: Set[ir.Value]) -> None:
+        self.tainted = tainted
+        self.shown: set[ir.Value] = set()
+        """If one of these is not finite, neither is some witness."""
 
-    Only `activations` are known to be finite: a mask may hold infinities by design.
-    """
-    suspects = _descendants(graph, halves) & set(activations)
-    shown: set[ir.Value] = set()
-    witnesses: dict[ir.Value, ir.Value] = {}
-    gated: dict[ir.Node, list[ir.Value]] = {}
-    for value in (value for node in reversed(graph) for value in node.outputs):
-        if _is_passed_on(value, shown):
-            shown.add(value)
-        elif value in suspects and (value in halves or _is_last_chance(value)):
-            shown.add(value)
-            if gate := next((node for node in _readers(value) if _is_gate(node, shown)), None):
-                gated.setdefault(gate, []).append(value)
-            else:
-                witnesses[value] = value
-    for gate, inputs in gated.items():
-        result = reduce(_plus_zero_times, inputs, gate.outputs[0])
-        if gate.outputs[0] in witnesses:
-            witnesses[gate.outputs[0]] = result
-    return list(witnesses.values())
+    def find(
+        self, graph: ir.Graph, halves: Set[ir.Value], activations: Set[ir.Value]
+    ) -> list[ir.Value]:
+        """Few values, of which one shows any overflow once the activation functions pass it on.
+
+        Only `activations` are known to be finite: a mask may hold infinities by design.
+        """
+        witnesses: dict[ir.Value, ir.Value] = {}
+        gated: dict[ir.Node, list[ir.Value]] = {}
+        for value in (value for node in reversed(graph) for value in node.outputs):
+            is_suspect = value in self.tainted and value in activations
+            if self.is_passed_on(value):
+                self.shown.add(value)
+            elif is_suspect and (value in halves or self.is_last_chance(value)):
+                self.shown.add(value)
+                if gate := next(filter(self.is_gate, _readers(value)), None):
+                    gated.setdefault(gate, []).append(value)
+                else:
+                    witnesses[value] = value
+        for gate, inputs in gated.items():
+            result = reduce(_plus_zero_times, inputs, gate.outputs[0])
+            if gate.outputs[0] in witnesses:
+                witnesses[gate.outputs[0]] = result
+        return list(witnesses.values())
+
+    def is_passed_on(self, value: ir.Value) -> bool:
+        """By one reader that takes all of it, or else by every reader."""
+        readers = _readers(value)
+        passing = [n for n in readers if self.is_shown(n) and passes_on(n, value, self.tainted)]
+        if any(not is_op(node, *SELECTIONS) for node in passing):
+            return True
+        return 0 < len(passing) == len(readers) and not value.is_graph_output()
+
+    def is_last_chance(self, value: ir.Value) -> bool:
+        """Other values are left to their sources. A divisor's often show in its dividend."""
+        readers = (node for node in _readers(value) if not is_op(node, "Div"))
+        passing = (passes_on(node, value, self.tainted) for node in readers)
+        return value.is_graph_output() or not all(passing)
+
+    def is_shown(self, node: ir.Node) -> bool:
+        return self.shown.issuperset(filter(is_read, node.outputs))
+
+    def is_gate(self, node: ir.Node) -> bool:
+        """Whether only this node's saturation keeps an overflow from showing."""
+        return is_op(node, *_SATURATING) and self.is_shown(node)
 
 
 def _descendants(graph: ir.Graph, values: Set[ir.Value]) -> set[ir.Value]:
     found = set(values)
     for node in graph:
-        if not is_op(node, *OBSERVERS) and not found.isdisjoint(node.inputs):
-            found.update(value for value in node.outputs if value.dtype in FLOATS)
+        if not is_op(node, "Shape", "Size") and not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
     return found
 
 
 def _readers(value: ir.Value) -> list[ir.Node]:
     return [node for node in value.consumers() if not is_op(node, *OBSERVERS)]
-
-
-def _is_passed_on(value: ir.Value, shown: Set[ir.Value]) -> bool:
-    """By one reader that takes all of it, or else by every reader."""
-    readers = _readers(value)
-    passing = [node for node in readers if _passes(node, value) and _is_shown(node, shown)]
-    if any(not is_op(node, *SELECTIONS) for node in passing):
-        return True
-    return 0 < len(passing) == len(readers) and not value.is_graph_output()
-
-
-def _is_last_chance(value: ir.Value) -> bool:
-    """Other values are left to their sources. A divisor's often show in its dividend."""
-    absorbs = (not _passes(node, value) and not is_op(node, "Div") for node in _readers(value))
-    return value.is_graph_output() or any(absorbs)
-
-
-def _is_shown(node: ir.Node, shown: Set[ir.Value]) -> bool:
-    return all(value in shown for value in node.outputs if value.uses() or value.is_graph_output())
-
-
-def _passes(node: ir.Node, value: ir.Value) -> bool:
-    if is_op(node, "Cast"):
-        return node.outputs[0].dtype in FLOATS
-    if is_op(node, "Pow"):
-        return (number_of(given_inputs(node)[1]) or 0) > 0
-    if is_op(node, "Div"):
-        return node.inputs[0] is value
-    if is_op(node, "Relu"):
-        return _overflows_upwards(value)
-    return is_product(node) or (is_op(node, *_PASSING) and node.op_type != "Reciprocal")
-
-
-def _overflows_upwards(value: ir.Value, sums: int = 2) -> bool:
-    """Whether an infinity in a product that makes this value gives some +inf or NaN here.
-
-    A Relu lets those through. A -inf that arises here is right to become 0.
-    """
-    node = uncast(value).producer()
-    if node is None:
-        return True
-    if is_op(node, "MaxPool"):
-        node = uncast(given_inputs(node)[0]).producer()
-        return is_op(node, "Relu")
-    if is_op(node, "Add") and sums:
-        return all(_overflows_upwards(term, sums - 1) for term in given_inputs(node))
-    return is_op(node, "Relu") or _has_both_signs(node)
-
-
-def _has_both_signs(layer: ir.Node) -> bool:
-    """Whether each element of a layer's input meets a weight of either sign, or a zero."""
-    weight = constant_of(layer.inputs[1]) if is_op(layer, "Conv", "Gemm", "MatMul") else None
-    if weight is None or weight.ndim < 2 or not weight.size:
-        return False
-    bits = weight.view(f"i{weight.itemsize}")  # They have the same signs, and compare faster.
-    if is_op(layer, "Conv"):
-        groups = attribute_of(layer, "group", 1)
-        bits, outputs = bits.reshape(groups, len(bits) // groups, -1), 1
-    else:
-        outputs = 0 if attribute_of(layer, "transB") else -1
-    return bool((bits.min(outputs) <= 0).all() and (bits.max(outputs) >= 0).all())
-
-
-def _is_gate(node: ir.Node, shown: Set[ir.Value]) -> bool:
-    """Whether only this node's saturation keeps an overflow from showing."""
-    return is_op(node, *_SATURATING) and node.outputs[0] in shown
 
 
 def _plus_zero_times(result: ir.Value, x: ir.Value) -> ir.Value:

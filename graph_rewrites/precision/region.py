@@ -7,7 +7,7 @@ mixed in, such as a mask or a grid of coordinates, may have digits that matter.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Mapping, Set
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +18,8 @@ from ..graph.values import attribute_of, constant_of, given_inputs, is_op, value
 from ..nodes.reserved import unfusable_nodes
 from ..nodes.stand_ins import is_stand_in
 from ..shapes.inference import schema_of
-from .demands import Level, find_demands
+from .demands import Level, find_demands, needs_fp32
+from .layers import Layers
 from .magnitudes import Misfit, find_misfits, peak_of
 from .op_kinds import (
     BOUNDED,
@@ -33,7 +34,11 @@ from .op_kinds import (
 )
 
 _MODERATE = 256.0
-"""Beside a larger constant, an activation of order one has fewer than two bits left."""
+"""A larger constant may be a mask or a coordinate."""
+_MODERATE_SHIFT = 32.0
+"""Added to a larger constant, an activation of order one is off by more than a percent."""
+
+_FEWEST_TERMS = 4
 
 
 class Region:
@@ -49,21 +54,32 @@ class Region:
         """`named` has the nodes to keep in fp32, and `measured` the values that did not fit."""
         self._misfits = find_misfits(graph)
         self._misfits |= {v: kind for v in values_in(graph) if (kind := measured.get(v.name or ""))}
+        layers = self._layers = Layers(graph)
         unfusable = unfusable_nodes(graph)
         self._fixed = unfusable | {n: "it was named" for n in graph if n.name in named}
         products = [n for n in graph if is_product(n) and n.outputs[0].dtype in _MAYBE_FP32]
         self.kept = {node: reason for node in products if (reason := self._obstacle(node))}
         self.kept |= {n: why for n, why in self._fixed.items() if n not in unfusable}
-        self._demands = find_demands(graph, self.kept)
+        self._keep_partners()
+        self._demands = find_demands(graph, layers, self.kept)
         for node in products:
-            if (demand := self._demands[node.outputs[0]]).level >= Level.DIGITS:
+            if needs_fp32(node, (demand := self._demands[node.outputs[0]]).level, layers):
                 self.kept.setdefault(node, f"{demand.reader} needs the digits of its result")
+        if self._keep_partners():
+            self._demands = find_demands(graph, layers, self.kept)
 
         self.nodes = {node for node in products if node not in self.kept}
         self.activations, self.narrow = set(), set()
         self.activations.update(filter(self._is_rounded_anyway, graph.inputs))
         for node in graph:
             self._visit(node)
+
+    def _keep_partners(self) -> bool:
+        """Attention fuses only if its two products have one type. Returns whether any is new."""
+        partners = map(self._layers.attention.get, self.kept)
+        new = [node for node in partners if node and node not in self.kept]
+        self.kept |= dict.fromkeys(new, "the other product of its attention is in fp32")
+        return bool(new)
 
     def _obstacle(self, product: ir.Node) -> str | None:
         """What keeps a product in fp32, whatever reads its result."""
@@ -74,10 +90,13 @@ class Region:
         for value in (*given_inputs(product)[:2], *product.outputs):
             if misfit := self._misfits.get(value):
                 return f"its values are {misfit.value} for fp16"
-        if any(map(_is_dequantised, given_inputs(product))):
+        sources = [_source_of(value) for value in given_inputs(product)]
+        if any(is_op(source, "Exp") for source in sources):
+            return "it reads exponentials, which may be too small for fp16"
+        if any(is_op(source, "DequantizeLinear") for source in sources):
             return "it is part of a QuantizeLinear/DequantizeLinear pattern"
-        if _is_outer_product(product):
-            return "it is an outer product, which fp16 makes no faster"
+        if _is_shallow(product) and product not in self._layers.attention:
+            return f"it adds fewer than {_FEWEST_TERMS} terms, as for coordinates or positions"
         mask = data_inputs(product).get(3) if is_op(product, "Attention") else None
         return "its mask may not fit fp16" if mask and not _is_moderate(mask) else None
 
@@ -102,10 +121,11 @@ class Region:
         inputs = list(data_inputs(node).values())
         if is_op(node, "Div") and not _is_moderate_divisor(inputs[-1]):
             return False
+        limit = _MODERATE_SHIFT if is_op(node, "Add", "Sub", "Sum") else _MODERATE
         return is_op(node, *NARROWABLE) and all(
             value in self.activations
             or self._misfits.get(value) is Misfit.SMALL
-            or _is_moderate(value)
+            or _is_moderate(value, limit)
             or KEEP_FP32 in node.outputs[0].meta
             for value in (inputs[:1] if clip_bounds(node) else inputs)
         )
@@ -152,8 +172,8 @@ def _is_constant(value: ir.Value) -> bool:
     return constant_of(value) is not None
 
 
-def _is_moderate(value: ir.Value) -> bool:
-    return (peak := peak_of(value)) is not None and peak <= _MODERATE
+def _is_moderate(value: ir.Value, limit: float = _MODERATE) -> bool:
+    return (peak := peak_of(value)) is not None and peak <= limit
 
 
 def _is_moderate_divisor(value: ir.Value) -> bool:
@@ -161,22 +181,19 @@ def _is_moderate_divisor(value: ir.Value) -> bool:
     return array is not None and bool(np.all(abs(array) >= 1 / _MODERATE))
 
 
-def _is_dequantised(value: ir.Value) -> bool:
-    return any(is_op(node, "DequantizeLinear") for node in _rearrangements_before(value))
+def _source_of(value: ir.Value) -> ir.Node | None:
+    """The node that makes a value's elements, before they are rearranged."""
+    node = value.producer()
+    while node and is_op(node, *REARRANGEMENTS):
+        node = given_inputs(node)[0].producer()
+    return node
 
 
-def _rearrangements_before(value: ir.Value) -> Iterator[ir.Node]:
-    """And the node that they start from."""
-    while node := value.producer():
-        yield node
-        if not is_op(node, *REARRANGEMENTS):
-            return
-        value = given_inputs(node)[0]
-
-
-def _is_outer_product(node: ir.Node) -> bool:
-    """As of positions and frequencies or slopes."""
+def _is_shallow(node: ir.Node) -> bool:
+    """Such a product is no faster in fp16."""
     if is_op(node, "Einsum"):
         factors, arrow, result = attribute_of(node, "equation", "").partition("->")
         return bool(arrow) and set(filter(str.isalpha, factors)) <= set(result)
-    return is_op(node, "MatMul") and (dims_of(node.inputs[0]) or ())[-1:] == (1,)
+    dims = dims_of(node.inputs[0]) if is_op(node, "MatMul", "Gemm") else None
+    depth = dims[0 if attribute_of(node, "transA") else -1] if dims else None
+    return isinstance(depth, int) and depth < _FEWEST_TERMS

@@ -102,8 +102,9 @@ def test_the_alarm_is_one_more_node_and_is_not_seen():
 
 @pytest.mark.parametrize(("weight", "steps"), [([[1, -1], [-1, 1]], 1), ([[1, -1], [-1, -1]], 3)])
 def test_a_relu_needs_no_help_after_weights_of_both_signs(weight, steps):
-    text = "(float[2,2] x) => (y) { h = MatMul(x, w)  r = Relu(h)  y = MatMul(r, w) }"
-    served = onnx.load_from_string(in_fp16(parse_model(text, w=weight))._engine.prepared.source)
+    text = "(float[2,4] x) => (y) { h = MatMul(x, w)  r = Relu(h)  y = MatMul(r, w) }"
+    model = parse_model(text, w=np.tile(np.float32(weight), (2, 2)))
+    served = onnx.load_from_string(in_fp16(model)._engine.prepared.source)
     assert len(configs(served)[0].attributes["tail"]) == steps
 
 
@@ -127,9 +128,9 @@ def by_name(session, feed):
 
 
 def test_an_overflow_in_an_output_that_is_not_asked_for():
-    text = "(float[1,2] x) => (y, h) { h = MatMul(x, big)  y = MatMul(h, faint) }"
-    model = parse_model(text, big=np.eye(2, dtype="f") * 1e3, faint=np.eye(2, dtype="f") * 1e-3)
-    feed = {"x": np.float32([[100, 1]])}
+    text = "(float[1,4] x) => (y, h) { h = MatMul(x, big)  y = MatMul(h, faint) }"
+    model = parse_model(text, big=np.eye(4, dtype="f") * 1e3, faint=np.eye(4, dtype="f") * 1e-3)
+    feed = {"x": np.float32([[100, 1, 2, 3]])}
     assert_near(in_fp16(model).run(["h"], feed), run_reference(model, feed)[1:])
 
 
@@ -159,10 +160,13 @@ def with_filled_vectors(session, feed):
 
 
 def with_a_new_binding(session, feed):
-    binding = session.io_binding()
+    binding = ort.IOBinding(session)
     binding.bind_cpu_input("x", feed["x"])
     binding.clear_binding_outputs()
     binding.bind_output("y", DEVICE.type)
+    session.run_with_iobinding(binding)
+    binding.clear_binding_outputs()
+    binding.bind_output("y")
     session.run_with_iobinding(binding)
     assert len(binding.get_outputs()) == len(binding.get_outputs_as_ortvaluevector()) == 1
     return binding.copy_outputs_to_cpu()
@@ -189,6 +193,23 @@ def test_a_binding_outlasts_the_recovery(captures):
         x.update_inplace(feed["x"])
         session.run_with_iobinding(binding)
         assert_near([y.numpy()], run_reference(MODEL, feed))
+
+
+def test_a_run_that_has_overwritten_its_input_cannot_be_repeated():
+    session, state = in_fp16(), ort.OrtValue.ortvalue_from_numpy(WILD["x"].copy(), DEVICE.type)
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", state)
+    binding.bind_ortvalue_output("y", state)
+    with pytest.raises(RuntimeError, match="has overwritten the input 'x'"):
+        session.run_with_iobinding(binding)
+
+
+def test_later_changes_to_the_options_do_not_reach_the_recovery():
+    session = in_fp16(options=(options := ort.SessionOptions()))
+    other = ort.OrtValue.ortvalue_from_numpy(np.ones((8, 8), np.float32))
+    options.add_initializer("w", other)
+    for feed in (WILD, WILD, CALM):
+        assert_near(session.run(None, feed), run_reference(MODEL, feed))
 
 
 @pytest.mark.gpu
@@ -243,8 +264,7 @@ def test_the_options_weights_are_used_in_the_recovery(is_external):
     else:
         options.add_initializer("w", value)
     session = in_fp16(model.SerializeToString(), options)
-    if is_external:
-        array[:] = 0  # ONNX Runtime is done with it.
+    array[:] = 0
     assert_near(session.run(None, WILD), run_reference(MODEL, WILD))
 
 

@@ -70,8 +70,8 @@ def test_lone_batch_norm_stays_in_fp32():
 
 @pytest.mark.parametrize(("first", "second"), [(1e6, 1e-6), (1e-7, 1e7)])
 def test_weights_outside_the_range_stay_in_fp32_and_are_reported(first, second):
-    text = "(float[3,2] x) => (y) { p = MatMul(x, u)  q = MatMul(p, w)  y = Tanh(q) }"
-    model = parse_model(text, u=np.eye(2, dtype="f") * first, w=np.eye(2, dtype="f") * second)
+    text = "(float[3,4] x) => (y) { p = MatMul(x, u)  q = MatMul(p, w)  y = Tanh(q) }"
+    model = parse_model(text, u=np.eye(4, dtype="f") * first, w=np.eye(4, dtype="f") * second)
     half, single, result = convert(model)
     assert (half, single) == ("", "MatMul MatMul Tanh")
     assert (
@@ -90,14 +90,14 @@ def test_a_tiny_scale_on_a_branch_leaves_the_stream_in_fp16():
 
 @pytest.mark.parametrize("lowest", [-3.4e38, -1e4])
 def test_fully_masked_row_keeps_its_weights(lowest):
-    text = """(float[2,3] x, bool[2,3] keep) => (y) {
+    text = """(float[2,4] x, bool[2,4] keep) => (y) {
         s = MatMul(x, w)
         k = Cast<to=1>(keep)  drop = Sub(one, k)  mask = Mul(drop, lowest)
         masked = Add(s, mask)  p = Softmax(masked)
         y = MatMul(p, w)
     }"""
-    model = parse_model(text, w=(3, 3), one=1.0, lowest=lowest)
-    feed = random_feed(model) | {"keep": np.array([[1, 1, 0], [0, 0, 0]], bool)}
+    model = parse_model(text, w=(4, 4), one=1.0, lowest=lowest)
+    feed = random_feed(model) | {"keep": np.array([[1, 1, 0, 1], [0, 0, 0, 0]], bool)}
     assert convert(model, [feed])[:2] == ("MatMul Sub MatMul", "Mul Add Softmax")
 
 
@@ -152,10 +152,11 @@ TWO_LAYERS = "h = MatMul(x, w)  r = Relu(h)  z = MatMul(r, w)"
     [
         ("y = ArgMax(z)", {}),
         ("p = Softmax(z)  y = Log(p)", {}),
-        ("e = Exp(z)  s = Add(e, k)  y = Log(s)", {}),
-        ("s = Sin(z)  q = Mul(s, s)  y = Add(z, q)", {}),
-        ("y = Sin(z)", {"z": "Sin"}),
-        ("y = Det(z)", {"z": "Det"}),
+        ("y = Sin(z)", {}),
+        ("y = Sin(h)", {"h": "Sin"}),
+        ("y = Det(r)", {"h": "Det"}),
+        ("s = Sin(h)  q = Mul(s, s)  y = Add(h, q)", {}),
+        ("p = Softmax(z)  q = MatMul(p, w)  a = Abs(q)  y = Sqrt(a)", {"q": "Sqrt"}),
         ("a = CumSum(z, axis)  y = Sin(a)", {"h": "CumSum", "z": "CumSum"}),
         ("a = Atan(z)  y = MatMul(a, w)", {"h": "Atan", "z": "Atan"}),
         (
@@ -170,31 +171,45 @@ def test_how_far_back_a_reader_keeps_products_in_fp32(ending, kept):
     assert reasons(result) == {k: f"{op} needs the digits of its result" for k, op in kept.items()}
 
 
+@pytest.mark.parametrize(
+    ("ending", "named", "kept"),
+    [("Round", [], ""), ("Neg", ["scores"], "scores mixed"), ("Neg", ["mixed"], "mixed scores")],
+)
+def test_the_products_of_attention_have_one_type(ending, named, kept):
+    text = f"""(float[1,4,8] x) => (y) {{
+        h = MatMul(x, w)  keys = Transpose<perm=[0,2,1]>(h)  scores = MatMul(h, keys)
+        p = Softmax(scores)  mixed = MatMul(p, h)  out = MatMul(mixed, w)  y = {ending}(out)
+    }}"""
+    result = rewrite_model(parse_model(text, w=(8, 8)), precision="fp16", keep_fp32=named)
+    assert result.report.fused["Attention"] == 1
+    assert list(reasons(result)) == kept.split()
+
+
 def test_a_bound_that_is_never_reached_affects_only_its_node():
-    text = "(float[2,3] x) => (y) { h = MatMul(x, w)  c = Clip(h, low, high)  y = MatMul(c, w) }"
-    assert convert(parse_model(text, w=(3, 3), low=0.0, high=3e38))[:2] == ("MatMul MatMul", "Clip")
+    text = "(float[2,4] x) => (y) { h = MatMul(x, w)  c = Clip(h, low, high)  y = MatMul(c, w) }"
+    assert convert(parse_model(text, w=(4, 4), low=0.0, high=3e38))[:2] == ("MatMul MatMul", "Clip")
 
 
 def test_subgraphs_and_unknown_ops_are_reported():
-    text = """(float[2,2] x, bool flag) => (float[2,2] y) {
-        h = MatMul(x, w)  p = Relu(h)
+    text = """(float[4,4] x, bool flag) => (float[4,4] y) {
+        h = MatMul(x, w)  r = Relu(h)  p = MatMul(r, w)
         z = If(flag) <
-            then_branch = yes () => (float[2,2] t) { t = MatMul(p, w) },
-            else_branch = no () => (float[2,2] e) { e = Neg(p) }
+            then_branch = yes () => (float[4,4] t) { t = MatMul(p, w) },
+            else_branch = no () => (float[4,4] e) { e = Neg(p) }
         >
         g = com.microsoft.Gelu(z)  y = MatMul(g, w)
     }"""
-    model = parse_model(text, w=(2, 2), domains=["com.microsoft"])
+    model = parse_model(text, w=(4, 4), domains=["com.microsoft"])
     feeds = [random_feed(model) | {"flag": np.array(flag)} for flag in (True, False)]
     half, _, result = convert(model, feeds)
-    assert half == "MatMul"
+    assert half == "MatMul Relu MatMul"
     assert reasons(result) == {
         "t": "it is inside a subgraph of If",
         "g": "nothing is known of ops from com.microsoft",
         "y": "its element type is unknown",
     }
     assert "Kept in fp32:" in str(result.report)
-    assert "1 of 3 products" in str(result.report)
+    assert "2 of 4 products" in str(result.report)
 
 
 def test_a_quantised_pattern_stays_whole():
@@ -211,10 +226,10 @@ def test_a_quantised_pattern_stays_whole():
 
 
 def test_the_models_own_casts_are_merged():
-    text = """(float16[2,3] x) => (y) {
+    text = """(float16[2,4] x) => (y) {
         wide = Cast<to=1>(x)  p = MatMul(wide, w)  y = Cast<to=10>(p)
     }"""
-    result = convert(parse_model(text, w=(3, 3)))[2]
+    result = convert(parse_model(text, w=(4, 4)))[2]
     assert [node.op_type for node in result.model.graph.node] == ["MatMul"]
 
 

@@ -80,6 +80,53 @@ def fourier_features_of_pixel_coordinates():
     return model, [{"xy": random_feed(model)["xy"] * 2000}]
 
 
+def of_large_coordinates(wave):
+    text = f"(float[8,4] p) => (y) {{ angles = MatMul(p, basis)  {wave}  y = MatMul(wave, w) }}"
+    model = parse_model(text, basis=(4, 16), w=(16, 4))
+    return model, [{"p": random_feed(model)["p"] * 2000}]
+
+
+@case(DELICATE)
+def squared_sine():
+    return of_large_coordinates("sine = Sin(angles)  wave = Mul(sine, sine)")
+
+
+@case(DELICATE)
+def sine_of_a_rectified_angle():
+    return of_large_coordinates("positive = Relu(angles)  wave = Sin(positive)")
+
+
+@case(DELICATE)
+def distances_by_a_product():
+    text = """(float[16,8] x) => (y) {
+        t = Transpose(x)  gram = MatMul(x, t)  twice = Add(gram, gram)
+        rows = ReduceSumSquare(x, last)  columns = Transpose(rows)  both = Add(rows, columns)
+        squared = Sub(both, twice)  positive = Relu(squared)  y = Sqrt(positive)
+    }"""
+    model = parse_model(text, last=ints(1))
+    return model, [{"x": random_feed(model)["x"] + 12}]
+
+
+@case(DELICATE)
+def ratio_of_small_exponentials():
+    text = """(float[4,8] x) => (y) {
+        h = MatMul(x, w)  low = Sub(h, shift)  e = Exp(low)
+        top = MatMul(e, w)  bottom = MatMul(e, ones)  y = Div(top, bottom)
+    }"""
+    model = parse_model(text, w=(8, 8), ones=np.ones((8, 8), "f"), shift=19.0)
+    return model, [random_feed(model)]
+
+
+@case(DELICATE)
+def messages_summed_into_one_node():
+    text = """(float[5000,4] x, float[2,4] nodes) => (y) {
+        h = MatMul(x, w)  messages = Sigmoid(h)  own = MatMul(nodes, w)
+        total = ScatterND<reduction="add">(own, targets, messages)  y = MatMul(total, w)
+    }"""
+    model = parse_model(text, w=(4, 4), targets=np.zeros((5000, 1), np.int64))
+    return model, [random_feed(model)]
+
+
 @case(DELICATE)
 def slopes_times_positions_in_the_scores():
     text = """(float[4,8] x, int64[1,8] positions) => (y) {
@@ -224,6 +271,27 @@ def hidden_by_a_masked_output():
 
 
 @case(OVERFLOWING)
+def hidden_by_nan_to_num():
+    return hidden_by("bad = IsNaN(z)  y = Where(bad, zero, z)", zero=0.0)
+
+
+@case(OVERFLOWING)
+def hidden_by_a_minimum():
+    return hidden_by("y = ReduceMin(z, rows)", rows=ints(0))
+
+
+@case(OVERFLOWING)
+def hidden_by_a_soft_cap():
+    text = """(float[1,1,4,8] x, float[1,1,4,8] k, float[1,1,4,8] v) => (y) {
+        q = MatMul(x, one_large)  y = Attention<softcap=20.0>(q, k, v)
+    }"""
+    model = parse_model(text, opset=23, one_large=np.diag(floats(1e3, *[1] * 7)))
+    feed = random_feed(model)
+    feed["k"][..., 0] *= 1e-4
+    return model, [feed, feed | {"x": feed["x"] + floats(100, *[0] * 7)}]
+
+
+@case(OVERFLOWING)
 def hidden_by_saturation():
     """Only one channel overflows, so the next product has infinities and no NaN."""
     text = """(float[4,8] x) => (y) {
@@ -254,13 +322,18 @@ def hidden_by_relu_and_a_pool():
 
 
 @case(OVERFLOWING)
-def hidden_by_attentions_guard_against_nan():
+def hidden_by_attentions_guard_against_nan(opset=18):
     text = """(float[1,4,8] x) => (y) {
         q = MatMul(x, big)  k = MatMul(x, faint)  v = MatMul(x, w)
-        keys = Transpose<perm=[0,2,1]>(k)  scores = MatMul(q, keys)  p = Softmax(scores)
+        keys = Transpose<perm=[0,2,1]>(k)  scores = MatMul(q, keys)  p = Softmax<axis=2>(scores)
         bad = IsNaN(p)  safe = Where(bad, zero, p)  y = MatMul(safe, v)
     }"""
-    return overflowing(text, faint=np.eye(8, dtype="f") * 1e-4, w=(8, 8), zero=0.0)
+    return overflowing(text, faint=np.eye(8, dtype="f") * 1e-4, w=(8, 8), zero=0.0, opset=opset)
+
+
+@case(OVERFLOWING)
+def hidden_by_that_guard_in_an_old_opset():
+    return hidden_by_attentions_guard_against_nan(9)
 
 
 @case(OVERFLOWING)
