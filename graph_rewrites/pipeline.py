@@ -23,6 +23,7 @@ from .precision.conversion import Fp16Conversion
 from .precision.peaks import Feeds
 from .report import Report
 from .shapes.declared_shapes import restore_declared_shapes, set_declared_shapes_aside
+from .shapes.size_checks import attach_checks
 from .standard.broadcasts import narrow_broadcasts
 from .standard.canonical_form import (
     freeze_initializers,
@@ -119,6 +120,7 @@ def _standard_passes(fp16: Fp16Conversion | None, initializers_as_constants: boo
 
 
 _FINAL_PASSES: list[Pass] = [
+    attach_checks,
     settle_names,
     record_replaced_weights,
     restore_declared_shapes,

@@ -1,17 +1,19 @@
 """Make a run fail, with a message, unless sizes that a rewrite took to be equal are.
 
-A check is a few standard nodes whose result nothing reads. They compute on sizes, so ONNX Runtime
-keeps them on the host: they launch nothing, and a CUDA graph is captured around them.
+A check is a few standard nodes that end in a Reshape's target. They compute on sizes, so ONNX
+Runtime keeps them on the host: they launch nothing, and a CUDA graph is captured around them.
 """
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
-from ..graph.values import add_integers, is_op, unique_name
+from ..graph.dims import rank_of
+from ..graph.values import add_integers, input_of, insert_node, unique_name
+from ..report import Report
 from .inference import insert_inferred
 
-_PREFIX = "ort-triton requires that "
+_KEY = "size_check"
 
 
 def require_equal(before: ir.Node, left: ir.Value, right: ir.Value, requirement: str) -> None:
@@ -22,8 +24,29 @@ def require_equal(before: ir.Node, left: ir.Value, right: ir.Value, requirement:
     passed = insert_inferred(before, "Gather", [add_integers(graph, "passed", [0]), distance])
     check = passed.producer()
     assert check is not None
-    check.name = unique_name(graph, _PREFIX + requirement)
+    check.name = unique_name(graph, f"ort-triton requires that {requirement}")
+    check.meta[_KEY] = True
 
 
 def is_check(node: ir.Node) -> bool:
-    return is_op(node, "Gather") and (node.name or "").startswith(_PREFIX)
+    """Whether this rewrite made the node as a check. Nothing reads it until `attach_checks`."""
+    return _KEY in node.meta
+
+
+def attach_checks(model: ir.Model, report: Report) -> None:
+    """Make the next product depend on each check, so that no tool takes it for dead code.
+
+    Its input goes through a Reshape to the check's zeros, which keeps every dim and copies nothing.
+    That would stand in fusion's way, so it is added afterwards.
+    """
+    waiting: list[ir.Value] = []
+    for node in model.graph:
+        if is_check(node):
+            waiting.append(node.outputs[0])
+        source = input_of(node, 0) if node.op_type.endswith(("Attention", "MatMul")) else None
+        while waiting and source and source.producer() and (rank := rank_of(source)):
+            firsts = add_integers(model.graph, "firsts", [0] * rank)
+            zeros = insert_inferred(node, "Gather", [waiting.pop(), firsts])
+            checked = insert_node(node, "Reshape", [source, zeros], f"{source.name}_checked")
+            checked.type, checked.shape = source.type, source.shape
+            node.replace_input_with(0, source := checked)

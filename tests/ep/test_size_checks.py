@@ -1,5 +1,6 @@
 """Dims that only share a name are checked in each run, at no cost to the GPU."""
 
+import onnx
 import onnxruntime as ort
 import pytest
 
@@ -50,6 +51,17 @@ def test_sizes_that_differ_are_an_error_that_names_the_inputs(batch, opset):
         for ids in others:
             with pytest.raises(Exception, match=MESSAGE):
                 session.run(None, feed_of(model, (2, 4), ids))
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_a_check_survives_renaming_pruning_and_a_second_rewrite(precision):
+    model = split_by_another_input()
+    rewritten = rewrite_model(model, precision=precision).model
+    renamed = onnx.compose.add_prefix(rewritten, "a/", rename_inputs=False, rename_functions=False)
+    pruned = onnx.utils.Extractor(renamed).extract_model(["x", "ids"], ["a/y"])
+    for edited in (pruned, rewrite_model(renamed).model):
+        with pytest.raises(Exception, match=MESSAGE):
+            run_reference(edited, feed_of(model, (1, 4), (1, 2)))
 
 
 def test_an_input_that_is_only_broadcast_passes():
