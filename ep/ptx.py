@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 _LABEL = ":"
 """The opcode of a label, whose operand is its name."""
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_COMMENT = re.compile(r'(?P<string>"[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+GUARD = r"(?P<guard>@\s*!?\s*[\w$%]+\s+)?"
 _STATEMENT = re.compile(
-    r"""\.[^;\n]*                             # a directive
+    rf"""\.[^;\n]*                            # a directive
     | (?P<label>[\w$%]+) \s* :(?!:)
-    | (?P<guard>@\s*!?\s*[\w$%]+\s+)? (?P<opcode>[a-z][\w.:]*) (?P<operands>[^;]*) ;""",
+    | {GUARD} (?P<opcode>[a-z][\w.:]*) (?P<operands>[^;]*) ;""",
     re.VERBOSE,
 )
 _OPERAND = re.compile(r"\{[^}]*\}|[^,\s][^,]*")
@@ -60,8 +61,12 @@ class Instruction:
         return self.is_wait and not self.is_guarded and self.operands == ("0",)
 
 
+def without_comments(ptx: str) -> str:
+    return _COMMENT.sub(lambda found: found["string"] or " ", ptx)
+
+
 def instructions_of(ptx: str) -> Iterator[Instruction]:
-    for found in _STATEMENT.finditer(_COMMENT.sub("", ptx)):
+    for found in _STATEMENT.finditer(without_comments(ptx)):
         if found["label"]:
             yield Instruction(_LABEL, (found["label"],))
         elif found["opcode"]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from .ptx import Instruction, instructions_of, while_running
+from .ptx import GUARD, Instruction, instructions_of, while_running, without_comments
 
 REVISION = 4
 """Part of a kernel's key. Raise it with each new repair, to reach kernels that are cached."""
@@ -17,9 +17,8 @@ REVISION = 4
 _RIGHT_ON_PAIRS = (13, 3)
 _PAIRED_TYPE = re.compile(r"\.[su]16x2\b")
 _PAIRED = re.compile(
-    r"""(?P<comment>//[^\n]*)
-    | (?P<guard>@!?[\w$%]+\s+)? \b(?P<operation>add|min|max) (?P<relu>\.relu)? \.(?P<type>[su]16)x2
-      \s+ (?P<result>[\w$%]+) \s*, (?P<left>[^,;]+) , (?P<right>[^,;]+) ;""",
+    rf"""{GUARD} \b(?P<operation>add|min|max) (?P<relu>\.relu)? \.(?P<type>[su]16)x2
+    \s+ (?P<result>[\w$%]+) \s*, (?P<left>[^,;]+) , (?P<right>[^,;]+) ;""",
     re.VERBOSE,
 )
 _UNPAIRED = """{{
@@ -59,14 +58,14 @@ def _unpair(ptx: str) -> str:
     LLVM narrows small index arithmetic and packs it in pairs. When half of a pair is undefined,
     ptxas drops the constant from the other half: `add.s16x2 d, a, 63` adds 0.
     """
-    if not _PAIRED_TYPE.search(ptx):
+    if not _PAIRED_TYPE.search(ptx) or not _PAIRED_TYPE.search(code := without_comments(ptx)):
         return ptx
 
     def in_halves(found: re.Match[str]) -> str:
         parts = found.groupdict("")
-        return parts["comment"] or _UNPAIRED.format(**parts, clamp=parts["relu"] and _CLAMP)
+        return _UNPAIRED.format(**parts, clamp=parts["relu"] and _CLAMP)
 
-    ptx = _PAIRED.sub(in_halves, ptx)
+    ptx = _PAIRED.sub(in_halves, code)
     for instruction in instructions_of(ptx):
         if _PAIRED_TYPE.search(instruction.opcode):
             raise UnrepairableError(

@@ -51,6 +51,10 @@ def machine_code(ptx, folder, ptxas=knobs.nvidia.ptxas):
         "max.s16x2 %pair2, %pair0, %pair1;",
         "min.relu.s16x2 %pair2, %pair0, %pair1;",
         "@%odd add.s16x2 %pair2, %pair0, %pair1;",
+        "@ ! %odd add.s16x2 %pair2, %pair0, %pair1;",
+        "@%odd /* a; */ add.s16x2 %pair2, /* b, */ %pair0, %pair1;",
+        "@%odd // a\n add.s16x2 %pair2, %pair0, // b;\n %pair1;",
+        '.pragma "nounroll"; add.s16x2 %pair2, %pair0, %pair1; /* "a" */',
         "@!%odd add.u16x2 %pair2, %pair1, %pair0;",
         "{ .reg .b32 pair; mov.b32 pair, %pair0; add.s16x2 %pair2,pair,\n%pair1; }",
     ],
@@ -69,6 +73,11 @@ def test_a_guard_and_a_clamp_are_kept():
     ptx = repaired("@!%odd max.relu.s16x2 %d, %a, %b;")
     assert re.findall(r"(\S+) mov.b32 %d", ptx) == ["@!%odd"]
     assert len(re.findall(r"max.s16 (\S+), \1, 0;", ptx)) == 2
+
+
+def test_slashes_in_a_file_name_start_no_comment():
+    directive = '.file 1 "/a//b/*.py"'
+    assert directive in repaired(f"{directive}\nadd.s16x2 %d, %a, %b; /* c */")
 
 
 def test_a_paired_operation_that_is_not_understood_is_refused():
