@@ -5,6 +5,7 @@
 The arithmetic is done in float64 and rounded once. Weights are replaced, never written to.
 A constant that swamps the values, or takes them near the ends of their type's range, is not
 folded: the model may rely on what is lost there, as in (x + 1.5 * 2**23) - 1.5 * 2**23.
+Nor is a chain whose shifts cancel, which rounds to a grid however large the values are.
 """
 
 from __future__ import annotations
@@ -51,6 +52,16 @@ def _is_ordinary(spread: float, shift: np.ndarray, dtype: np.dtype) -> bool:
     limits = ml_dtypes.finfo(dtype)
     in_range = float(limits.smallest_normal) <= spread * spread <= float(limits.max)
     return in_range and np.abs(shift).max(initial=0) <= spread * 2 ** (limits.nmant // 3)
+
+
+def _cancels(peak: np.ndarray, shift: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether shifts that reached `peak` have been undone by design, and not by chance.
+
+    Among a trained layer's many channels, a few small shifts always come near to cancelling.
+    """
+    mostly, wholly = np.abs(shift) < peak / 8, np.abs(shift) < peak / 2**20
+    is_large = peak > 2 ** (ml_dtypes.finfo(dtype).nmant // 3)
+    return bool((wholly | (mostly & is_large)).any() or 2 * mostly.sum() > np.count_nonzero(peak))
 
 
 def fold_channel_affines(model: ir.Model, report: Report) -> None:
@@ -162,10 +173,14 @@ def _chain(
     def is_ordinary(scale: np.ndarray, shift: np.ndarray) -> bool:
         return _is_ordinary(gain * float(np.abs(scale).max(initial=0)), shift, dtype)
 
+    peak = np.abs(affine.shift)
     while node is not None and (step := _step(node, value, affine.scale.size, rank)) is not None:
         scale, shift = affine.scale * step[0], affine.shift * step[0] + step[1]
         if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
             break
+        peak = np.maximum(peak * np.abs(step[0]), np.abs(shift))
+        if _cancels(peak, shift, dtype):
+            return _Affine(scale, shift)  # With no nodes, so nothing is folded.
         # A BatchNormalization is one op, and promises no rounding within itself.
         before = is_ordinary(affine.scale, affine.shift) or not (affine.nodes or affine.shift.any())
         if not (before and (is_ordinary(scale, shift) or is_op(node, "BatchNormalization"))):

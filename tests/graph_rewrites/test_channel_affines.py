@@ -87,6 +87,30 @@ def test_weight_that_would_leave_the_fp16_range_is_not_folded(weight, gamma, x):
     check_normalised(model, "Conv Cast Mul Add Cast", [{"x": np.float16([[[x]]])}])
 
 
+MAGIC = 1.5 * 2**23
+
+
+@pytest.mark.parametrize(
+    ("weights", "up", "down"),
+    [
+        ([2**17] * 3, [MAGIC] * 3, [-MAGIC] * 3),
+        ([3e5, 1, 1], [1, MAGIC, 1], [1, 128 - MAGIC, 1]),
+        ([1, 1, 1], [96] * 3, [-95] * 3),
+        ([1, 1, 1], [1, 96, 1], [1, -96, 1]),
+    ],
+    ids=["large weights", "a large neighbour", "small shifts", "one small shift"],
+)
+def test_shifts_that_cancel_are_not_merged(weights, up, down):
+    text = "(float[1,1,4] x) => (y) { c = Conv(x, w)  a = Add(c, up)  y = Add(a, down) }"
+    w, up, down = np.float32([weights, up, down])[..., None]
+    check_normalised(parse_model(text, w=w[..., None], up=up, down=down), "Conv Add Add")
+
+
+def test_a_channel_whose_shifts_nearly_cancel_by_chance_is_folded():
+    text = "(float[1,1,4] x) => (y) { c = Conv(x, w, b)  y = Add(c, k) }"
+    check_normalised(parse_model(text, w=(3, 1, 1), b=[1, 2, 3], k=[[1], [-1.99], [1]]), "Conv")
+
+
 def test_training_mode_is_left_alone():
     text = """(float[2,3,4] x) => (y) {
         c = Conv(x, w)  y, mean, variance = BatchNormalization<training_mode=1>(c, g, o, m, v)

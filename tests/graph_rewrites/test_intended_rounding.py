@@ -63,16 +63,42 @@ def test_fp16(steps, expected):
 
 
 @pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        ("a = Sum(x, k)  y = Sub(a, k)", lambda x, k: (x + k) - k),
+        ("a = Sub(k, x)  y = Sub(k, a)", lambda x, k: k - (k - x)),
+        ("a = Add(x, k)  r = Relu(a)  y = Sub(r, k)", lambda x, k: (x + k).clip(0) - k),
+        ("a = Sub(x, k)  b = Abs(a)  y = Sub(b, k)", lambda x, k: abs(x - k) - k),
+        ("a = Add(x, k)  n = Neg(a)  y = Sum(k, n)", lambda x, k: k - (x + k)),
+        ("a = Add(x, k)  m = Mul(a, half)  y = Sub(m, less)", lambda x, k: (x + k) / 2 - k / 2),
+        ("a = Add(x, k)  b = Sub(a, less)  y = Sub(b, less)", lambda x, k: (x + k) - k / 2 - k / 2),
+        ("a = Add(x, fed)  y = Sub(a, fed)", lambda x, k: (x + k) - k),
+    ],
+)
+@pytest.mark.parametrize("k", [[1536] * 4, [0, 0, 1536, 0]], ids=["all", "one"])
+def test_fp16_however_the_constant_is_added_and_undone(steps, expected, k):
+    x, k = X[0, 0].astype(np.float16), np.float16(k)
+    text = f"(float16[4,4] x, float16[4] fed) => (y) {{ {steps} }}"
+    model = parse_model(text, dtype=np.float16, k=k, less=k / 2, half=0.5)
+    (y,) = open_session(rewrite_model(model).model).run(None, {"x": x, "fed": k})
+    np.testing.assert_array_equal(y, expected(x, k))
+
+
+@pytest.mark.parametrize(
     ("body", "left"),
     [
         ("c = Conv(x, w)  a = Add(c, up)  y = Sub(a, up)", "FusedConv Add FusedElementwise"),
+        ("c = Conv(x, w)  a = Sum(c, up)  y = Sub(a, up)", "FusedConv Sum FusedElementwise"),
+        ("c = Conv(x, w)  a = Add(c, last)  y = Sub(a, last)", "FusedConv Add FusedElementwise"),
+        ("c = Conv(x, w)  a = Add(c, fed)  y = Sub(a, fed)", "FusedConv Add FusedElementwise"),
+        ("c = Conv(x, w)  a = Add(c, fed)  y = Add(a, fed)", "FusedConv"),
         ("c = Conv(x, w, ups)  y = Sub(c, up)", "Conv FusedElementwise"),
         ("c = Conv(x, w)  r = Relu(c)  a = Add(r, up)  y = Sub(a, up)", "FusedConv"),
     ],
 )
 def test_no_product_starts_its_sum_from_the_constant(body, left):
-    text = f"(float[1,{CHANNELS},4,4] x) => (y) {{ {body} }}"
-    model = parse_model(text, w=W, up=MAGIC, ups=[MAGIC] * CHANNELS)
+    text = f"(float[1,{CHANNELS},4,4] x, float[1] fed) => (y) {{ {body} }}"
+    model = parse_model(text, w=W, up=MAGIC, ups=[MAGIC] * CHANNELS, last=[0, 0, 0, MAGIC])
     assert op_types(rewrite_model(model).model) == left.split()
 
 
