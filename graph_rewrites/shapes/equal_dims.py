@@ -10,7 +10,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..graph.dims import Dim, alternatives, broadcast, cancel, dims_of, product, static
-from ..graph.values import input_of, is_op
+from ..graph.values import attribute_of, input_of, is_op
 from .arithmetic import listed_elements, slices_of
 
 
@@ -56,8 +56,12 @@ class EqualDims:
         elif is_op(node, "MatMul") and len(right := dims_of(node.inputs[1]) or ()) > 1:
             self._equate(source[-1], right[-2], is_positive=False)
         elif is_op(node, "Reshape"):
-            # A -1 has no solution in an empty tensor.
-            is_positive = -1 in (listed_elements(input_of(node, 1)) or ())
+            # A -1 has no solution in an empty tensor. Under `allowzero` it has, with the zeros
+            # left out on both sides: that cancels them too, but says nothing of a dynamic -1.
+            target = listed_elements(input_of(node, 1)) or ()
+            is_positive = -1 in target
+            if is_positive and attribute_of(node, "allowzero"):
+                is_positive = isinstance(result[target.index(-1)], int)
             self._equate(product(source), product(result), is_positive)
 
     def _equate(self, derived: Dim, other: Dim, is_positive: bool) -> None:

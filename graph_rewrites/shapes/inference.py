@@ -26,11 +26,10 @@ from ..graph.values import (
     is_op,
     nested_nodes,
     standard_op,
-    subgraphs_of,
 )
 from .arithmetic import Element, track_elements
 from .equal_dims import EqualDims
-from .rules import MEASURABLE, SHAPE_RULES, Shape
+from .rules import MEASURABLE, SHAPE_RULES, Shape, hides_disputed_op
 from .trial_runs import measured_shapes
 from .zero_sizes import ZeroSizes
 
@@ -66,6 +65,8 @@ def infer_node(node: ir.Node) -> None:
         if rule:
             ruled = rule(node, shape) if index == 0 else shape and [None] * len(shape)
             shape = _arbitrated(node, output, ruled, shape)
+        elif shape and hides_disputed_op(node):
+            shape = [None] * len(shape)
         _set_shape(output, shape, equal)
     if types:
         track_elements(node)
@@ -81,9 +82,7 @@ def predicted_shapes(node: ir.Node) -> dict[ir.Value, list[Element]]:
 
 
 def onnx_accepts(node: ir.Node) -> bool:
-    """Whether ONNX gets past a node if, like a loader, it trusts what subgraphs declare."""
-    if any(True for _ in subgraphs_of(node)):
-        return bool(_ask_onnx(node, trusts_declared=True))
+    """Whether ONNX's inference gets past a node."""
     return bool(_output_types(node))
 
 
@@ -164,7 +163,7 @@ def _data_key(value: ir.Value) -> Hashable:
     return None if (array := _data_of(value)) is None else tuple(array.ravel().tolist())
 
 
-def _ask_onnx(node: ir.Node, *, trusts_declared: bool = False) -> dict[int, onnx.TypeProto]:
+def _ask_onnx(node: ir.Node) -> dict[int, onnx.TypeProto]:
     """The output types by position; none if ONNX does not know the op or rejects the node."""
     assert node.graph is not None
     schema = schema_of(node)
@@ -180,8 +179,7 @@ def _ask_onnx(node: ir.Node, *, trusts_declared: bool = False) -> dict[int, onnx
         if (array := _data_of(value)) is not None
     }
     proto = ir.serde.serialize_node(node)
-    if not trusts_declared:
-        _clear_declared_shapes(proto)
+    _clear_declared_shapes(proto)
     try:
         types = onnx.shape_inference.infer_node_outputs(
             schema,

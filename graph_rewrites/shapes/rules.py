@@ -24,7 +24,7 @@ from ..graph.dims import (
     symbol,
     total,
 )
-from ..graph.values import attribute_of, constant_of, input_of, is_op
+from ..graph.values import attribute_of, constant_of, input_of, is_op, nested_nodes
 from .arithmetic import Element, listed_elements, slices_of
 from .zero_sizes import ZeroSizes
 
@@ -72,16 +72,28 @@ def _reshape(node: ir.Node, inferred: Shape) -> Shape:
     source, target = dims_of(node.inputs[0]), listed_elements(input_of(node, 1))
     if target is None:
         return inferred
-    if not attribute_of(node, "allowzero"):
-        assert node.graph is not None
-        target = ZeroSizes.of(node.graph).resolve(source, target)
+    assert node.graph is not None
+    zeros, allows_zero = ZeroSizes.of(node.graph), attribute_of(node, "allowzero")
+    if not allows_zero:
+        target = zeros.resolve(source, target)
     known = [size for size in target if size is not None and not is_negative(size)]
     rest = None
     # An empty tensor fits any size, so beside a dynamic dim only a -1 can be solved for.
     is_solvable = 0 not in known and (-1 in target or static(known) is not None)
     if source is not None and len(known) == len(target) - 1 and is_solvable:
         rest = quotient(product(source), product(known))
+        if allows_zero and not (_holds_tokens(node.inputs[0]) or zeros.solves_alike(source, known)):
+            rest = symbol(source, "without zeros //", known)
     return [rest if size is None or is_negative(size) else size for size in target]
+
+
+def _holds_tokens(value: ir.Value | None) -> bool:
+    """Transformers open with `ids.view(-1, length)`, and every mask is matched by those dims.
+
+    They are taken at their word. That errs only if the batch and the length are both 0.
+    """
+    is_input = value is not None and value.is_graph_input() and len(dims_of(value) or ()) == 2
+    return is_input and value is not None and value.dtype == ir.DataType.INT64
 
 
 def _flatten(node: ir.Node, inferred: Shape) -> Shape:
@@ -232,6 +244,20 @@ MEASURABLE = (
     *("Resize", "Upsample", "Slice"),
 )
 """The ops for which ONNX predicts a size only if it is the same in every run."""
+
+
+def hides_disputed_op(node: ir.Node) -> bool:
+    """Whether ONNX may be wrong about an op in this node's subgraphs, where no rule reaches."""
+    return any(map(_may_be_disputed, nested_nodes(node)))
+
+
+def _may_be_disputed(node: ir.Node) -> bool:
+    if is_op(node, "Slice"):
+        steps = input_of(node, 4)
+        tensor = steps and ir.convenience.get_const_tensor(steps)
+        return steps is not None and (tensor is None or bool((tensor.numpy() < 0).any()))
+    return is_op(node, *MEASURABLE, "Attention", "Einsum", "PRelu") and node.op_type != "Conv"
+
 
 SHAPE_RULES: dict[str, Callable[[ir.Node, Shape], Shape]] = {
     **dict.fromkeys(BROADCASTING, _broadcasting),

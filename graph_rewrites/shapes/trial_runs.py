@@ -32,13 +32,17 @@ def run_node(node: ir.Node, feed: Mapping[ir.Value, np.ndarray]) -> list[np.ndar
         return None
 
 
+def operands_of(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, and the values that its subgraphs capture."""
+    read = (value for reader in (node, *nested_nodes(node)) for value in given_inputs(reader))
+    # A value on trial is in no graph yet.
+    return list(dict.fromkeys(value for value in read if value.graph in (node.graph, None)))
+
+
 def loader_accepts(node: ir.Node) -> bool:
     """Whether a standard node opens, given its inputs' shapes and its small constants."""
-    captured = (
-        v for inner in nested_nodes(node) for v in inner.inputs if v and v.graph is node.graph
-    )
     inputs, constants = [], []
-    for value in dict.fromkeys((*given_inputs(node), *captured)):
+    for value in operands_of(node):
         if (array := constant_of(value)) is not None and array.size <= _MAX_CONSTANT_ELEMENTS:
             constants.append(onnx.numpy_helper.from_array(array, value.name))
         else:

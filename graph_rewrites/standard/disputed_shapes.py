@@ -5,11 +5,12 @@ that the original hid. Two kinds of Reshape, which move no data, keep it from th
 
 - Where ONNX predicts another size than the kernel makes, a *pin* states the real one.
 - Where it rejects an operand that the kernel takes, like pads of shape [1, 8], a *veil* hides it.
+  So too for what a rejected subgraph captures, and for a result whose real size is not known.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import onnx_ir as ir
@@ -21,6 +22,7 @@ from ..graph.values import (
     add_integers,
     given_inputs,
     is_op,
+    nested_nodes,
     sole_reader,
     standard_op,
     subgraphs_of,
@@ -29,8 +31,8 @@ from ..graph.values import (
 from ..report import Report
 from ..shapes.arithmetic import Element
 from ..shapes.inference import insert_inferred, onnx_accepts, predicted_shapes, schema_of
-from ..shapes.rules import MEASURABLE
-from ..shapes.trial_runs import loader_accepts
+from ..shapes.rules import MEASURABLE, hides_disputed_op
+from ..shapes.trial_runs import loader_accepts, operands_of
 
 _PENDING = "ort_triton.pending"
 """The domain of these Reshapes while passes run that would see that they do nothing."""
@@ -40,10 +42,20 @@ _PENDING = "ort_triton.pending"
 def disputes_guarded(model: ir.Model, report: Report) -> Iterator[None]:
     """Add the Reshapes to a model whose shapes are inferred. No pass in the block removes them."""
     for node in list(model.graph):
-        if _is_rejected(node) and _veil_an_operand(node):
+        is_opaque = hides_disputed_op(node)
+        if is_opaque:  # A branch's result is allocated in the shape that the loader infers.
+            _veil_operands(node, [value for value in _tensors(node) if not _is_weight(value)])
+        if _is_rejected(node) and (hidden := _offending_operands(node)):
+            _veil_operands(node, hidden)
             report.simplified["operand hidden from ONNX's shape inference"] += 1
-        for output, predicted in predicted_shapes(node).items():
-            if sizes := _disputed_sizes(dims_of(output) or (), predicted):
+        predictions = predicted_shapes(node)
+        for output in node.outputs:
+            dims, predicted = dims_of(output), predictions.get(output, ())
+            if is_opaque or _is_unconfirmed(dims, predicted):
+                if output.uses() and isinstance(output.type, ir.TensorType):
+                    _veil_result(output)
+                    report.simplified["result hidden from ONNX's shape inference"] += 1
+            elif sizes := _disputed_sizes(dims or (), predicted):
                 has_all_axes = not any(map(is_negative, predicted))
                 _pin([output, *(_tail(output, sizes) if has_all_axes else ())], sizes)
                 report.simplified["size pinned, since ONNX infers another"] += 1
@@ -63,33 +75,85 @@ def _disputed_sizes(dims: Dims, predicted: Sequence[Element]) -> dict[int, int]:
     }
 
 
+def _is_unconfirmed(dims: Dims | None, predicted: Sequence[Element]) -> bool:
+    """Whether ONNX predicts a size that neither a rule nor a trial run could tell."""
+    pairs = zip(dims or (), predicted, strict=False)
+    return any(isinstance(dim, str) and isinstance(other, int) for dim, other in pairs)
+
+
 def _is_rejected(node: ir.Node) -> bool:
-    """The loader may have a more lenient version of ONNX than ours, which is quicker to ask."""
+    """The loader may have a more lenient version of ONNX than ours, which is quicker to ask.
+
+    But only the loader shows a subgraph the constants that it captures.
+    """
     if node.domain or schema_of(node) is None or is_op(node, *WEIGHTED, *MEASURABLE):
         return False  # Windows and products are checked as strictly by their kernels.
-    if node.outputs[0].shape is not None and not any(True for _ in subgraphs_of(node)):
+    has_subgraphs = any(True for _ in subgraphs_of(node))
+    if not has_subgraphs and (node.outputs[0].shape is not None or onnx_accepts(node)):
         return False
-    is_typed = all(value.type is not None for value in given_inputs(node))
-    return is_typed and not (onnx_accepts(node) or loader_accepts(node))
+    return all(value.type is not None for value in operands_of(node)) and not loader_accepts(node)
 
 
-def _veil_an_operand(node: ir.Node) -> bool:
-    """ONNX gives no shape to a Reshape whose target it cannot follow, as through an Abs."""
-    graph = node.graph
-    assert graph is not None
-    for index, value in reversed(list(enumerate(node.inputs))):
-        if value is None or dims_of(value) is None:
-            continue
-        veiled = ir.Value(name=unique_name(graph, f"{value.name}_veiled"), type=value.type)
-        node.replace_input_with(index, veiled)
-        if loader_accepts(node):
-            shape = insert_inferred(node, "Abs", [insert_inferred(node, "Shape", [value])])
-            graph.insert_before(
-                node, ir.Node(_PENDING, "Reshape", [value, shape], outputs=[veiled])
-            )
-            return True
-        node.replace_input_with(index, value)
-    return False
+def _tensors(node: ir.Node) -> list[ir.Value]:
+    return [value for value in operands_of(node) if dims_of(value) is not None]
+
+
+def _is_weight(value: ir.Value) -> bool:
+    return value.is_initializer() and len(dims_of(value) or ()) > 1
+
+
+def _offending_operands(node: ir.Node) -> list[ir.Value]:
+    """The last one if hiding it satisfies the loader, or else all of them if that does."""
+    for hidden in (_tensors(node)[-1:], _tensors(node)):
+        stand_ins = {value: _stand_in(value) for value in hidden}
+        _replace_operands(node, stand_ins)
+        is_accepted = loader_accepts(node)
+        _replace_operands(node, {stand_in: value for value, stand_in in stand_ins.items()})
+        if is_accepted:
+            return hidden
+    return []
+
+
+def _veil_operands(node: ir.Node, hidden: Sequence[ir.Value]) -> None:
+    veiled = {value: _stand_in(value) for value in hidden}
+    _replace_operands(node, veiled)
+    for value, result in veiled.items():
+        reshape = ir.Node(_PENDING, "Reshape", [value, None], outputs=[result])
+        node.prepend(reshape)
+        _hide_target(reshape)
+
+
+def _replace_operands(node: ir.Node, replacements: Mapping[ir.Value, ir.Value]) -> None:
+    for reader in (node, *nested_nodes(node)):
+        for index, value in enumerate(reader.inputs):
+            if value in replacements:
+                reader.replace_input_with(index, replacements[value])
+
+
+def _veil_result(value: ir.Value) -> None:
+    node, graph = value.producer(), value.graph
+    assert node is not None and graph is not None
+    result = ir.Value(name=value.name, type=value.type, shape=value.shape)
+    value.replace_all_uses_with(result, replace_graph_outputs=True)
+    value.name = unique_name(graph, f"{value.name}_unveiled")
+    reshape = ir.Node(_PENDING, "Reshape", [value, None], outputs=[result])
+    node.append(reshape)
+    _hide_target(reshape)
+
+
+def _stand_in(value: ir.Value) -> ir.Value:
+    assert value.graph is not None
+    return ir.Value(name=unique_name(value.graph, f"{value.name}_veiled"), type=value.type)
+
+
+def _hide_target(reshape: ir.Node) -> None:
+    """ONNX gives no shape to a Reshape whose target it cannot follow, as through an Abs.
+
+    The target is all zeros, since an optimiser may fold the Shape to the sizes that ONNX predicts.
+    """
+    shape = insert_inferred(reshape, "Shape", given_inputs(reshape))
+    zeros = insert_inferred(reshape, "Sub", [shape, shape])
+    reshape.replace_input_with(1, insert_inferred(reshape, "Abs", [zeros]))
 
 
 def _tail(value: ir.Value, axes: Container[int]) -> Iterator[ir.Value]:

@@ -37,6 +37,15 @@ def constant_target(source: ir.Value, wanted: Dims | None) -> list[int] | None:
     return None if -1 in target and (0 in target or target.count(-1) > 1) else target
 
 
+def drop_empty_axes(node: ir.Node) -> None:
+    """Given no axes, Squeeze removes every axis of size 1, but ONNX infers that it removes none."""
+    if is_op(node, "Squeeze") and dims_of(axes := input_of(node, 1)) == (0,):
+        node.resize_inputs(1)
+        discard_unread(axes)
+    elif is_op(node, "Squeeze") and not attribute_of(node, "axes"):
+        node.attributes.pop("axes", None)
+
+
 def make_target_constant(node: ir.Node) -> bool:
     """Replace a Reshape's computed target by a constant that uses 0 and -1."""
     if not is_op(node, "Reshape") or len(node.inputs) != 2:
@@ -53,13 +62,27 @@ def make_target_constant(node: ir.Node) -> bool:
 def _own_spelling(node: ir.Node, source: ir.Value) -> list[int] | None:
     """A target such as [batch, -1] already has the -1 that `constant_target` may not add."""
     elements, copied = listed_elements(node.inputs[1]), dict(enumerate(dims_of(source) or ()))
-    if not elements or (attribute_of(node, "allowzero") and 0 in elements):
+    if not elements or _solves_beside_zero(node) or (_allows_zero(node) and 0 in elements):
         return None
     target = static(
         0 if isinstance(size, str) and size == copied.get(axis) else size
         for axis, size in enumerate(elements)
     )
     return None if target is None else list(target)
+
+
+def _allows_zero(node: ir.Node) -> bool:
+    return is_op(node, "Reshape") and bool(attribute_of(node, "allowzero"))
+
+
+def _solves_beside_zero(node: ir.Node) -> bool:
+    """Only under `allowzero` has such a -1 a solution, and it depends on the source's dims."""
+    if not _allows_zero(node):
+        return False
+    assert node.graph is not None
+    if (elements := listed_elements(node.inputs[1])) is None:
+        return True
+    return bool({-1, None} & set(elements)) and ZeroSizes.of(node.graph).may_be_zero(*elements)
 
 
 def _insert_reshape(before: ir.Node, source: ir.Value, target: list[int]) -> ir.Value:
@@ -100,7 +123,7 @@ def _merge_reshapes(node: ir.Node, source: ir.Value) -> bool:
         node.append(merged.producer() or ())  # The sweep reaches it next, and may merge it again.
         supersede(node, merged)
         return True
-    if node.op_type == "Reshape" and attribute_of(node, "allowzero"):
+    if _allows_zero(node) and not _solves_beside_zero(node):
         node.replace_input_with(0, source)  # Its target does not refer to the dims in between.
         return True
     return False
@@ -167,10 +190,12 @@ def _own_target(node: ir.Node, source: ir.Value) -> ir.Value | None:
     assert node.graph is not None
     target = input_of(node, 1) if is_op(node, "Reshape") else None
     elements, dims = listed_elements(target), dims_of(source)
-    if not elements or dims is None or {0, None} & set(elements):
+    if not elements or dims is None or {0, None} & set(elements) or _solves_beside_zero(node):
         return None
-    zero_without = ZeroSizes.of(node.graph).zero_without
-    may_copy = any(map(zero_without, elements, (*dims, *[None] * len(elements))))
+    zeros = ZeroSizes.of(node.graph)
+    may_copy = any(map(zeros.zero_without, elements, (*dims, *[None] * len(elements))))
+    if not _allows_zero(node):
+        may_copy |= zeros.resolve(dims_of(node.inputs[0]), elements) != elements
     return None if may_copy else target
 
 

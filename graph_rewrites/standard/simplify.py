@@ -28,7 +28,7 @@ from .constant_folding import ConstantFolder
 from .einsums import replace_einsum
 from .no_ops import remove_no_op
 from .repeats import RepeatRemover
-from .reshapes import make_target_constant
+from .reshapes import drop_empty_axes, make_target_constant
 from .strided_gathers import remove_strided_copy
 
 _MAX_SWEEPS = 4
@@ -63,6 +63,7 @@ def _sweep(model: ir.Model, report: Report) -> None:
         _skip_widening(node)
         _delay_mask_cast(node)
         _make_bounds_scalar(node)
+        drop_empty_axes(node)
         infer_node(node)
         if applied := next((name for name, rule in rules.items() if rule(node)), None):
             report.simplified[applied] += 1

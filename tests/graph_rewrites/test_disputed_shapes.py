@@ -4,9 +4,11 @@ import random
 
 import numpy as np
 import pytest
+from onnxruntime import GraphOptimizationLevel, InferenceSession, SessionOptions
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from ort_triton.graph_rewrites import rewrite_model
+from ort_triton.graph_rewrites.shapes import trial_runs
 
 from support.graphs import assert_outputs_agree, ints, parse_model, random_feed, run_reference
 from support.sessions import assert_kernels_agree
@@ -97,3 +99,60 @@ def test_an_operand_that_only_the_kernel_takes_is_veiled(call, operand):
     assert_opens_and_agrees(
         parse_model(text, opset=20, operand=operand, shape=ints(*operand.shape))
     )
+
+
+@pytest.mark.parametrize(
+    ("branch", "after", "taken"),
+    [
+        ("r = Slice(h, last, end, last, last)  a = Add(r, h)", "Neg(z)", True),
+        ("a = Slice(h, last, end, last, last)", "Add(z, x)", True),
+        (f"p = MaxPool<{DILATED}>(h)  a = Reshape(p, to)", "Neg(z)", True),
+        (f"a = MaxPool<{DILATED}>(h)", "Reshape(z, to)", True),
+        (f"a = MaxPool<{DILATED}>(h)", "Shape(z)", True),
+        ("a = Reshape(h, to)", "Neg(z)", False),
+    ],
+)
+def test_a_subgraph_opens_although_what_it_captures_is_folded(branch, after, taken):
+    text = f"""(float[1,1,5,2] x, bool c) => ({"int64" if after == "Shape(z)" else "float"}[] y) {{
+        end = Concat<axis=0>(far)  to = Concat<axis=0>(four)
+        all = Concat<axis=0>(same)  h = Reshape(x, all)
+        z = If(c) <then_branch = t () => (float[] a) {{ {branch} }},
+                   else_branch = e () => (float[] b) {{ b = Neg(h) }}>
+        y = {after}
+    }}"""
+    model = parse_model(text, four=ints(1, 1, 4, -1), same=ints(0, 0, 0, 0), **CONSTANTS)
+    feed = random_feed(model) | {"c": np.array(taken)}
+    once = rewrite_model(model).model
+    for rewritten in (once, rewrite_model(once).model):
+        assert_outputs_agree(run_reference(rewritten, feed), run_reference(model, feed))
+
+
+@pytest.mark.parametrize("shape", ["1,1,5,W", "2,4096,5,2048"], ids=["narrow", "large"])
+def test_a_size_that_no_trial_can_tell_is_veiled(shape):
+    text = f"""(float[{shape}] x) => (float[?,?,?,?] y) {{
+        p = MaxPool<auto_pad="SAME_UPPER", dilations=[2,2], kernel_shape=[2,3]>(x)
+        to = Concat<axis=0>(column)  r = Reshape(e, to)  y = Add(p, r)
+    }}"""
+    model = parse_model(text, column=ints(4, 1), e=(4,))
+    rewritten = rewrite_model(model).model
+    options = SessionOptions()
+    options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = InferenceSession(rewritten.SerializeToString(), options, ["CPUExecutionProvider"])
+    assert session.get_outputs()[0].shape[2] == 4
+
+
+def test_a_veil_survives_the_optimiser(monkeypatch):
+    monkeypatch.setattr(trial_runs, "_MAX_TRIAL_ELEMENTS", 0)
+    text = f"(float[1,1,5,2] x) => (float[?,?,?,?] y) {{ p = MaxPool<{DILATED}>(x)  y = Sin(p) }}"
+    model = parse_model(text)
+    result, feed = assert_opens_and_agrees(model), random_feed(model)
+    assert "result hidden from ONNX's shape inference" in result.report.simplified
+    session = InferenceSession(result.model.SerializeToString(), None, ["CPUExecutionProvider"])
+    assert_outputs_agree(session.run(None, feed), run_reference(model, feed))
+
+
+def test_a_squeeze_with_empty_axes_removes_every_unit_axis():
+    text = """(float[1,3,1] x) => (float[?] y) {
+        axes = Concat<axis=0>(none, none)  s = Squeeze(x, axes)  y = Concat<axis=0>(s, one)
+    }"""
+    assert_opens_and_agrees(parse_model(text, none=ints(), one=[1.0]))

@@ -10,6 +10,7 @@ from ort_triton.graph_rewrites import rewrite_model
 
 from support.graphs import (
     assert_equivalent,
+    assert_outputs_agree,
     ints,
     op_counts,
     parse_model,
@@ -25,7 +26,6 @@ from support.normalising import check_normalised
         ("b, s, two, three", [0, 0, 2, 3], (0, 2)),
         ("b, s, rest, three", [0, 0, 2, 3], (2,)),
         ("rows, six", [-1, 6], (0, 2)),
-        ("b, rest", [0, -1], (2,)),
     ],
 )
 def test_computed_target_becomes_constant(parts, target, batches):
@@ -83,8 +83,8 @@ def test_transposes_merge(second, outputs, left):
 def flattened_gemm(source, attributes="", w=(4, 6), b=(6,)):
     text = f"""(float[{source}] x) => (float[?,?,6] y) {{
         rows = Reshape(x, flat)  p = Gemm{attributes}(rows, w, b)
-        leading = Shape<end=2>(x)  target = Concat<axis=0>(leading, six)  r = Reshape(p, target)
-        y = Relu(r)
+        leading = Shape<end=2>(x)  target = Concat<axis=0>(leading, six)
+        r = Reshape<allowzero=1>(p, target)  y = Relu(r)
     }}"""
     return parse_model(text, flat=ints(-1, 4), six=ints(6), w=w, b=b)
 
@@ -163,3 +163,41 @@ def test_an_unflattened_gemm_does_not_copy_a_dim_of_its_new_source():
     model = parse_model(text, flat=ints(-1, 4), four=ints(4), w=(4, 4))
     feeds = [random_feed(model, B=batch, S=3) for batch in (0, 2)]
     assert_equivalent(rewrite_model(model).model, model, feeds)
+
+
+@pytest.mark.parametrize("allowzero", [0, 1])
+@pytest.mark.parametrize(
+    ("last", "parts"),
+    [
+        (4, "four, a, a"),
+        (4, "b, a, four"),
+        (4, "rest, b"),
+        (1, "rest, b"),
+        (4, "a, rest"),
+        (4, "rows, rest"),
+        (4, "a, b, rest"),
+        (4, "rest, zero"),
+    ],
+)
+@pytest.mark.parametrize("before", ["Identity(x)", "Reshape(x, flat)"])
+def test_an_empty_tensor_gets_the_shape_that_the_kernel_gives_it(before, last, parts, allowzero):
+    text = f"""(float[A,B,{last}] x) => (int64[?] size, float[] y) {{
+        a = Shape<end=1>(x)  b = Shape<start=1, end=2>(x)  rows = Mul(a, b)  t = {before}
+        to = Concat<axis=0>({parts})  r = Reshape<allowzero={allowzero}>(t, to)
+        y = Neg(r)  size = Shape(r)
+    }}"""
+    model = parse_model(text, rest=ints(-1), four=ints(4), zero=ints(0), flat=ints(-1, last))
+    rewritten = rewrite_model(model).model
+    for feed in feeds_that_run(model, A=[0, 2], B=[0, 2]):
+        assert_outputs_agree(run_reference(rewritten, feed), run_reference(model, feed))
+
+
+@pytest.mark.parametrize(("last", "unflattens"), [("Add(r, x)", True), ("Neg(r)", False)])
+def test_a_residual_proves_that_the_length_is_not_zero(last, unflattens):
+    text = f"""(float[B,S,4] x) => (float[?,?,?] y) {{
+        rows = Reshape(x, flat)  p = Gemm(rows, w)  to = Shape(x)  r = Reshape(p, to)  y = {last}
+    }}"""
+    model = parse_model(text, flat=ints(-1, 4), w=(4, 4))
+    result = rewrite_model(model)
+    assert (dict(result.report.fused) == {"MatMul + residual": 1}) == unflattens
+    assert_equivalent(result.model, model, feeds_that_run(model, B=[0, 2], S=[0, 3]))
