@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,9 @@ MARGIN = 1.5
 
 ROUNDOFF = {"bf16": 2.0**-8, "fp16": 2.0**-11, "tf32": 2.0**-11, "fp32": 2.0**-20}
 """What one rounding costs. In fp32 it is that of a 256-term sum, which fusing may reorder."""
+
+FLIPPED_SHARE = 0.25
+"""How many of a rounding node's results may differ. Errors in the last bits flip far fewer."""
 
 LEAST_COSINE = {"fp32": 0.9999, "fp16": 0.999}
 
@@ -56,14 +59,23 @@ def compare(
     stock: Sequence[Any],
     reference: Sequence[Any],
     floor: float,
+    rounded: Container[str] = (),
 ) -> Comparison:
-    """Judge each output on its own, and return the one that is nearest to failing, or past it."""
+    """Judge each output on its own, and return the one that is nearest to failing, or past it.
+
+    The `rounded` outputs are whole numbers, of which some may have gone the other way.
+    """
     comparisons = []
     for name, *values in zip(names, ours, stock, reference, strict=True):
         parts = [_tensors(value) for value in values]
         if len({len(part) for part in parts}) > 1:
             return Comparison(math.inf, 0.0, 0.0, f"output {name!r} has the wrong length")
-        comparisons += [_compare(name, a, b, c, floor) for a, b, c in zip(*parts, strict=True)]
+        for a, b, c in zip(*parts, strict=True):
+            comparison = _compare(name, a, b, c, floor)
+            if name in rounded and comparison.problem and math.isfinite(comparison.error):
+                comparisons += _too_many_flips(name, a, b, c)
+            else:
+                comparisons.append(comparison)
     return max(
         comparisons,
         key=lambda each: (each.problem is not None, each.error / (each.limit or 1.0)),
@@ -119,6 +131,15 @@ def _compare(
     else:
         return Comparison(error, stock_error, limit, None)
     return Comparison(error, stock_error, limit, f"output {name!r} {problem}")
+
+
+def _too_many_flips(
+    name: str, ours: np.ndarray, stock: np.ndarray, reference: np.ndarray
+) -> list[Comparison]:
+    share, stock_share = (float(np.mean(abs(each - reference) > 0)) for each in (ours, stock))
+    limit = error_limit(stock_share, FLIPPED_SHARE)
+    problem = f"output {name!r} differs in {share:.0%} of its elements, above {limit:.0%}"
+    return [Comparison(share, stock_share, limit, problem)] if share > limit else []
 
 
 def _tensors(value: Any) -> list[np.ndarray]:

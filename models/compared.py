@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import onnxruntime as ort
+from onnx_ir.passes.common import ShapeInferencePass
 
 from ..graph_rewrites import load_model
 from .feeds import Feeds, element_type
@@ -35,6 +36,8 @@ class Versions:
     """A folder for edited copies."""
     notes: tuple[str, ...] = ()
     """What was done to them."""
+    rounded: Sequence[str] = ()
+    """The outputs that hold what each version's own rounding nodes gave."""
 
     def with_fixed_draws(self) -> Versions:
         if not (count := len(random_nodes(load_model(self.reference)))):
@@ -47,13 +50,13 @@ class Versions:
     def in_pieces(self) -> Versions | None:
         """None if there is nowhere to cut."""
         models = self._load()
-        if not (count := cut_at_roundings(models[0], models[1:])):
+        if not (rounded := cut_at_roundings(models[0], models[1:])):
             return None
         note = (
-            f"its nodes that round ({count}) magnify tiny differences, so it was judged in pieces: "
-            "their inputs were compared too, and their results were the reference's"
+            f"its nodes that round ({len(rounded)}) magnify tiny differences, so it was judged in "
+            "pieces: their inputs and results were compared too, and the reference's passed on"
         )
-        return self._edited(models, note)
+        return replace(self._edited(models, note), rounded=rounded)
 
     def run(self, feeds: Feeds) -> Outputs:
         reference, stock, ours = self._sessions
@@ -81,7 +84,9 @@ class Versions:
         )
 
     def _load(self) -> list[ir.Model]:
-        return [load_model(path) for path in (self.reference, self.stock, self.ours)]
+        """The edits need the types of intermediate values, which a file may leave out."""
+        infer = ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)
+        return [infer(load_model(path)).model for path in (self.reference, self.stock, self.ours)]
 
     def _edited(self, models: Sequence[ir.Model], note: str) -> Versions:
         reference, stock, ours = (

@@ -3,6 +3,7 @@
 A difference in the last bit before a quantiser can become a whole step after it, and grows from
 layer to layer. So each version is fed what the reference's rounding nodes gave, and what it would
 have given them becomes an output. Every other node is then still checked, as tightly as ever.
+What its own rounding nodes give is an output too, of which only a few elements may differ.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ..graph_rewrites.graph.values import given_inputs, is_op, remove_node
+from ..graph_rewrites.graph.values import given_inputs, is_op, unique_name
 from .random_nodes import key_of
 
 _ROUNDING = ("Ceil", "DynamicQuantizeLinear", "Floor", "QuantizeLinear", "Round")
@@ -20,13 +21,15 @@ RESULT = "result "
 """How the names of the reference's extra outputs begin, which are the others' extra inputs."""
 
 
-def cut_at_roundings(reference: ir.Model, others: Sequence[ir.Model]) -> int:
-    """Edit the models, and return how many nodes they are cut at."""
+def cut_at_roundings(reference: ir.Model, others: Sequence[ir.Model]) -> list[str]:
+    """Edit the models. Returns, for each node that they are cut at, the output with its result."""
     found = [
         {key_of(node): node for node in model.graph if _can_cut(node)}
         for model in (reference, *others)
     ]
-    keys = [key for key in found[0] if all(key in nodes for nodes in found)]
+    shared = [key for key in found[0] if all(key in nodes for nodes in found)]
+    keys = [key for key in shared if _have_one_type([nodes[key] for nodes in found])]
+    rounded = []
     for key in keys:
         own, *theirs = (nodes[key] for nodes in found)
         label, _ = key
@@ -41,7 +44,31 @@ def cut_at_roundings(reference: ir.Model, others: Sequence[ir.Model]) -> int:
             _expose(own, value, name, value.dtype or dtype)
         for node in theirs:
             _feed_instead(node, names, types)
-    return len(keys)
+        rounded.append(f"steps of {label}")
+        for node in (own, *theirs):
+            _expose(node, _steps(node), rounded[-1], ir.DataType.FLOAT)
+    return rounded
+
+
+def _have_one_type(versions: Sequence[ir.Node]) -> bool:
+    """Floats may differ in width. But one kind of integer cannot be fed in place of another."""
+    types = {node.outputs[0].dtype for node in versions}
+    return len({dtype for dtype in types if dtype and dtype.is_integer()}) < 2
+
+
+def _steps(node: ir.Node) -> ir.Value:
+    """A computed zero point is rounded too, and would move every result with it."""
+    if not is_op(node, "DynamicQuantizeLinear"):
+        return node.outputs[0]
+    assert node.graph is not None
+    result, zero = (
+        ir.node("Cast", [value], {"to": int(ir.DataType.FLOAT)}) for value in node.outputs[::2]
+    )
+    steps = ir.node("Sub", [*result.outputs, *zero.outputs])
+    for each in (result, zero, steps):
+        each.outputs[0].name = unique_name(node.graph, "steps")
+        node.graph.append(each)
+    return steps.outputs[0]
 
 
 def _can_cut(node: ir.Node) -> bool:
@@ -66,4 +93,3 @@ def _feed_instead(node: ir.Node, names: Sequence[str], types: Sequence[ir.DataTy
         fed = ir.Value(name=name, type=value.type or ir.TensorType(dtype), shape=value.shape)
         node.graph.inputs.append(fed)
         value.replace_all_uses_with(fed)
-    remove_node(node)

@@ -66,11 +66,13 @@ def _replace(model: ir.Model, node: ir.Node, random: np.random.Generator) -> Non
 
     like = node.inputs[0] if node.inputs else None
     shape = add("Shape", like) if like else integers(*attribute_of(node, "shape"))
-    count = add("Size", like or add("ConstantOfShape", shape))
-    count = add("Reshape", count, integers(1))
+    # A Reshape would misread a size of 0, so that is 1 until the Expand.
+    filled = add("Add", shape, add("Cast", add("Equal", shape, integers(0)), to=ir.DataType.INT64))
+    count = add("Reshape", add("Size", add("ConstantOfShape", filled)), integers(1))
     repeats = add("Add", add("Div", count, integers(_DRAWS)), integers(1))
     draws = add("Tile", constant(_draw(node, random)), repeats)
-    draws = add("Reshape", add("Slice", draws, integers(0), count), shape)
+    draws = add("Reshape", add("Slice", draws, integers(0), count), filled)
+    draws = add("Expand", draws, shape)
     if node.op_type == "Bernoulli":
         draws = add("Less", draws, add("Cast", like, to=ir.DataType.FLOAT))
 

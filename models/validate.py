@@ -124,7 +124,7 @@ def _judge(versions: Versions, feeds: Feeds, floor: float, base: Row) -> Row:
     launches = ep.launch_count()
     names, results, stock, expected = versions.run(feeds)
     launches = ep.launch_count() - launches
-    comparison = compare(names, results, stock, expected, floor)
+    comparison = compare(names, results, stock, expected, floor, versions.rounded)
     cosine = embedding_cosine(results[0], expected[0], feeds.get(MASK))
     problem = comparison.problem or cosine_problem(cosine, base.precision)
     if problem and compare(names, versions.run(feeds).expected, expected, expected, floor).problem:

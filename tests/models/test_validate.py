@@ -10,7 +10,7 @@ from ort_triton.graph_rewrites import rewrite_model
 from ort_triton.models.validate import Request, format_rows, validate
 
 from support.commands import run_command, small_resnet_file
-from support.graphs import parse_model
+from support.graphs import ints, parse_model
 
 
 def test_a_good_model_passes_and_a_broken_file_does_not_stop_it(tmp_path, capsys):
@@ -139,13 +139,13 @@ def test_bernoulli_is_fixed_and_multinomial_is_explained(tmp_path):
 
 
 def quantised(before=1.0, between=0.01):
-    """Every value lies halfway between two steps, where the last bit decides."""
+    """Ten values lie halfway between two steps, where the last bit decides."""
     text = """(float[1] x) => (y) {
         z = Mul(x, zero)  t = Add(z, ties)  h = Mul(t, before)
         q, step, offset = DynamicQuantizeLinear(h)  p = MatMulInteger(q, w, offset)
         f = Cast<to=1>(p)  g = Mul(f, step)  y = Mul(g, between)
     }"""
-    ties = [[0, 255, *np.arange(30) + 0.5]]
+    ties = [[0, 255, *np.arange(10) + 0.5, *np.arange(20)]]
     w = np.random.default_rng(0).integers(-50, 50, (32, 8), np.int8)
     numbers = {"zero": 0, "before": [1, 1, *[before] * 30], "between": between}
     return parse_model(text, ties=ties, w=w, **numbers)
@@ -177,3 +177,26 @@ def test_a_map_output(tmp_path, precision):
     }"""
     model = parse_model(text, domains=["ai.onnx.ml"], w=(4, 2))
     assert validated(tmp_path, model, precision=precision).problem is None
+
+
+@pytest.mark.parametrize("like", ["Cast<to=10>(h)", "Cast<to=11>(h)", "Slice(h, zero, zero, one)"])
+def test_a_random_node_takes_the_type_and_shape_of_its_input(tmp_path, like):
+    text = f"""(float[4,16] x) => (y) {{
+        h = MatMul(x, w)  t = {like}  r = RandomUniformLike(t)  y = Add(t, r)
+    }}"""
+    model = parse_model(text, opset=13, w=(16, 16), zero=ints(0), one=ints(1))
+    assert validated(tmp_path, model).problem is None
+
+
+def test_too_many_results_that_round_the_other_way_fail(tmp_path):
+    text = "(float[4,16] x) => (y) { o = Div(x, x)  n = Mul(o, c)  f = Floor(n)  y = Mul(x, f) }"
+    original, candidate = (parse_model(text, c=c) for c in (3, 3 - 2**-22))
+    assert "differs in 100% of its elements" in validated(tmp_path, original, candidate).problem
+
+
+def test_a_wrong_type_of_zero_point_is_reported(tmp_path):
+    text = """(float[4,16] x) => (y) {
+        q = QuantizeLinear(x, step, zero)  y = DequantizeLinear(q, step, zero)
+    }"""
+    original, candidate = (parse_model(text, step=0.05, zero=t(0)) for t in (np.int8, np.uint8))
+    assert "has an error of" in validated(tmp_path, original, candidate).problem
