@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from .attention.guards import guard_only_masked_rows
+from .attention.fuse import fused_guards
 from .attention.op_spelling import split_heads
 from .attention.siblings import merge_siblings
 from .files.loading import ModelSource, load_model
@@ -29,6 +29,7 @@ from .runtime.capture import note_capture_obstacle
 from .runtime.replaced_weights import count_weight_readers, record_replaced_weights
 from .runtime.uploads import upload_sizes
 from .shapes.declared_shapes import restore_declared_shapes, set_declared_shapes_aside
+from .shapes.size_checks import attach_checks
 from .standard.broadcasts import narrow_broadcasts
 from .standard.canonical_form import (
     freeze_initializers,
@@ -73,7 +74,7 @@ def passes(
         *([fp16.run_samples] if fp16 else []),
         collapse_composites,
         *([fp16.convert] if fp16 else []),  # It takes a spelled-out norm or GELU as one op.
-        *([partial(_uncover_overflows, fp16)] if fp16 else []),
+        *([partial(_add_alarm, fp16)] if fp16 and fp16.wants_alarm else []),
         decompose_norms,  # After both, or rows across channels-last data would become LayerNorms.
         split_heads,
         merge_siblings,
@@ -82,9 +83,8 @@ def passes(
     ]
 
 
-def _uncover_overflows(fp16: Fp16Conversion, model: ir.Model, report: Report) -> None:
-    if fp16.alarm:
-        guard_only_masked_rows(model.graph)
+def _add_alarm(fp16: Fp16Conversion, model: ir.Model, report: Report) -> None:
+    fp16.add_alarm(model, fused_guards(model.graph))
 
 
 def probing_passes(fp16: Fp16Conversion, initializers_as_constants: bool) -> list[Pass]:
@@ -121,6 +121,7 @@ def _standard_passes(fp16: Fp16Conversion | None, initializers_as_constants: boo
 
 
 _FINAL_PASSES: list[Pass] = [
+    attach_checks,
     settle_names,
     record_replaced_weights,
     restore_declared_shapes,

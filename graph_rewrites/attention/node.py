@@ -16,10 +16,12 @@ from ..graph.builder import Builder
 from ..graph.dims import Dim, rank_of
 from ..graph.views import HEADS_FIRST, identity
 from ..nodes.description import Fusion, Operand
+from ..precision.overflow import SHOWS_OVERFLOW
 from .programs import Scores
 
 _FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
 _LOGIC = ("And", "Not", "Or")
+_LOWEST = float(np.finfo(np.float32).min)
 _TESTS = ("Equal", "Greater", "GreaterOrEqual", "IsNaN", "Less", "LessOrEqual")
 
 
@@ -43,14 +45,22 @@ class Factor:
 class Attention:
     factors: tuple[Factor, Factor, Factor]
     scores: Scores
-    zero_nan_rows: bool
-    zero_masked_rows: bool
+    guard: ir.Node | None
     head_size: int
     merged_width: int | None
     """The size of the output's last axis, if that holds all the heads."""
     result: ir.Value
     """The value that the node computes."""
     output_view: View | None
+
+    @property
+    def zero_masked_rows(self) -> bool:
+        """Only those: a row is also NaN if a query or a key has overflowed."""
+        return self.guard is not None and SHOWS_OVERFLOW in self.guard.meta
+
+    @property
+    def zero_nan_rows(self) -> bool:
+        return self.guard is not None and not self.zero_masked_rows
 
     @property
     def operands(self) -> list[Operand]:
@@ -118,7 +128,7 @@ class _Body:
         if attention.zero_nan_rows:
             weights = op.Where(op.IsNaN(weights), 0.0, weights)
         if attention.zero_masked_rows:
-            weights = op.Where(op.Equal(op.ReduceMax(scores, axes=[axis]), -np.inf), 0.0, weights)
+            weights = op.Where(op.Less(op.ReduceMax(scores, axes=[axis]), _LOWEST), 0.0, weights)
         if programs.visible:
             visible = op.Expand(scope.run(programs.visible), op.Shape(scores))
             if is_future:
