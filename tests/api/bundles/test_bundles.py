@@ -45,7 +45,8 @@ os.chdir(sys.argv[2])
 import numpy as np
 import ort_triton
 from ort_triton.cli.commands import main
-from ort_triton.ep import bundle, choices
+from ort_triton.ep.bundle import plans_file
+from ort_triton.ep.planning import choices
 
 def command(line):
     with contextlib.redirect_stderr(io.StringIO()) as text, contextlib.redirect_stdout(text):
@@ -64,7 +65,7 @@ said = {
     "unknown axis": command("layers.onnx -o layers --gpu h100 --dim length=3"),
 }
 
-def tuning_first(call, best_plan=bundle.best_plan):
+def tuning_first(call, best_plan=plans_file.best_plan):
     choices.store(choices.key_of(call, call.plan()), "32")
     return best_plan(call)
 
@@ -73,7 +74,7 @@ for count in (1, 2):
     with warnings.catch_warnings(record=True) as caught:
         ort_triton.compile_model("branches.onnx", "branches", feeds=feeds[:count], gpu="h100")
     said[f"{count} branches"] = [str(warning.message) for warning in caught]
-bundle.best_plan = tuning_first
+plans_file.best_plan = tuning_first
 ort_triton.compile_model("user.onnx", "tuned", batches=[600], gpu="h100")
 print(json.dumps(said))"""
 
