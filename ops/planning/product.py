@@ -72,6 +72,8 @@ class Product:
     instructions: int = 0
     full_operands: int = 0
     """These two describe the epilogue."""
+    slow_stores: bool = False
+    """The result is wider than the factors, or its rows are not aligned for TMA."""
 
     @property
     def flops(self) -> int:

@@ -131,7 +131,7 @@ def _tma_menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
         # Triton would buffer a full operand of the epilogue for every stage.
         if tma.terms == 1 and not product.full_operands and fits(line):
             if (m, n) == (128, 128) and product.itemsize == 2:
-                yield Tile(m, n, line, warps, 3, tma=True, resident=2), True
+                yield Tile(m, n, line, warps, 3, tma=True, resident=2), not product.slow_stores
             if (m, n) == (128, 64) and slides and product.n <= n:
                 yield Tile(m, n, line, warps, 4, tma=True, resident=2), True
 

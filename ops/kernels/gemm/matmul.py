@@ -231,6 +231,7 @@ def launch_matmul(
         a_loads=sum(_share_loaded(x, batch_axes) for x in a) / b.dtype.itemsize,
         instructions=result.instructions,
         full_operands=result.full_operands,
+        slow_stores=result.output.dtype.itemsize > b.dtype.itemsize or known_multiple(n) % 8 != 0,
     )
     is_shallow = k < _TF32_DEPTH  # As of coordinates or positions, whose digits matter.
     if arithmetic.tf32 and len(terms) == 1 and (m == 1 or is_shallow or terms[0].skips_pixels):
