@@ -14,7 +14,8 @@ from ..graph_rewrites import rewrite_model
 from .feeds import element_type
 from .sessions import default_device, open_session, what_ran
 from .table import format_table
-from .validate.suite import Request, format_rows, validate_all
+from .validate.requests import Request
+from .validate.suite import format_rows, validate_all
 from .workers.run import Settings
 from .zoo.catalog import ZooModel, require_extra
 from .zoo.export import INPUT, exported

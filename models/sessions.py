@@ -56,6 +56,11 @@ def run_reference(session: ort.InferenceSession, feeds: Feeds) -> list[Any]:
     return session.run(None, {name: array.astype(types[name]) for name, array in feeds.items()})
 
 
+def check_that_kernels_ran(launches_before: int = 0) -> None:
+    if ep.execution_mode() is not ep.Mode.BODIES and ep.launch_count() == launches_before:
+        raise RuntimeError("no kernel of ours ran")
+
+
 def what_ran(launches: int) -> str:
     """Describe a run of a rewritten model, given how many kernels the library launched in it."""
     mode = ep.execution_mode()

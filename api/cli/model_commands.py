@@ -17,6 +17,7 @@ from .size_options import add_shape_arguments, positive_integer
 
 if TYPE_CHECKING:
     from ..models.bench.models.suite import Suite
+    from ..models.validate.requests import Request
 
 _PRECISIONS = ("fp32", "fp16")
 _MOST_JOBS = 16
@@ -165,24 +166,24 @@ def _find_models(args: argparse.Namespace, default: list[str]) -> list[ZooModel 
     return models
 
 
+def _requests(args: argparse.Namespace, models: list[str], precision: str) -> list[Request]:
+    """`models` and `precision` are the command's defaults."""
+    from ..models.validate.requests import Request
+
+    return [
+        Request(model, each, args.batch, args.dim, args.shape, args.inputs, args.exporter)
+        for model in _find_models(args, models)
+        for each in args.precision or [precision]
+    ]
+
+
 def _validate(args: argparse.Namespace) -> int:
-    from ..models.validate.suite import Request, format_rows, validate_all
+    from ..models.validate.suite import format_rows, validate_all
     from ..models.workers.run import Settings
 
     requests = [
-        Request(
-            model,
-            precision,
-            batches=args.batch,
-            dims=args.dim,
-            shapes=args.shape,
-            exporter=args.exporter,
-            convert=args.convert,
-            rewritten=args.rewritten,
-            inputs=args.inputs,
-        )
-        for model in _find_models(args, list(ZOO))
-        for precision in args.precision or ["fp32"]
+        replace(request, convert=args.convert, rewritten=args.rewritten)
+        for request in _requests(args, list(ZOO), "fp32")
     ]
     if args.rewritten and len(requests) > 1:
         raise ValueError("--rewritten goes with one model and one precision")
@@ -225,20 +226,10 @@ def _bench(args: argparse.Namespace) -> int:
 def _suite(args: argparse.Namespace) -> Suite:
     from ..models.bench.models.suite import Suite
 
-    models = _find_models(args, ["resnet50"])
-    if args.inputs and any(isinstance(model, ZooModel) for model in models):
+    requests = _requests(args, ["resnet50"], "fp16")
+    if args.inputs and any(isinstance(request.model, ZooModel) for request in requests):
         raise ValueError("bench takes --inputs for .onnx files, but not for zoo models")
-    return Suite(
-        models,
-        choose(args.contenders),
-        precisions=args.precision or ["fp16"],
-        batches=args.batch,
-        dims=args.dim,
-        shapes=args.shape,
-        inputs=args.inputs,
-        exporter=args.exporter,
-        profile_nodes=args.nodes,
-    )
+    return Suite(requests, choose(args.contenders), args.nodes)
 
 
 def _bench_ops(args: argparse.Namespace) -> int:

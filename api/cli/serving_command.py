@@ -49,6 +49,7 @@ def _run(args: argparse.Namespace) -> int:
         format_serving_results,
         run_serving_benchmark,
     )
+    from ..models.validate.requests import Request
     from ..models.workers.run import Settings
     from ..session.inference_session import InferenceSession
 
@@ -62,11 +63,8 @@ def _run(args: argparse.Namespace) -> int:
         else:
             load_model(model)  # A bad file should not wait behind minutes of other work.
     benchmark = ServingBenchmark(
-        models,
+        [Request(each, args.precision, dims=args.dim, exporter=args.exporter) for each in models],
         args.parts,
-        precision=args.precision,
-        exporter=args.exporter,
-        dims=args.dim,
         gpu=args.gpu,
         soak_runs=args.soak_runs,
         session_class=InferenceSession,

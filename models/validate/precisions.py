@@ -28,8 +28,8 @@ class ModelFiles:
     """What we rewrite."""
     stock: Path
     """What stock ONNX Runtime runs."""
-    reference: Path
-    """The model in fp32."""
+    reference: Path | None
+    """The model in fp32, unless that would take another export."""
 
     @property
     def conversion(self) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,27 +21,11 @@ from ..table import format_table, number
 from ..workers.process import Job
 from ..workers.run import Run, Settings
 from ..zoo.catalog import USUAL_LENGTH, Architecture, ZooModel, name_and_weights, slow_imports
-from ..zoo.export import exported, must_convert
 from ..zoo.text import text_feeds
 from .accuracy import ROUNDOFF, compare, cosine_problem, embedding_cosine, top1_agreement
 from .compared import Versions
-from .precisions import ModelFiles, files_for
-
-
-@dataclass(frozen=True)
-class Request:
-    model: ZooModel | Path
-    precision: str = "fp32"
-    batches: Sequence[int] = (1,)
-    dims: Mapping[str, int] = field(default_factory=dict)
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    exporter: str = "dynamo"
-    convert: bool = False
-    """Reach a zoo model's fp16 by converting its fp32 export, as is done for a user's file."""
-    rewritten: Path | None = None
-    """A file to check, in place of a fresh rewrite."""
-    inputs: Sequence[Path] = ()
-    """.npz files, each a set of inputs to use in place of made-up ones."""
+from .precisions import ModelFiles
+from .requests import Request
 
 
 @dataclass(frozen=True)
@@ -92,7 +76,8 @@ def _verdict(rows: Sequence[Row]) -> str:
 def validate(request: Request) -> list[Row]:
     """One row for each set of input shapes, all run through one session."""
     with tempfile.TemporaryDirectory() as scratch:
-        files = _files(request, Path(scratch))
+        files = request.files(Path(scratch))
+        reference = files.reference or replace(request, precision="fp32").files(Path(scratch)).stock
         feed_sets = _feed_sets(request, onnx.load(files.original, load_external_data=False))
         rewritten = request.rewritten or Path(scratch, "rewritten.onnx")
         if request.rewritten is None:
@@ -107,7 +92,7 @@ def validate(request: Request) -> list[Row]:
             nodes_before=nodes_before,
             nodes_after=len(domains),
         )
-        whole = Versions(files.reference, files.stock, rewritten, Path(scratch)).with_fixed_draws()
+        whole = Versions(reference, files.stock, rewritten, Path(scratch)).with_fixed_draws()
         rows = [_judge(whole, feeds, floor, base) for feeds in feed_sets]
         if any(row.problem for row in rows) and (pieces := whole.in_pieces()):
             rows = [
@@ -172,16 +157,6 @@ def format_rows(rows: Sequence[Row]) -> str:
         if remark
     ]
     return "\n".join([table, *map(printable, dict.fromkeys(remarks))])
-
-
-def _files(request: Request, folder: Path) -> ModelFiles:
-    if isinstance(request.model, Path):
-        return files_for(request.model, request.precision, folder)
-    export = partial(exported, request.model, exporter=request.exporter)
-    if request.convert or must_convert(request.model, request.exporter):
-        return files_for(export("fp32"), request.precision, folder)
-    original = export(request.precision)
-    return ModelFiles(request.precision, original, original, export("fp32"))
 
 
 def _feed_sets(request: Request, model: onnx.ModelProto) -> list[Feeds]:

@@ -101,6 +101,8 @@ def _main(
     with log.open("ab") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
+    # With the inherited method, each lock that a library makes would outlive a killed worker.
+    multiprocessing.set_start_method("fork", force=True)
     os.environ.update(environment)
     os.sched_setaffinity(0, cores)
     if torch := sys.modules.get("torch"):

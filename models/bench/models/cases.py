@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,19 +13,16 @@ from ....graph_rewrites import load_model
 from ...feeds import MASK, Feeds, random_feeds, stored_feeds
 from ...sessions import open_reference, run_reference
 from ...validate.accuracy import embedding_cosine, relative_error
-from ...validate.precisions import ModelFiles, files_for
+from ...validate.precisions import ModelFiles
+from ...validate.requests import Request
 from ...zoo.catalog import USUAL_LENGTH, ZooModel
-from ...zoo.export import exported, must_convert
 from ...zoo.text import text_feeds
 
 
 @dataclass(frozen=True)
 class Case:
     model: ZooModel | Path
-    precision: str
-    original: Path
-    stock: Path
-    conversion: str | None
+    files: ModelFiles
     op_types: frozenset[str]
     feeds: Feeds
     output_shapes: Sequence[tuple[int, ...]]
@@ -70,58 +67,44 @@ class Case:
         return array if self.samples is None else array[list(self.samples)]
 
 
-def zoo_case(model: ZooModel, precision: str, batch: int, exporter: str, folder: Path) -> Case:
-    """A static export. PyTorch gives the reference, since it can run just a few of the samples."""
-    if must_convert(model, exporter):
-        files = files_for(exported(model, "fp32", batch, exporter), precision, folder)
+def prepare_case(request: Request, inputs: int | Path, folder: Path) -> Case:
+    """`inputs` is an .npz file, or the batch size of made-up ones."""
+    model, files = request.model, request.files(folder, inputs if isinstance(inputs, int) else None)
+    declared = onnx.load(files.original, load_external_data=False)
+    if isinstance(inputs, Path):
+        feeds = stored_feeds(declared, inputs)
+    elif isinstance(model, Path):
+        feeds = random_feeds(declared, request.dims, inputs, request.shapes)
+    elif text := model.architecture.text:
+        feeds = text_feeds(text, inputs, model.length or USUAL_LENGTH, model.tokenizer)
     else:
-        path = exported(model, precision, batch, exporter)
-        files = ModelFiles(precision, path, path, path)
-    if text := model.architecture.text:
-        feeds = text_feeds(text, batch, model.length or USUAL_LENGTH, model.tokenizer)
-    else:
-        feeds = random_feeds(onnx.load(files.original))
-    if model.published:
-        return _case_of_file(model, files, feeds)
+        feeds = random_feeds(declared)
+    if isinstance(model, ZooModel) and not model.published:
+        return _case_of_module(model, files, feeds)
+    assert files.reference
+    reference = run_reference(open_reference(files.reference), feeds)
+    if not all(isinstance(output, np.ndarray) for output in reference):
+        raise ValueError("only a model whose outputs are all tensors can be bound and timed")
+    return Case(model, files, _op_types(files), feeds, [x.shape for x in reference], reference)
 
+
+def _case_of_module(model: ZooModel, files: ModelFiles, feeds: Feeds) -> Case:
+    """PyTorch gives the reference, since it can run just a few of the samples."""
     import torch
 
     from ...zoo.weights import build
 
+    batch = len(next(iter(feeds.values())))
     samples = sorted({0, batch // 3, 2 * batch // 3, batch - 1})
     inputs = [torch.from_numpy(array[samples]) for array in feeds.values()]
     with torch.no_grad():
         outputs = build(model)(*(x.float() if x.is_floating_point() else x for x in inputs))
     reference = [each.numpy() for each in (outputs if isinstance(outputs, tuple) else [outputs])]
     shapes = [(batch, *each.shape[1:]) for each in reference]
-    return Case(model, *_facts(files), feeds, shapes, reference, samples)
+    return Case(model, files, _op_types(files), feeds, shapes, reference, samples)
 
 
-def file_case(
-    path: Path,
-    precision: str,
-    inputs: int | Path,
-    dims: Mapping[str, int],
-    shapes: Mapping[str, Sequence[int]],
-    folder: Path,
-) -> Case:
-    """`inputs` is an .npz file, or the batch size of made-up ones."""
-    files = files_for(path, precision, folder)
-    model = onnx.load(path, load_external_data=False)
-    if isinstance(inputs, Path):
-        return _case_of_file(path, files, stored_feeds(model, inputs))
-    return _case_of_file(path, files, random_feeds(model, dims, inputs, shapes))
-
-
-def _case_of_file(model: ZooModel | Path, files: ModelFiles, feeds: Feeds) -> Case:
-    reference = run_reference(open_reference(files.reference), feeds)
-    if not all(isinstance(output, np.ndarray) for output in reference):
-        raise ValueError("only a model whose outputs are all tensors can be bound and timed")
-    return Case(model, *_facts(files), feeds, [output.shape for output in reference], reference)
-
-
-def _facts(files: ModelFiles) -> tuple[str, Path, Path, str | None, frozenset[str]]:
+def _op_types(files: ModelFiles) -> frozenset[str]:
     model = load_model(files.original)
     graphs = [model.graph, *(function.graph for function in model.functions.values())]
-    op_types = frozenset(node.op_type for graph in graphs for node in graph.all_nodes())
-    return files.precision, files.original, files.stock, files.conversion, op_types
+    return frozenset(node.op_type for graph in graphs for node in graph.all_nodes())

@@ -36,26 +36,26 @@ def applies(contender: Contender, case: Case) -> bool:
 
 
 def _rewritten(case: Case, path: Path) -> Path:
-    rewrite_model(case.original, path, precision=case.conversion)
+    rewrite_model(case.files.original, path, precision=case.files.conversion)
     return path
 
 
 def _optimized(case: Case, path: Path) -> Path:
-    return _optimize_for_ort(case.stock, path)
+    return _optimize_for_ort(case.files.stock, path)
 
 
 def _plain(case: Case, path: Path) -> Path:
     """The usual export's mask has a GatherND, which faults in a CUDA graph. This one's has none."""
     assert isinstance(case.model, ZooModel)
-    export = exported(replace(case.model, attention=PLAIN), case.precision, case.batch)
+    export = exported(replace(case.model, attention=PLAIN), case.files.precision, case.batch)
     return _optimize_for_ort(export, path)
 
 
 def _transformers(case: Case, path: Path) -> Path:
     from onnxruntime.transformers.optimizer import optimize_model
 
-    optimized = optimize_model(str(case.original), "bert", opt_level=0, use_gpu=True)
-    if case.conversion:
+    optimized = optimize_model(str(case.files.original), "bert", opt_level=0, use_gpu=True)
+    if case.files.conversion:
         optimized.convert_float_to_float16(keep_io_types=True)
     return save_beside_weights(load_model(optimized.model), path)
 

@@ -17,7 +17,7 @@ import numpy as np
 from .... import ep
 from ....ep.compile import compiler
 from ....ep.tuning import tuner
-from ...sessions import open_session
+from ...sessions import check_that_kernels_ran, open_session
 from ...workers.turns import Need, clock, holding, in_background, wait_for
 from ...zoo.catalog import LEAN
 from ..host import measure_ceilings
@@ -73,7 +73,7 @@ def profile_case(case: Case, model: Path, device: str, tuned: bool) -> dict[str,
         nodes = _planned_nodes(model, case, device)
     wait_for(Need.WHOLE_MACHINE)
     profiles = [asdict(node) for node in ep.profile(nodes)]
-    return {"tuned": tuned, "nodes": profiles, **measure_ceilings(device, case.precision)}
+    return {"tuned": tuned, "nodes": profiles, **measure_ceilings(device, case.files.precision)}
 
 
 _kept: list[Runner] = []
@@ -97,7 +97,7 @@ def _start(contender: Contender, case: Case, model: Path, device: str) -> tuple[
         assert case.module
         attention = LEAN if contender.name == TORCH_LEAN else case.module.attention
         zoo_model = replace(case.module, attention=attention)
-        module = CompiledModule(zoo_model, case.precision, device, decoys)
+        module = CompiledModule(zoo_model, case.files.precision, device, decoys)
         return module, module.first_run_seconds
 
     ours, start = contender.runtime == "ours", clock()
@@ -106,8 +106,8 @@ def _start(contender: Contender, case: Case, model: Path, device: str) -> tuple[
     # Conv asks cuDNN's heuristics for a kernel, but FusedConv times the candidates.
     with holding(Need.WHOLE_GPU if "FusedConv" in case.op_types else Need.SHARED_GPU):
         runner.run()
-    if ours and device == "cuda" and not ep.launch_count():
-        raise RuntimeError("no kernel of ours ran")
+    if ours and device == "cuda":
+        check_that_kernels_ran()
     return runner, clock() - start
 
 

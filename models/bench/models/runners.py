@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import numpy as np
@@ -15,16 +15,6 @@ from ...zoo.catalog import LEAN, ZooModel
 
 if TYPE_CHECKING:
     import onnxruntime as ort
-
-
-class Runner(Protocol):
-    def run(self) -> None:
-        """Run once and wait for the device."""
-
-    def load(self, feeds: Feeds) -> None:
-        """Overwrite the inputs in place."""
-
-    def outputs(self) -> list[np.ndarray]: ...
 
 
 class BoundSession:
@@ -54,10 +44,12 @@ class BoundSession:
         self._binding.synchronize_inputs()
 
     def run(self) -> None:
+        """Run once and wait for the device."""
         self._session.run_with_iobinding(self._binding)
         self._binding.synchronize_outputs()
 
     def load(self, feeds: Feeds) -> None:
+        """Overwrite the inputs in place."""
         for name, array in feeds.items():
             self._inputs[name].update_inplace(array)
         self._binding.synchronize_inputs()
@@ -166,3 +158,6 @@ class CompiledModule:
     def outputs(self) -> list[np.ndarray]:
         outputs = self._output if isinstance(self._output, tuple) else [self._output]
         return [output.cpu().numpy() for output in outputs]
+
+
+Runner = BoundSession | CompiledModule

@@ -16,11 +16,12 @@ from typing import Any
 
 from .... import ep
 from ....ep.compile import cache
+from ...validate.requests import Request
 from ...workers.gpu_memory import open_gauge
 from ...workers.process import Job, Outcome
 from ...workers.run import Run, Settings, usable_cores
 from ...zoo.catalog import ZooModel, name_and_weights, slow_imports
-from .cases import Case, file_case, zoo_case
+from .cases import Case, prepare_case
 from .contenders import REWRITTEN, USUAL, Contender
 from .forms import FORMS, applies
 from .measure import profile_case, time_contender, tune_case
@@ -35,16 +36,8 @@ _PREPARING, _SLOW_CONTENDERS, _QUICK_CONTENDERS = range(3)
 
 @dataclass(frozen=True)
 class Suite:
-    """Each model at each precision and batch size, or with each file of `inputs`."""
-
-    models: Sequence[ZooModel | Path]
+    requests: Sequence[Request]
     contenders: Sequence[Contender]
-    precisions: Sequence[str] = ("fp16",)
-    batches: Sequence[int] = (1,)
-    dims: Mapping[str, int] = field(default_factory=dict)
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    inputs: Sequence[Path] = ()
-    exporter: str = "dynamo"
     profile_nodes: bool = False
 
 
@@ -68,13 +61,17 @@ def run_benchmark(benchmark: Benchmark, settings: Settings) -> Results:
         facts["empty_caches"] = not benchmark.keep_caches
         results = Results.here(benchmark.device, settings=facts)
         rows: _Rows = {}
-        tasks: list[Any] = []
-        for suite in benchmark.suites:
-            sizes: Sequence[int | Path] = suite.inputs or suite.batches
-            for wanted in itertools.product(suite.models, suite.precisions, sizes):
-                tasks.append(_Chain(run, benchmark, suite, results, rows, len(tasks)).go(*wanted))
-        models = [model for suite in benchmark.suites for model in suite.models]
-        run.complete(tasks, slow_imports(models))
+        chain = partial(_Chain, run, benchmark, results, rows)
+        cases = [
+            (suite, request, inputs)
+            for suite in benchmark.suites
+            for request in suite.requests
+            for inputs in request.inputs or request.batches
+        ]
+        tasks = [
+            chain(i, suite).go(request, inputs) for i, (suite, request, inputs) in enumerate(cases)
+        ]
+        run.complete(tasks, slow_imports([request.model for _, request, _ in cases]))
     return results
 
 
@@ -88,28 +85,26 @@ class _Chain:
 
     run: Run
     benchmark: Benchmark
-    suite: Suite
     results: Results
     rows: _Rows
     index: int
+    suite: Suite
     name: CaseName = field(init=False)
     case: Case = field(init=False)
 
-    async def go(self, model: ZooModel | Path, precision: str, inputs: int | Path) -> None:
-        suite, folder, contenders = self.suite, self.run.new_folder(), self.suite.contenders
-        batch, exporter = inputs if isinstance(inputs, int) else 0, None
-        if isinstance(model, Path):
-            prepare = partial(file_case, model, precision, inputs, suite.dims, suite.shapes, folder)
-        else:
-            exporter = None if model.published else suite.exporter
-            prepare = partial(zoo_case, model, precision, batch, suite.exporter, folder)
+    async def go(self, request: Request, inputs: int | Path) -> None:
+        suite, model, contenders = self.suite, request.model, self.suite.contenders
         label, weights = name_and_weights(model)
-        label += f" on {inputs.name}" if isinstance(inputs, Path) else ""
-        self.name = CaseName(label, weights, precision, batch, exporter)
+        label, batch = (
+            (f"{label} on {inputs.name}", 0) if isinstance(inputs, Path) else (label, inputs)
+        )
+        exporter = request.exporter if isinstance(model, ZooModel) and not model.published else None
+        self.name = CaseName(label, weights, request.precision, batch, exporter)
 
+        prepare = partial(prepare_case, request, inputs, self.run.new_folder())
         prepared = await self._do("preparing", prepare, _NO_GPU)
         if case := prepared.value:  # A user's file may have fixed both for itself.
-            self.name = replace(self.name, precision=case.precision, batch=case.batch)
+            self.name = replace(self.name, precision=case.files.precision, batch=case.batch)
             contenders = [contender for contender in contenders if applies(contender, case)]
         if self.name in self.results.cases():
             return
@@ -122,7 +117,7 @@ class _Chain:
             await asyncio.gather(*itertools.starmap(self._run_form, forms.items()))
 
     async def _run_form(self, form: str, contenders: Sequence[Contender]) -> None:
-        model = self.case.stock
+        model = self.case.files.stock
         if form != USUAL:
             work = partial(FORMS[form], self.case, self.run.new_folder() / f"{form}.onnx")
             made = await self._do(f"making the {form} model", work, _NO_GPU)

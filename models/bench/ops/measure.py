@@ -14,6 +14,7 @@ from ....ep.planning.choices import best_plan
 from ....ep.tuning import tuner
 from ....graph_rewrites import rewrite_model
 from ....ops.spec.node_format import DOMAIN
+from ...sessions import check_that_kernels_ran
 from ...workers.turns import Need, wait_for
 from .cases import OpCase
 from .runners import (
@@ -119,8 +120,7 @@ class _Contest:
         runner = session_runner(self.ours, inputs, self.output_like, self.device, with_library=True)
         with ep.record_nodes() as self.nodes:
             seconds, held_up = time_runs(runner)
-        if ep.launch_count() == launches:
-            raise RuntimeError("no kernel of ours ran")
+        check_that_kernels_ran(launches)
         choice = best_plan(self.nodes[0][1]).choice or "-"
         return Timing(choice, seconds, held_up, self._checked_error(runner.run()))
 

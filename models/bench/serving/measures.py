@@ -19,7 +19,7 @@ from ....ep.compile import cache
 from ....graph_rewrites import rewrite_model
 from ....ops.planning.registry import registered_ops
 from ...feeds import Feeds, random_feeds
-from ...sessions import default_device, open_session
+from ...sessions import check_that_kernels_ran, default_device, open_session
 from .bundles import time_bundle
 
 Figures = dict[str, Any]
@@ -114,7 +114,7 @@ def _first_answer(served: Served, session_class: SessionClass | None) -> tuple[F
     session.run(None, feeds)
     figures = {"first_answer_s": time.perf_counter() - start, "opening_s": opened - start}
     if session_class:
-        _check_that_kernels_ran()
+        check_that_kernels_ran()
     return figures | {"kernels_compiled": cache.usage("kernels")[0] - kernels}, session
 
 
@@ -184,7 +184,7 @@ def soak(
             seconds.append(time.perf_counter() - start)
             host.append(_memory("VmRSS") / _MIB)
             gpu.append(_gpu_memory() / _MIB)
-    _check_that_kernels_ran()
+    check_that_kernels_ran()
     graphs = sessions[1].cuda_graphs
     return {
         "runs_of_each_session": repeats * _SWEEPS * shapes,
@@ -236,11 +236,6 @@ def _chain(nodes: int, leading_dims: str) -> onnx.ModelProto:
         for name, shape in (("w", (_WIDTH, _WIDTH)), ("b", (_WIDTH,)))
     )
     return model
-
-
-def _check_that_kernels_ran() -> None:
-    if default_device() == "cuda" and not ep.launch_count():
-        raise RuntimeError("no kernel of ours ran")
 
 
 def _last_answer(session: Any, feeds: Feeds, runs: int = 1) -> list[bytes]:

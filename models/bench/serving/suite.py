@@ -11,11 +11,10 @@ from typing import Any
 from ....graph_rewrites import load_model
 from ...sessions import default_device
 from ...table import NOTHING, format_table
-from ...validate.precisions import files_for
+from ...validate.requests import Request
 from ...workers.process import Job
 from ...workers.run import Run, Settings, usable_cores
-from ...zoo.catalog import ZooModel, name_and_weights
-from ...zoo.export import exported, must_convert
+from ...zoo.catalog import name_and_weights
 from ..host import Host
 from . import measures
 from .measures import Figures, Served, SessionClass
@@ -26,11 +25,8 @@ _Step = tuple[str, str, Job]
 
 @dataclass(frozen=True)
 class ServingBenchmark:
-    models: Sequence[ZooModel | Path]
+    requests: Sequence[Request]
     parts: Collection[str]
-    precision: str
-    exporter: str
-    dims: Mapping[str, int]
     gpu: str | None
     soak_runs: int
     session_class: SessionClass
@@ -59,8 +55,9 @@ def run_serving_benchmark(benchmark: ServingBenchmark, settings: Settings) -> di
 
     with Run(settings) as run:
         complete(_opening_steps(benchmark, run))
-        unknown = set(benchmark.dims).difference(*(each.dims for each in served.values()))
-        if unknown and len(served) == len(benchmark.models):
+        unknown = {name for request in benchmark.requests for name in request.dims}
+        unknown.difference_update(*(each.dims for each in served.values()))
+        if unknown and len(served) == len(benchmark.requests):
             raise ValueError(f"no model has an open axis named {min(unknown)!r}")
         imports = "torch", benchmark.session_class.__module__, "triton"
         complete(_timed_steps(benchmark, served, run), imports, jobs=1)
@@ -91,9 +88,9 @@ def _opening_steps(benchmark: ServingBenchmark, run: Run) -> Iterator[_Step]:
     if "soak" in benchmark.parts:
         work = partial(measures.soak, benchmark.session_class, benchmark.soak_runs)
         yield "one layer", "soak", Job(work, run.empty_caches())
-    for model in benchmark.models:
-        prepare = partial(_prepare, model, benchmark, run.new_folder())
-        yield name_and_weights(model)[0], "preparing", Job(prepare)
+    for request in benchmark.requests:
+        prepare = partial(_prepare, request, benchmark.parts, run.new_folder())
+        yield name_and_weights(request.model)[0], "preparing", Job(prepare)
 
 
 def _timed_steps(
@@ -131,14 +128,9 @@ def _cpu_steps(
         yield "a chain", "rewriting", Job(measures.rewriting_growth)
 
 
-def _prepare(model: ZooModel | Path, benchmark: ServingBenchmark, folder: Path) -> Served:
+def _prepare(request: Request, parts: Collection[str], folder: Path) -> Served:
     """Stock ONNX Runtime and we are given the same file."""
-    precision, exporter = benchmark.precision, benchmark.exporter
-    if isinstance(model, ZooModel) and not must_convert(model, exporter):
-        path = exported(model, precision, None, exporter)
-    else:
-        source = model if isinstance(model, Path) else exported(model, "fp32", None, exporter)
-        path = files_for(source, precision, folder).stock
+    path = request.files(folder).stock
     shapes = [x.shape or () for x in load_model(path).graph.inputs if not x.is_initializer()]
     axes = {
         (dim.value, index > 0)
@@ -146,8 +138,8 @@ def _prepare(model: ZooModel | Path, benchmark: ServingBenchmark, folder: Path) 
         for index, dim in enumerate(shape)
         if not isinstance(dim, int)
     }
-    dims = {name: size for name, size in benchmark.dims.items() if name in dict(axes)}
-    if {"start", "variants"} & set(benchmark.parts) and all(name in dims for name, _ in axes):
+    dims = {name: size for name, size in request.dims.items() if name in dict(axes)}
+    if {"start", "variants"} & set(parts) and all(name in dims for name, _ in axes):
         raise ValueError("the model's inputs have no open size")
     lengths = sorted(name for name, is_inner in axes if is_inner and name and name not in dims)
     return Served(path, dims, lengths)

@@ -14,13 +14,14 @@ from ort_triton import ep
 from ort_triton.models import sessions
 from ort_triton.models.bench.host import measure_ceilings
 from ort_triton.models.bench.models import measure, runners
-from ort_triton.models.bench.models.cases import file_case, zoo_case
+from ort_triton.models.bench.models.cases import prepare_case
 from ort_triton.models.bench.models.contenders import CONTENDERS
 from ort_triton.models.bench.models.forms import FORMS, applies
 from ort_triton.models.bench.models.profiles import format_profile
 from ort_triton.models.bench.models.report import summarise
 from ort_triton.models.bench.models.results import NOT_REACHED, CaseName, Profile, Results, Timing
 from ort_triton.models.bench.models.standings import has_failed, problems
+from ort_triton.models.validate.requests import Request
 from ort_triton.models.workers import turns
 from ort_triton.models.workers.run import usable_cores
 from ort_triton.models.zoo.catalog import ZooModel
@@ -34,11 +35,11 @@ A, B = (CaseName(name, "seeded", "fp16", 1) for name in "ab")
 
 @pytest.fixture
 def case(tmp_path):
-    return file_case(small_resnet_file(tmp_path), "fp32", 2, {}, {}, tmp_path)
+    return prepare_case(Request(small_resnet_file(tmp_path)), 2, tmp_path)
 
 
 def time_on_cpu(contender, case, model=None):
-    return measure.time_contender(CONTENDERS[contender], case, model or case.stock, "cpu", 1)
+    return measure.time_contender(CONTENDERS[contender], case, model or case.files.stock, "cpu", 1)
 
 
 def results_of(*rows):
@@ -82,13 +83,13 @@ def test_a_wrong_or_stale_output_is_not_timed(case, tmp_path, monkeypatch):
 @pytest.mark.skipif(ep.execution_mode() is ep.Mode.CUDA, reason="needs a host with no GPU")
 def test_without_a_gpu_nothing_is_timed_on_the_cpu_unasked(case):
     with pytest.raises(RuntimeError, match="needs an NVIDIA GPU"):
-        run_command("bench", case.original)
+        run_command("bench", case.files.original)
 
 
 def test_a_session_on_another_provider_is_refused(case, monkeypatch):
     monkeypatch.setattr(sessions.ort.InferenceSession, "get_providers", lambda _: ["Other"])
     with pytest.raises(RuntimeError, match="CPUExecutionProvider and got Other"):
-        sessions.open_session(case.stock, "cpu")
+        sessions.open_session(case.files.stock, "cpu")
 
 
 @pytest.mark.skipif(ep.execution_mode() is ep.Mode.CUDA, reason="our nodes then need the GPU")
@@ -133,7 +134,7 @@ def turns_taken(tmp_path, monkeypatch):
 def test_text_models_meet_fully_fused_baselines(
     name, attention, turns_taken, tmp_path, monkeypatch
 ):
-    case = zoo_case(ZooModel(name, length=16), "fp32", 1, "torchscript", tmp_path)
+    case = prepare_case(Request(ZooModel(name, length=16), exporter="torchscript"), 1, tmp_path)
     assert not applies(CONTENDERS["ort-graph-nhwc"], case)
     assert applies(CONTENDERS["ort-graph-plain"], case)
     plain = FORMS["plain"](case, tmp_path / "plain.onnx")
@@ -150,7 +151,7 @@ def test_text_models_meet_fully_fused_baselines(
 
 
 def test_torch_has_the_gpu_for_its_first_run_but_not_to_compile(turns_taken, tmp_path):
-    case = zoo_case(ZooModel("dcgan"), "fp32", 8, "torchscript", tmp_path)
+    case = prepare_case(Request(ZooModel("dcgan"), exporter="torchscript"), 8, tmp_path)
     assert not applies(CONTENDERS["ort-graph-optimized"], case)
     assert time_on_cpu("torch-compile", case)["error"] < 1e-5
     assert turns_taken[:6] == ["SHARED_GPU", "CPU", "compile", "WHOLE_GPU", "run", "CPU"]

@@ -7,7 +7,8 @@ import onnx
 import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
-from ort_triton.models.validate.suite import Request, format_rows, validate
+from ort_triton.models.validate.requests import Request
+from ort_triton.models.validate.suite import format_rows, validate
 
 from support.commands import run_command, small_resnet_file
 from support.graphs import parse_model
