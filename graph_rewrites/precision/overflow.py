@@ -115,7 +115,7 @@ class _Witnesses:
         return value.is_graph_output() or not all(passing)
 
     def is_shown(self, node: ir.Node) -> bool:
-        return self.shown.issuperset(filter(is_read, node.outputs))
+        return all(value in self.shown for value in node.outputs if is_read(value))
 
     def is_gate(self, node: ir.Node) -> bool:
         """Whether only this node's saturation keeps an overflow from showing."""

@@ -126,7 +126,7 @@ def _veil_operands(node: ir.Node, hidden: Sequence[ir.Value]) -> None:
 def _replace_operands(node: ir.Node, replacements: Mapping[ir.Value, ir.Value]) -> None:
     for reader in (node, *nested_nodes(node)):
         for index, value in enumerate(reader.inputs):
-            if value in replacements:
+            if value and value in replacements:
                 reader.replace_input_with(index, replacements[value])
 
 
