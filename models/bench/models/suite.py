@@ -131,8 +131,8 @@ class _Chain:
         tuned = [contender for contender in contenders if contender.tuned]
         caches, tuning = self._caches(bool(tuned)), Outcome()
         if tuned:
-            work = partial(tune_case, self.case, model, self.benchmark.device)
-            tuning = await self._do("tuning", work, caches, cores=_CORES_FOR_TUNING)
+            tune = partial(tune_case, self.case, model, self.benchmark.device)
+            tuning = await self._do("tuning", tune, caches, cores=_CORES_FOR_TUNING)
         rest = [self._time(c, model, self._caches(False)) for c in contenders if not c.tuned]
         if tuning.failure:
             self._record(tuned, failure=f"tuning failed: {tuning.failure}")
