@@ -8,7 +8,7 @@ from contextlib import suppress
 import ml_dtypes
 import onnx_ir as ir
 
-from ..graph.dims import dims_of
+from ..graph.dims import dims_of, static
 from ..graph.values import (
     attribute_of,
     given_inputs,
@@ -44,11 +44,7 @@ def from_op(node: ir.Node) -> Spelling:
         mask_dims = dims_of(mask)
         if not mask_dims or mask.dtype not in (ir.DataType.BOOL, q.dtype):
             raise Refusal("its mask has an unknown rank, or another type than bool or its own")
-        if (
-            isinstance(mask_dims[-1], int)
-            and isinstance(dims[-1], int)
-            and mask_dims[-1] < dims[-1]
-        ):
+        if (lengths := static((mask_dims[-1], dims[-1]))) and lengths[0] < lengths[1]:
             raise Refusal("its mask is shorter than its keys")
         check_rank(dims, mask_dims)
     scale = attribute_of(node, "scale") or int(matrix_dims(q)[-1]) ** -0.5

@@ -145,16 +145,11 @@ def _merge(
     op = TypedInserter(first)
     merged = op.MatMul(given_inputs(first)[0], weight)
     (merged.producer() or first).name = first.name
+    biased = op.Add(merged, bias) if bias else merged
+    widths = [projection.matrix.shape[1] for projection in family]
+    axis = len(dims_of(family[0].result) or ()) - 1
     parts = (
-        Inserter(first)
-        .node(
-            "Split",
-            op.Add(merged, bias) if bias else merged,
-            split=[projection.matrix.shape[1] for projection in family],
-            axis=len(dims_of(family[0].result) or ()) - 1,
-            results=len(family),
-        )
-        .outputs
+        Inserter(first).node("Split", biased, split=widths, axis=axis, results=len(family)).outputs
     )
     return {projection.result: part for projection, part in zip(family, parts, strict=True)}
 

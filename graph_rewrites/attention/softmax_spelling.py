@@ -101,9 +101,8 @@ def _product_before(softmax: ir.Node) -> tuple[ir.Node, list[ir.Node]]:
     for product in (node for node in order if node.op_type == "MatMul"):
         members = {product: None}
         for node in order:
-            if node.op_type != "MatMul" and any(
-                v.producer() in members for v in given_inputs(node)
-            ):
+            follows = any(value.producer() in members for value in given_inputs(node))
+            if follows and node.op_type != "MatMul":
                 members[node] = None
         results = [node.outputs[0] for node in members]
         readers = {reader for value in results for reader in value.consumers()}

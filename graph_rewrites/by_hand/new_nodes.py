@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, ValueInfoPro
 
 from ...ops.planning.registry import Op, users_op
 from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, FORMAT_VERSION, Config
-from ..graph.builder import Builder
+from ..graph.builder import Builder, find_schema
 from ..graph.values import FLOATS
 from ..nodes.description import IR_VERSION_WITH_OVERLOADS
 from .op_bodies import OLDEST_BODY_OPSET, RECIPES, Dims, declared_dims
@@ -157,19 +158,14 @@ def _fitted(body: FunctionProto, node: NodeProto, opset: int) -> FunctionProto:
     if missing := _attributes_read(body.node) - supplied:
         raise ValueError(f"attribute {min(missing)!r} is missing, and the body reads it")
     for inner in _all_nodes(body.node):
-        versions = {
-            inner.domain in _STANDARD
-            and onnx.defs.has(inner.op_type, version)
-            and onnx.defs.get_schema(inner.op_type, version).since_version
-            for version in (_opset(body), opset)
-        }
-        if len(versions) > 1 or not all(versions):
+        schemas = (find_schema(inner.op_type, version) for version in (_opset(body), opset))
+        versions = {schema and schema.since_version for schema in schemas}
+        if inner.domain not in _STANDARD or len(versions) > 1 or not all(versions):
             raise ValueError(
                 f"the body's {inner.op_type} is not a standard op that is the same in its opset, "
                 f"{_opset(body)}, and in the model's: write the body for opset {opset}"
             )
-    fitted = FunctionProto()
-    fitted.CopyFrom(body)
+    fitted = copy.deepcopy(body)
     del fitted.opset_import[:]
     fitted.opset_import.append(helper.make_opsetid("", opset))
     return fitted
@@ -221,15 +217,9 @@ def _input_types(model: ModelProto, names: Iterable[str]) -> list[ValueInfoProto
         if tensor.name not in listed
     ]
     small = [t for t in graph.initializer if math.prod(t.dims) <= _LARGEST_SHAPE_DATA]
-    outline = helper.make_graph(
-        graph.node,
-        "outline",
-        [*graph.input, *constants],
-        graph.output,
-        small,
-        None,
-        graph.value_info,
-    )
+    inputs = [*graph.input, *constants]
+    outline = helper.make_graph(graph.node, "outline", inputs, graph.output, small)
+    outline.value_info.extend(graph.value_info)
     inferred = onnx.shape_inference.infer_shapes(
         helper.make_model(outline, opset_imports=model.opset_import, functions=model.functions)
     ).graph

@@ -17,7 +17,16 @@ import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.formulas import FORMULAS
-from ..graph.values import HALVES, RESHAPES, WEIGHTED, given_inputs, input_of, is_op, standard_op
+from ..graph.values import (
+    HALVES,
+    RESHAPES,
+    WEIGHTED,
+    given_inputs,
+    input_of,
+    is_op,
+    producer_of,
+    standard_op,
+)
 
 _LEAST_SHIFT, _LEAST_FACTOR = 8, 1024
 """Smaller constants cost an ordinary number no more than a few bits."""
@@ -88,10 +97,9 @@ def _factor_is_undone(node: ir.Node) -> bool:
 
 def _adds_to_product(node: ir.Node) -> bool:
     for value in given_inputs(node):
-        source = value.producer()
-        while source and is_op(source, *_MOVES, "Cast"):
-            source = given_inputs(source)[0].producer()
-        if is_op(source, *WEIGHTED):
+        while move := producer_of(value, *_MOVES, "Cast"):
+            value = given_inputs(move)[0]
+        if producer_of(value, *WEIGHTED):
             return True
     return is_op(node, *WEIGHTED)
 

@@ -7,7 +7,15 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from ..graph.dims import dims_of
-from ..graph.values import attribute_of, constant_of, discard_unread, input_of, integers_of, is_op
+from ..graph.values import (
+    attribute_of,
+    discard_unread,
+    input_of,
+    integers_of,
+    is_op,
+    may_be_nonzero,
+    producer_of,
+)
 from ..report import Report
 
 
@@ -20,8 +28,7 @@ def fold_pads(model: ir.Model, report: Report) -> None:
 
 def _fold_pad(conv: ir.Node) -> bool:
     padded, rank = conv.inputs[0], len(dims_of(conv.outputs[0]) or ())
-    pad = padded.producer() if padded else None
-    if pad is None or not is_op(pad, "Pad") or not _pads_with_zeros(pad) or rank < 3:
+    if (pad := producer_of(padded, "Pad")) is None or not _pads_with_zeros(pad) or rank < 3:
         return False
     own, amounts = _own_pads(conv, rank - 2), _amounts(pad, rank)
     if own is None or amounts is None:
@@ -31,9 +38,8 @@ def _fold_pad(conv: ir.Node) -> bool:
     if any(starts[:2] + ends[:2]) or min(extra) < 0 or len(own) != len(extra):
         return False
     conv.attributes.pop("auto_pad", None)
-    conv.attributes["pads"] = ir.AttrInt64s(
-        "pads", [a + b for a, b in zip(own, extra, strict=True)]
-    )
+    pads = [a + b for a, b in zip(own, extra, strict=True)]
+    conv.attributes["pads"] = ir.AttrInt64s("pads", pads)
     conv.replace_input_with(0, pad.inputs[0])
     discard_unread(padded)
     return True
@@ -72,11 +78,8 @@ def same_padding(conv: ir.Node, spatial: int) -> Iterator[tuple[int, int | None]
 
 
 def _pads_with_zeros(pad: ir.Node) -> bool:
-    if attribute_of(pad, "mode", "constant") != "constant":
-        return False
-    if (value := input_of(pad, 2)) is None:
-        return attribute_of(pad, "value", 0) == 0
-    return (fill := constant_of(value)) is not None and not fill.any()
+    is_zero = attribute_of(pad, "value", 0) == 0 and not may_be_nonzero(input_of(pad, 2))
+    return is_zero and attribute_of(pad, "mode", "constant") == "constant"
 
 
 def _amounts(pad: ir.Node, rank: int) -> list[int] | None:

@@ -18,6 +18,7 @@ from ..graph.values import (
     discard_unread,
     given_inputs,
     is_op,
+    next_node,
     replace_node,
     sole_reader,
     supersede,
@@ -31,9 +32,8 @@ _PIXELS_FIRST = (0, 2, 3, 1)
 
 def write_pixels_as_tokens(model: ir.Model, report: Report) -> None:
     for node in model.graph:
-        reshape = sole_reader(node.outputs[0]) if is_op(node, "Conv") else None
-        swap = sole_reader(reshape.outputs[0]) if reshape and is_op(reshape, *RESHAPES) else None
-        if swap and is_op(swap, "Transpose") and _reorder(node.outputs[0], swap):
+        swap = next_node(next_node(node, *RESHAPES), "Transpose") if is_op(node, "Conv") else None
+        if swap and _reorder(node.outputs[0], swap):
             report.simplified["pixels written as tokens"] += 1
 
 

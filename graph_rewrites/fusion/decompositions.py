@@ -20,8 +20,8 @@ from ..graph.values import (
     constant_of,
     given_inputs,
     input_of,
-    is_op,
-    sole_reader,
+    next_node,
+    producer_of,
     standard_op,
     supersede,
 )
@@ -80,10 +80,10 @@ def _group_norm(node: ir.Node, x: ir.Value) -> None:
 
 def _instance_norm(node: ir.Node, x: ir.Value) -> None:
     """Exporters write GroupNorm as this op on [batch, groups, rest], between two Reshapes."""
-    dims, before, after = dims_of(x) or (), x.producer(), sole_reader(node.outputs[0])
+    dims, before, after = dims_of(x) or (), producer_of(x, *RESHAPES), next_node(node, *RESHAPES)
     if len(dims) < 3 or not isinstance(groups := dims[1], int):
         raise Refusal("its number of channels is unknown")
-    if before and after and is_op(before, *RESHAPES) and is_op(after, *RESHAPES):
+    if before and after:
         source = given_inputs(before)[0]
         whole = dims_of(source) or ()
         is_restored = after.inputs[0] is node.outputs[0] and dims_of(after.outputs[0]) == whole

@@ -24,8 +24,7 @@ from ..report import Refusal, Report
 from ..runtime.disputed_shapes import disputes_guarded
 from ..standard.canonical_form import remove_dead_code
 from ..standard.reshapes import merge_reshapes
-from .bare_products import without_bare_products
-from .groups import Frame, Group, find_groups, operand_view
+from .groups import Frame, Group, find_groups, operand_view, without_bare_products
 from .layout import assign_layouts
 from .shortcuts import join_shortcuts
 from .weights import repack_constants

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from ..graph.dims import dims_of
 from ..graph.operands import is_rounded, number_of, uncast
-from ..graph.values import is_op, sole_reader
+from ..graph.values import is_op, next_node, producer_of
 
 _Polynomial = dict[tuple[int, int], float]
 """The coefficient of each power of x times each power of the Erf's or Tanh's result."""
@@ -69,8 +69,7 @@ def _sources(value: ir.Value) -> Iterator[ir.Value]:
 
 def _readers(node: ir.Node) -> Iterator[ir.Node]:
     for _ in range(2 * _MAX_DEPTH):
-        reader = sole_reader(node.outputs[0])
-        if reader is None or not is_op(reader, *_ARITHMETIC, "Cast"):
+        if (reader := next_node(node, *_ARITHMETIC, "Cast")) is None:
             return
         yield (node := reader)
 
@@ -89,8 +88,7 @@ def _expand(
         return {(0, 0): next(meant, number)}
     if (value := uncast(value)) in atoms:
         return {atoms[value]: 1.0}
-    node = value.producer()
-    if node is None or not is_op(node, *_ARITHMETIC) or len(node.inputs) != 2 or depth == 0:
+    if (node := producer_of(value, *_ARITHMETIC)) is None or len(node.inputs) != 2 or depth == 0:
         return None
     left, right = (_expand(operand, atoms, x, depth - 1) for operand in node.inputs)
     if left is None or right is None:

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from ...ops.spec.node_format import View
 from ...ops.spec.program import MAX_STEPS
 from ..graph.dims import dims_of, rank_of
-from ..graph.values import FLOATS, RESHAPES, given_inputs, is_op
+from ..graph.values import FLOATS, RESHAPES, given_inputs, is_op, standard_op
 from ..graph.views import (
     across_unit_reshape,
     broadcast_into,
@@ -27,6 +27,7 @@ from ..graph.views import (
 )
 from ..nodes.anchor import Anchor
 from ..nodes.elementwise import is_step, tensor_inputs
+from ..report import Refusal, Report
 
 _MAX_SIDE_STEPS = 8
 """A side computation on a broadcast operand is repeated for every element of the result."""
@@ -233,3 +234,23 @@ def _frame_across(node: ir.Node, frame: Frame) -> View | None:
     if is_op(node, *RESHAPES):
         return across_unit_reshape(view, before, after)
     return None
+
+
+def without_bare_products(groups: list[Group], report: Report) -> list[Group]:
+    """cuBLAS runs large plain matrix products with nothing to fuse faster than our kernels."""
+    kept = []
+    for group in groups:
+        if _suits_cublas(group):
+            report.leave_alone(group.root, Refusal("it is large and bare, so cuBLAS is faster"))
+        else:
+            kept.append(group)
+    return kept
+
+
+def _suits_cublas(group: Group) -> bool:
+    """Seeing through a Transpose is a fusion too: it saves a copy."""
+    anchor = group.anchor
+    if anchor is None or anchor.steps or group.epilogue:
+        return False
+    sources = [standard_op(operand.value.producer()) for operand in anchor.operands]
+    return "Transpose" not in sources and anchor.op.loses_to_cublas(anchor.use)

@@ -216,11 +216,9 @@ class _Storage:
                 node.replace_input_with(index, self._read(value, layout, node))
             elif value is not None and index == 0 and self._reshapes_as_stored(node, value):
                 node.replace_input_with(index, self.locate(value)[0])
-            elif value in self.permuted or value in self.aliases:
-                assert value is not None
-                node.replace_input_with(
-                    index, self._read(value, identity(rank_of(value) or 0), node)
-                )
+            elif value is not None and (value in self.permuted or value in self.aliases):
+                as_declared = identity(rank_of(value) or 0)
+                node.replace_input_with(index, self._read(value, as_declared, node))
         if rule and layout:
             rule.apply(self.graph, node, layout)
             self.permuted.update(dict.fromkeys(node.outputs, layout))

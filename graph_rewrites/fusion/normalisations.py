@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from ..graph.dims import dims_of, static
 from ..graph.operands import base_of, either_order, is_rounded, number_of, operands, uncast
-from ..graph.values import RESHAPES, is_op
+from ..graph.values import RESHAPES, is_op, producer_of
 from ..nodes.reduction_anchors import reduced_axes
 from ..report import Refusal
 
@@ -35,9 +35,8 @@ def normalisation_at(node: ir.Node) -> Normalisation | None:
     if is_op(node, "Div"):
         quotients = [(top, _under_root(bottom)) for top, bottom in either_order(result, "Div")[:1]]
     elif is_op(node, "Mul"):
-        quotients = [
-            (top, _under_inverse_root(other)) for top, other in either_order(result, "Mul")
-        ]
+        pairs = either_order(result, "Mul")
+        quotients = [(top, _under_inverse_root(other)) for top, other in pairs]
     else:
         return None
     for top, radicand in quotients:
@@ -113,8 +112,7 @@ def _mean(value: ir.Value) -> _Mean | None:
     reduced = [*operands(value, *RESHAPES), value][0]
     scalings = [*either_order(reduced, "Div")[:1], *either_order(reduced, "Mul")]
     total, factor = next((it for it in scalings if operands(it[0], "ReduceSum")), (reduced, None))
-    node = uncast(total).producer()
-    if node is None or not is_op(node, "ReduceSum" if factor else "ReduceMean"):
+    if (node := producer_of(uncast(total), "ReduceSum" if factor else "ReduceMean")) is None:
         return None
     source, dims = node.inputs[0], dims_of(node.inputs[0])
     try:

@@ -98,7 +98,13 @@ def _attribute(name: str, given: Any) -> Any:
 
 
 @functools.cache
+def find_schema(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
+    known = onnx.defs.has(op_type, opset, domain)
+    return onnx.defs.get_schema(op_type, opset, domain) if known else None
+
+
+@functools.cache
 def _input_names(op_type: str, opset: int) -> Sequence[str]:
     """A stand-in has no schema in the opsets that lack its op."""
-    inputs = onnx.defs.get_schema(op_type, opset).inputs if onnx.defs.has(op_type, opset) else ()
-    return [formal.name for formal in inputs]
+    schema = find_schema(op_type, opset)
+    return [formal.name for formal in schema.inputs] if schema else []

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .rounding import rounded
-from .values import FLOATS, HALVES, constant_of, is_op
+from .values import FLOATS, HALVES, is_op, scalar_of
 
 _REAL = (*FLOATS, ir.DataType.DOUBLE)
 
@@ -48,14 +48,9 @@ def either_order(value: ir.Value, op_type: str) -> list[tuple[ir.Value, ir.Value
 
 def number_of(value: ir.Value) -> float | None:
     """The one element of a constant, if it is finite."""
-    array = constant_of(value) if value.const_value and value.const_value.size == 1 else None
-    if (
-        array is None
-        or array.dtype.kind in "OSUc"
-        or not np.isfinite(number := float(array.item()))
-    ):
+    if (array := scalar_of(value)) is None or array.dtype.kind in "OSUc":
         return None
-    return number
+    return number if np.isfinite(number := float(array.item())) else None
 
 
 def is_rounded(number: float | None, exact: float, dtype: ir.DataType | None) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,10 @@ HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 FLOATS = (ir.DataType.FLOAT, *HALVES)
 
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+RANDOM = (
+    *("Bernoulli", "Multinomial"),
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+)
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 _PLAIN = tuple(ir.AttributeType[name] for name in ("FLOAT", "FLOATS", "INT", "INTS", "STRING"))
@@ -56,6 +60,17 @@ def constant_of(value: ir.Value | None) -> np.ndarray | None:
     return value.const_value.numpy()
 
 
+def scalar_of(value: ir.Value | None) -> np.ndarray | None:
+    """The same, for a constant of one element."""
+    is_single = value and value.const_value is not None and value.const_value.size == 1
+    return constant_of(value) if is_single else None
+
+
+def may_be_nonzero(value: ir.Value | None) -> bool:
+    """For an optional input that is 0 by default."""
+    return value is not None and ((array := constant_of(value)) is None or bool(array.any()))
+
+
 def integers_of(node: ir.Node, name: str, index: int) -> list[int] | None:
     """A list that old opsets give as an attribute and new ones as an input.
 
@@ -81,6 +96,18 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
     return first if all(reader is first for reader in readers) else None
 
 
+def next_node(node: ir.Node | None, *op_types: str) -> ir.Node | None:
+    """The sole reader of a node's first result. Given op types, it must be one of them."""
+    reader = sole_reader(node.outputs[0]) if node else None
+    return reader if not op_types or is_op(reader, *op_types) else None
+
+
+def producer_of(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The node that makes a value, if it is one of these standard ops."""
+    node = value.producer() if value else None
+    return node if is_op(node, *op_types) else None
+
+
 def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
@@ -103,6 +130,15 @@ def values_in(graph: ir.Graph) -> Iterator[ir.Value]:
         yield from node.outputs
 
 
+def descendants(graph: ir.Graph, values: Iterable[ir.Value]) -> set[ir.Value]:
+    """These values, and all that is computed from their elements."""
+    found = set(values)
+    for node in graph:
+        if not is_op(node, "Shape", "Size") and not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
 def unique_name(graph: ir.Graph, hint: str) -> str:
     """Reserve a value name that is free in the main graph and all its subgraphs."""
     if "name_requests" not in graph.meta:
@@ -122,11 +158,6 @@ def add_constant(graph: ir.Graph, name_hint: str, array: np.ndarray) -> ir.Value
     value = ir.Value(name=unique_name(graph, name_hint))
     _initialize(graph, value, ir.tensor(np.asarray(array)))
     return value
-
-
-def add_integers(graph: ir.Graph, name_hint: str, numbers: int | Sequence[int]) -> ir.Value:
-    """A new initializer for sizes, axes or indices."""
-    return add_constant(graph, name_hint, np.array(numbers, np.int64))
 
 
 def _initialize(graph: ir.Graph, value: ir.Value, tensor: ir.TensorProtocol) -> None:
@@ -170,6 +201,15 @@ def discard_unread(*values: ir.Value | None) -> None:
         elif not any(map(is_read, node.outputs)):
             pending += node.inputs
             remove_node(node)
+
+
+def successor_of(value: ir.Value, suffix: str) -> ir.Value:
+    """A value for a new node to make, which takes over this one's name and readers."""
+    assert value.graph is not None
+    graph, successor = value.graph, ir.Value(name=value.name, type=value.type, shape=value.shape)
+    value.replace_all_uses_with(successor, replace_graph_outputs=True)
+    value.name = unique_name(graph, f"{value.name}_{suffix}")
+    return successor
 
 
 def replace_node(node: ir.Node, result: ir.Value) -> None:

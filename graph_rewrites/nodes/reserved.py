@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
 from ...ops.spec.formulas import FORMULAS
 from ..graph.dims import rank_of
-from ..graph.values import given_inputs, is_op, sole_reader, standard_op
+from ..graph.values import given_inputs, is_op, next_node, standard_op
 from ..report import Refusal
 from ..shapes.host_sizes import size_makers, size_readers
 from .reduction_anchors import reduced_axes
@@ -43,8 +43,7 @@ def _quantized(graph: ir.Graph) -> Iterator[ir.Node]:
     for node in graph:
         if any(is_op(v.producer(), "DequantizeLinear") for v in given_inputs(node)):
             yield node
-            activation = sole_reader(node.outputs[0])
-            if activation and is_op(sole_reader(activation.outputs[0]), "QuantizeLinear"):
+            if (activation := next_node(node)) and next_node(activation, "QuantizeLinear"):
                 yield activation
 
 
@@ -53,16 +52,16 @@ def _normalisations(graph: ir.Graph) -> Iterator[ir.Node]:
     for node in graph:
         if not _reduces_last_axis(node):
             continue
-        before = _feeding_chain(node)
+        before = _chain(node, lambda each: given_inputs(each)[0].producer())
         if node.op_type == "ReduceSum" and not (before and before[0].op_type == "Exp"):
             continue
         sources = [given_inputs(member)[0] for member in (node, *before)]
-        after = _following_chain(node)
+        after = _chain(node, next_node)
         for length, join in enumerate(after, start=1):
             met = [depth for depth, source in enumerate(sources) if source in join.inputs]
             if met and join.op_type in ("Sub", "Div", "Mul"):
                 yield from (*before[: met[0]], node, *after[:length])
-                for scaling in _following_chain(join):
+                for scaling in _chain(join, next_node):
                     if len(_computed_inputs(scaling)) > 1 or scaling.op_type not in _FINISHERS:
                         break
                     yield scaling
@@ -82,21 +81,9 @@ def _computed_inputs(node: ir.Node) -> set[ir.Value]:
     return {value for value in given_inputs(node) if not value.is_initializer()}
 
 
-def _feeding_chain(node: ir.Node) -> list[ir.Node]:
+def _chain(node: ir.Node, step: Callable[[ir.Node], ir.Node | None]) -> list[ir.Node]:
+    """The elementwise nodes that these steps lead to."""
     chain = [node]
-    while len(chain) <= _LONGEST_DETOUR:
-        producer = given_inputs(chain[-1])[0].producer()
-        if producer is None or standard_op(producer) not in FORMULAS:
-            break
-        chain.append(producer)
-    return chain[1:]
-
-
-def _following_chain(node: ir.Node) -> list[ir.Node]:
-    chain = [node]
-    while len(chain) <= _LONGEST_DETOUR:
-        reader = sole_reader(chain[-1].outputs[0])
-        if reader is None or standard_op(reader) not in FORMULAS:
-            break
-        chain.append(reader)
+    while len(chain) <= _LONGEST_DETOUR and (it := step(chain[-1])) and standard_op(it) in FORMULAS:
+        chain.append(it)
     return chain[1:]

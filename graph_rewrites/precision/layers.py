@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..graph.operands import base_of, operands
-from ..graph.values import constant_of, given_inputs, is_op, sole_reader
+from ..graph.values import constant_of, given_inputs, is_op, next_node
 from .op_kinds import (
     BLENDS,
     CLAMPS,
@@ -76,11 +76,10 @@ def _is_square(node: ir.Node) -> bool:
 
 def _is_snake(node: ir.Node) -> bool:
     """The sine of x + sin(a * x)^2 / a, which vocoders put after every layer."""
-    square = sole_reader(node.outputs[0]) if is_op(node, "Sin") else None
-    reader = sole_reader(square.outputs[0]) if square and _is_square(square) else None
-    if reader and is_op(reader, "Mul", "Div"):
-        reader = sole_reader(reader.outputs[0])
-    if not reader or not is_op(reader, "Add"):
+    square = next_node(node) if is_op(node, "Sin") else None
+    if square is None or not _is_square(square):
+        return False
+    if (reader := next_node(next_node(square, "Mul", "Div") or square, "Add")) is None:
         return False
     angle = given_inputs(node)[0]
     return not {angle, *operands(angle, "Mul")}.isdisjoint(reader.inputs)

@@ -13,6 +13,7 @@ from ..graph.values import (
     discard_unread,
     given_inputs,
     is_op,
+    successor_of,
     unique_name,
 )
 from ..nodes.stand_ins import TYPE_ATTRIBUTES, is_stand_in
@@ -54,12 +55,8 @@ class _Narrower:
         for name in TYPE_ATTRIBUTES if is_stand_in(node) else ():
             node.attributes[name] = ir.AttrInt64(name, _FP16)
         for half in filter(is_fp32, node.outputs):
-            wide = ir.Value(name=half.name, type=half.type, shape=half.shape)
-            half.replace_all_uses_with(wide, replace_graph_outputs=True)
-            half.name, half.type = (
-                unique_name(self.graph, f"{half.name}_fp16"),
-                ir.TensorType(_FP16),
-            )
+            wide = successor_of(half, "fp16")
+            half.type = ir.TensorType(_FP16)
             self.graph.insert_after(node, ir.node("Cast", [half], {"to": _FP32}, outputs=[wide]))
             self.halves[wide] = half
             for group in (self.region.activations, self.region.narrow):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.values import RESHAPES, WEIGHTED, attribute_of, constant_of, input_of, is_op
+from ..graph.values import RESHAPES, WEIGHTED, attribute_of, input_of, is_op, scalar_of
 
 REARRANGEMENTS = (
     *RESHAPES,
@@ -67,8 +67,7 @@ def clip_bounds(node: ir.Node) -> tuple[float, float] | None:
     def bound(index: int, name: str, default: float) -> float | None:
         if (value := input_of(node, index)) is None:
             return attribute_of(node, name, default)
-        array = constant_of(value)
-        return float(array.item()) if array is not None and array.size == 1 else None
+        return None if (array := scalar_of(value)) is None else float(array.item())
 
     low, high = bound(1, "min", -np.inf), bound(2, "max", np.inf)
     return None if low is None or high is None else (low, high)

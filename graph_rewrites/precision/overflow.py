@@ -16,7 +16,15 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.dims import dims_of, static
-from ..graph.values import add_constant, given_inputs, is_op, is_read, unique_name
+from ..graph.values import (
+    add_constant,
+    descendants,
+    given_inputs,
+    is_op,
+    is_read,
+    successor_of,
+    unique_name,
+)
 from ..shapes.inference import TypedInserter
 from ..standard.no_ops import remove_no_op
 from .op_kinds import CLAMPS, OBSERVERS, SELECTIONS
@@ -45,7 +53,7 @@ def add_alarm(
     name: str,
 ) -> None:
     """Add an output: an fp32 scalar that is finite unless one of `halves` has overflowed."""
-    tainted = _descendants(graph, halves)
+    tainted = descendants(graph, halves)
     for guard in (guard for guard in guards if guard.inputs[0] in tainted):
         guard.meta[SHOWS_OVERFLOW] = True
         tainted.discard(given_inputs(guard)[0])
@@ -122,14 +130,6 @@ class _Witnesses:
         return is_op(node, *_SATURATING) and self.is_shown(node)
 
 
-def _descendants(graph: ir.Graph, values: Set[ir.Value]) -> set[ir.Value]:
-    found = set(values)
-    for node in graph:
-        if not is_op(node, "Shape", "Size") and not found.isdisjoint(node.inputs):
-            found.update(node.outputs)
-    return found
-
-
 def _readers(value: ir.Value) -> list[ir.Node]:
     return [node for node in value.consumers() if not is_op(node, *OBSERVERS)]
 
@@ -138,9 +138,7 @@ def _plus_zero_times(result: ir.Value, x: ir.Value) -> ir.Value:
     """Put `result + 0 * x` in the place of `result`."""
     graph, node = result.graph, result.producer()
     assert graph is not None and node is not None and x.dtype is not None
-    total = ir.Value(name=result.name, type=result.type, shape=result.shape)
-    result.replace_all_uses_with(total, replace_graph_outputs=True)
-    result.name = unique_name(graph, f"{result.name}_saturated")
+    total = successor_of(result, "saturated")
     zero = add_constant(graph, "zero", np.zeros((), x.dtype.numpy()))
     news = ir.Value(name=unique_name(graph, f"{x.name}_zero"), type=x.type, shape=x.shape)
     steps = [

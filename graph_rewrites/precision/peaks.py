@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..files.saving import save_model
-from ..graph.values import add_constant, add_integers, constant_of, unique_name, values_in
+from ..graph.values import add_constant, constant_of, unique_name, values_in
 from ..report import Report
 from ..runtime.disputed_shapes import disputes_guarded
 from ..shapes.inference import TypedInserter
@@ -29,7 +29,7 @@ def add_probes(model: ir.Model, names: Set[str | None], output: str) -> list[str
     graph = model.graph
     with disputes_guarded(model, Report()):  # No fusion follows, which would see to it.
         values = [value for value in values_in(graph) if value.name in names and is_fp32(value)]
-    flat = add_integers(graph, "flat", [-1])
+    flat = add_constant(graph, "flat", np.array([-1], np.int64))
     zero = add_constant(graph, "zero", np.zeros(1, np.float32))
     peaks = ir.val(output, ir.DataType.FLOAT, ir.Shape([len(values) + 1]))
     last = ir.node("Concat", [zero] * (len(values) + 1), {"axis": 0}, outputs=[peaks])

@@ -7,7 +7,14 @@ from collections.abc import Set
 import onnx_ir as ir
 
 from ..graph.operands import number_of, uncast
-from ..graph.values import FLOATS, attribute_of, constant_of, given_inputs, is_op
+from ..graph.values import (
+    FLOATS,
+    attribute_of,
+    constant_of,
+    given_inputs,
+    is_op,
+    producer_of,
+)
 from ..nodes.anchors import anchor_for, is_anchor
 from ..report import Refusal
 from .op_kinds import BLENDS, NORMS, REARRANGEMENTS, SELECTIONS, STATISTICS, is_product
@@ -55,8 +62,7 @@ def _overflows_upwards(value: ir.Value, sums: int = 2) -> bool:
     if node is None:
         return True
     if is_op(node, "MaxPool"):
-        node = uncast(given_inputs(node)[0]).producer()
-        return is_op(node, "Relu")
+        return producer_of(uncast(given_inputs(node)[0]), "Relu") is not None
     if is_op(node, "Add") and sums:
         return all(_overflows_upwards(term, sums - 1) for term in given_inputs(node))
     return is_op(node, "Relu") or _has_both_signs(node)

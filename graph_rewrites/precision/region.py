@@ -14,7 +14,14 @@ import onnx_ir as ir
 
 from ..graph.dims import dims_of
 from ..graph.rounding import KEEP_FP32
-from ..graph.values import attribute_of, constant_of, given_inputs, is_op, values_in
+from ..graph.values import (
+    attribute_of,
+    constant_of,
+    given_inputs,
+    is_op,
+    producer_of,
+    values_in,
+)
 from ..nodes.reserved import unfusable_nodes
 from ..nodes.stand_ins import is_stand_in
 from ..shapes.inference import schema_of
@@ -161,11 +168,8 @@ def _takes_fp16(node: ir.Node) -> bool:
         return False
     if is_op(node, *NORMS) and any(value.name for value in node.outputs[1:]):
         return False  # Its statistics have a type of their own.
-    schema = schema_of(node)
-    types = (
-        {name for it in schema.type_constraints for name in it.allowed_type_strs} if schema else ()
-    )
-    return is_stand_in(node) or "tensor(float16)" in types
+    constraints = schema.type_constraints if (schema := schema_of(node)) else ()
+    return is_stand_in(node) or any("tensor(float16)" in it.allowed_type_strs for it in constraints)
 
 
 def _is_constant(value: ir.Value) -> bool:
@@ -183,10 +187,9 @@ def _is_moderate_divisor(value: ir.Value) -> bool:
 
 def _source_of(value: ir.Value) -> ir.Node | None:
     """The node that makes a value's elements, before they are rearranged."""
-    node = value.producer()
-    while node and is_op(node, *REARRANGEMENTS):
-        node = given_inputs(node)[0].producer()
-    return node
+    while node := producer_of(value, *REARRANGEMENTS):
+        value = given_inputs(node)[0]
+    return value.producer()
 
 
 def _is_shallow(node: ir.Node) -> bool:

@@ -10,20 +10,16 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from ...ops.spec.node_format import DOMAIN
-from ..graph.values import constant_of, input_of, is_op
+from ..graph.values import RANDOM, descendants, input_of, may_be_nonzero
 from ..report import Report, printable
 from ..shapes.host_sizes import is_read_on_host
 
+_DATA_DEPENDENT = "has a shape that depends on the data"
 _RANDOM = "would give the same random numbers in every replay"
 _NEVER = {
-    op_type: reason
-    for op_types, reason in {
-        "If Loop Scan SequenceMap": "decides on the host what runs next",
-        "Compress NonMaxSuppression NonZero Unique": "has a shape that depends on the data",
-        "Bernoulli Multinomial RandomNormal RandomNormalLike": _RANDOM,
-        "RandomUniform RandomUniformLike": _RANDOM,
-    }.items()
-    for op_type in op_types.split()
+    **dict.fromkeys(("If", "Loop", "Scan", "SequenceMap"), "decides on the host what runs next"),
+    **dict.fromkeys(("Compress", "NonMaxSuppression", "NonZero", "Unique"), _DATA_DEPENDENT),
+    **dict.fromkeys(RANDOM, _RANDOM),
 }
 
 _GATHER_ND_MENDED = (1, 32)
@@ -42,22 +38,18 @@ def note_capture_obstacle(model: ir.Model, report: Report) -> None:
 
 
 def _obstacles(graph: ir.Graph, ort_version: tuple[int, ...]) -> Iterator[str]:
-    varying = {value for value in graph.inputs if not value.is_initializer()}
+    varying = descendants(graph, (value for value in graph.inputs if not value.is_initializer()))
     for node in graph:
         if node.domain == "" and (reason := _reason(node, varying, ort_version)):
             yield f"the {node.op_type} node that makes '{node.outputs[0].name}' {reason}"
-        if not is_op(node, "Shape", "Size") and not varying.isdisjoint(node.inputs):
-            varying.update(node.outputs)
 
 
 def _reason(node: ir.Node, varying: set[ir.Value], ort_version: tuple[int, ...]) -> str | None:
     """`varying` holds the values that can differ between two runs with the same shapes."""
     if node.op_type == "GatherND" and ort_version < _GATHER_ND_MENDED:
         return "would read freed host memory in ONNX Runtime before 1.32"
-    if node.op_type == "Dropout" and (training := input_of(node, 2)):
-        mode = constant_of(training)
-        if mode is None or mode.any():
-            return _RANDOM
+    if node.op_type == "Dropout" and may_be_nonzero(input_of(node, 2)):  # Training mode.
+        return _RANDOM
     for index, value in enumerate(node.inputs):
         if value and value in varying and is_read_on_host(node, index):
             return f"reads '{value.name}' on the host, and that depends on the inputs' values"

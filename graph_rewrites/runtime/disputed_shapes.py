@@ -13,19 +13,21 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.formulas import FORMULAS
 from ..graph.dims import Dims, dims_of, is_negative, long_axes, symbol
 from ..graph.values import (
     WEIGHTED,
-    add_integers,
+    add_constant,
     given_inputs,
     is_op,
     nested_nodes,
     sole_reader,
     standard_op,
     subgraphs_of,
+    successor_of,
     unique_name,
 )
 from ..report import Report
@@ -53,7 +55,7 @@ def disputes_guarded(model: ir.Model, report: Report) -> Iterator[None]:
             dims, predicted = dims_of(output), predictions.get(output, ())
             if is_opaque or _is_unconfirmed(dims, predicted):
                 if output.uses() and isinstance(output.type, ir.TensorType):
-                    _veil_result(output)
+                    _veil_result(node, output)
                     report.simplified["result hidden from ONNX's shape inference"] += 1
             elif sizes := _disputed_sizes(dims or (), predicted):
                 has_all_axes = not any(map(is_negative, predicted))
@@ -130,13 +132,8 @@ def _replace_operands(node: ir.Node, replacements: Mapping[ir.Value, ir.Value]) 
                 reader.replace_input_with(index, replacements[value])
 
 
-def _veil_result(value: ir.Value) -> None:
-    node, graph = value.producer(), value.graph
-    assert node is not None and graph is not None
-    result = ir.Value(name=value.name, type=value.type, shape=value.shape)
-    value.replace_all_uses_with(result, replace_graph_outputs=True)
-    value.name = unique_name(graph, f"{value.name}_unveiled")
-    reshape = ir.Node(_PENDING, "Reshape", [value, None], outputs=[result])
+def _veil_result(node: ir.Node, value: ir.Value) -> None:
+    reshape = ir.Node(_PENDING, "Reshape", [value, None], outputs=[successor_of(value, "unveiled")])
     node.append(reshape)
     _hide_target(reshape)
 
@@ -175,10 +172,9 @@ def _pin(chain: Sequence[ir.Value], sizes: dict[int, int]) -> None:
     node, graph, dims = last.producer(), last.graph, dims_of(last)
     assert node is not None and graph is not None and dims is not None
     if last.uses():
-        pinned = ir.Value(name=last.name, type=last.type, shape=last.shape)
-        last.replace_all_uses_with(pinned, replace_graph_outputs=True)
-        last.name = unique_name(graph, f"{last.name}_unpinned")
-        target = add_integers(graph, "shape", [sizes.get(axis, 0) for axis in range(len(dims))])
+        pinned = successor_of(last, "unpinned")
+        shape = np.array([sizes.get(axis, 0) for axis in range(len(dims))], np.int64)
+        target = add_constant(graph, "shape", shape)
         graph.insert_after(node, ir.Node(_PENDING, "Reshape", [last, target], outputs=[pinned]))
     for value in chain:
         value.shape = ir.Shape(

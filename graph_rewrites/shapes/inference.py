@@ -6,7 +6,6 @@ Nothing is taken from the shapes that the file declares for intermediate values.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable
 
 import numpy as np
@@ -15,7 +14,7 @@ import onnx_ir as ir
 
 from ...ops.spec.node_format import DOMAIN
 from ..files.disguises import messages_in, needs_disguise, reveal
-from ..graph.builder import Inserter
+from ..graph.builder import Inserter, find_schema
 from ..graph.dims import dims_of, is_negative, symbol
 from ..graph.values import (
     attribute_key,
@@ -35,16 +34,10 @@ _MAX_INTEGERS, _MAX_SCALES = 1024, 16
 """The longest constants whose data ONNX's inference is shown."""
 
 
-@functools.cache
-def _find_schema(domain: str, op_type: str, version: int) -> onnx.defs.OpSchema | None:
-    known = onnx.defs.has(op_type, version, domain)
-    return onnx.defs.get_schema(op_type, version, domain) if known else None
-
-
 def schema_of(node: ir.Node) -> onnx.defs.OpSchema | None:
     """ONNX's definition of a main-graph node, at the model's opset."""
     assert node.graph is not None
-    return _find_schema(node.domain, node.op_type, node.graph.opset_imports.get(node.domain, 0))
+    return find_schema(node.op_type, node.graph.opset_imports.get(node.domain, 0), node.domain)
 
 
 def infer_node(node: ir.Node) -> None:
@@ -162,16 +155,10 @@ def _ask_onnx(node: ir.Node) -> dict[int, onnx.TypeProto]:
     }
     proto = ir.serde.serialize_node(node)
     _clear_declared_shapes(proto)
+    opsets = [onnx.helper.make_opsetid(*each) for each in node.graph.opset_imports.items()]
     try:
-        types = onnx.shape_inference.infer_node_outputs(
-            schema,
-            proto,
-            {name: _type_of(value) for name, value in inputs.items()},
-            data,
-            opset_imports=[
-                onnx.helper.make_opsetid(*it) for it in node.graph.opset_imports.items()
-            ],
-        )
+        given = {name: _type_of(value) for name, value in inputs.items()}
+        types = onnx.shape_inference.infer_node_outputs(schema, proto, given, data, opsets)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return {}
     return {

@@ -24,7 +24,14 @@ from ..graph.dims import (
     symbol,
     total,
 )
-from ..graph.values import attribute_of, constant_of, input_of, is_op, nested_nodes
+from ..graph.values import (
+    attribute_of,
+    constant_of,
+    input_of,
+    is_op,
+    nested_nodes,
+    producer_of,
+)
 from .arithmetic import Element, listed_elements, slices_of
 from .zero_sizes import ZeroSizes
 
@@ -128,8 +135,7 @@ def _range(node: ir.Node, inferred: Shape) -> Shape:
 def _counts_one(node: ir.Node) -> bool:
     """Range(n, n + 1, 1)"""
     start, limit, step = node.inputs
-    add = limit.producer() if limit else None
-    if add is None or not is_op(add, "Add") or add.inputs[0] is not start:
+    if (add := producer_of(limit, "Add")) is None or add.inputs[0] is not start:
         return False
     return listed_elements(add.inputs[1]) == listed_elements(step) == [1]
 
@@ -253,9 +259,10 @@ def hides_disputed_op(node: ir.Node) -> bool:
 
 def _may_be_disputed(node: ir.Node) -> bool:
     if is_op(node, "Slice"):
-        steps = input_of(node, 4)
-        tensor = steps and ir.convenience.get_const_tensor(steps)
-        return steps is not None and (tensor is None or bool((tensor.numpy() < 0).any()))
+        if (steps := input_of(node, 4)) is None:
+            return False
+        tensor = ir.convenience.get_const_tensor(steps)
+        return tensor is None or bool((tensor.numpy() < 0).any())
     return is_op(node, *MEASURABLE, "Attention", "Einsum", "PRelu") and node.op_type != "Conv"
 
 

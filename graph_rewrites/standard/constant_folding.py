@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ..graph.dims import dims_of, static
 from ..graph.values import (
     FLOATS,
+    RANDOM,
     RESHAPES,
     WEIGHTED,
     attribute_of,
@@ -29,8 +30,7 @@ MAX_GENERATED_WEIGHTS = 2**30
 """Bytes that folding may add to a model: by one node, in all, and as weights of Conv and Gemm."""
 
 NEVER_FOLDED = {
-    *("Bernoulli", "Dropout", "Multinomial"),
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+    *(*RANDOM, "Dropout"),
     # Runtimes recognise a quantized model by these.
     *("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"),
 }

@@ -38,11 +38,8 @@ def separate_names(model: ir.Model, report: Report) -> None:
     node_names: set[str | None] = set()
     for graph in (main, *main.subgraphs()):
         for value in list(values_in(graph)):
-            if (
-                value.name
-                and value not in fixed
-                and taken.setdefault(value.name, value) is not value
-            ):
+            is_free = value not in fixed
+            if value.name and is_free and taken.setdefault(value.name, value) is not value:
                 value.name = unique_name(main, value.name)
         for node in graph:
             while node.name and node.name in node_names:

@@ -18,7 +18,9 @@ from ..graph.values import (
     integers_of,
     is_op,
     is_read,
+    may_be_nonzero,
     replace_node,
+    scalar_of,
     sole_reader,
 )
 from ..shapes.arithmetic import slices_of
@@ -39,7 +41,7 @@ def passed_through(
     op_type: str, inputs: Sequence[ir.Value | None], signless_zero: bool = False
 ) -> ir.Value | None:
     """The input that an elementwise op only broadcasts, as x in `x * 1` and `x and True`."""
-    scalars = [_scalar(value) for value in inputs]
+    scalars = [scalar_of(value) for value in inputs]
     if op_type == "Where" and len(inputs) == 3:
         return None if scalars[0] is None else inputs[1 if scalars[0] else 2]
     if op_type not in _NEUTRAL or len(inputs) != 2:
@@ -50,11 +52,6 @@ def passed_through(
             is_exact = op_type != "Add" or scalar.dtype.kind in "iu"  # -0.0 + 0.0 is 0.0.
             return inputs[kept] if is_exact or signless_zero else None
     return None
-
-
-def _scalar(value: ir.Value | None) -> np.ndarray | None:
-    is_single = value and value.const_value is not None and value.const_value.size == 1
-    return constant_of(value) if is_single else None
 
 
 def _ignores_sign_of_zero(node: ir.Node) -> bool:
@@ -95,11 +92,8 @@ def _keeps_type(node: ir.Node) -> bool:
 
 
 def _drops_nothing(node: ir.Node) -> bool:
-    if training := input_of(node, 2):
-        flag = constant_of(training)
-        if flag is None or flag.any():
-            return False
-    return not any(map(is_read, node.outputs[1:]))
+    may_train = may_be_nonzero(input_of(node, 2))
+    return not may_train and not any(map(is_read, node.outputs[1:]))
 
 
 def _keeps_axes(node: ir.Node) -> bool:

@@ -13,6 +13,8 @@ from ..graph.values import (
     discard_unread,
     input_of,
     is_op,
+    next_node,
+    producer_of,
     sole_reader,
     supersede,
 )
@@ -147,10 +149,8 @@ def unflatten_gemms(model: ir.Model, report: Report) -> None:
 
 def _unflatten(gemm: ir.Node) -> bool:
     rows, weight, bias = gemm.inputs[0], gemm.inputs[1], input_of(gemm, 2)
-    before, after = rows.producer() if rows else None, sole_reader(gemm.outputs[0])
-    if before is None or after is None or weight is None:
-        return False
-    if not (is_op(before, *RESHAPES) and is_op(after, *RESHAPES) and is_plain_gemm(gemm)):
+    before, after = producer_of(rows, *RESHAPES), next_node(gemm, *RESHAPES)
+    if before is None or after is None or weight is None or not is_plain_gemm(gemm):
         return False
     source, wanted, matrix = before.inputs[0], dims_of(after.outputs[0]), static(dims_of(weight))
     if source is None or not wanted or matrix is None or len(matrix) != 2:

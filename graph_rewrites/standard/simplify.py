@@ -18,7 +18,7 @@ from ..graph.values import (
     is_op,
     remove_node,
     replace_with_constants,
-    unique_name,
+    successor_of,
 )
 from ..report import Report
 from ..shapes.equal_dims import EqualDims
@@ -102,9 +102,8 @@ def _delay_mask_cast(node: ir.Node) -> None:
     discard_unread(mask)
     if node.op_type != "Shape":
         moved = node.outputs[0]
-        result = ir.Value(name=moved.name, type=ir.TensorType(ir.DataType.BOOL))
-        moved.replace_all_uses_with(result, replace_graph_outputs=True)
-        moved.name, moved.type = unique_name(node.graph, f"{moved.name}_int64"), source.type
+        result = successor_of(moved, "int64")
+        result.type, result.shape, moved.type = ir.TensorType(ir.DataType.BOOL), None, source.type
         later = ir.node("Cast", [moved], {"to": int(ir.DataType.BOOL)}, outputs=[result])
         node.graph.insert_after(node, later)
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ..contents.ramps import Strides, constant_strides, strides_of
 from ..graph.dims import Dim, Dims, dims_of, long_axes, product
-from ..graph.values import RESHAPES, attribute_of, constant_of, is_op
+from ..graph.values import RESHAPES, attribute_of, constant_of, is_op, producer_of
 from ..shapes.inference import TypedInserter
 from .no_ops import bypass
 
@@ -58,9 +58,8 @@ def _coordinate_walk(indices: ir.Value) -> _Walk | None:
 
 def _flat_walk(data: ir.Value, strides: Strides, grid: Dims) -> tuple[ir.Value, _Walk | None]:
     """Gather's indices walk the data's first axis, or the axes that were flattened into it."""
-    flattening = data.producer()
     is_flat = long_axes(dims := dims_of(data) or ()) == [-len(dims)]
-    source = flattening.inputs[0] if flattening and is_op(flattening, *RESHAPES) else None
+    source = flattening.inputs[0] if (flattening := producer_of(data, *RESHAPES)) else None
     if not is_flat or source is None or not (dims := dims_of(source) or ()):
         return data, [*strides] if list(strides.values()) == [1] else None
     pending, walk = sorted(strides), _Walk()
