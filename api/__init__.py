@@ -13,37 +13,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import functional
-    from .bundles.compiling import compile_model
-    from .ep.bridge.callback import get_library_path
-    from .ep.eager.calls import call
-    from .graph_rewrites import ModelError, Report, RewriteResult, rewrite_model
-    from .graph_rewrites.by_hand.new_nodes import add_node
-    from .ops.planning.plan import Plan
-    from .ops.planning.registry import register_op
-    from .ops.planning.tensor import Tensor, TensorMap
-    from .session.inference_session import InferenceSession
-    from .tuning import tune
+    from . import functional as functional
+    from .bundles.compiling import compile_model as compile_model
+    from .ep.bridge.callback import get_library_path as get_library_path
+    from .ep.eager.calls import call as call
+    from .graph_rewrites import ModelError as ModelError
+    from .graph_rewrites import Report as Report
+    from .graph_rewrites import RewriteResult as RewriteResult
+    from .graph_rewrites import rewrite_model as rewrite_model
+    from .graph_rewrites.by_hand.new_nodes import add_node as add_node
+    from .ops.planning.plan import Plan as Plan
+    from .ops.planning.registry import register_op as register_op
+    from .ops.planning.tensor import Tensor as Tensor
+    from .ops.planning.tensor import TensorMap as TensorMap
+    from .session.inference_session import InferenceSession as InferenceSession
+    from .tuning import tune as tune
 
     __version__: str
 
-__all__ = [
-    "InferenceSession",
-    "ModelError",
-    "Plan",
-    "Report",
-    "RewriteResult",
-    "Tensor",
-    "TensorMap",
-    "add_node",
-    "call",
-    "compile_model",
-    "functional",
-    "get_library_path",
-    "register_op",
-    "rewrite_model",
-    "tune",
-]
 
 # Each name loads on first use, so rewriting imports neither torch nor Triton, and so on.
 _HOMES = {
@@ -62,6 +49,7 @@ _HOMES = {
     "rewrite_model": ".graph_rewrites",
     "tune": ".tuning",
 }
+__all__ = sorted([*_HOMES, "functional"])
 
 
 def __getattr__(name: str) -> Any:

@@ -14,6 +14,11 @@ class Refusal(Exception):
     """The reason that a node is left alone."""
 
 
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Refusal(reason)
+
+
 @dataclass(frozen=True)
 class LeftAlone:
     node: str

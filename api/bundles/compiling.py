@@ -20,7 +20,7 @@ from ..ep import Mode
 from ..ep.bridge.callback import asking, get_library_path
 from ..ep.bundle import plans_file
 from ..ep.bundle.dry_run import DryRun
-from ..ep.compile.progress import progress
+from ..ep.compile.compiler import progress
 from ..ep.cuda.runtime import CPU_PROVIDER
 from ..ep.cuda.targets import target
 from ..graph_rewrites import load_model, rewrite_model

@@ -15,10 +15,8 @@ from typing import Any
 from .. import __version__
 from ..ep.cuda.targets import GPU_NAMES
 from ..models.feeds import Feeds, describe_shapes, random_feeds, stored_feeds
-from . import bundle_options
 from .model_commands import add_commands
-from .serving_command import add_serving_command
-from .size_options import add_shape_arguments
+from .size_options import add_bundle_arguments, add_shape_arguments, bundle_sizes
 
 _EXPLAINED = (ValueError, OSError, RuntimeError, MemoryError)
 """Their messages are meant for users. Any other error is a bug, and keeps its traceback."""
@@ -74,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     bundle = commands.add_parser("compile", help="write a folder that runs without Python")
     _add_model_arguments(bundle)
     bundle.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER")
-    bundle_options.add_arguments(bundle)
+    add_bundle_arguments(bundle)
     bundle.add_argument("--gpu", help=f"one of {', '.join(GPU_NAMES)} (default: this machine's)")
     _add_import_argument(bundle)
     bundle.set_defaults(run=_compile)
@@ -83,7 +81,6 @@ def _parser() -> argparse.ArgumentParser:
     doctor.set_defaults(run=_doctor)
 
     add_commands(commands)
-    add_serving_command(commands)
     return parser
 
 
@@ -180,7 +177,7 @@ def _compile(args: argparse.Namespace) -> int:
     manifest = compile_model(
         args.model,
         args.output,
-        **bundle_options.given(args),
+        **bundle_sizes(args),
         gpu=args.gpu,
         **_rewrite_options(args),
     )

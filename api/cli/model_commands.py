@@ -10,16 +10,19 @@ from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..ep.cuda.targets import GPU_NAMES
 from ..models.bench.models.contenders import CONTENDERS, choose
 from ..models.zoo.catalog import ATTENTIONS, ZOO, ZooModel, find_model
 from ..models.zoo.export import EXPORTERS
-from .size_options import add_shape_arguments, positive_integer
+from .size_options import add_dim_argument, add_shape_arguments, positive_integer
 
 if TYPE_CHECKING:
     from ..models.bench.models.suite import Suite
     from ..models.validate.requests import Request
 
 _PRECISIONS = ("fp32", "fp16")
+_PARTS = ("start", "bundle", "soak", "variants", "rewriting")
+_ATTENTION_HELP = "how the zoo's transformers compute attention when exported"
 _MOST_JOBS = 16
 
 
@@ -58,6 +61,11 @@ def add_commands(subparsers: argparse._SubParsersAction) -> None:
     ops.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
     ops.set_defaults(run=_bench_ops)
 
+    summary = "time start-up, new shapes and bundles, and watch memory over many runs"
+    serving = command("bench-serving", summary)
+    _add_serving_arguments(serving)
+    serving.set_defaults(run=_bench_serving)
+
 
 def _add_model_arguments(
     parser: argparse.ArgumentParser, default_models: str, precision: str, batches: tuple[int, ...]
@@ -76,13 +84,7 @@ def _add_model_arguments(
         metavar="FILE",
         help="sets of inputs as .npz files, to use in place of made-up ones",
     )
-    add(
-        "--attention",
-        nargs="+",
-        choices=ATTENTIONS,
-        default=[ATTENTIONS[0]],
-        help="how the zoo's transformers compute attention when exported",
-    )
+    add("--attention", nargs="+", choices=ATTENTIONS, default=[ATTENTIONS[0]], help=_ATTENTION_HELP)
     add("--seeded", action="store_true", help="use seeded weights even where trained ones exist")
     add("--exporter", choices=EXPORTERS, default=EXPORTERS[0], help="how zoo models are exported")
 
@@ -142,6 +144,20 @@ def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="run nothing, and print these stored results as Markdown; --verbose adds every row",
     )
+
+
+def _add_serving_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", nargs="+", metavar="MODEL", help="a zoo model, or an .onnx file with open sizes")
+    parts_help = "default: all; the last two need no GPU"
+    add("--parts", nargs="+", choices=_PARTS, default=list(_PARTS), help=parts_help)
+    add("--precision", choices=_PRECISIONS, default="fp16", help="default: %(default)s")
+    add("--exporter", choices=EXPORTERS, default=EXPORTERS[0], help="how zoo models are exported")
+    add("--attention", choices=ATTENTIONS, default=ATTENTIONS[0], help=_ATTENTION_HELP)
+    add_dim_argument(parser)
+    add("--gpu", choices=GPU_NAMES, help="the GPU to count variants for (default: this machine's)")
+    add("--soak-runs", type=positive_integer, default=100_000, help="default: %(default)s")
+    add("--json", type=Path, metavar="FILE", help="write the results here, as they come")
 
 
 def _find_models(args: argparse.Namespace, default: list[str]) -> list[ZooModel | Path]:
@@ -252,3 +268,38 @@ def _demo(args: argparse.Namespace) -> int:
     model = ZooModel("resnet18", args.weights, "given") if args.weights else find_model("resnet18")
     assert isinstance(model, ZooModel)
     return int(not run_demo(model, args.precision))
+
+
+def _bench_serving(args: argparse.Namespace) -> int:
+    from ..bundles.compiling import compile_model, dry_run
+    from ..graph_rewrites import load_model
+    from ..models.bench.serving.suite import (
+        ServingBenchmark,
+        format_serving_results,
+        run_serving_benchmark,
+    )
+    from ..models.validate.requests import Request
+    from ..models.workers.run import Settings
+    from ..session.inference_session import InferenceSession
+
+    models = [find_model(name, seeded=True) for name in dict.fromkeys(args.models)]
+    for index, model in enumerate(models):
+        if isinstance(model, ZooModel):
+            if model.architecture.is_transformer:
+                models[index] = replace(model, attention=args.attention)
+        elif args.json and args.json.resolve() == model.resolve():
+            raise ValueError(f"--json would overwrite the model {args.json}")
+        else:
+            load_model(model)  # A bad file should not wait behind minutes of other work.
+    benchmark = ServingBenchmark(
+        [Request(each, args.precision, dims=args.dim, exporter=args.exporter) for each in models],
+        args.parts,
+        gpu=args.gpu,
+        soak_runs=args.soak_runs,
+        session_class=InferenceSession,
+        compile_model=compile_model,
+        dry_run=dry_run,
+    )
+    results = run_serving_benchmark(benchmark, Settings(args.json))
+    print(format_serving_results(results))
+    return int(bool(results["failures"]))

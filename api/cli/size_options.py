@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
+
+from ..bundles.input_shapes import MAX_SHAPES
 
 T = TypeVar("T")
 
@@ -26,7 +29,7 @@ def add_shape_arguments(parser: argparse.ArgumentParser, batches: Sequence[int] 
     parser.add_argument(
         "--shape",
         action=_Collect,
-        type=named(shape),
+        type=_named(_shape),
         default={},
         metavar="INPUT=1x3x224x224",
         help="the whole shape of an input; may be repeated",
@@ -37,7 +40,7 @@ def add_dim_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dim",
         action=_Collect,
-        type=named(positive_integer),
+        type=_named(positive_integer),
         default={},
         metavar="NAME=SIZE",
         help="the size of a named axis; may be repeated",
@@ -50,11 +53,11 @@ def positive_integer(text: str) -> int:
     return int(text)
 
 
-def shape(text: str) -> tuple[int, ...]:
+def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(positive_integer, text.split("x")))
 
 
-def named(parse: Callable[[str], T]) -> Callable[[str], tuple[str, T]]:
+def _named(parse: Callable[[str], T]) -> Callable[[str], tuple[str, T]]:
     """A parser of NAME=VALUE. The name may hold an '=' itself."""
 
     def parse_pair(text: str) -> tuple[str, T]:
@@ -73,3 +76,56 @@ class _Collect(argparse.Action):
         self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None
     ) -> None:
         setattr(namespace, self.dest, getattr(namespace, self.dest) | dict([values]))
+
+
+def add_bundle_arguments(parser: argparse.ArgumentParser) -> None:
+    """The same options for `ort-triton compile`, where each has many values."""
+    parser.add_argument(
+        "--batch",
+        nargs="+",
+        type=_sizes,
+        default=[],
+        metavar="SIZES",
+        help="sizes for an open leading axis, such as 1 2 4, 1-8 or 8-64:8 (default: 1)",
+    )
+    parser.add_argument(
+        "--dim",
+        action="append",
+        type=_named(_sizes),
+        default=[],
+        metavar="NAME=SIZES",
+        help="the sizes of a named axis, such as 64,128 or 1-512; may be repeated",
+    )
+    parser.add_argument(
+        "--shape",
+        action="append",
+        type=_named(lambda text: [_shape(text)]),
+        default=[],
+        metavar="INPUT=1x3x224x224",
+        help="a whole shape of an input; may be repeated, also for the same input",
+    )
+
+
+def bundle_sizes(args: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments of `compile_model`."""
+    batches = [size for sizes in args.batch for size in sizes] or None
+    return {"batches": batches, "dims": _by_name(args.dim), "shapes": _by_name(args.shape)}
+
+
+def _by_name(pairs: Iterable[tuple[str, list[Any]]]) -> dict[str, list[Any]]:
+    merged: dict[str, list[Any]] = {}
+    for name, values in pairs:
+        merged.setdefault(name, []).extend(values)
+    return merged
+
+
+def _sizes(text: str) -> list[int]:
+    sizes: list[int] = []
+    for part in text.split(","):
+        if not (match := re.fullmatch(r"(\d+)(?:-(\d+)(?::(\d+))?)?", part)):
+            raise argparse.ArgumentTypeError(f"{part!r} is not like 4, 1-8 or 16-512:16")
+        first, last, step = map(positive_integer, (match[1], match[2] or match[1], match[3] or "1"))
+        if not 0 <= (last - first) // step < MAX_SHAPES:
+            raise argparse.ArgumentTypeError(f"{part!r} must give 1 to {MAX_SHAPES} sizes")
+        sizes += range(first, last + 1, step)
+    return sizes

@@ -13,6 +13,7 @@ from onnxruntime.capi import _pybind_state as native
 from ..ep.cuda.mapped_memory import MappedPage
 from ..ep.graphs.replay import capturing
 from .engine import Engine
+from .session_options import config_entry
 
 T = TypeVar("T")
 Request: TypeAlias = Callable[[Engine], tuple[T, np.ndarray]]
@@ -112,7 +113,7 @@ class HidingBinding:
             if slot is not self._slot:
                 self._bind_alarm(engine, slot)
             engine._sess.run_with_iobinding(self._native, options)
-            if options is not None and _is_set(options, _NO_WAITING):
+            if options is not None and config_entry(options, _NO_WAITING) == "1":
                 self._native.synchronize_outputs()
             return None, slot.alarm
 
@@ -168,13 +169,6 @@ def _device(kind: str, ordinal: int = 0) -> Any:
 
 def _with_alarm(names: Sequence[str] | None, engine: Engine) -> list[str] | None:
     return [*names, engine.output_names[-1]] if names else None
-
-
-def _is_set(options: ort.RunOptions, key: str) -> bool:
-    try:
-        return options.get_run_config_entry(key) == "1"
-    except RuntimeError:
-        return False
 
 
 def _vector(values: Sequence[Any]) -> Any:

@@ -31,11 +31,8 @@ class Engine(ort.InferenceSession):
         keywords: Mapping[str, Any],
         wants_graphs: bool,
     ) -> None:
-        self.prepared, self.placement, self.obstacle = (
-            prepared,
-            placement,
-            prepared.capture_obstacle,
-        )
+        self.prepared, self.placement = prepared, placement
+        self.obstacle = prepared.capture_obstacle
         options, settings = prepared.suitable(options), dict(placement.settings)
         if placement.mode is not Mode.BODIES:
             add_library(options)

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 import onnxruntime as ort
 
 from ..ep import Mode
-from ..graph_rewrites import ModelError
+from ..graph_rewrites import ModelError, load_model
 from ..graph_rewrites.files.loading import ModelSource
 from ..graph_rewrites.pipeline import Pass, run_passes
 from ..graph_rewrites.precision.conversion import PrecisionError
 from ..graph_rewrites.report import printable
 from .custom_nodes import check_custom_nodes, inline_bodies, is_rewritten
 from .engine import Engine
-from .overrides import IS_OVERRIDDEN
-from .preparation import Prepared, as_it_is, check_overrides, load_original, serialized
+from .overrides import IS_OVERRIDDEN, apply_overrides, fix_free_dimensions
+from .preparation import Prepared, as_it_is, check_overrides, serialized
 from .providers import Placement
 from .session_options import has_library
 
@@ -58,8 +59,13 @@ class Opener:
         return self.open(self.prepare(self.load())), reason
 
     def load(self) -> ir.Model:
-        options = self.options if self.may_override else None
-        return load_original(self.original, options, self.placement)
+        """With the weights and sizes that the options give it."""
+        if not self.may_override:
+            return load_model(self.original)
+        override = partial(apply_overrides, options=self.options, gpu=self.placement.gpu_provider)
+        model = load_model(self.original, override)
+        fix_free_dimensions(model, self.options)
+        return model
 
     def prepare(self, model: ir.Model, pipeline: list[Pass] | None = None) -> Prepared:
         """This uses `model` up."""

@@ -20,6 +20,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from ..ep.cuda.runtime import CPU_PROVIDER
+from ..graph_rewrites.files.loading import decode
 from ..graph_rewrites.files.wire_format import INLINE
 from ..graph_rewrites.graph.values import is_op
 from .session_options import DATA_FOLDER, config_entry, copy_of, open_probe
@@ -215,7 +216,4 @@ def _tensor_of(value: ort.OrtValue, name: str) -> ir.TensorProtocol:
     """`OrtValue.numpy` lacks the types that NumPy does."""
     dtype, content = ir.DataType(value.element_type()), np.empty(value.tensor_size_in_bytes(), "u1")
     ctypes.memmove(content.ctypes.data, value.data_ptr(), content.size)
-    if dtype.bitwidth >= 8:
-        return ir.Tensor(content.view(dtype.numpy()).reshape(value.shape()), dtype, name=name)
-    packed = onnx.TensorProto(dims=value.shape(), data_type=dtype, raw_data=content.tobytes())
-    return ir.serde.TensorProtoTensor(packed)
+    return ir.Tensor(decode(content.data, dtype, value.shape()), dtype, name=name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import tempfile
 from dataclasses import dataclass, replace
@@ -20,14 +19,7 @@ from ..graph_rewrites.runtime.capture import capture_obstacle
 from ..graph_rewrites.runtime.replaced_weights import replaced_weights
 from ..ops.spec.node_format import DOMAIN
 from .custom_nodes import is_rewritten
-from .overrides import (
-    IS_OVERRIDDEN,
-    apply_overrides,
-    declare_supplied,
-    fix_free_dimensions,
-    overridden_names,
-)
-from .providers import Placement
+from .overrides import IS_OVERRIDDEN, declare_supplied, overridden_names
 from .session_options import DATA_FOLDER, config_entry, copy_of
 
 _ORT_VERSION = tuple(map(int, ort.__version__.split(".")[:2]))
@@ -61,20 +53,8 @@ class Prepared:
         return options
 
 
-def load_original(
-    source: ModelSource, options: ort.SessionOptions | None, placement: Placement
-) -> ir.Model:
-    """With the weights and sizes that the options give it."""
-    if options is None:
-        return load_model(source)
-    override = functools.partial(apply_overrides, options=options, gpu=placement.gpu_provider)
-    model = load_model(source, override)
-    fix_free_dimensions(model, options)
-    return model
-
-
 def serialized(model: ir.Model, report: Report | None) -> Prepared:
-    """What `load_original` returned, after any passes. This uses `model` up."""
+    """What `Opener.load` returned, after any passes. This uses `model` up."""
     facts = replace(as_it_is(b"", model), report=report)
     ending = declare_supplied(model)
     if not needs_external_data(model):

@@ -21,8 +21,10 @@ _FATAL = 4
 _borrowing = threading.RLock()
 
 
-def config_entry(options: ort.SessionOptions, key: str) -> str | None:
+def config_entry(options: ort.SessionOptions | ort.RunOptions, key: str) -> str | None:
     try:
+        if isinstance(options, ort.RunOptions):
+            return options.get_run_config_entry(key)
         return options.get_session_config_entry(key)
     except RuntimeError:
         return None

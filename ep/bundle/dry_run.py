@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from ...ops.planning.plan import Device, Output, Plan
+from ...ops.planning.plan import Device, Plan
 from ...ops.planning.registry import Call
 from ..bridge.answers import listing
 from ..cuda.devices import Mode
@@ -50,7 +50,7 @@ class DryRun:
     def _add_node(self, details: wire.Reader) -> bytes:
         description, _, computation = details.blob(), details.word(), details.blob()
         node = Node.read(description)
-        elements = (np_dtype_to_tensor_dtype(self._dtype(output)) for output in node.outputs)
+        elements = (np_dtype_to_tensor_dtype(each.dtype) for each in self._retyped(node.outputs))
         kind = Kind(computation, tuple(each.constant for each in node.inputs), tuple(elements))
         self._nodes[description] = node, kind
         self.calls.setdefault(kind, {})
@@ -70,14 +70,9 @@ class DryRun:
 
     def _plan_for(self, description: bytes, signature: Sequence[int]) -> Plan:
         node, kind = self._nodes[description]
-        inputs = [
-            replace(declared, dtype=self._dtype(declared)).tensor(index, seen.shape)
-            for index, (declared, seen) in enumerate(
-                zip(node.inputs, node.call_for(signature).inputs, strict=True)
-            )
-        ]
-        outputs = [Output(self._dtype(output)) for output in node.outputs]
-        call = Call(node.op, node.config, inputs, outputs, self._gpu)
+        shapes = [tensor.shape for tensor in node.call_for(signature).inputs]
+        node = replace(node, inputs=self._retyped(node.inputs), outputs=self._retyped(node.outputs))
+        call = node.call(shapes, self._gpu)
         types = types_of(call)
         if (kind, types) not in self._plans:
             self._plans[kind, types] = call.plan()
@@ -85,5 +80,5 @@ class DryRun:
         self._planned.add(description)
         return self._plans[kind, types]
 
-    def _dtype(self, value: Declared) -> np.dtype:
-        return self._dtypes.get(value.name, value.dtype)
+    def _retyped(self, values: Sequence[Declared]) -> tuple[Declared, ...]:
+        return tuple(replace(v, dtype=self._dtypes.get(v.name, v.dtype)) for v in values)

@@ -10,11 +10,15 @@ import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from tqdm import tqdm
 
 from ... import ops
 from . import cache, workers
-from .progress import progress
 from .variants import Binary, Variant
+
+T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
@@ -79,3 +83,9 @@ def _store(key: str, binary: Binary) -> None:
         cache.write(cache.KERNELS, key, binary.to_bytes())
     except OSError as error:
         _log.info("cannot keep kernel %s in the cache: %s", binary.name, error)
+
+
+def progress(items: Iterable[T], label: str, total: int) -> Iterable[T]:
+    """A bar that shows only on a terminal, only after a second, and is erased at the end."""
+    layout = "{desc} {n}/{total} |{bar:20}| {remaining} left"
+    return tqdm(items, label, total, leave=False, disable=None, delay=1, bar_format=layout)

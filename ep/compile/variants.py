@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import json
-import sys
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -119,8 +119,7 @@ class Variant:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         module, name = state["kernel"]
-        __import__(module)
-        vars(self).update(state, kernel=getattr(sys.modules[module], name))
+        vars(self).update(state, kernel=getattr(importlib.import_module(module), name))
 
 
 def toolchain(capability: int) -> tuple[str, str, int]:

@@ -15,8 +15,7 @@ import torch
 from ...ops.planning.plan import Plan
 from ...ops.planning.registry import Call
 from ..bridge.answers import recordings
-from ..compile.compiler import compile_ahead
-from ..compile.progress import progress
+from ..compile.compiler import compile_ahead, progress
 from ..compile.variants import CompileError
 from ..host.executable import variants_of
 from ..planning import choices

@@ -20,7 +20,7 @@ from ..graph.views import HEADS_FIRST, identity, inverse
 from ..nodes.description import Fusions, Operand
 from ..nodes.labels import attention_label
 from ..nodes.reserved import reserved_nodes
-from ..report import Refusal, Report
+from ..report import Refusal, Report, require
 from .node import Attention, Factor
 from .op_spelling import from_op
 from .programs import scores_from
@@ -67,8 +67,7 @@ def find_attention(
     triangles = Triangles(graph)
     for node in candidates:
         try:
-            if node.graph is not graph:
-                raise Refusal("it is inside a subgraph")
+            require(node.graph is graph, "it is inside a subgraph")
             yield node, _describe(_spelling_at(node), triangles, reserved)
         except Refusal as refusal:
             yield node, refusal
@@ -218,6 +217,5 @@ class _Reading:
                     if view is not None and None not in view:
                         layout = inverse([axis or 0 for axis in view])
                         options.append((distance, value, layout, width))
-        if not options:
-            raise Refusal("its result cannot be written through a view")
+        require(options, "its result cannot be written through a view")
         return max(options, key=lambda option: option[0])[1:]

@@ -18,7 +18,7 @@ from ..graph.values import (
     replace_node,
 )
 from ..graph.views import HEADS_FIRST
-from ..report import Refusal, Report
+from ..report import Refusal, Report, require
 from ..shapes.inference import TypedInserter
 from .scores import Term, Terms, apply
 from .spelling import Spelling, check_factors, check_rank, matrix_dims
@@ -87,8 +87,7 @@ def from_op(node: ir.Node) -> Spelling:
 def _op_factors(node: ir.Node) -> list[ir.Value]:
     if any(node.inputs[4:]) or any(map(is_read, node.outputs[1:3])):
         raise Refusal("it keeps a key/value cache")
-    if any(map(is_read, node.outputs[3:])):
-        raise Refusal("its scores are an output")
+    require(not any(map(is_read, node.outputs[3:])), "its scores are an output")
     if unknown := node.attributes.keys() - _UNDERSTOOD:
         raise Refusal(f"there is no kernel for attribute {min(unknown)!r}")
     if len(factors := [value for value in node.inputs[:3] if value]) < 3:

@@ -23,7 +23,7 @@ from ...ops.spec.program import (
     step_name,
 )
 from ..nodes.description import Operand
-from ..report import Refusal
+from ..report import Refusal, require
 from .scores import Applied, Side, Term
 
 FIRST_OPERAND = 3
@@ -106,6 +106,5 @@ def _program_of(result: Term, operands: dict[Operand, str]) -> Program:
         return names[term]
 
     name_of(result if isinstance(result, Applied) else Applied("Identity", (result,)))
-    if len(steps) > MAX_STEPS:
-        raise Refusal(f"its scores take more than {MAX_STEPS} steps")
+    require(len(steps) <= MAX_STEPS, f"its scores take more than {MAX_STEPS} steps")
     return Program(tuple(steps))

@@ -17,18 +17,16 @@ from ..graph.values import (
 )
 from ..nodes.elementwise import is_step
 from ..nodes.stand_ins import is_stand_in
-from ..report import Refusal
+from ..report import Refusal, require
 from .spelling import Spelling, check_rank, matrix_dims
 
 
 def around_softmax(softmax: ir.Node) -> Spelling:
     assert softmax.graph is not None
     rank = len(matrix_dims(softmax.inputs[0]))
-    default_axis = -1 if softmax.graph.opset_imports[""] >= 13 else 1
-    if attribute_of(softmax, "axis", default_axis) not in (-1, rank - 1):
-        raise Refusal("it is not over the last axis")
-    if softmax.outputs[0].dtype not in FLOATS:
-        raise Refusal("it is not in float32, float16 or bfloat16")
+    axis = attribute_of(softmax, "axis", -1 if softmax.graph.opset_imports[""] >= 13 else 1)
+    require(axis in (-1, rank - 1), "it is not over the last axis")
+    require(softmax.outputs[0].dtype in FLOATS, "it is not in float32, float16 or bfloat16")
     second, guard = _weighted_sum(softmax)
     first, steps = _product_before(softmax)
     (q, k), v, product = given_inputs(first), given_inputs(second)[1], first.outputs[0]

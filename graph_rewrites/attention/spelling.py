@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ...ops.spec.node_format import MAX_HEAD_SIZE
 from ..graph.dims import Dims, dims_of
 from ..graph.values import FLOATS
-from ..report import Refusal
+from ..report import Refusal, require
 from .scores import Term, Terms
 
 
@@ -51,5 +51,4 @@ def check_factors(q: ir.Value, k: ir.Value, v: ir.Value, head_sizes: list[int | 
 
 def check_rank(product: Dims, scores: Dims) -> None:
     """An operand may broadcast the product along any of its axes, but not add one."""
-    if len(scores) > len(product):
-        raise Refusal("a mask or bias is larger than its scores")
+    require(len(scores) <= len(product), "a mask or bias is larger than its scores")

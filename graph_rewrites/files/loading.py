@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +15,15 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from ..graph.values import values_in
 from ..report import printable
-from .disguises import DISGUISED, disguise, messages_in, needs_disguise, original_bytes
-from .sparse import expand_sparse, holds_sparse
+from .disguises import (
+    DISGUISED,
+    disguise,
+    expand_sparse,
+    holds_sparse,
+    messages_in,
+    needs_disguise,
+    original_bytes,
+)
 from .wire_format import INLINE, without_weights
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -200,7 +207,8 @@ def _load_tensors(model: ir.Model, folder: _DataFolder) -> None:
 def _load_tensor(tensor: ir.TensorProtocol, folder: _DataFolder) -> ir.TensorProtocol:
     try:
         if isinstance(tensor, ir.ExternalTensor):
-            array = _decode(folder.read(tensor) if tensor.size else memoryview(b""), tensor)
+            content = folder.read(tensor) if tensor.size else memoryview(b"")
+            array = decode(content, tensor.dtype, tensor.shape.numpy())
         elif isinstance(tensor, ir.serde.TensorProtoTensor):
             if tensor.size and not _has_data(tensor.raw):
                 raise ValueError("it has no data")
@@ -217,9 +225,8 @@ def _has_data(tensor: onnx.TensorProto) -> bool:
     return tensor.HasField("raw_data") or any(getattr(tensor, field) for field in typed)
 
 
-def _decode(content: memoryview, tensor: ir.ExternalTensor) -> np.ndarray:
-    dims = tensor.shape.numpy()
-    if tensor.dtype.bitwidth >= 8:
-        return np.frombuffer(content, tensor.dtype.numpy()).reshape(dims)
-    packed = onnx.TensorProto(dims=dims, data_type=tensor.dtype.value, raw_data=bytes(content))
+def decode(content: memoryview, dtype: ir.DataType, dims: Sequence[int]) -> np.ndarray:
+    if dtype.bitwidth >= 8:
+        return np.frombuffer(content, dtype.numpy()).reshape(dims)
+    packed = onnx.TensorProto(dims=dims, data_type=dtype.value, raw_data=bytes(content))
     return ir.serde.TensorProtoTensor(packed).numpy()

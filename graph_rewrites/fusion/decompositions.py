@@ -28,7 +28,7 @@ from ..graph.values import (
 from ..nodes.description import OLDEST_OPSET
 from ..nodes.reduction_anchors import reduced_axes
 from ..nodes.reserved import unfusable_nodes
-from ..report import Refusal, Report
+from ..report import Refusal, Report, require
 from ..shapes.inference import TypedInserter
 
 _FP32 = ir.DataType.FLOAT
@@ -73,8 +73,7 @@ def _vector_norm(node: ir.Node, x: ir.Value) -> None:
 
 
 def _group_norm(node: ir.Node, x: ir.Value) -> None:
-    if attribute_of(node, "stash_type", _FP32) != _FP32:
-        raise Refusal("it does not compute in float32")
+    require(attribute_of(node, "stash_type", _FP32) == _FP32, "it does not compute in float32")
     _normalise(node, x, attribute_of(node, "num_groups", 0), last=node)
 
 

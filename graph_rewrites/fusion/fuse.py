@@ -20,7 +20,7 @@ from ..nodes.elementwise import translate
 from ..nodes.emit import emit
 from ..nodes.labels import label
 from ..nodes.reserved import reserved_nodes
-from ..report import Refusal, Report
+from ..report import Refusal, Report, require
 from ..runtime.disputed_shapes import disputes_guarded
 from ..standard.canonical_form import remove_dead_code
 from ..standard.reshapes import merge_reshapes
@@ -75,8 +75,7 @@ def _find_anchors(
     for node in ir.traversal.RecursiveGraphIterator(graph):
         if is_anchor(node):
             try:
-                if node.graph is not graph:
-                    raise Refusal("it is inside a subgraph")
+                require(node.graph is graph, "it is inside a subgraph")
                 if node in reserved:
                     raise Refusal(reserved[node])
                 anchors[node] = anchor_for(node)

@@ -229,7 +229,7 @@ def _frame_across(node: ir.Node, frame: Frame) -> View | None:
     if before is None or after is None or result.dtype is None:
         return None
     view = identity(len(before)) if frame is None else frame
-    if is_op(node, "Transpose") and (perm := permutation_of(node)) is not None:
+    if (perm := permutation_of(node)) is not None:
         return compose(view, inverse(perm))
     if is_op(node, *RESHAPES):
         return across_unit_reshape(view, before, after)

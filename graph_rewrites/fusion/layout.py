@@ -52,7 +52,7 @@ def assign_layouts(graph: ir.Graph, fusions: Fusions) -> None:
     for node in nodes:
         if node in fusions:
             storage.place_custom(node, demand)
-        elif (perm := _transposition(node)) is not None:
+        elif (perm := permutation_of(node)) is not None:
             storage.see_through(node, perm)
         elif is_op(node, "Shape", "Size"):
             storage.measure(node)
@@ -65,16 +65,12 @@ def assign_layouts(graph: ir.Graph, fusions: Fusions) -> None:
 def _remove_cancelled_transposes(nodes: list[ir.Node], pinned: set[ir.Value]) -> None:
     """A pinned result keeps its Transpose alive, unless the stored tensor can take its name."""
     for node in nodes:
-        perm = _transposition(node)
+        perm = permutation_of(node)
         if perm is not None and is_identity(perm) and node.outputs[0] in pinned:
             stored = given_inputs(node)[0]
             if stored.producer() is not None and stored not in pinned:
                 pinned.add(stored)
                 replace_node(node, stored)
-
-
-def _transposition(node: ir.Node) -> Layout | None:
-    return permutation_of(node) if is_op(node, "Transpose") else None
 
 
 def _output_view(node: ir.Node, fusion: Fusion) -> View:
@@ -107,7 +103,7 @@ class _Demand:
         for node in reversed(graph):
             if node in fusions:
                 self._from_custom(node, fusions[node])
-            elif (perm := _transposition(node)) is not None:
+            elif (perm := permutation_of(node)) is not None:
                 if wish := self.wishes.get(node.outputs[0]):
                     self.wishes.setdefault(given_inputs(node)[0], chain(inverse(perm), wish))
             elif not is_op(node, "Shape", "Size"):

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ...ops.spec.node_format import View
 from .dims import Dims, rank_of, static
+from .values import is_op
 
 Layout: TypeAlias = tuple[int, ...]
 
@@ -68,12 +69,12 @@ def broadcast_into(view: View, rank: int) -> View:
     return tuple(aligned)
 
 
-def permutation_of(transpose: ir.Node) -> Layout | None:
-    """A Transpose's `perm`, or None if it is unknown or invalid."""
-    rank = rank_of(transpose.inputs[0]) if transpose.inputs[0] else None
-    if rank is None:
+def permutation_of(node: ir.Node) -> Layout | None:
+    """A Transpose's `perm`. None for another op, or if it is unknown or invalid."""
+    source = node.inputs[0] if is_op(node, "Transpose") else None
+    if source is None or (rank := rank_of(source)) is None:
         return None
-    perm = tuple(transpose.attributes.get_ints("perm", identity(rank)[::-1]))
+    perm = tuple(node.attributes.get_ints("perm", identity(rank)[::-1]))
     return perm if sorted(perm) == list(range(rank)) else None
 
 

@@ -12,7 +12,7 @@ from ...ops.spec.program import ANCHOR, Step, input_name, step_name
 from ...ops.spec.traits import Traits, Use
 from ..graph.dims import rank_of
 from ..graph.values import input_of
-from ..report import Refusal
+from ..report import Refusal, require
 from .description import Operand, Operation, Source, stored_name
 
 BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
@@ -58,11 +58,6 @@ class Anchor:
             for name, attribute in node.attributes.items()
         ]
         return Operation(self.result, node.op_type, tuple(self.args), tuple(attributes))
-
-
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise Refusal(reason)
 
 
 def anchor_on(op: Traits, node: ir.Node, count: int, dtypes: tuple[ir.DataType, ...]) -> Anchor:

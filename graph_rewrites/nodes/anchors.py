@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from ..contents.intended_rounding import rounds_on_purpose
 from ..graph.values import FLOATS, standard_op
-from ..report import Refusal
+from ..report import Refusal, require
 from ..shapes.inference import schema_of
-from .anchor import Anchor, require
+from .anchor import Anchor
 from .copy_anchors import concat, upsample
 from .product_anchors import gemm, matmul, matmul_integer
 from .reduction_anchors import layer_norm, reduce

@@ -9,7 +9,8 @@ from ...ops.kernels.movement import CONCAT, UPSAMPLE
 from ...ops.spec.node_format import MAX_FACTOR, MAX_PARTS
 from ..graph.dims import dims_of, rank_of, static
 from ..graph.values import FLOATS, constant_of
-from .anchor import Anchor, anchor_on, require
+from ..report import require
+from .anchor import Anchor, anchor_on
 
 
 def concat(node: ir.Node) -> Anchor:

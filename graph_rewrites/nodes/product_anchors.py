@@ -9,7 +9,8 @@ from ...ops.kernels.gemm import MATMUL
 from ...ops.spec.program import ANCHOR, Step, input_name
 from ..graph.dims import rank_of
 from ..graph.values import FLOATS, input_of
-from .anchor import BYTES, Anchor, anchor_on, require, with_zero_points
+from ..report import require
+from .anchor import BYTES, Anchor, anchor_on, with_zero_points
 from .description import Operand
 
 

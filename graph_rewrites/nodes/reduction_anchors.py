@@ -13,8 +13,8 @@ from ...ops.spec.node_format import MAX_NORMALISED
 from ...ops.spec.program import Step, input_name
 from ..graph.dims import rank_of
 from ..graph.values import FLOATS, input_of, integers_of, is_read
-from ..report import Refusal
-from .anchor import Anchor, anchor_on, require
+from ..report import Refusal, require
+from .anchor import Anchor, anchor_on
 from .stand_ins import is_stand_in
 
 

@@ -11,7 +11,7 @@ import pytest
 from ort_triton import compile_model, rewrite_model
 from ort_triton.bundles import input_shapes
 from ort_triton.bundles.folder import replacing_bundle, write_manifest
-from ort_triton.cli import bundle_options
+from ort_triton.cli import size_options
 from ort_triton.cli.commands import _parser
 from ort_triton.ep.host import wire
 
@@ -278,7 +278,7 @@ def test_a_bundle_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch, can_exc
 
 def combinations(options):
     args = _parser().parse_args(["compile", "m.onnx", "-o", "out", *options.split()])
-    return input_shapes.combinations(**bundle_options.given(args))
+    return input_shapes.combinations(**size_options.bundle_sizes(args))
 
 
 def test_sizes_cross_and_whole_shapes_pair_up():
