@@ -242,7 +242,7 @@ def matmul_integer(
 ) -> Tensor:
     """`(a - a_zero) @ (b - b_zero)` in int32. Vectors run along the rows of a, columns of b."""
     a_zero = a_zero[:, None] if a_zero is not None and a_zero.ndim == 1 < a.ndim else a_zero
-    return _integer("FusedMatMul", [a, b], (a_zero, b_zero), out)
+    return _integer("FusedMatMul", [a, b], (a_zero, b_zero), out=out)
 
 
 def conv_integer(
@@ -261,7 +261,8 @@ def conv_integer(
     if x_zero is not None and x_zero.numel() != 1:
         raise ValueError(f"x_zero must have one element, not {x_zero.numel()}")
     window = _window(x, stride, padding, dilation) | {"group": groups}
-    return _integer("FusedConv", [x, weight], (x_zero, _by_channel(weight_zero, x)), out, window)
+    zero_points = x_zero, _by_channel(weight_zero, x)
+    return _integer("FusedConv", [x, weight], zero_points, **window, out=out)
 
 
 def _named(name: str, function: _Function) -> _Function:
@@ -312,17 +313,13 @@ def _fused(
 
 
 def _integer(
-    op: str,
-    factors: list[Tensor],
-    zero_points: Sequence[Tensor | None],
-    out: Tensor | None,
-    attributes: Mapping[str, Any] | None = None,
+    op: str, factors: list[Tensor], zero_points: Sequence[Tensor | None], **keywords: Any
 ) -> Tensor:
     if any(factor.is_floating_point() for factor in factors):
         raise ValueError(f"expected int8 or uint8, not {factors[0].dtype} and {factors[1].dtype}")
     given, positions = [point for point in zero_points if point is not None], iter((2, 3))
     indices = [None if point is None else next(positions) for point in zero_points]
-    return call(op, *factors, *given, zero_points=indices, out=out, **attributes or {})
+    return call(op, *factors, *given, zero_points=indices, **keywords)
 
 
 def _operand(inputs: list[Tensor], tensor: Tensor) -> Argument:

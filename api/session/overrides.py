@@ -22,7 +22,7 @@ import onnxruntime as ort
 from ..ep.cuda.runtime import CPU_PROVIDER
 from ..graph_rewrites.files.loading import decode
 from ..graph_rewrites.files.wire_format import INLINE
-from ..graph_rewrites.graph.values import is_op
+from ..graph_rewrites.graph.values import graphs_in, is_op
 from .session_options import DATA_FOLDER, config_entry, copy_of, open_probe
 
 IS_OVERRIDDEN = "is_overridden"
@@ -125,15 +125,14 @@ def declare_supplied(model: ir.Model) -> bytes:
 
 def _weights(model: ir.Model) -> Iterator[_Weight]:
     """ONNX Runtime makes initializers of Constant nodes too."""
-    bodies = [function.graph for function in model.functions.values()]
-    for top in (model.graph, *bodies):
-        for graph in (top, *top.subgraphs()):
-            for name, value in graph.initializers.items():
-                if value.const_value is not None:
-                    replace = functools.partial(setattr, value, "const_value")
-                    yield _Weight(name if top is model.graph else "", value.const_value, replace)
-        for node in top.all_nodes():
-            if top is model.graph and is_op(node, "Constant"):
+    nameable = set(model.graphs())
+    for graph in graphs_in(model):
+        for name, value in graph.initializers.items():
+            if value.const_value is not None:
+                replace = functools.partial(setattr, value, "const_value")
+                yield _Weight(name if graph in nameable else "", value.const_value, replace)
+        for node in graph:
+            if graph in nameable and is_op(node, "Constant"):
                 if (tensor := ir.convenience.get_const_tensor(node.outputs[0])) is not None:
                     replace = functools.partial(_set_only_attribute, node)
                     yield _Weight(node.outputs[0].name or "", tensor, replace)

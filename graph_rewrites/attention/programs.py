@@ -11,7 +11,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ...ops.spec.monotony import is_monotone
 from ...ops.spec.program import (
     ANCHOR,
     MAX_STEPS,
@@ -20,6 +19,7 @@ from ...ops.spec.program import (
     Program,
     Step,
     input_name,
+    is_monotone,
     step_name,
 )
 from ..nodes.description import Operand

@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-from ..graph.values import values_in
+from ..graph.values import graphs_in, values_in
 from ..report import printable
 from .disguises import (
     DISGUISED,
@@ -191,8 +191,7 @@ class _DataFolder:
 
 def _load_tensors(model: ir.Model, folder: _DataFolder) -> None:
     """Back every tensor by an array, which frees the proto and finds damaged data early."""
-    bodies = [function.graph for function in model.functions.values()]
-    for graph in (g for top in (model.graph, *bodies) for g in (top, *top.subgraphs())):
+    for graph in graphs_in(model):
         for value in values_in(graph):
             if value.const_value is not None:
                 value.const_value = _load_tensor(value.const_value, folder)

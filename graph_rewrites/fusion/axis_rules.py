@@ -63,8 +63,7 @@ def _can_permute(value: ir.Value | None, rank: int) -> bool:
 def _read(node: ir.Node, slot: Slot) -> np.ndarray | None:
     if isinstance(slot, str):
         return np.array(node.attributes[slot].value) if slot in node.attributes else None
-    value = input_of(node, slot)
-    return None if value is None else constant_of(value)
+    return constant_of(input_of(node, slot))
 
 
 def _write(graph: ir.Graph, node: ir.Node, slot: Slot, values: np.ndarray) -> None:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ...ops.spec.node_format import MAX_NORMALISED
 from ..graph.dims import dims_of, static
 from ..graph.operands import widened_from
-from ..graph.values import FLOATS, HALVES, is_op, sole_reader, supersede
+from ..graph.values import FLOATS, HALVES, next_node, supersede
 from ..graph.views import inverse
 from ..nodes.description import OLDEST_OPSET
 from ..nodes.reserved import unfusable_nodes
@@ -28,9 +28,7 @@ def collapse_composites(model: ir.Model, report: Report) -> None:
     unfusable = unfusable_nodes(graph).keys()
     for node in graph:
         found = normalisation_at(node) or gelu_around(node)
-        if found is None or node in unfusable:
-            continue
-        if not unfusable.isdisjoint(found.x.consumers()):
+        if found is None or not unfusable.isdisjoint((node, *found.x.consumers())):
             continue
         if isinstance(found, Gelu):
             _collapse_gelu(found)
@@ -56,9 +54,9 @@ def _has_kernel(norm: Normalisation) -> bool:
 
 def _collapse_normalisation(norm: Normalisation, last: ir.Node) -> None:
     """It takes the Casts to a wider type and back, so that its neighbours store half precision."""
-    x, name, reader = widened_from(norm.x) or norm.x, last.name, sole_reader(last.outputs[0])
-    if reader and is_op(reader, "Cast") and reader.outputs[0].dtype in HALVES:
-        last = reader
+    x, name, cast = widened_from(norm.x) or norm.x, last.name, next_node(last, "Cast")
+    if cast and cast.outputs[0].dtype in HALVES:
+        last = cast
     dtype, rank = last.outputs[0].dtype, len(dims_of(x) or ())
     if x.dtype not in FLOATS or dtype is None or dtype not in FLOATS:
         return

@@ -9,16 +9,16 @@ import onnx_ir as ir
 
 from ...ops.spec.program import Step, input_name
 from ..graph.dims import dims_of
-from ..graph.values import given_inputs, is_op, sole_reader
+from ..graph.values import given_inputs, next_node, sole_reader
 from ..nodes.anchor import Anchor
-from ..nodes.description import Source, stored_name
+from ..nodes.description import stored_name
 
 
 def join_shortcuts(anchors: dict[ir.Node, Anchor], reserved: Container[ir.Node]) -> None:
     """Make each such sum an anchor in place of its two terms, so neither is written to memory."""
     for conv in list(anchors):
-        total = sole_reader(conv.outputs[0]) if conv in anchors else None
-        if total is None or not is_op(total, "Add", "Sum") or total in reserved:
+        total = next_node(conv, "Add", "Sum") if conv in anchors else None
+        if total is None or total in reserved:
             continue
         dims = dims_of(total.outputs[0])
         terms = {
@@ -41,12 +41,10 @@ def _joined(main: tuple[ir.Node, Anchor], shortcut: tuple[ir.Node, Anchor]) -> A
     attributes = first.attributes | {"shortcut": [x, weight]}
     if "strides" in second.attributes:
         attributes["shortcut_strides"] = second.attributes["strides"]
-    args: list[Source] = [input_name(x), input_name(weight), stored_name(bias)]
+    args = input_name(x), input_name(weight), stored_name(bias)
     terms = [
         replace(first.operation(first_node), result="main"),
-        replace(
-            second.operation(second_node), result="shortcut", args=(*args[: len(second.args)],)
-        ),
+        replace(second.operation(second_node), result="shortcut", args=args[: len(second.args)]),
     ]
     second_bias = [Step("Add", (first.result, input_name(bias)))] if second.steps else []
     return Anchor(

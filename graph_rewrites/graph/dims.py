@@ -58,10 +58,7 @@ def is_negative(size: Dim | None) -> bool:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = _times(result, dim)
-    return result
+    return reduce(_times, dims, 1)
 
 
 @lru_cache(maxsize=1024, typed=True)

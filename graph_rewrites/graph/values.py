@@ -122,6 +122,12 @@ def nested_nodes(node: ir.Node) -> Iterator[ir.Node]:
         yield from subgraph.all_nodes()
 
 
+def graphs_in(model: ir.Model) -> Iterator[ir.Graph]:
+    """The main graph, the functions' bodies, and the subgraphs of both."""
+    for top in (model.graph, *(function.graph for function in model.functions.values())):
+        yield from (top, *top.subgraphs())
+
+
 def values_in(graph: ir.Graph) -> Iterator[ir.Value]:
     """The values that a graph itself defines."""
     yield from graph.inputs

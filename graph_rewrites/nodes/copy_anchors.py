@@ -30,7 +30,7 @@ def upsample(node: ir.Node) -> Anchor:
     require(_repeats_elements(node), "it does not simply repeat elements")
     amounts = np.zeros(0)
     for value in node.inputs[1:]:  # Sizes come after scales, which are then omitted or empty.
-        argument = None if value is None else constant_of(value)
+        argument = constant_of(value)
         require(value is None or argument is not None, "its scales or sizes are not constant")
         anchor.args.append(argument)
         amounts = amounts if argument is None or not argument.size else argument

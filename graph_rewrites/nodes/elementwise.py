@@ -62,7 +62,8 @@ def translate(
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     for name in TYPE_ATTRIBUTES if is_stand_in(node) else ():
         del attributes[name]
-    args = [_argument(arg) for arg in sources if arg is not None]
+    args: list[Argument]
+    args = [arg if isinstance(arg, str) else float(arg) for arg in sources if arg is not None]
     if node.op_type == "Clip":
         assert node.outputs[0].dtype is not None
         largest = float(ml_dtypes.finfo(node.outputs[0].dtype.numpy()).max)
@@ -70,10 +71,6 @@ def translate(
             if input_of(node, index) is None:
                 args.insert(index, attributes.pop(name, default))
     return operation, Step(node.op_type, tuple(args), attributes)
-
-
-def _argument(source: str | np.ndarray) -> Argument:
-    return source if isinstance(source, str) else float(source)
 
 
 def _literal(node: ir.Node, value: ir.Value) -> np.ndarray | None:

@@ -5,17 +5,15 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.values import HALVES, values_in
+from ..graph.values import HALVES, graphs_in, values_in
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
 def widen(model: ir.Model) -> dict[str, np.dtype]:
     """Return the type that each changed tensor had. Shapes stay, but roundings are lost."""
-    bodies = [function.graph for function in model.functions.values()]
-    for graph in (each for body in bodies for each in (body, *body.subgraphs())):
-        _widen(graph)
-    return {name: dtype for graph in model.graphs() for name, dtype in _widen(graph).items()}
+    before = {graph: _widen(graph) for graph in graphs_in(model)}
+    return {name: dtype for graph in model.graphs() for name, dtype in before[graph].items()}
 
 
 def _widen(graph: ir.Graph) -> dict[str, np.dtype]:

@@ -16,6 +16,7 @@ from ..graph.values import (
     attribute_of,
     constant_of,
     discard_unread,
+    given_inputs,
     is_op,
     replace_with_constants,
     sole_reader,
@@ -86,9 +87,7 @@ def _is_foldable(node: ir.Node) -> bool:
         and node.op_type not in NEVER_FOLDED
         and all(constant_of(value) is not None for value in node.inputs if value)
         and all(static(dims_of(value)) is not None for value in node.outputs)
-        and all(
-            value.dtype != ir.DataType.STRING for value in (*node.inputs, *node.outputs) if value
-        )
+        and ir.DataType.STRING not in (v.dtype for v in (*given_inputs(node), *node.outputs))
         and next(subgraphs_of(node), None) is None
         and not _transposes_tied_weight(node)
     )
@@ -143,9 +142,7 @@ def _evaluate(node: ir.Node) -> list[np.ndarray] | None:
 
 
 def _run(node: ir.Node) -> list[np.ndarray] | None:
-    feed = {
-        value: array for value in node.inputs if value and (array := constant_of(value)) is not None
-    }
+    feed = {v: array for v in given_inputs(node) if (array := constant_of(v)) is not None}
     arrays = run_node(node, feed) or []
     expected = [(static(dims_of(value)), _numpy_type(value)) for value in node.outputs]
     return arrays if [(array.shape, array.dtype) for array in arrays] == expected else None

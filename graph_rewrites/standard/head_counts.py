@@ -11,15 +11,15 @@ from itertools import takewhile
 
 import onnx_ir as ir
 
+from ..graph.builder import Inserter
 from ..graph.dims import Dim, Dims, alternatives, dims_of, exact_quotient, static
-from ..graph.values import WEIGHTED, constant_of, given_inputs, input_of, is_op
+from ..graph.values import WEIGHTED, constant_of, given_inputs, input_of, is_op, supersede
 from ..report import Report, printable
 from ..shapes.arithmetic import listed_elements
 from ..shapes.declared_shapes import declared_names
 from ..shapes.inference import TypedInserter
 from ..shapes.size_checks import require_equal
 from ..shapes.zero_sizes import ZeroSizes
-from .reshapes import replace_by_reshape
 from .simplify import simplify
 
 
@@ -32,7 +32,7 @@ def count_heads(model: ir.Model, report: Report) -> None:
         simplify(model, report)  # The Reshapes that merge these heads can now be made constant.
         targets = _checked_targets(model, checks)
     for node, target in targets.items():
-        replace_by_reshape(node, given_inputs(node)[0], target)
+        supersede(node, Inserter(node).Reshape(node.inputs[0], target))
     if targets:
         report.simplified["Reshape target made constant"] += len(targets)
         simplify(model, report)

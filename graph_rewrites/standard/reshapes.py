@@ -56,7 +56,7 @@ def make_target_constant(node: ir.Node) -> bool:
         return False
     target = constant_target(source, dims_of(node.outputs[0])) or _own_spelling(node, source)
     if target is not None:
-        replace_by_reshape(node, source, target)
+        supersede(node, Inserter(node).Reshape(source, target))
     return target is not None
 
 
@@ -84,10 +84,6 @@ def _solves_beside_zero(node: ir.Node) -> bool:
     if (elements := listed_elements(node.inputs[1])) is None:
         return True
     return bool({-1, None} & set(elements)) and ZeroSizes.of(node.graph).may_be_zero(*elements)
-
-
-def replace_by_reshape(node: ir.Node, source: ir.Value, target: list[int]) -> None:
-    supersede(node, Inserter(node).Reshape(source, target))
 
 
 def merge_reshapes(model: ir.Model, report: Report) -> None:

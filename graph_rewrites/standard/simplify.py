@@ -16,6 +16,7 @@ from ..graph.values import (
     discard_unread,
     input_of,
     is_op,
+    producer_of,
     remove_node,
     replace_with_constants,
     successor_of,
@@ -94,8 +95,8 @@ def _skip_widening(node: ir.Node) -> None:
 def _delay_mask_cast(node: ir.Node) -> None:
     """Cast an integer mask to bool after it is rearranged, where the Cast can be fused."""
     mask = input_of(node, 0) if is_op(node, *RESHAPES, "Gather", "GatherND", "Shape") else None
-    cast = mask.producer() if mask and mask.dtype == ir.DataType.BOOL else None
-    source = cast.inputs[0] if cast and is_op(cast, "Cast") else None
+    cast = producer_of(mask, "Cast") if mask and mask.dtype == ir.DataType.BOOL else None
+    source = cast.inputs[0] if cast else None
     if node.graph is None or source is None or source.dtype != ir.DataType.INT64:
         return
     node.replace_input_with(0, source)

@@ -100,9 +100,8 @@ def slide_transposed(
         output_shape = output_shape[2:]
     wanted = None if output_shape is None else _per_axis("output_shape", output_shape, rank, 1)
     windows = []
-    for axis, window in enumerate(
-        _unplaced(sizes, kernel_shape, strides, dilations, pads, auto_pad)
-    ):
+    unplaced = _unplaced(sizes, kernel_shape, strides, dilations, pads, auto_pad)
+    for axis, window in enumerate(unplaced):
         full = (sizes[axis] - 1) * window.stride + window.reach + extras[axis]
         if wanted or auto_pad.startswith("SAME"):
             target = wanted[axis] if wanted else sizes[axis] * window.stride

@@ -19,6 +19,9 @@ MAX_ARGUMENTS = 64
 ANCHOR = "anchor"
 """Names the anchor's result. `input3` names a node input and `step0` an earlier step's result."""
 
+_MONOTONE = ("Add", "Identity", "Max", "Min", "Mul", "Neg", "Relu", "Sub", "Sum", "Tanh")
+_BOOL = 9
+
 Argument = str | float
 Instruction = tuple[Any, ...]
 """A primitive's name, then the numbers of the values it reads (or, for a constant, its text)."""
@@ -139,3 +142,22 @@ def _from_json(value: Any) -> Argument:
     if not isinstance(value, str | int | float):
         raise TypeError
     return float(value) if value in ("inf", "-inf", "nan") else value
+
+
+def is_monotone(program: Program) -> bool:
+    """Whatever its operands are, its result only rises or only falls as its anchor grows."""
+    varying = {ANCHOR}
+    for index, step in enumerate(program.steps):
+        if positions := [at for at, arg in enumerate(step.args) if arg in varying]:
+            if not _keeps_direction(step, positions):
+                return False
+            varying.add(step_name(index))
+    return True
+
+
+def _keeps_direction(step: Step, varying: list[int]) -> bool:
+    if step.op == "Where":
+        return 0 not in varying
+    if step.op in ("Cast", "Clip", "Div"):
+        return varying == [0] and step.attributes.get("to") != _BOOL
+    return step.op in _MONOTONE and len(varying) == 1

@@ -11,9 +11,8 @@ from ...planning.plan import Plan
 from ...planning.registry import register_op
 from ...planning.sizes import Dynamic, ceil_div, known_multiple, rounded
 from ...planning.tensor import FLOATS, Shape, Tensor, broadcast_shapes, require_dtype
-from ...spec.monotony import is_monotone
 from ...spec.node_format import MAX_HEAD_SIZE
-from ...spec.program import ANCHOR, NO_STEPS, Program
+from ...spec.program import ANCHOR, NO_STEPS, Program, is_monotone
 from ...tile.addressing import axes_of, launch
 from ...tile.epilogue import NO_CODE, Code
 from ...tile.programs import fused_epilogue, operands_of
