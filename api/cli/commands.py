@@ -16,7 +16,7 @@ from .. import __version__
 from ..ep.cuda.targets import GPU_NAMES
 from ..models.feeds import Feeds, describe_shapes, random_feeds, stored_feeds
 from .model_commands import add_commands
-from .size_options import add_bundle_arguments, add_shape_arguments, bundle_sizes
+from .size_options import add_bundle_arguments, add_repeatable, add_shape_arguments, bundle_sizes
 
 _EXPLAINED = (ValueError, OSError, RuntimeError, MemoryError)
 """Their messages are meant for users. Any other error is a bug, and keeps its traceback."""
@@ -92,21 +92,10 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="treat initializers that are listed as inputs as constants",
     )
-    parser.add_argument(
-        "--sample-inputs",
-        action="append",
-        type=Path,
-        default=[],
-        metavar="FILE.npz",
-        help="real inputs, which show the values that do not fit fp16; may be repeated",
-    )
-    parser.add_argument(
-        "--keep-fp32",
-        action="append",
-        default=[],
-        metavar="NODE",
-        help="a node's name, which may have wildcards, to leave out of fp16; may be repeated",
-    )
+    summary = "real inputs, which show the values that do not fit fp16"
+    add_repeatable(parser, "--sample-inputs", "FILE.npz", summary, type=Path)
+    summary = "a node's name, which may have wildcards, to leave out of fp16"
+    add_repeatable(parser, "--keep-fp32", "NODE", summary)
 
 
 def _rewrite_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -127,14 +116,8 @@ def _samples(args: argparse.Namespace) -> list[Feeds]:
 
 
 def _add_import_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--import",
-        dest="imports",
-        action="append",
-        default=[],
-        metavar="FILE_OR_MODULE",
-        help="run this Python code first, to register your own ops; may be repeated",
-    )
+    summary = "run this Python code first, to register your own ops"
+    add_repeatable(parser, "--import", "FILE_OR_MODULE", summary, dest="imports")
 
 
 def _rewrite(args: argparse.Namespace) -> int:

@@ -14,7 +14,7 @@ from ..ep.cuda.targets import GPU_NAMES
 from ..models.bench.models.contenders import CONTENDERS, choose
 from ..models.zoo.catalog import ATTENTIONS, ZOO, ZooModel, find_model
 from ..models.zoo.export import EXPORTERS
-from .size_options import add_dim_argument, add_shape_arguments, positive_integer
+from .size_options import add_dim_argument, add_repeatable, add_shape_arguments, positive_integer
 
 if TYPE_CHECKING:
     from ..models.bench.models.suite import Suite
@@ -117,13 +117,8 @@ def _add_suite_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--also",
-        action="append",
-        default=[],
-        metavar="'MODEL... OPTION...'",
-        help="more models for the same run, with their own sizes and contenders; may be repeated",
-    )
+    summary = "more models for the same run, with their own sizes and contenders"
+    add_repeatable(parser, "--also", "'MODEL... OPTION...'", summary)
     add("--runs", type=positive_integer, default=200, help="most timed runs (default: %(default)s)")
     add("--time-limit", type=positive_integer, metavar="SECONDS", help="stop after this long")
     add(

@@ -1,4 +1,4 @@
-"""The command-line options that size a model's inputs."""
+"""The command-line options that size a model's inputs, and the parsers that options share."""
 
 from __future__ import annotations
 
@@ -47,6 +47,13 @@ def add_dim_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_repeatable(
+    parser: argparse.ArgumentParser, flag: str, metavar: str, summary: str, **keywords: Any
+) -> None:
+    text = f"{summary}; may be repeated"
+    parser.add_argument(flag, action="append", default=[], metavar=metavar, help=text, **keywords)
+
+
 def positive_integer(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
@@ -88,14 +95,8 @@ def add_bundle_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZES",
         help="sizes for an open leading axis, such as 1 2 4, 1-8 or 8-64:8 (default: 1)",
     )
-    parser.add_argument(
-        "--dim",
-        action="append",
-        type=_named(_sizes),
-        default=[],
-        metavar="NAME=SIZES",
-        help="the sizes of a named axis, such as 64,128 or 1-512; may be repeated",
-    )
+    summary = "the sizes of a named axis, such as 64,128 or 1-512"
+    add_repeatable(parser, "--dim", "NAME=SIZES", summary, type=_named(_sizes))
     parser.add_argument(
         "--shape",
         action="append",

@@ -58,7 +58,10 @@ def is_negative(size: Dim | None) -> bool:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return reduce(_times, dims, 1)
+    result: Dim = 1
+    for dim in dims:
+        result = _times(result, dim)
+    return result
 
 
 @lru_cache(maxsize=1024, typed=True)

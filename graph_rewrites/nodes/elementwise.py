@@ -62,8 +62,8 @@ def translate(
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     for name in TYPE_ATTRIBUTES if is_stand_in(node) else ():
         del attributes[name]
-    args: list[Argument]
-    args = [arg if isinstance(arg, str) else float(arg) for arg in sources if arg is not None]
+    given = (arg for arg in sources if arg is not None)
+    args: list[Argument] = [arg if isinstance(arg, str) else float(arg) for arg in given]
     if node.op_type == "Clip":
         assert node.outputs[0].dtype is not None
         largest = float(ml_dtypes.finfo(node.outputs[0].dtype.numpy()).max)

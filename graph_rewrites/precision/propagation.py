@@ -7,14 +7,7 @@ from collections.abc import Set
 import onnx_ir as ir
 
 from ..graph.operands import number_of, uncast
-from ..graph.values import (
-    FLOATS,
-    attribute_of,
-    constant_of,
-    given_inputs,
-    is_op,
-    producer_of,
-)
+from ..graph.values import FLOATS, attribute_of, constant_of, given_inputs, is_op, producer_of
 from ..nodes.anchors import anchor_for, is_anchor
 from ..report import Refusal
 from .op_kinds import BLENDS, NORMS, REARRANGEMENTS, SELECTIONS, STATISTICS, is_product

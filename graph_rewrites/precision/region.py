@@ -14,14 +14,7 @@ import onnx_ir as ir
 
 from ..graph.dims import dims_of
 from ..graph.rounding import KEEP_FP32
-from ..graph.values import (
-    attribute_of,
-    constant_of,
-    given_inputs,
-    is_op,
-    producer_of,
-    values_in,
-)
+from ..graph.values import attribute_of, constant_of, given_inputs, is_op, producer_of, values_in
 from ..nodes.reserved import unfusable_nodes
 from ..nodes.stand_ins import is_stand_in
 from ..shapes.inference import schema_of

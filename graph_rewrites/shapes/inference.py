@@ -11,6 +11,7 @@ from collections.abc import Hashable
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx.shape_inference import InferenceError, infer_node_outputs
 
 from ...ops.spec.node_format import DOMAIN
 from ..files.disguises import messages_in, needs_disguise, reveal
@@ -158,8 +159,8 @@ def _ask_onnx(node: ir.Node) -> dict[int, onnx.TypeProto]:
     opsets = [onnx.helper.make_opsetid(*each) for each in node.graph.opset_imports.items()]
     try:
         given = {name: _type_of(value) for name, value in inputs.items()}
-        types = onnx.shape_inference.infer_node_outputs(schema, proto, given, data, opsets)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        types = infer_node_outputs(schema, proto, given, data, opset_imports=opsets)
+    except (InferenceError, onnx.checker.ValidationError, ValueError):
         return {}
     return {
         index: types[name]

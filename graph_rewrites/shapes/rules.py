@@ -24,14 +24,7 @@ from ..graph.dims import (
     symbol,
     total,
 )
-from ..graph.values import (
-    attribute_of,
-    constant_of,
-    input_of,
-    is_op,
-    nested_nodes,
-    producer_of,
-)
+from ..graph.values import attribute_of, constant_of, input_of, is_op, nested_nodes, producer_of
 from .arithmetic import Element, listed_elements, slices_of
 from .zero_sizes import ZeroSizes
 
