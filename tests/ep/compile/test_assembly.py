@@ -225,7 +225,7 @@ def test_workers_fill_the_cache_and_are_gone_afterwards(compiling, tmp_path):
     ]
     keys, exit_codes = compiling(assembly.compile_in_parallel, calls, tmp_path)
     assert {entry.name for entry in (tmp_path / "kernels").iterdir()} == set(keys)
-    assert len(exit_codes) == min(4, len(os.sched_getaffinity(0)))
+    assert len(exit_codes) == 1  # The helper, which forks the workers and is killed with them.
     assert None not in exit_codes
 
 
