@@ -30,9 +30,14 @@ def _widen(graph: ir.Graph) -> dict[str, np.dtype]:
             if node.domain or attribute.is_ref():
                 continue
             if name in _TYPE_ATTRIBUTES and attribute.value in HALVES:
+                made = attribute.value
                 node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
             elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in HALVES:
+                made = attribute.value.dtype
                 node.attributes[name] = ir.AttrTensor(name, _in_fp32(attribute.value))
+            else:
+                continue
+            before[node.outputs[0].name or ""] = ir.DataType(made).numpy()
     return before
 
 

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ...graph_rewrites.graph.values import attribute_of, is_op, replace_node, unique_name
+from ...graph_rewrites.graph.builder import Builder
+from ...graph_rewrites.graph.values import attribute_of, graphs_in, is_op, replace_node, unique_name
 
 _RANDOM = ("Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 _DRAWS = 4093
@@ -43,44 +43,30 @@ def random_nodes(model: ir.Model) -> list[ir.Node]:
     """Those that can be fixed."""
     if model.opset_imports.get("", 0) < _OLDEST_OPSET:
         return []
-    bodies = [model.graph, *(function.graph for function in model.functions.values())]
-    return [
-        node
-        for body in bodies
-        for node in body.all_nodes()
-        if is_op(node, *_RANDOM) and not any(each.is_ref() for each in node.attributes.values())
-    ]
+    nodes = (node for graph in graphs_in(model) for node in graph if is_op(node, *_RANDOM))
+    return [node for node in nodes if not any(each.is_ref() for each in node.attributes.values())]
 
 
 def _replace(model: ir.Model, node: ir.Node, random: np.random.Generator) -> None:
-    def add(op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        result = ir.Value(name=unique_name(model.graph, "fixed_draws"))
-        node.prepend(ir.node(op_type, inputs, attributes, outputs=[result]))
-        return result
-
-    def constant(array: np.ndarray) -> ir.Value:
-        return add("Constant", value=ir.tensor(array))
-
-    def integers(*numbers: int) -> ir.Value:
-        return constant(np.array(numbers, np.int64))
-
-    like = node.inputs[0] if node.inputs else None
-    shape = add("Shape", like) if like else integers(*attribute_of(node, "shape"))
+    op, like = Builder(model.opset_imports[""]), next(iter(node.inputs), None)
+    shape = op.Shape(like) if like else op.value(attribute_of(node, "shape"))
     # A Reshape would misread a size of 0, so that is 1 until the Expand.
-    filled = add("Add", shape, add("Cast", add("Equal", shape, integers(0)), to=ir.DataType.INT64))
-    count = add("Reshape", add("Size", add("ConstantOfShape", filled)), integers(1))
-    repeats = add("Add", add("Div", count, integers(_DRAWS)), integers(1))
-    draws = add("Tile", constant(_draw(node, random)), repeats)
-    draws = add("Reshape", add("Slice", draws, integers(0), count), filled)
-    draws = add("Expand", draws, shape)
+    filled = op.Add(shape, op.Cast(op.Equal(shape, [0]), to=ir.DataType.INT64))
+    count = op.Reshape(op.Size(op.ConstantOfShape(filled)), [1])
+    draws = op.Tile(_draw(node, random), op.Add(op.Div(count, [_DRAWS]), [1]))
+    draws = op.Expand(op.Reshape(op.Slice(draws, [0], count), filled), shape)
     if node.op_type == "Bernoulli":
-        draws = add("Less", draws, add("Cast", like, to=ir.DataType.FLOAT))
+        draws = op.Less(draws, op.Cast(like, to=ir.DataType.FLOAT))
 
     dtype = attribute_of(node, "dtype") or (like and like.dtype)
-    if not dtype and like and model.opset_imports[""] >= 15:
-        replace_node(node, add("CastLike", draws, like))
+    if not dtype and like and op.opset >= 15:
+        draws = op.CastLike(draws, like)
     else:
-        replace_node(node, add("Cast", draws, to=int(dtype or ir.DataType.FLOAT)))
+        draws = op.Cast(draws, to=int(dtype or ir.DataType.FLOAT))
+    for new in op.nodes:
+        new.name = new.outputs[0].name = unique_name(model.graph, "fixed_draws")
+    node.prepend(op.nodes)
+    replace_node(node, draws)
 
 
 def _draw(node: ir.Node, random: np.random.Generator) -> np.ndarray:
