@@ -27,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            for source in vars(args).get("imports", ()):
+                _import(source)
             return args.run(args)
     except KeyboardInterrupt:
         return 130
@@ -131,16 +133,14 @@ def _rewrite(args: argparse.Namespace) -> int:
 
 def _tune(args: argparse.Namespace) -> int:
     from ..ep.compile import cache
-    from ..tuning import open_for_tuning, tune_session
+    from ..tuning import open_for_tuning, tune_sessions
 
-    for source in args.imports:
-        _import(source)
     started = time.perf_counter()
-    session = open_for_tuning(args.model, **_rewrite_options(args))
+    sessions = open_for_tuning(args.model, **_rewrite_options(args))
     # A model whose batch is fixed has the same shapes for each.
-    made_up = (random_feeds(session, args.dim, batch, args.shape) for batch in args.batch)
+    made_up = (random_feeds(sessions[0], args.dim, batch, args.shape) for batch in args.batch)
     for shapes, feeds in {describe_shapes(feeds): feeds for feeds in made_up}.items():
-        results = tune_session(session, feeds, args.compare_all)
+        results = tune_sessions(sessions, feeds, args.compare_all)
         before = sum(result.default_seconds for result in results) * 1e6
         after = sum(result.seconds for result in results) * 1e6
         print(
@@ -155,15 +155,8 @@ def _compile(args: argparse.Namespace) -> int:
     from ..bundles.compiling import compile_model
     from ..graph_rewrites.report import printable
 
-    for source in args.imports:
-        _import(source)
-    manifest = compile_model(
-        args.model,
-        args.output,
-        **bundle_sizes(args),
-        gpu=args.gpu,
-        **_rewrite_options(args),
-    )
+    options = bundle_sizes(args) | _rewrite_options(args)
+    manifest = compile_model(args.model, args.output, gpu=args.gpu, **options)
     print(
         f"Wrote {args.output} for {manifest['gpu']['name']}: {manifest['plans']} plans and "
         f"{manifest['kernels']} kernels for {printable(manifest['shapes'])}"

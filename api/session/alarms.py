@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import _pybind_state as native
 
-from ..ep.cuda.mapped_memory import MappedPage
+from ..ep.cuda.context import Context
 from ..ep.graphs.replay import capturing
 from .engine import Engine
 from .session_options import config_entry
@@ -74,11 +74,12 @@ class Slot:
     """Host memory to which an alarm is bound. A kernel writes it there with no copy."""
 
     def __init__(self, gpu: int | None) -> None:
-        self._page = None if gpu is None else MappedPage(gpu)
-        memory = self._page.array if self._page else np.zeros(4, np.uint8)
-        self.alarm = memory[:4].view(np.float32).reshape(())
-        device = _device("cpu") if gpu is None else _device("cuda", gpu)
-        address = self._page.address if self._page else memory.ctypes.data
+        self.alarm = np.zeros((), np.float32)
+        device, address = _device("cpu"), self.alarm.ctypes.data
+        if gpu is not None:
+            self._context, device = Context(gpu), _device("cuda", gpu)
+            page, address = self._context.map_page()
+            self.alarm = np.ndarray((), np.float32, page)
         self.binding_arguments: tuple[Any, ...] = (device, np.float32, [], address)
 
 

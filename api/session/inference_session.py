@@ -64,6 +64,7 @@ class InferenceSession(ort.InferenceSession):
     cuda_graphs: CudaGraphs | None = None
     """Has the number of `replays`, and as its length the number of graphs."""
     _engine: Engine
+    _watches_for_overflow = True
     _model_path: str | None
     _model_bytes: bytes | None
 
@@ -93,7 +94,7 @@ class InferenceSession(ort.InferenceSession):
                 f"expected a path, bytes or a ModelProto, not {type(path_or_bytes).__name__}"
             )
         if fp16 := conversion_for(precision, sample_inputs, keep_fp32):
-            fp16.wants_alarm = True
+            fp16.wants_alarm = self._watches_for_overflow
         options = sess_options or ort.SessionOptions()
         self._opener = Opener(
             original=path_or_bytes,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import mmap
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +32,20 @@ class Context:
             cause = (self.driver.cuGetErrorString(error)[1] or b"unknown").decode()
             raise RuntimeError(f"{name} failed with CUDA error {int(error)}: {cause}")
         return results[0] if len(results) == 1 else results
+
+    def map_page(self) -> tuple[mmap.mmap, int]:
+        """Host memory that kernels write with no copy, and its address. It lasts as this does."""
+        page, driver = mmap.mmap(-1, mmap.PAGESIZE), self.driver
+        flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
+        with self.current():
+            self.call("cuMemHostRegister", memoryview(page), len(page), flags)
+            address = int(self.call("cuMemHostGetDevicePointer", memoryview(page), 0))
+        weakref.finalize(self, Context(self.ordinal)._unmap, page).atexit = False
+        return page, address
+
+    def _unmap(self, page: mmap.mmap) -> None:
+        with self.current():
+            self.call("cuMemHostUnregister", memoryview(page))
 
 
 def _driver() -> Any:

@@ -14,15 +14,17 @@ def rounded(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return array.astype(dtype)
 
 
+def magnitude(array: np.ndarray) -> float:
+    return float(max(-array.min(), array.max())) if array.size else 0.0
+
+
 def overflows(array: np.ndarray, dtype: np.dtype) -> bool:
     """Whether a finite element would become infinite."""
-    limit = float(ml_dtypes.finfo(dtype).max)
-    if not array.size or -limit <= array.min() <= array.max() <= limit:
+    if magnitude(array) <= float(ml_dtypes.finfo(dtype).max):
         return False
     return bool((np.isinf(rounded(array, dtype)) & np.isfinite(array)).any())
 
 
 def underflows(array: np.ndarray, dtype: np.dtype) -> bool:
     """Whether even the largest element is so small that it loses digits."""
-    peak = max(-array.min(), array.max()) if array.size else 0
-    return bool(0 < peak < float(ml_dtypes.finfo(dtype).smallest_normal))
+    return 0 < magnitude(array) < float(ml_dtypes.finfo(dtype).smallest_normal)

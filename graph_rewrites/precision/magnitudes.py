@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN
+from ..graph.rounding import magnitude
 from ..graph.values import attribute_of, given_inputs, is_op, nested_nodes
 from .op_kinds import BOUNDED, DECISIONS, OBSERVERS, clip_bounds, data_inputs, is_fp32, is_product
 
@@ -26,12 +27,8 @@ def peak_of(value: ir.Value) -> float | None:
     if value.const_value is None or not is_fp32(value):
         return None
     if "peak" not in value.meta:
-        value.meta["peak"] = _peak(value.const_value.numpy())
+        value.meta["peak"] = magnitude(value.const_value.numpy())
     return value.meta["peak"]
-
-
-def _peak(array: np.ndarray) -> float:
-    return float(max(-array.min(), array.max())) if array.size else 0.0
 
 
 def misfit_of(peak: float | None) -> Misfit | None:
@@ -83,4 +80,4 @@ def _hidden_peaks(node: ir.Node) -> Iterator[float | None]:
         if isinstance(fill, float):
             yield abs(fill)
         elif isinstance(fill, ir.TensorProtocol) and fill.dtype == ir.DataType.FLOAT:
-            yield _peak(fill.numpy())
+            yield magnitude(fill.numpy())

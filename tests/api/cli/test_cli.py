@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from ort_triton import InferenceSession, ep
+from ort_triton import InferenceSession, ep, rewrite_model
 from ort_triton.cli.commands import main
 from ort_triton.ep.compile import cache
 from ort_triton.ep.cuda import targets
@@ -11,7 +11,7 @@ from ort_triton.session import providers
 
 from support.fp16_cases import OVERFLOWING
 from support.graphs import assert_equivalent, op_counts, random_feed
-from support.sessions import assert_runs_like, run_python, small_cnn, small_gemm
+from support.sessions import assert_runs_like, open_session, run_python, small_cnn, small_gemm
 
 
 @pytest.fixture
@@ -139,6 +139,8 @@ def test_tune_stores_winners_that_new_sessions_use(tmp_path, capsys, monkeypatch
     with ep.record_nodes() as nodes:
         opened = InferenceSession(path, precision="fp16")
         assert_runs_like(opened, model, random_feed(model, N=4), "float16")
+        saved = open_session(rewrite_model(model, precision="fp16").model)
+        assert_runs_like(saved, model, random_feed(model, N=4), "float16")
     winners = [(call, cache.read("tuning", choices.key_of(call, call.plan()))) for _, call in nodes]
     tuned = [(call, winner) for call, winner in winners if len(call.plan().candidates) > 1]
     assert tuned

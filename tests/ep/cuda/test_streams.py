@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from ort_triton.ep.cuda.mapped_memory import MappedPage
 from ort_triton.ep.cuda.streams import NotReplayable, Stream
 
 from support import fake_cuda
@@ -12,7 +11,8 @@ from support.sessions import run_python
 
 @pytest.mark.fake_cuda
 def test_copies_captures_and_errors():
-    stream, page = Stream(0), MappedPage(0)
+    stream = Stream(0)
+    page = np.frombuffer(stream.map_page()[0], np.uint8)
     given, result = np.frombuffer(bytes(range(8)), np.float16), np.zeros(8, np.uint8)
 
     def download():
@@ -30,8 +30,8 @@ def test_copies_captures_and_errors():
         stream.download(stream.address, scalar)
         assert scalar.tobytes() == result.tobytes()
 
-        graph = stream.capture(lambda: stream.upload(stream.address, page.array[:8]))
-        page.array[:] = 9
+        graph = stream.capture(lambda: stream.upload(stream.address, page[:8]))
+        page[:] = 9
         stream.launch(graph)
         assert download() == [9] * 8
         stream.capture(lambda: None)
