@@ -24,7 +24,7 @@ def read(tmp_path_factory):
     """`read(contents)` gives a line for each. The sanitizer stops at the first bad access."""
     folder, native = tmp_path_factory.mktemp("reader"), ROOT / "ep" / "native"
     sources = [native / f"{name}.cc" for name in ("bundle", "plan", "cuda_driver")]
-    sources += [ROOT / "tests" / "ep" / "read_bundles.cc"]
+    sources += [ROOT / "tests" / "ep" / "bundle" / "read_bundles.cc"]
     (folder / "all.cc").write_text("".join(f'#include "{source}"\n' for source in sources))
     flags = ["-fsanitize=address", "-D_GLIBCXX_ASSERTIONS"]
     build(*flags, "-shared", "-fPIC", SUPPORT / "mock_driver.cc", "-o", folder / "libcuda.so.1")

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ort_triton.ep.cuda.context import Context
 from ort_triton.ep.cuda.streams import NotReplayable, Stream
 
 from support import fake_cuda
@@ -11,8 +12,9 @@ from support.sessions import run_python
 
 @pytest.mark.fake_cuda
 def test_copies_captures_and_errors():
-    stream = Stream(0)
-    page = np.frombuffer(stream.map_page()[0], np.uint8)
+    stream, owner = Stream(0), Context(0)
+    memory, address = owner.map_page()
+    page = np.frombuffer(memory, np.uint8)
     given, result = np.frombuffer(bytes(range(8)), np.float16), np.zeros(8, np.uint8)
 
     def download():
@@ -42,10 +44,10 @@ def test_copies_captures_and_errors():
         with pytest.raises(RuntimeError, match="Unregister failed with CUDA error 1: refused"):
             stream.capture(lambda: stream.call("cuMemHostUnregister", result))
 
-    addresses = stream.address, page.address
+    addresses = stream.address, address
     assert [*map(fake_cuda.memory_at, addresses)] == ["device", "pinned"]
     stream.close()
-    page = None
+    del owner
     assert [*map(fake_cuda.memory_at, addresses)] == [None, None]
 
 
