@@ -20,11 +20,12 @@ _log = logging.getLogger(__name__)
 
 def best_plan(call: Call) -> Plan:
     """The tuned plan if there is one, else the planner's own first choice."""
-    default = call.plan()
-    if len(default.candidates) > 1 and (choice := cache.read(cache.TUNING, key_of(call, default))):
-        _log.debug("found the tuned choice %r for a %s in the cache", choice.decode(), call.op.name)
-        return call.plan(choice.decode())
-    return default
+    plan, source = call.plan(), "the planner"
+    if len(plan.candidates) > 1 and (choice := cache.read(cache.TUNING, key_of(call, plan))):
+        plan, source = call.plan(choice.decode()), "the cache of tuned choices"
+    shapes = [x.shape for x in call.inputs]
+    _log.debug("%s for %s: choice %r, from %s", call.op.name, shapes, plan.choice, source)
+    return plan
 
 
 def store(key: str, choice: str) -> None:

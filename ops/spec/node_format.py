@@ -112,6 +112,8 @@ class Config:
 
 def by_parameter(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """A built-in op's attributes under its planner's names. A user's op may have a `head` too."""
+    for key in (key for key in attributes if _PARAMETER_OF.get(key) in attributes):
+        raise ValueError(f"{key!r} and {_PARAMETER_OF[key]!r} are one attribute: give it once")
     return {_PARAMETER_OF.get(key, key): value for key, value in attributes.items()}
 
 

@@ -25,13 +25,14 @@ def test_a_first_run_is_logged_printably_and_a_steady_one_not_at_all(caplog, cap
 
     caplog.set_level("DEBUG", "ort_triton")
     compiler._binaries.clear()
-    found, planned = logged_by(session := InferenceSession(model))
+    chosen, found, planned = logged_by(session := InferenceSession(model))
+    assert re.fullmatch(r"FusedMatMul for .*: choice .*, from the planner", chosen)
     assert re.fullmatch(r"found kernel \w+ \(\w{8}\) in the cache", found)
     assert re.match(r"planned \w+ node '.*dense.*' for \[\[2, 16\], .* in [\d.]+ ms", planned)
     assert planned.isprintable()
     assert logged_by(session) == []
 
-    compiled, _ = logged_by(
+    *_, compiled, _ = logged_by(
         InferenceSession(model, None, [("CUDAExecutionProvider", {"use_tf32": 0})])
     )
     assert re.fullmatch(r"compiled kernel \w+ \(\w{8}\) in [\d.]+ s", compiled)

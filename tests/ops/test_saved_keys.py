@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 
 from ort_triton import call
@@ -21,6 +22,8 @@ def test_programs_are_saved_under_the_keys_of_the_first_release():
 def test_a_call_takes_the_saved_keys():
     x = torch.tensor([1.0, -2.0, 4.0], device=DEVICE)
     assert call("FusedReduce", x, kind="sum", axes=[0], head=PROLOGUE, tail=EPILOGUE).item() == -7
+    with pytest.raises(ValueError, match="'tail' and 'epilogue' are one attribute"):
+        call("FusedReduce", x, kind="sum", axes=[0], tail=EPILOGUE, epilogue=EPILOGUE)
 
 
 def test_a_users_op_keeps_its_own_head_and_tail():

@@ -116,3 +116,9 @@ def test_mistakes():
         call("SmoothL1Loss", x, x, 0.5)
     with pytest.raises(ValueError, match="the tensors are on meta"):
         call("FusedElementwise", x.to("meta"), epilogue=RELU)
+
+
+def test_a_call_logs_its_choice(caplog):
+    caplog.set_level("DEBUG", "ort_triton.ep.planning")
+    call("FusedMatMul", on_device(3, 19), on_device(19, 7))
+    assert any("FusedMatMul for [(3, 19), (19, 7)]: choice" in line for line in caplog.messages)

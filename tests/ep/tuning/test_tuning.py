@@ -78,9 +78,9 @@ def test_the_log_tells_of_the_winner_and_of_its_use(chosen, caplog):
     caplog.set_level("DEBUG", "ort_triton")
     ep.tune(recorded(open_session(one_node("Tunable")), FEED))
     assert "'faster' takes 4000000.0 us, and the default 5000000.0 us" in caplog.text
-    assert "found the tuned choice" not in caplog.text
+    assert "from the cache of tuned choices" not in caplog.text
     open_session(one_node("Tunable")).run(None, FEED)
-    assert "found the tuned choice \"'faster'\" for a Tunable" in caplog.text
+    assert "choice \"'faster'\", from the cache of tuned choices" in caplog.text
 
 
 def test_ctrl_c_stops_tuning_and_keeps_the_winners_so_far(chosen, monkeypatch, tmp_path):
