@@ -13,6 +13,7 @@ from .. import ep
 from ..graph_rewrites import rewrite_model
 from .feeds import element_type
 from .sessions import default_device, open_session, what_ran
+from .synthetic import synthetic_model
 from .table import format_table
 from .validate.requests import Request
 from .validate.suite import format_rows, validate_all
@@ -55,15 +56,13 @@ def _classify(model: ZooModel, precision: str) -> bool:
     print(f"{_PHOTOGRAPH}:\n")
     if model.weights_file is None:
         print("The weights are seeded, not trained, so these labels mean nothing.\n")
-    original_top, rewritten_top = _top_five(before[0]), _top_five(after[0])
-    rows = [
-        [first, f"{first_share:.2%}", second, f"{second_share:.2%}"]
-        for (first, first_share), (second, second_share) in zip(
-            original_top, rewritten_top, strict=True
-        )
-    ]
-    print(format_table(["original", ">", "rewritten", ">"], rows))
-    same = bool(np.isfinite(after).all()) and all(row[0] == row[2] for row in rows)
+    pairs = list(zip(_top_five(before[0]), _top_five(after[0]), strict=True))
+    lines = (
+        {"original": old, ">before": f"{was:.2%}", "rewritten": new, ">after": f"{now:.2%}"}
+        for (old, was), (new, now) in pairs
+    )
+    print(format_table(lines))
+    same = bool(np.isfinite(after).all()) and all(old == new for (old, _), (new, _) in pairs)
     print(f"\nThe top five {'are the same' if same else 'DIFFER'}.", end=" ")
     print(f"The rewritten model ran as {what_ran(launches)}.")
     return same and (launches > 0 or ep.execution_mode() is ep.Mode.BODIES)
@@ -100,9 +99,8 @@ def _interpret_small_model(precision: str) -> bool:
 
 def small_resnet() -> onnx.ModelProto:
     """A stem, one residual block and a classifier: small enough for the interpreter."""
-    model = onnx.parser.parse_model("""
-        <ir_version: 10, opset_import: ["" : 20]>
-        small_resnet (float[batch, 3, 16, 16] image) => (float[batch, 10] scores) {
+    graph = """
+        (float[batch, 3, 16, 16] image) => (float[batch, 10] scores) {
             stem = Conv <pads = [1, 1, 1, 1]> (image, stem_weight, stem_bias)
             active = Relu (stem)
             skip = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (active)
@@ -112,11 +110,7 @@ def small_resnet() -> onnx.ModelProto:
             pooled = GlobalAveragePool (block)
             features = Flatten (pooled)
             scores = Gemm <transB = 1> (features, head_weight, head_bias)
-        }""")
-    random = np.random.default_rng(0)
-    for layer, shape in {"stem": (16, 3, 3, 3), "block": (16, 16, 3, 3), "head": (10, 16)}.items():
-        weight = random.normal(0, np.prod(shape[1:]) ** -0.5, shape)
-        for name, array in {"weight": weight, "bias": random.normal(0, 0.1, shape[0])}.items():
-            tensor = onnx.numpy_helper.from_array(array.astype(np.float32), f"{layer}_{name}")
-            model.graph.initializer.append(tensor)
-    return model
+        }"""
+    layers = {"stem": (16, 3, 3, 3), "block": (16, 16, 3, 3), "head": (10, 16)}
+    weights = {f"{name}_weight": shape for name, shape in layers.items()}
+    return synthetic_model(graph, weights | {f"{name}_bias": layers[name][:1] for name in layers})

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
 
 from .. import ep
 from ..ep.cuda.runtime import CPU_PROVIDER, CUDA_PROVIDER
 from .feeds import Feeds, element_type
+
+if TYPE_CHECKING:
+    from ..ep.tuning.tuner import Recording
 
 _PROVIDERS = {"cuda": CUDA_PROVIDER, "cpu": CPU_PROVIDER}
 
@@ -54,6 +57,14 @@ def run_reference(session: ort.InferenceSession, feeds: Feeds) -> list[Any]:
     """Run an fp32 model on the feeds of a narrower one."""
     types = {each.name: element_type(each.type) for each in session.get_inputs()}
     return session.run(None, {name: array.astype(types[name]) for name, array in feeds.items()})
+
+
+def planned_nodes(model: Path | bytes, device: str, feeds: Feeds) -> Recording:
+    """It runs on host arrays, so that no tensor stays on the GPU afterwards."""
+    session = open_session(model, device, with_library=True)
+    with ep.record_nodes() as nodes:
+        session.run(None, feeds)
+    return nodes
 
 
 def check_that_kernels_ran(launches_before: int = 0) -> None:

@@ -1,52 +1,42 @@
-"""Tables, as plain text or Markdown. A column whose heading starts with ">" is aligned right."""
+"""Tables, as plain text or Markdown."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..graph_rewrites.report import printable
 
 NOTHING = "-"
+
+Line = Mapping[str, str]
+"""Cells by heading. A column whose heading starts with ">" is aligned right."""
 
 
 def number(value: float | None, spec: str, unit: str = "") -> str:
     return NOTHING if value is None else f"{value:{spec}}{unit}"
 
 
-def format_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [[heading.removeprefix(">") for heading in headings]]
-    lines += [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    specs = [
-        f"{'>' if h.startswith('>') else '<'}{w}" for h, w in zip(headings, widths, strict=True)
-    ]
-    return "\n".join("  ".join(map(format, line, specs)).rstrip() for line in lines)
+def escape(text: str, markdown: bool = False) -> str:
+    return re.sub(r"[\\`*|<>\[\]]", r"\\\g<0>", printable(text)) if markdown else printable(text)
 
 
-def _markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    rules = ["---:" if heading.startswith(">") else "---" for heading in headings]
-    lines = [[heading.removeprefix(">") for heading in headings], rules, *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _markdown_text(text: str) -> str:
-    return re.sub(r"[\\`*|<>\[\]]", r"\\\g<0>", printable(text))
-
-
-@dataclass(frozen=True)
-class Style:
-    of_rows: Callable[[Sequence[str], Iterable[Sequence[str]]], str]
-    escape: Callable[[str], str]
-    bold: Callable[[str], str]
-
-    def of_columns(self, columns: Mapping[str, Sequence[str]]) -> str:
-        """Empty columns are left out."""
-        columns = {name: cells for name, cells in columns.items() if set(cells) - {"", NOTHING}}
-        return self.of_rows(list(columns), zip(*columns.values(), strict=True))
-
-
-PLAIN = Style(format_table, str, str)
-MARKDOWN = Style(_markdown_table, _markdown_text, "**{}**".format)
+def format_table(lines: Iterable[Line], totals: Sequence[Line] = (), markdown: bool = False) -> str:
+    """A column with nothing in it is left out."""
+    lines = list(lines)
+    filled = {heading for line in lines for heading, cell in line.items() if cell != NOTHING}
+    headings = [heading for line in lines[:1] for heading in line if heading in filled]
+    titles = [heading.removeprefix(">") for heading in headings]
+    body = [[escape(line[heading], markdown) for heading in headings] for line in lines]
+    foot = [[line.get(heading, "") for heading in headings] for line in totals]
+    if markdown:
+        rules = ["---:" if heading.startswith(">") else "---" for heading in headings]
+        foot = [[cell and f"**{cell}**" for cell in cells] for cells in foot]
+        return "\n".join(f"| {' | '.join(cells)} |" for cells in (titles, rules, *body, *foot))
+    widths = [max(map(len, column)) for column in zip(titles, *body, *foot, strict=True)]
+    rules = ["-" * width for width in widths]
+    aligns = [str.rjust if heading.startswith(">") else str.ljust for heading in headings]
+    return "\n".join(
+        "  ".join(align(*cell) for align, *cell in zip(aligns, cells, widths, strict=True)).rstrip()
+        for cells in (titles, rules, *body, *foot)
+    ).strip("\n")

@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..ep.cuda.targets import GPU_NAMES
-from ..models.bench.models.contenders import CONTENDERS, choose
+from ..models.bench.models.contenders import CONTENDERS, Contender, choose
 from ..models.zoo.catalog import ATTENTIONS, ZOO, ZooModel, find_model
 from ..models.zoo.export import EXPORTERS
 from .size_options import add_dim_argument, add_repeatable, add_shape_arguments, positive_integer
 
 if TYPE_CHECKING:
-    from ..models.bench.models.suite import Suite
     from ..models.validate.requests import Request
 
 _PRECISIONS = ("fp32", "fp16")
@@ -208,24 +207,24 @@ def _validate(args: argparse.Namespace) -> int:
 def _bench(args: argparse.Namespace) -> int:
     from ..models.bench.models.chart import draw_chart
     from ..models.bench.models.report import format_markdown, summarise
-    from ..models.bench.models.results import Results
     from ..models.bench.models.standings import has_failed
+    from ..models.bench.results import Results
 
     if args.stored:
         results = reduce(Results.updated, map(Results.load, args.stored))
         results = results.select(args.models, args.precision)
         print(format_markdown(results) + f"\n\n{summarise(results)}" * args.verbose)
     else:
-        from ..models.bench.models.suite import Benchmark, run_benchmark
+        from ..models.bench.models.suite import Method, run_benchmark
         from ..models.workers.run import Settings
 
         parser = argparse.ArgumentParser("--also", allow_abbrev=False)
         _add_suite_arguments(parser)
         parser.set_defaults(json=args.json, seeded=args.seeded)
         others = [parser.parse_args(shlex.split(text)) for text in args.also]
-        suites = [_suite(each) for each in (args, *others)]
         results = run_benchmark(
-            Benchmark(suites, args.device, args.runs, args.keep_caches),
+            [entry for each in (args, *others) for entry in _entries(each)],
+            Method(args.device, args.runs, args.keep_caches),
             Settings(args.json, args.jobs, args.timeout, args.time_limit, args.verbose),
         )
         print(summarise(results))
@@ -234,13 +233,11 @@ def _bench(args: argparse.Namespace) -> int:
     return int(not args.stored and (has_failed(results) or not results.timings))
 
 
-def _suite(args: argparse.Namespace) -> Suite:
-    from ..models.bench.models.suite import Suite
-
+def _entries(args: argparse.Namespace) -> list[tuple[Request, list[Contender]]]:
     requests = _requests(args, ["resnet50"], "fp16")
     if args.inputs and any(isinstance(request.model, ZooModel) for request in requests):
         raise ValueError("bench takes --inputs for .onnx files, but not for zoo models")
-    return Suite(requests, choose(args.contenders), args.nodes)
+    return [(request, choose(args.contenders, args.nodes)) for request in requests]
 
 
 def _bench_ops(args: argparse.Namespace) -> int:
@@ -254,7 +251,7 @@ def _bench_ops(args: argparse.Namespace) -> int:
         raise RuntimeError("bench-ops needs an NVIDIA GPU, with TRITON_INTERPRET unset")
     results = run_op_benchmark(cases, "cuda", Settings(args.json))
     print(format_op_results(results))
-    return int(any(row.failures for row in results.rows))
+    return int(bool(results.problems()))
 
 
 def _demo(args: argparse.Namespace) -> int:
@@ -297,4 +294,4 @@ def _bench_serving(args: argparse.Namespace) -> int:
     )
     results = run_serving_benchmark(benchmark, Settings(args.json))
     print(format_serving_results(results))
-    return int(bool(results["failures"]))
+    return int(bool(results.problems()))

@@ -1,4 +1,4 @@
-"""The three benchmarks, and what their records and reports share.
+"""The three benchmarks. Each is a list of the steps of `steps.py`, and fills `results.py`'s record.
 
 models   whole models
 ops      single ops

@@ -5,41 +5,27 @@ from __future__ import annotations
 import platform
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Self
+from typing import Any
 
 from ..workers.turns import Need, wait_for
 
 
-@dataclass
-class Host:
-    """Every benchmark's results start with these."""
+def describe_host(device: str) -> tuple[str, str, dict[str, str]]:
+    """The card, the date and the versions."""
+    import torch
 
-    card: str
-    date: str
-    versions: dict[str, str]
+    # isort: split
+    import onnxruntime
+    import triton
 
-    @classmethod
-    def here(cls, device: str, **more_fields: Any) -> Self:
-        import torch
-
-        # isort: split
-        import onnxruntime
-        import triton
-
-        card = "the CPU, with no GPU kernels or graphs"
-        versions = {each.__name__: str(each.__version__) for each in (onnxruntime, torch, triton)}
-        if device == "cuda":
-            card, cudnn = torch.cuda.get_device_name(), torch.backends.cudnn.version()
-            versions |= {"cuda": str(torch.version.cuda), "cudnn": str(cudnn)}
-        versions["python"] = platform.python_version()
-        return cls(card, datetime.now(UTC).date().isoformat(), versions, **more_fields)
-
-    @property
-    def heading(self) -> str:
-        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
-        return f"{self.card}, {self.date}. {versions}."
+    card = "the CPU, with no GPU kernels or graphs"
+    versions = {each.__name__: str(each.__version__) for each in (onnxruntime, torch, triton)}
+    if device == "cuda":
+        card, cudnn = torch.cuda.get_device_name(), torch.backends.cudnn.version()
+        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(cudnn)}
+    versions["python"] = platform.python_version()
+    return card, datetime.now(UTC).date().isoformat(), versions
 
 
 def measure_ceilings(device: str, precision: str) -> dict[str, float]:

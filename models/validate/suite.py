@@ -9,19 +9,16 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import onnx
-
 from ... import ep
 from ...graph_rewrites import load_model, rewrite_model
 from ...graph_rewrites.report import printable
 from ...ops.spec.node_format import DOMAIN
-from ..feeds import MASK, Feeds, describe_shapes, random_feeds, stored_feeds
+from ..feeds import MASK, Feeds, describe_shapes
 from ..sessions import what_ran
 from ..table import format_table, number
 from ..workers.process import Job
 from ..workers.run import Run, Settings
-from ..zoo.catalog import USUAL_LENGTH, Architecture, ZooModel, name_and_weights, slow_imports
-from ..zoo.text import text_feeds
+from ..zoo.catalog import ZooModel, name_and_weights, slow_imports
 from .accuracy import ROUNDOFF, compare, cosine_problem, embedding_cosine, top1_agreement
 from .compared import Versions
 from .precisions import ModelFiles
@@ -78,7 +75,7 @@ def validate(request: Request) -> list[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         files = request.files(Path(scratch))
         reference = files.reference or replace(request, precision="fp32").files(Path(scratch)).stock
-        feed_sets = _feed_sets(request, onnx.load(files.original, load_external_data=False))
+        feed_sets = _feed_sets(request, files)
         rewritten = request.rewritten or Path(scratch, "rewritten.onnx")
         if request.rewritten is None:
             rewrite_model(files.original, rewritten, precision=files.conversion)
@@ -130,25 +127,21 @@ def _judge(versions: Versions, feeds: Feeds, floor: float, base: Row) -> Row:
 
 
 def format_rows(rows: Sequence[Row]) -> str:
-    headings = ["model", "weights", "precision", "inputs", ">nodes", ">error", ">ORT's", ">top-1"]
     table = format_table(
-        [*headings, ">cosine", "what ran", "result"],
-        [
-            [
-                row.model,
-                row.weights,
-                row.precision,
-                row.inputs,
-                "-" if row.nodes_before is None else f"{row.nodes_before} -> {row.nodes_after}",
-                number(row.error, ".1e"),
-                number(row.stock_error, ".1e"),
-                number(row.top1_agreement, ".0%"),
-                number(row.cosine, ".7f"),
-                row.ran,
-                "FAILED" if row.problem else "ok",
-            ]
-            for row in rows
-        ],
+        {
+            "model": row.model,
+            "weights": row.weights,
+            "precision": row.precision,
+            "inputs": row.inputs,
+            ">nodes": number(row.nodes_before, "d", f" -> {row.nodes_after}"),
+            ">error": number(row.error, ".1e"),
+            ">ORT's": number(row.stock_error, ".1e"),
+            ">top-1": number(row.top1_agreement, ".0%"),
+            ">cosine": number(row.cosine, ".7f"),
+            "what ran": row.ran,
+            "result": "FAILED" if row.problem else "ok",
+        }
+        for row in rows
     )
     remarks = [
         f"{row.model} {row.precision}: {remark}"
@@ -159,33 +152,11 @@ def format_rows(rows: Sequence[Row]) -> str:
     return "\n".join([table, *map(printable, dict.fromkeys(remarks))])
 
 
-def _feed_sets(request: Request, model: onnx.ModelProto) -> list[Feeds]:
+def _feed_sets(request: Request, files: ModelFiles) -> list[Feeds]:
     if request.inputs:
-        return [stored_feeds(model, path) for path in request.inputs]
-    if isinstance(zoo := request.model, ZooModel) and (text := zoo.architecture.text):
-        return [
-            text_feeds(text, batch, zoo.length or (None if index else USUAL_LENGTH), zoo.tokenizer)
-            for index, batch in enumerate(request.batches)
-        ]
-    distinct = {}
-    for index, batch in enumerate(request.batches):
-        dims = dict(request.dims)
-        if isinstance(request.model, ZooModel):
-            dims = _open_sizes(request.model.architecture, request.dims, usual=index == 0)
-        feeds = random_feeds(model, dims, batch, request.shapes)
-        distinct[describe_shapes(feeds)] = feeds
-    return list(distinct.values())
-
-
-def _open_sizes(
-    architecture: Architecture, given: Mapping[str, int], usual: bool
-) -> dict[str, int]:
-    """The usual sizes of a zoo model's open axes, or else odd and unequal ones."""
-    sizes = {}
-    for axis, name in architecture.open_axes.items():
-        size = architecture.sample_shape[axis - 1]
-        sizes[name] = given.get(name, size if usual else size // axis | 1)
-    return sizes
+        return [request.feeds(files, path) for path in request.inputs]
+    made_up = (request.feeds(files, batch, usual=i == 0) for i, batch in enumerate(request.batches))
+    return list({describe_shapes(feeds): feeds for feeds in made_up}.values())
 
 
 def _floor(files: ModelFiles, nodes: int, request: Request) -> float:

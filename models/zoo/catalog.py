@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,91 +20,85 @@ PLAIN = "plain"
 LEAN = "lean"
 """The same masks with PyTorch's SDPA. When it is traced, the library builds full ones instead."""
 
-USUAL_LENGTH = 128
-
-_WEIGHTS, _CONFIG, _TOKENIZER = "model.safetensors", "config.json", "tokenizer.json"
+_TOKENIZER = "tokenizer.json"
 
 
 @dataclass(frozen=True)
 class Architecture:
+    title: str
     create: Callable[..., Any]
     """Makes the torch module, with arbitrary weights."""
     sample_shape: tuple[int, ...] = (3, 224, 224)
     open_axes: Mapping[int, str] = field(default_factory=dict)
     """Input axes, besides the batch, that a dynamic export leaves open."""
-    hub_repository: str | None = None
+    repository: str | None = None
     """Where on huggingface.co its pretrained weights are."""
-    hub_files: Sequence[str] = (_WEIGHTS,)
-    """The weights or a published ONNX file, and then what must lie beside it."""
+    hub_file: str = "model.safetensors"
+    """The weights, or a published ONNX file."""
     is_transformer: bool = False
     """If so, `create` takes the kind of `attention`, and a `folder` to load."""
     text: Text | None = None
 
 
-def _from(module: str, function: str, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-    def create(**more: Any) -> Any:
-        return getattr(importlib.import_module(module, __package__), function)(
-            *args, **kwargs, **more
-        )
-
-    return create
+def _from(function: str, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+    """A call that is made, and whose module is imported, only when the model is built."""
+    module, _, name = function.rpartition(".")
+    return lambda **more: getattr(import_module(module, __package__), name)(*args, **kwargs, **more)
 
 
-def _timm(name: str) -> Callable[[], Any]:
-    return _from("timm", "create_model", name)
+_timm = partial(_from, "timm.create_model")
+_torchvision = partial(_from, "torchvision.models.get_model")
+_hugging_face = partial(_from, ".hugging_face.create")
+_language_model = partial(
+    Architecture, sample_shape=(128,), open_axes={1: "sequence"}, is_transformer=True, text=Text()
+)
 
-
-def _torchvision(name: str, **kwargs: Any) -> Callable[[], Any]:
-    return _from("torchvision.models", name, **kwargs)
-
-
-def _transformer(
-    create: Callable[..., Any], repository: str, text: Text | None = None, file: str = _WEIGHTS
-) -> Architecture:
-    if text is None:
-        files = (file, _CONFIG)
-        return Architecture(create, hub_repository=repository, hub_files=files, is_transformer=True)
-    files_with_tokenizer = (file, _CONFIG, _TOKENIZER)
-    return Architecture(
-        create, (USUAL_LENGTH,), {1: "sequence"}, repository, files_with_tokenizer, True, text
-    )
-
-
-def _hugging_face(class_name: str, **config: Any) -> Callable[..., Any]:
-    arguments = {"add_pooling_layer": False} if class_name == "BertModel" else {}
-    return _from(".hugging_face", "create", class_name, config, **arguments)
-
+_MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
 
 ZOO = {
-    "resnet18": Architecture(_timm("resnet18"), hub_repository="timm/resnet18.a1_in1k"),
-    "resnet50": Architecture(_timm("resnet50"), hub_repository="timm/resnet50.a1_in1k"),
-    "resnext50": Architecture(_torchvision("resnext50_32x4d", zero_init_residual=True)),
-    "mobilenetv2": Architecture(_torchvision("mobilenet_v2")),
-    "mobilenetv3": Architecture(_torchvision("mobilenet_v3_large")),
-    "efficientnet_b0": Architecture(_torchvision("efficientnet_b0")),
-    "convnext_tiny": Architecture(_torchvision("convnext_tiny")),
-    "densenet121": Architecture(_torchvision("densenet121")),
+    "resnet18": Architecture("ResNet-18", _timm("resnet18"), repository="timm/resnet18.a1_in1k"),
+    "resnet50": Architecture("ResNet-50", _timm("resnet50"), repository="timm/resnet50.a1_in1k"),
+    "resnext50": Architecture(
+        "ResNeXt-50", _torchvision("resnext50_32x4d", zero_init_residual=True)
+    ),
+    "mobilenetv2": Architecture("MobileNetV2", _torchvision("mobilenet_v2")),
+    "mobilenetv3": Architecture("MobileNetV3-L", _torchvision("mobilenet_v3_large")),
+    "efficientnet_b0": Architecture("EfficientNet-B0", _torchvision("efficientnet_b0")),
+    "convnext_tiny": Architecture("ConvNeXt-T", _torchvision("convnext_tiny")),
+    "densenet121": Architecture("DenseNet-121", _torchvision("densenet121")),
     "inception_v3": Architecture(
-        _torchvision("inception_v3", aux_logits=False, init_weights=False), (3, 299, 299)
+        "Inception-v3",
+        _torchvision("inception_v3", aux_logits=False, init_weights=False),
+        (3, 299, 299),
     ),
-    "cspdarknet53": Architecture(_timm("cspdarknet53"), (3, 256, 256)),
-    "yolo": Architecture(_from(".networks", "Detector"), (3, 320, 320)),
-    "unet": Architecture(_from(".networks", "UNet"), (3, 256, 256), {2: "height", 3: "width"}),
-    "dcgan": Architecture(_from(".networks", "generator"), (100, 1, 1)),
-    "bert": _transformer(_hugging_face("BertModel"), "google-bert/bert-base-uncased", Text()),
-    "vit": _transformer(
-        _hugging_face("ViTForImageClassification", num_labels=1000), "google/vit-base-patch16-224"
+    "cspdarknet53": Architecture("CSPDarknet-53", _timm("cspdarknet53"), (3, 256, 256)),
+    "yolo": Architecture("YOLO-style", _from(".networks.Detector"), (3, 320, 320)),
+    "unet": Architecture(
+        "U-Net", _from(".networks.UNet"), (3, 256, 256), {2: "height", 3: "width"}
     ),
-    "gpt2": _transformer(
-        _hugging_face("GPT2LMHeadModel"),
-        "openai-community/gpt2",
-        Text(("input_ids", MASK), vocabulary=50257, padding=50256, longest=1024),
+    "dcgan": Architecture("DCGAN generator", _from(".networks.generator"), (100, 1, 1)),
+    "bert": _language_model(
+        "BERT-base",
+        _hugging_face("BertModel", {}, add_pooling_layer=False),
+        repository="google-bert/bert-base-uncased",
     ),
-    "minilm": _transformer(
-        _hugging_face("BertModel", hidden_size=384, num_hidden_layers=6, intermediate_size=1536),
-        "Xenova/all-MiniLM-L6-v2",
-        Text(),
-        file="onnx/model.onnx",
+    "vit": Architecture(
+        "ViT-B/16",
+        _hugging_face("ViTForImageClassification", {"num_labels": 1000}),
+        repository="google/vit-base-patch16-224",
+        is_transformer=True,
+    ),
+    "gpt2": _language_model(
+        "GPT-2",
+        _hugging_face("GPT2LMHeadModel", {}),
+        repository="openai-community/gpt2",
+        text=Text(("input_ids", MASK), vocabulary=50257, padding=50256, longest=1024),
+    ),
+    "minilm": _language_model(
+        "MiniLM-L6",
+        _hugging_face("BertModel", _MINILM, add_pooling_layer=False),
+        repository="Xenova/all-MiniLM-L6-v2",
+        hub_file="onnx/model.onnx",
     ),
 }
 
@@ -146,9 +141,11 @@ def find_model(name: str, *, seeded: bool = False) -> ZooModel | Path:
         raise ValueError(f"{name!r} gives a sequence length, but {stem} reads no text")
     if at and architecture.text and not 1 <= (length or 0) <= architecture.text.longest:
         raise ValueError(f"{name!r} needs a length from 1 to {architecture.text.longest}")
-    repository, names = architecture.hub_repository, architecture.hub_files
+    repository, weights = architecture.repository, architecture.hub_file
+    names = [weights, *["config.json"] * architecture.is_transformer]
+    names += [_TOKENIZER] * bool(architecture.text)
     if repository and not seeded and (files := _download(repository, names)):
-        return ZooModel(stem, files[names[0]], "pretrained", files.get(_TOKENIZER), length=length)
+        return ZooModel(stem, files[weights], "pretrained", files.get(_TOKENIZER), length=length)
     return ZooModel(stem, length=length)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...ops.files import replacing
-from .catalog import USUAL_LENGTH, ZooModel, require_extra
+from .catalog import ZooModel, require_extra
 from .text import text_feeds
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def _export(model: ZooModel, precision: str, batch: int | None, exporter: str, p
     architecture, dtype = model.architecture, DTYPES[precision]
     # torch.export takes a size of 1 to be fixed.
     if architecture.text:
-        length = (batch and model.length) or USUAL_LENGTH
+        length = (batch and model.length) or architecture.sample_shape[0]
         feeds = text_feeds(architecture.text, batch or 2, length)
         example = {name: torch.from_numpy(array) for name, array in feeds.items()}
     else:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from .catalog import LEAN, PLAIN
 
@@ -21,16 +21,14 @@ class Transformer(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(
-        self, x: torch.Tensor, mask: torch.Tensor | None = None, types: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None, types: Tensor | None = None) -> Tensor:
         if mask is not None and self.model.config._attn_implementation in (PLAIN, LEAN):
             mask = self._additive(mask)
         optional = {"attention_mask": mask, "token_type_ids": types}
         given = {name: tensor for name, tensor in optional.items() if tensor is not None}
         return self.model(x, **given)[0]
 
-    def _additive(self, mask: torch.Tensor) -> torch.Tensor:
+    def _additive(self, mask: Tensor) -> Tensor:
         length, dtype = mask.shape[1], self.model.dtype
         is_causal = self.model.can_generate()
         rows = 1 if self.model.config._attn_implementation == LEAN and not is_causal else length
@@ -50,8 +48,8 @@ def create(
     """The model saved in `folder`, or else one with `config` and arbitrary weights."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    transformers.AttentionInterface.register(PLAIN, _plain_attention)
-    transformers.AttentionInterface.register(LEAN, _lean_attention)
+    for name, attend in {PLAIN: _plain, LEAN: nn.functional.scaled_dot_product_attention}.items():
+        transformers.AttentionInterface.register(name, partial(_attention, attend))
     kind = getattr(transformers, class_name)
     if folder is None:
         model = kind(kind.config_class(**config, attn_implementation=attention), **arguments)
@@ -68,33 +66,18 @@ def create(
     return Transformer(model).eval()
 
 
-def _project(layer: Any, x: torch.Tensor) -> torch.Tensor:
+def _project(layer: Any, x: Tensor) -> Tensor:
     """GPT-2's projection without its Reshapes, one of which `optimize_for_ort` would lose."""
     return x @ layer.weight + layer.bias
 
 
-def _plain_attention(
-    module: nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
+def _attention(
+    attend: Callable[..., Tensor], module: nn.Module, *qkv_and_mask: Any, **_: Any
+) -> tuple[Tensor, None]:
     """The library builds no mask for an attention function that is not its own."""
+    return attend(*qkv_and_mask).transpose(1, 2).contiguous(), None
+
+
+def _plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     scores = query @ key.transpose(2, 3) * query.shape[-1] ** -0.5
-    if attention_mask is not None:
-        scores = scores + attention_mask
-    return (scores.softmax(-1) @ value).transpose(1, 2).contiguous(), None
-
-
-def _lean_attention(
-    module: nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
-    heads = nn.functional.scaled_dot_product_attention(query, key, value, attention_mask)
-    return heads.transpose(1, 2).contiguous(), None
+    return (scores if mask is None else scores + mask).softmax(-1) @ value

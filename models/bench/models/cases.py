@@ -7,21 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from ....graph_rewrites import load_model
-from ...feeds import MASK, Feeds, random_feeds, stored_feeds
+from ....graph_rewrites.graph.values import graphs_in
+from ...feeds import MASK, Feeds
 from ...sessions import open_reference, run_reference
 from ...validate.accuracy import embedding_cosine, relative_error
 from ...validate.precisions import ModelFiles
 from ...validate.requests import Request
-from ...zoo.catalog import USUAL_LENGTH, ZooModel
-from ...zoo.text import text_feeds
+from ...zoo.catalog import ZooModel
 
 
 @dataclass(frozen=True)
 class Case:
-    model: ZooModel | Path
+    module: ZooModel | None
+    """The model, if PyTorch can build it."""
     files: ModelFiles
     op_types: frozenset[str]
     feeds: Feeds
@@ -34,12 +34,6 @@ class Case:
     @property
     def batch(self) -> int:
         return next((len(array) for array in self.feeds.values() if array.ndim), 1)
-
-    @property
-    def module(self) -> ZooModel | None:
-        """The model, if PyTorch can build it."""
-        model = self.model
-        return model if isinstance(model, ZooModel) and not model.published else None
 
     def decoys(self) -> Feeds:
         """Valid inputs that give other answers. Beside floats, integers may be sizes or indices."""
@@ -69,23 +63,15 @@ class Case:
 
 def prepare_case(request: Request, inputs: int | Path, folder: Path) -> Case:
     """`inputs` is an .npz file, or the batch size of made-up ones."""
-    model, files = request.model, request.files(folder, inputs if isinstance(inputs, int) else None)
-    declared = onnx.load(files.original, load_external_data=False)
-    if isinstance(inputs, Path):
-        feeds = stored_feeds(declared, inputs)
-    elif isinstance(model, Path):
-        feeds = random_feeds(declared, request.dims, inputs, request.shapes)
-    elif text := model.architecture.text:
-        feeds = text_feeds(text, inputs, model.length or USUAL_LENGTH, model.tokenizer)
-    else:
-        feeds = random_feeds(declared)
-    if isinstance(model, ZooModel) and not model.published:
-        return _case_of_module(model, files, feeds)
+    files = request.files(folder, inputs if isinstance(inputs, int) else None)
+    feeds = request.feeds(files, inputs)
+    if request.module:
+        return _case_of_module(request.module, files, feeds)
     assert files.reference
     reference = run_reference(open_reference(files.reference), feeds)
     if not all(isinstance(output, np.ndarray) for output in reference):
         raise ValueError("only a model whose outputs are all tensors can be bound and timed")
-    return Case(model, files, _op_types(files), feeds, [x.shape for x in reference], reference)
+    return Case(None, files, _op_types(files), feeds, [x.shape for x in reference], reference)
 
 
 def _case_of_module(model: ZooModel, files: ModelFiles, feeds: Feeds) -> Case:
@@ -105,6 +91,5 @@ def _case_of_module(model: ZooModel, files: ModelFiles, feeds: Feeds) -> Case:
 
 
 def _op_types(files: ModelFiles) -> frozenset[str]:
-    model = load_model(files.original)
-    graphs = [model.graph, *(function.graph for function in model.functions.values())]
-    return frozenset(node.op_type for graph in graphs for node in graph.all_nodes())
+    graphs = graphs_in(load_model(files.original))
+    return frozenset(node.op_type for graph in graphs for node in graph)

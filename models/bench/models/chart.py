@@ -10,7 +10,7 @@ from typing import Any
 
 from ....ops.files import replacing
 from ...zoo.catalog import require_extra
-from .results import Results, Timing
+from ..results import Figures, Results
 from .standings import Standing, ratio, standings
 
 _INK, _FAINT = "#1f2933", "#616e7c"
@@ -20,7 +20,7 @@ _INK, _FAINT = "#1f2933", "#616e7c"
 class _Series:
     label: str
     colour: str
-    pick: Callable[[Standing], Timing | None]
+    pick: Callable[[Standing], Figures]
 
 
 _OURS = _Series("ort-triton", "#0b6fc2", lambda row: row.ours)
@@ -81,13 +81,13 @@ def _draw_panel(
     for index, each in enumerate(series):
         offset, speeds = (index - (len(series) - 1) / 2) * height, []
         for row in rows:
-            if not (timing := each.pick(row)) or not (speed := ratio(base.pick(row), timing)):
+            if not (speed := ratio(base.pick(row), timing := each.pick(row))):
                 continue
             speeds.append(speed)
             bar = axes.barh(
                 titles.index(row.title) + offset, speed, height * 0.92, color=each.colour
             )
-            text = f"{timing.median_ms:.2f} ms"
+            text = f"{timing['median_ms']:.2f} ms"
             if each is _OURS:
                 style = {"fontsize": 8.5, "color": each.colour, "fontweight": "bold"}
                 axes.bar_label(bar, [f"{speed:.2f}x   {text}"], padding=4, **style)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 USUAL, REWRITTEN = "usual", "rewritten"
+NODES = "nodes"
+"""Not a rival: it times our nodes one by one."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,12 @@ ORT_BEST = tuple(contender.name for contender in _ORT_VARIANTS)
 """ORT best is the fastest of these."""
 
 
-def choose(names: list[str]) -> list[Contender]:
+def choose(names: Collection[str], nodes: bool = False) -> list[Contender]:
     """The named contenders, in the table's order. Two names stand for all their variants."""
     wanted = {*names, *(ORT_BEST if "ort-best" in names else ())}
     wanted.update(TORCH_BEST if TORCH_USUAL in names else ())
-    return [contender for name, contender in CONTENDERS.items() if name in wanted]
+    chosen = [contender for name, contender in CONTENDERS.items() if name in wanted]
+    if nodes:
+        tuned = any(contender.tuned for contender in chosen)
+        chosen.insert(0, Contender(NODES, "ours", tuned=tuned, form=REWRITTEN))
+    return chosen

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ....graph_rewrites import load_model, rewrite_model
 from ...validate.precisions import save_beside_weights
-from ...zoo.catalog import PLAIN, ZooModel, require_extra
+from ...zoo.catalog import PLAIN, require_extra
 from ...zoo.export import exported
 from .cases import Case
 from .contenders import REWRITTEN, TORCH_LEAN, Contender
@@ -46,8 +46,8 @@ def _optimized(case: Case, path: Path) -> Path:
 
 def _plain(case: Case, path: Path) -> Path:
     """The usual export's mask has a GatherND, which faults in a CUDA graph. This one's has none."""
-    assert isinstance(case.model, ZooModel)
-    export = exported(replace(case.model, attention=PLAIN), case.files.precision, case.batch)
+    assert case.module
+    export = exported(replace(case.module, attention=PLAIN), case.files.precision, case.batch)
     return _optimize_for_ort(export, path)
 
 

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -17,10 +16,11 @@ import numpy as np
 from .... import ep
 from ....ep.compile import compiler
 from ....ep.tuning import tuner
-from ...sessions import check_that_kernels_ran, open_session
+from ...sessions import check_that_kernels_ran, open_session, planned_nodes
 from ...workers.turns import Need, clock, holding, in_background, wait_for
 from ...zoo.catalog import LEAN
 from ..host import measure_ceilings
+from ..results import Figures
 from .cases import Case
 from .contenders import TORCH_LEAN, Contender
 from .runners import BoundSession, CompiledModule, Runner
@@ -36,8 +36,7 @@ _FEWEST_RUNS = 30
 
 def time_contender(
     contender: Contender, case: Case, model: Path, device: str, runs: int
-) -> dict[str, Any]:
-    """The measured fields of a `results.Timing`."""
+) -> Figures:
     with _sharing_gpu(device):
         # Warming up on other inputs proves that the timed runs are what wrote the checked outputs.
         runner, first_run_seconds = _start(contender, case, model, device)
@@ -60,20 +59,19 @@ def tune_case(case: Case, model: Path, device: str) -> float:
     """Fill the cache for the tuned contenders. The time covers all that `ort-triton tune` does."""
     with _sharing_gpu(device):
         start = clock()
-        nodes = _planned_nodes(model, case, device)
+        nodes = planned_nodes(model, device, case.feeds)
         in_background(tuner.compiled_contests, nodes)
         with holding(Need.WHOLE_GPU):
             ep.tune(nodes)
         return clock() - start
 
 
-def profile_case(case: Case, model: Path, device: str, tuned: bool) -> dict[str, Any]:
-    """The measured fields of a `results.Profile`."""
+def profile_case(contender: Contender, case: Case, model: Path, device: str) -> Figures:
     with _sharing_gpu(device):
-        nodes = _planned_nodes(model, case, device)
+        nodes = planned_nodes(model, device, case.feeds)
     wait_for(Need.WHOLE_MACHINE)
-    profiles = [asdict(node) for node in ep.profile(nodes)]
-    return {"tuned": tuned, "nodes": profiles, **measure_ceilings(device, case.files.precision)}
+    profile = {"tuned": contender.tuned, "nodes": [asdict(node) for node in ep.profile(nodes)]}
+    return profile | measure_ceilings(device, case.files.precision)
 
 
 _kept: list[Runner] = []
@@ -109,13 +107,6 @@ def _start(contender: Contender, case: Case, model: Path, device: str) -> tuple[
     if ours and device == "cuda":
         check_that_kernels_ran()
     return runner, clock() - start
-
-
-def _planned_nodes(model: Path, case: Case, device: str) -> tuner.Recording:
-    session = open_session(model, device, with_library=True)
-    with ep.record_nodes() as nodes:
-        session.run(None, case.feeds)
-    return nodes
 
 
 def _time_runs(runner: Runner, runs: int) -> list[float]:

@@ -2,64 +2,91 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
-from ....graph_rewrites.report import printable
-from ...table import MARKDOWN, NOTHING, PLAIN, Style, format_table, number
-from .profiles import format_profile
-from .results import NOT_REACHED, Results, Timing
-from .standings import Standing, problems, ratio, standings
+from ...table import NOTHING, Line, escape, format_table, number
+from ..results import NOT_REACHED, Figures, Results, Row
+from .contenders import NODES
+from .standings import Standing, judged, ratio, standings
+
+_RATIOS = {
+    ">vs ORT best": (lambda row: ratio(row.ort_best, row.ours), min),
+    ">vs torch.compile": (lambda row: ratio(row.torch, row.ours), min),
+    ">No graph vs ORT default": (lambda row: ratio(row.ort_default, row.without_graph), min),
+    ">Untuned / tuned": (lambda row: ratio(row.untuned, row.tuned), max),
+}
+"""Each with what picks its worst row."""
 
 
 def summarise(results: Results) -> str:
-    sections = [format_profile(profile) for profile in results.profiles if not profile.failure]
-    sections += [printable(results.heading), _timings(results)]
-    for precision, rows in _by_precision(results):
-        if any(row.ours or row.without_graph for row in rows):
-            sections += [printable(f"{precision}. {_legend(rows)}"), _speed(rows, PLAIN)]
-    return "\n\n".join(filter(None, [*sections, "\n".join(problems(results))]))
+    rows = [row for row in results.timings if row.failure != NOT_REACHED]
+    sections = [format_profile(row) for row in rows if row.contender == NODES and not row.failure]
+    sections.append(format_table(_timing(row) for row in rows if row.contender != NODES))
+    for precision, cases in _by_precision(results):
+        if any(case.ours or case.without_graph for case in cases):
+            sections += [escape(f"{precision}. {_legend(cases)}"), _speed(cases, markdown=False)]
+    return judged(results).report(sections)
 
 
 def format_markdown(results: Results) -> str:
     """For each precision, a table of speed and one of error and memory."""
-    escape = MARKDOWN.escape
-    sections = [escape(results.heading)]
-    for precision, rows in _by_precision(results):
-        sections += [
-            f"### {escape(precision)}",
-            _legend(rows),
-            _speed(rows, MARKDOWN),
-            _costs(rows),
-        ]
-    sections.append("\n".join(f"- {escape(problem)}" for problem in problems(results)))
-    return "\n\n".join(filter(None, sections))
+    sections = []
+    for precision, cases in _by_precision(results):
+        sections += [f"### {escape(precision, markdown=True)}", _legend(cases)]
+        sections += [_speed(cases, markdown=True), _costs(cases)]
+    return judged(results).report(sections, markdown=True)
 
 
-def _timings(results: Results) -> str:
-    def cells(row: Timing) -> list[str]:
-        return [
-            *(row.case.model, row.case.weights, row.case.precision, str(row.case.batch)),
-            row.contender,
-            "FAILED" if row.failure else number(row.median_ms, ".3f"),
-            NOTHING if row.failure else f"{row.p10_ms:.3f}-{row.p90_ms:.3f}",
-            number(row.error, ".1e"),
-            number(row.cosine, ".6f"),
-            number(row.first_run_seconds, ".1f", " s"),
-            number(row.tuning_seconds, ".0f", " s"),
-            number(row.peak_mib, ".0f"),
-        ]
+def format_profile(profile: Row) -> str:
+    """A node's floor is the larger of its arithmetic and its traffic, each at the ceiling."""
 
-    headings = ["model", "weights", "precision", ">batch", "contender", ">ms", ">p10-p90"]
-    headings += [">error", ">cosine", ">first run", ">tuning", ">GPU MiB"]
-    return format_table(headings, (cells(t) for t in results.timings if t.failure != NOT_REACHED))
+    def times(seconds: float, floor: float) -> dict[str, str]:
+        return {
+            ">us": f"{seconds * 1e6:.1f}",
+            ">floor": f"{floor * 1e6:.1f}",
+            ">x floor": number(seconds / floor if floor else None, ".1f"),
+        }
+
+    figures = profile.figures
+    rate, bandwidth = figures["flops_per_second"], figures["bytes_per_second"]
+    lines, total, total_floor = [], 0.0, 0.0
+    for node in figures["nodes"]:
+        floor, bound = max((node["flops"] / rate, "math"), (node["bytes"] / bandwidth, "memory"))
+        total, total_floor = total + node["seconds"], total_floor + floor
+        label = {"node": node["name"], "op": node["op_type"], "shapes": node["description"]}
+        remarks = {"bound": bound, "choice": node["choice"]}
+        lines.append(label | times(node["seconds"], floor) | remarks)
+    heading = (
+        f"{profile.case}, {'tuned' if figures['tuned'] else 'untuned'}. "
+        f"Measured ceilings: {bandwidth / 1e12:.2f} TB/s, {rate / 1e12:.0f} TFLOP/s."
+    )
+    table = format_table(lines, [{"node": "total"} | times(total, total_floor)])
+    return f"{escape(heading)}\n{table}"
+
+
+def _timing(row: Row) -> Line:
+    figure = row.figures.get
+    return {
+        "model": row.case.model,
+        "weights": str(row.case.weights),
+        "precision": str(row.case.precision),
+        ">batch": str(row.case.batch),
+        "contender": row.contender,
+        ">ms": "FAILED" if row.failure else _milliseconds(row.figures),
+        ">p10-p90": NOTHING if row.failure else f"{figure('p10_ms'):.3f}-{figure('p90_ms'):.3f}",
+        ">error": number(figure("error"), ".1e"),
+        ">cosine": number(figure("cosine"), ".6f"),
+        ">first run": number(figure("first_run_seconds"), ".1f", " s"),
+        ">tuning": number(figure("tuning_seconds"), ".0f", " s"),
+        ">GPU MiB": _mebibytes(row.figures),
+    }
 
 
 def _by_precision(results: Results) -> Iterator[tuple[str, list[Standing]]]:
     rows = standings(results)
     for precision in dict.fromkeys(row.case.precision for row in rows):
-        yield precision, [row for row in rows if row.case.precision == precision]
+        yield str(precision), [row for row in rows if row.case.precision == precision]
 
 
 def _legend(rows: Sequence[Standing]) -> str:
@@ -71,56 +98,54 @@ def _legend(rows: Sequence[Standing]) -> str:
     return legend
 
 
-def _speed(rows: Sequence[Standing], style: Style) -> str:
-    def milliseconds(role: str) -> list[str]:
-        return [*_figures(rows, role, "median_ms", ".3f"), "", ""]
-
-    def ratios(above: str, below: str, worst: Callable[..., float] = min) -> list[str]:
-        values = [ratio(*attrgetter(above, below)(row)) for row in rows]
-        if not (known := [value for value in values if value]):
-            return []
-        share = f" ({len(known)} of {len(values)})" if len(known) < len(values) else ""
-        mean, last = (style.bold(f"{each:.2f}x") for each in (geometric_mean(known), worst(known)))
-        return [*(number(value, ".2f", "x") for value in values), mean + share, last]
-
-    return style.of_columns(
+def _speed(rows: Sequence[Standing], markdown: bool) -> str:
+    means, worst = {"Model": "Geometric mean"}, {"Model": "Worst row"}
+    for heading, (ratio_of, pick_worst) in _RATIOS.items():
+        if known := list(filter(None, map(ratio_of, rows))):
+            share = f" ({len(known)} of {len(rows)})" if len(known) < len(rows) else ""
+            means[heading] = f"{geometric_mean(known):.2f}x{share}"
+            worst[heading] = f"{pick_worst(known):.2f}x"
+    lines = (
         {
-            "Model": [*_labels(rows, style), *map(style.bold, ("Geometric mean", "Worst row"))],
-            ">Batch": [*(str(row.case.batch) for row in rows), "", ""],
-            ">Ours": milliseconds("ours"),
-            ">Untuned": milliseconds("before_tuning"),
-            ">Ours, no graph": milliseconds("without_graph"),
-            ">ORT best": milliseconds("ort_best"),
-            ">ORT default": milliseconds("ort_default"),
-            ">torch.compile": milliseconds("torch"),
-            ">vs ORT best": ratios("ort_best", "ours"),
-            ">vs torch.compile": ratios("torch", "ours"),
-            ">No graph vs ORT default": ratios("ort_default", "without_graph"),
-            ">Untuned / tuned": ratios("untuned", "tuned", max),
+            **_label(row, rows),
+            ">Ours": _milliseconds(row.ours),
+            ">Untuned": _milliseconds(row.tuned and row.untuned),
+            ">Ours, no graph": _milliseconds(row.without_graph),
+            ">ORT best": _milliseconds(row.ort_best),
+            ">ORT default": _milliseconds(row.ort_default),
+            ">torch.compile": _milliseconds(row.torch),
+            **{heading: number(of(row), ".2f", "x") for heading, (of, _) in _RATIOS.items()},
         }
+        for row in rows
     )
+    return format_table(lines, [means, worst], markdown)
 
 
 def _costs(rows: Sequence[Standing]) -> str:
-    return MARKDOWN.of_columns(
+    lines = (
         {
-            "Model": _labels(rows, MARKDOWN),
-            ">Batch": [str(row.case.batch) for row in rows],
-            ">Our error": _figures(rows, "ours", "error", ".1e"),
-            ">ORT's error": _figures(rows, "stock", "error", ".1e"),
-            ">Our cosine": _figures(rows, "ours", "cosine", ".6f"),
-            ">Our MiB": _figures(rows, "ours", "peak_mib", ".0f"),
-            ">ORT default's MiB": _figures(rows, "ort_default", "peak_mib", ".0f"),
-            ">ORT best's MiB": _figures(rows, "ort_best", "peak_mib", ".0f"),
-            "ORT best is": [*map(MARKDOWN.escape, _figures(rows, "ort_best", "contender", "s"))],
+            **_label(row, rows),
+            ">Our error": number(row.ours.get("error"), ".1e"),
+            ">ORT's error": number(row.stock.get("error"), ".1e"),
+            ">Our cosine": number(row.ours.get("cosine"), ".6f"),
+            ">Our MiB": _mebibytes(row.ours),
+            ">ORT default's MiB": _mebibytes(row.ort_default),
+            ">ORT best's MiB": _mebibytes(row.ort_best),
+            "ORT best is": row.ort_best.get("contender", NOTHING),
         }
+        for row in rows
     )
+    return format_table(lines, markdown=True)
 
 
-def _labels(rows: Sequence[Standing], style: Style) -> list[str]:
-    mixed = any(row.tuned for row in rows)
-    return [style.escape(row.title) + " †" * (mixed and row.is_untuned) for row in rows]
+def _label(row: Standing, among: Sequence[Standing]) -> Line:
+    stands_out = row.is_untuned and any(other.tuned for other in among)
+    return {"Model": row.title + " †" * stands_out, ">Batch": str(row.case.batch)}
 
 
-def _figures(rows: Sequence[Standing], role: str, field: str, spec: str) -> list[str]:
-    return [number(getattr(getattr(row, role), field, None), spec) for row in rows]
+def _milliseconds(figures: Figures) -> str:
+    return number(figures.get("median_ms"), ".3f")
+
+
+def _mebibytes(figures: Figures) -> str:
+    return number((size := figures.get("peak_bytes")) and size / 2**20, ".0f")

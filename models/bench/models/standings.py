@@ -2,118 +2,82 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
-from ....graph_rewrites.report import printable
 from ...validate.accuracy import ROUNDOFF, cosine_problem, error_limit
+from ...zoo.catalog import ZOO
+from ..results import NOT_REACHED, CaseName, Figures, Results, Row
 from .contenders import CONTENDERS, ORT_BEST, TORCH_BEST
-from .results import NOT_REACHED, CaseName, Results, Timing
 
-_TITLES = {
-    "bert": "BERT-base",
-    "convnext_tiny": "ConvNeXt-T",
-    "cspdarknet53": "CSPDarknet-53",
-    "dcgan": "DCGAN generator",
-    "densenet121": "DenseNet-121",
-    "efficientnet_b0": "EfficientNet-B0",
-    "gpt2": "GPT-2",
-    "inception_v3": "Inception-v3",
-    "minilm": "MiniLM-L6",
-    "mobilenetv2": "MobileNetV2",
-    "mobilenetv3": "MobileNetV3-L",
-    "resnet18": "ResNet-18",
-    "resnet50": "ResNet-50",
-    "resnext50": "ResNeXt-50",
-    "unet": "U-Net",
-    "vit": "ViT-B/16",
-    "yolo": "YOLO-style",
-}
+_OURS = [name for name, contender in CONTENDERS.items() if contender.runtime == "ours"]
 
 
-@dataclass(frozen=True)
 class Standing:
-    case: CaseName
-    tuned: Timing | None
-    untuned: Timing | None
-    without_graph: Timing | None
-    ort_best: Timing | None
-    ort_default: Timing | None
-    torch: Timing | None
+    """The figures of each role in a case, which are empty if nobody filled it."""
 
-    @property
-    def ours(self) -> Timing | None:
-        return self.tuned or self.untuned
-
-    @property
-    def before_tuning(self) -> Timing | None:
-        return self.tuned and self.untuned
-
-    @property
-    def stock(self) -> Timing | None:
-        return self.ort_default or self.ort_best
-
-    @property
-    def is_untuned(self) -> bool:
-        return self.tuned is None and self.untuned is not None
+    def __init__(self, case: CaseName, rows: Mapping[str, Row]) -> None:
+        self.case, self.rows = case, rows
+        self.tuned = self._fastest(["ours-graph"])
+        self.untuned = self._fastest(["untuned-graph"])
+        self.ours = self.tuned or self.untuned
+        self.without_graph = self._fastest(["ours"]) or self._fastest(["untuned"])
+        self.ort_default = self._fastest(["ort-default"])
+        self.ort_best = self._fastest(ORT_BEST)
+        self.stock = self.ort_default or self.ort_best
+        self.torch = self._fastest(TORCH_BEST)
+        self.is_untuned = bool(self.untuned and not self.tuned)
 
     @property
     def title(self) -> str:
         name, at, length = self.case.model.partition("@")
-        if name not in _TITLES:
+        if name not in ZOO:
             return self.case.model
-        return f"{_TITLES[name]}, length {length}" if at else _TITLES[name]
+        return f"{ZOO[name].title}, length {length}" if at else ZOO[name].title
+
+    def inaccuracy(self, row: Row) -> str | None:
+        """Our error may not be far above stock ONNX Runtime's."""
+        if row.contender not in _OURS or row.failure:
+            return None
+        precision, error = str(self.case.precision), row.figures["error"]
+        if (problem := cosine_problem(row.figures.get("cosine"), precision)) or not self.stock:
+            return problem
+        floor = ROUNDOFF["tf32" if precision == "fp32" else precision]
+        if error <= (limit := error_limit(self.stock["error"], floor)):
+            return None
+        return f"its error of {error:.2e} is above the limit of {limit:.2e}"
+
+    def _fastest(self, contenders: Collection[str]) -> Figures:
+        """Of those that gave the right answer, once all have had a turn."""
+        entered = [row for row in self.rows.values() if row.contender in contenders]
+        if any(row.failure == NOT_REACHED for row in entered):
+            return {}
+        timed = (row.figures | {"contender": row.contender} for row in entered if not row.failure)
+        return min(timed, key=lambda figures: figures["median_ms"], default={})
 
 
 def standings(results: Results) -> list[Standing]:
-    def standing(case: CaseName) -> Standing:
-        def of(*contenders: str) -> Timing | None:
-            return results.fastest(case, contenders)
-
-        ours = of("ours-graph"), of("untuned-graph"), of("ours") or of("untuned")
-        return Standing(case, *ours, of(*ORT_BEST), of("ort-default"), of(*TORCH_BEST))
-
-    return [standing(case) for case in results.cases()]
+    return [Standing(case, rows) for case, rows in results.by_case().items()]
 
 
-def ratio(above: Timing | None, below: Timing | None) -> float | None:
-    if above and below and above.median_ms and below.median_ms:
-        return above.median_ms / below.median_ms
-    return None
+def ratio(above: Figures, below: Figures) -> float | None:
+    return above["median_ms"] / below["median_ms"] if above and below else None
 
 
-def problems(results: Results) -> list[str]:
-    """Every failure, and every time that our error was too far above stock ONNX Runtime's."""
-    found = [f"{each.case}, nodes: {each.failure}" for each in results.profiles if each.failure]
-    for timing in results.timings:
-        if timing.failure == NOT_REACHED:
-            found.append(f"{timing.case}: the run ended before all its contenders were timed")
-        elif problem := timing.failure or _inaccuracy(results, timing):
-            found.append(f"{timing.case}, {timing.contender}: {problem}")
-    return [printable(problem) for problem in dict.fromkeys(found)]
+def judged(results: Results) -> Results:
+    """With our inaccurate rows among the failures."""
+    rows = [
+        replace(row, failure=row.failure or standing.inaccuracy(row))
+        for standing in standings(results)
+        for row in standing.rows.values()
+    ]
+    return replace(results, timings=rows)
 
 
 def has_failed(results: Results) -> bool:
     """Not every variant of ORT best runs every model, so one of them is enough."""
-    needed = [
-        timing
-        for timing in results.timings
-        if not (timing.failure and timing.contender in ORT_BEST)
-        or not results.fastest(timing.case, ORT_BEST)
-    ]
-    return bool(problems(replace(results, timings=needed)))
-
-
-def _inaccuracy(results: Results, timing: Timing) -> str | None:
-    ours = [name for name, contender in CONTENDERS.items() if contender.runtime == "ours"]
-    stock = results.fastest(timing.case, ["ort-default"]) or results.fastest(timing.case, ORT_BEST)
-    precision = timing.case.precision
-    if timing.contender not in ours or timing.error is None:
-        return None
-    if problem := cosine_problem(timing.cosine, precision):
-        return problem
-    if not stock or stock.error is None:
-        return None
-    limit = error_limit(stock.error, ROUNDOFF["tf32" if precision == "fp32" else precision])
-    if timing.error <= limit:
-        return None
-    return f"its error of {timing.error:.2e} is above the limit of {limit:.2e}"
+    return any(
+        row.failure and not (row.contender in ORT_BEST and standing.ort_best)
+        for standing in standings(judged(results))
+        for row in standing.rows.values()
+    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,14 +10,14 @@ from functools import partial
 import numpy as np
 import onnx
 import torch
-from onnx import helper, numpy_helper, parser
+from onnx import helper
 from torch.nn.grad import conv2d_weight
 
 from ....ops.planning.tensor import Shape
 from ....ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, Config, stored_through
+from ...synthetic import synthetic_model
 
 NHWC_AS_NCHW = (0, 3, 1, 2)
-_NCHW_AS_NHWC = (0, 2, 3, 1)
 _TORCH_MEAN, _TORCH_SUM = 1, 2
 
 
@@ -54,42 +53,27 @@ class OpCase:
         return {name: stored_through(NHWC_AS_NCHW, shape) for name, shape in self.inputs.items()}
 
     def model(self) -> onnx.ModelProto:
-        imports = f'"": {self.opset}, "{DOMAIN}": 1'
-        model = parser.parse_model(
-            f"<ir_version: 10, opset_import: [{imports}]> case () => () {{ {self.nodes} }}"
-        )
-        graph, rng = model.graph, np.random.default_rng(0)
-        for name, shape in self.stored_shapes().items():
-            graph.input.append(_value_info(name, self.dtype, shape))
-        graph.output.append(_value_info("y", self.output_dtype, None))
-        for name, shape in self.weights.items():
-            spread = math.prod(shape[1:]) ** -0.5
-            is_integer = "int" in self.dtype
-            values = rng.integers(0, 256, shape) if is_integer else rng.normal(0, spread, shape)
-            graph.initializer.append(numpy_helper.from_array(values.astype(self.dtype), name))
-        if self.channels_last:
-            _store_channels_last(graph)
+        shapes = self.stored_shapes()
+        nodes, names = self.nodes, {name: name for name in shapes}
+        if self.channels_last and DOMAIN not in nodes:  # Both sides cancel these Transposes.
+            names = {name: f"{name}_nhwc" for name in shapes}
+            before = (f"{x} = Transpose<perm=[0,3,1,2]>({names[x]})" for x in reversed(shapes))
+            after = "y = Transpose<perm=[0,2,3,1]>(y_nchw)"
+            nodes = " ".join([*before, nodes.replace("y = ", "y_nchw = "), after])
+        model = synthetic_model(f"() => () {{ {nodes} }}", self.weights, self.dtype, self.opset)
+        model.graph.input.extend(_value_info(names[x], self.dtype, shapes[x]) for x in shapes)
+        model.graph.output.append(_value_info("y", self.output_dtype, None))
+        if self.channels_last and DOMAIN in nodes:
+            (node,) = model.graph.node
+            views = dict.fromkeys(range(len(node.input)), NHWC_AS_NCHW)
+            config = Config({}, views, {0: NHWC_AS_NCHW}).to_json()
+            node.attribute.append(helper.make_attribute(CONFIG_ATTRIBUTE, config))
         return model
 
 
 def _value_info(name: str, dtype: str, shape: Shape | None) -> onnx.ValueInfoProto:
     element_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     return helper.make_tensor_value_info(name, element_type, shape)
-
-
-def _store_channels_last(graph: onnx.GraphProto) -> None:
-    """Give a custom node views. Put standard ones between Transposes, which both sides cancel."""
-    last = graph.node[-1]
-    if last.domain == DOMAIN:
-        views = dict.fromkeys(range(len(last.input)), NHWC_AS_NCHW)
-        config = Config({}, views, {0: NHWC_AS_NCHW}).to_json()
-        last.attribute.append(helper.make_attribute(CONFIG_ATTRIBUTE, config))
-        return
-    for value in graph.input:
-        seen, value.name = value.name, f"{value.name}_nhwc"
-        graph.node.insert(0, helper.make_node("Transpose", [value.name], [seen], perm=NHWC_AS_NCHW))
-    last.output[0] = "y_nchw"
-    graph.node.append(helper.make_node("Transpose", ["y_nchw"], ["y"], perm=_NCHW_AS_NHWC))
 
 
 Size = Callable[[int], int]

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
 
+import numpy as np
 import torch
 
 from .... import ep
@@ -14,58 +12,18 @@ from ....ep.planning.choices import best_plan
 from ....ep.tuning import tuner
 from ....graph_rewrites import rewrite_model
 from ....ops.spec.node_format import DOMAIN
-from ...sessions import check_that_kernels_ran
+from ...sessions import check_that_kernels_ran, planned_nodes
 from ...workers.turns import Need, wait_for
+from ..results import CaseName, Figures, Row
 from .cases import OpCase
-from .runners import (
-    Runner,
-    Tensors,
-    planned_nodes,
-    random_inputs,
-    session_runner,
-    time_runs,
-    torch_runner,
-)
+from .runners import Runner, Tensors, random_inputs, session_runner, time_runs, torch_runner
 
 _ERROR_LIMITS = {torch.float16: 1e-2, torch.float32: 3e-3, torch.int32: 0.0}
 """For the worst element, over the largest. Unfused fp16 rounds often, and fp32 means TF32."""
 
 
-@dataclass(frozen=True)
-class Timing:
-    what: str
-    """The baseline's kernels, or our candidate."""
-    seconds: float
-    held_up: bool
-    """The GPU started before all runs were queued, so launch overhead may be included."""
-    error: float = 0.0
-
-
-@dataclass
-class Row:
-    name: str
-    shapes: dict[str, tuple[int, ...]]
-    bytes: int = 0
-    """The least that must cross memory: each input and the output once."""
-    flops: int = 0
-    baseline: Timing | None = None
-    untuned: Timing | None = None
-    tuned: Timing | None = None
-    failures: list[str] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, case: OpCase, **fields: Any) -> Row:
-        return cls(case.name, {**case.stored_shapes(), **case.weights}, **fields)
-
-    @contextmanager
-    def attempting(self, stage: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.failures.append(f"{stage}: {type(error).__name__}: {str(error).strip()}")
-
-
-def time_case(case: OpCase, device: str) -> Row:
+def time_case(case: OpCase, device: str) -> list[Row]:
+    """A timing says `what` ran, and whether the host `held_up` the GPU with its launches."""
     wait_for(Need.SHARED_GPU)
     if device == "cuda":
         ep.preload_cuda_libraries()
@@ -76,15 +34,16 @@ def time_case(case: OpCase, device: str) -> Row:
         tuner.compiled_contests(contest.nodes)
 
     wait_for(Need.WHOLE_MACHINE)
-    with (row := contest.row).attempting("baseline"):
-        contest.time_baseline()
-    with row.attempting("untuned"):
-        row.untuned = contest.time_ours()
+    sides = {"baseline": contest.time_baseline, "untuned": contest.time_ours}
     if device == "cuda":
-        with row.attempting("tuned"):
-            ep.tune(contest.nodes)
-            row.tuned = contest.time_ours()
-    return row
+        sides["tuned"] = contest.time_tuned
+    rows = [Row(name := CaseName(case.name), "plan", contest.work)]
+    for side, measure in sides.items():
+        try:
+            rows.append(Row(name, side, measure()))
+        except Exception as error:
+            rows.append(Row(name, side, failure=f"{type(error).__name__}: {str(error).strip()}"))
+    return rows
 
 
 class _Contest:
@@ -94,7 +53,9 @@ class _Contest:
         nodes = self.ours.graph.node
         if [node.domain for node in nodes] != [DOMAIN]:
             raise RuntimeError(f"it is not one custom node, but {[n.op_type for n in nodes]}")
-        self.nodes = planned_nodes(self.ours, case, device)
+        inputs = zip(self.ours.graph.input, case.stored_shapes().values(), strict=True)
+        feeds = {value.name: np.zeros(shape, case.dtype) for value, shape in inputs}
+        self.nodes = planned_nodes(self.ours.SerializeToString(), device, feeds)
         self.expected: torch.Tensor | None = None
         _, call = self.nodes[0]
         (output,) = (plan := call.plan()).outputs
@@ -102,27 +63,37 @@ class _Contest:
         self.output_like = torch.empty(output.shape, dtype=dtype, device="meta")
         named = zip(nodes[0].input, call.inputs, strict=True)
         moved = [output, *(tensor for name, tensor in named if name not in case.unread)]
-        traffic = sum(int(tensor.size) * tensor.dtype.itemsize for tensor in moved)
-        self.row = Row.of(case, bytes=traffic, flops=int(plan.flops))
+        self.work = {
+            "shapes": {**case.stored_shapes(), **case.weights},
+            "bytes": sum(int(tensor.size) * tensor.dtype.itemsize for tensor in moved),
+            "flops": int(plan.flops),
+        }
 
-    def time_baseline(self) -> None:
+    def time_baseline(self) -> Figures:
         """The first baseline gives the expected output, and the fastest gives the time."""
+        timings = []
         for runner in self._baselines(random_inputs(self.case, self.device)):
             if self.expected is None:
                 self.expected = runner.run().to(self.device, copy=True)
-            seconds, held_up = time_runs(runner)
-            error = self._checked_error(runner.run().to(self.device))
-            if not self.row.baseline or seconds < self.row.baseline.seconds:
-                self.row.baseline = Timing(runner.description, seconds, held_up, error)
+            timings.append(self._time(runner))
+        return min(timings, key=lambda timing: timing["seconds"])
 
-    def time_ours(self) -> Timing:
+    def time_ours(self) -> Figures:
         inputs, launches = random_inputs(self.case, self.device), ep.launch_count()
         runner = session_runner(self.ours, inputs, self.output_like, self.device, with_library=True)
         with ep.record_nodes() as self.nodes:
-            seconds, held_up = time_runs(runner)
+            timing = self._time(runner)
         check_that_kernels_ran(launches)
-        choice = best_plan(self.nodes[0][1]).choice or "-"
-        return Timing(choice, seconds, held_up, self._checked_error(runner.run()))
+        return timing | {"what": best_plan(self.nodes[0][1]).choice or "-"}
+
+    def time_tuned(self) -> Figures:
+        ep.tune(self.nodes)
+        return self.time_ours()
+
+    def _time(self, runner: Runner) -> Figures:
+        seconds, held_up = time_runs(runner)
+        error = self._checked_error(runner.run().to(self.device))
+        return {"what": runner.description, "seconds": seconds, "held_up": held_up, "error": error}
 
     def _baselines(self, inputs: Tensors) -> Iterator[Runner]:
         if self.case.in_torch:
@@ -140,7 +111,7 @@ class _Contest:
 
     def _checked_error(self, output: torch.Tensor) -> float:
         if self.expected is None:
-            return 0.0  # The baseline's failure is already in the row.
+            return 0.0  # The baseline's failure has a row of its own.
         if (output.shape, output.dtype) != (self.expected.shape, self.expected.dtype):
             raise RuntimeError("its output's shape or type is not the baseline's")
         expected = self.expected.double()

@@ -9,13 +9,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnxruntime as ort
 import torch
 
-from .... import ep
-from ....ep.tuning.tuner import Recording
 from ...sessions import open_session
 from .cases import NHWC_AS_NCHW, OpCase
 
@@ -44,15 +41,6 @@ def random_inputs(case: OpCase, device: str) -> Tensors:
             limits = torch.iinfo(tensor.dtype)
             tensor.random_(limits.min, limits.max + 1, generator=generator)
     return inputs
-
-
-def planned_nodes(model: onnx.ModelProto, case: OpCase, device: str) -> Recording:
-    """Run on host arrays, so that no tensor stays on the GPU while the worker waits."""
-    inputs = zip(model.graph.input, case.stored_shapes().values(), strict=True)
-    feeds = {value.name: np.zeros(shape, case.dtype) for value, shape in inputs}
-    with ep.record_nodes() as nodes:
-        open_session(model.SerializeToString(), device, with_library=True).run(None, feeds)
-    return nodes
 
 
 def torch_runner(case: OpCase, inputs: Tensors, device: str) -> Runner:

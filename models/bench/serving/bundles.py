@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from ...feeds import Feeds, describe_shapes
+from ..results import Figures
 
 _WARM_UP_ROUNDS = 3
 _ROUNDS = 15
@@ -54,14 +55,14 @@ def plain_host(model: Path, library: Path | None) -> Iterator[Host]:
         yield call
 
 
-def time_bundle(folder: Path, feeds: Feeds, scratch: Path) -> dict[str, Any]:
+def time_bundle(folder: Path, feeds: Feeds, scratch: Path) -> Figures:
     """Both hosts open the bundle's model. `scratch` is a folder for their inputs and outputs."""
     model = folder / "model.onnx"
     with plain_host(model, folder / "libort_triton.so") as bundle, plain_host(model, None) as usual:
         return compare(bundle, usual, feeds, scratch)
 
 
-def compare(bundle: Host, usual: Host, feeds: Feeds, scratch: Path) -> dict[str, Any]:
+def compare(bundle: Host, usual: Host, feeds: Feeds, scratch: Path) -> Figures:
     """Without a CUDA graph and with one. The hosts take short turns, so drift hits both."""
     inputs, ours, theirs = (scratch / f"{name}.npz" for name in ("feeds", "bundle", "usual"))
     arrays: Any = feeds
@@ -73,7 +74,7 @@ def compare(bundle: Host, usual: Host, feeds: Feeds, scratch: Path) -> dict[str,
     pairs = zip(np.load(ours).values(), np.load(theirs).values(), strict=True)
     identical = all(left.tobytes() == right.tobytes() for left, right in pairs)
 
-    def times(prefix: str, options: dict[str, int]) -> dict[str, Any]:
+    def times(prefix: str, options: dict[str, int]) -> Figures:
         sessions = [(host, host("bind", inputs, ours, options)) for host in (bundle, usual)]
         rounds = [
             [host("time", number, _ROUND_SECONDS) * 1e3 for host, number in sessions]

@@ -20,9 +20,10 @@ from ....graph_rewrites import rewrite_model
 from ....ops.planning.registry import registered_ops
 from ...feeds import Feeds, random_feeds
 from ...sessions import check_that_kernels_ran, default_device, open_session
+from ...synthetic import synthetic_model
+from ..results import Figures
 from .bundles import time_bundle
 
-Figures = dict[str, Any]
 SessionClass = Callable[..., Any]
 """`ort_triton.InferenceSession`, which lies above this folder."""
 
@@ -227,15 +228,8 @@ def _chain(nodes: int, leading_dims: str) -> onnx.ModelProto:
         for i in layers
     )
     kind = f"float[{leading_dims}, {_WIDTH}]"
-    header = '<ir_version: 10, opset_import: ["": 18]>'
-    model = onnx.parser.parse_model(f"{header} chain ({kind} x) => ({kind} y) {{ {body} }}")
-    random = np.random.default_rng(0)
-    model.graph.initializer.extend(
-        onnx.numpy_helper.from_array(random.standard_normal(shape, np.float32), f"{name}{i}")
-        for i in layers
-        for name, shape in (("w", (_WIDTH, _WIDTH)), ("b", (_WIDTH,)))
-    )
-    return model
+    weights = {f"w{i}": (_WIDTH, _WIDTH) for i in layers} | {f"b{i}": (_WIDTH,) for i in layers}
+    return synthetic_model(f"({kind} x) => ({kind} y) {{ {body} }}", weights)
 
 
 def _last_answer(session: Any, feeds: Feeds, runs: int = 1) -> list[bytes]:

@@ -1,9 +1,9 @@
-"""The jobs of each part of the serving benchmark, and its table."""
+"""The steps of each part of the serving benchmark, and its table."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,12 @@ from ...sessions import default_device
 from ...table import NOTHING, format_table
 from ...validate.requests import Request
 from ...workers.process import Job
-from ...workers.run import Run, Settings, usable_cores
+from ...workers.run import Settings
 from ...zoo.catalog import name_and_weights
-from ..host import Host
+from ..results import CaseName, Figures, Results
+from ..steps import Benchmark, Step
 from . import measures
-from .measures import Figures, Served, SessionClass
-
-_Step = tuple[str, str, Job]
-"""A model's name, the measurement's, and its job."""
+from .measures import Served, SessionClass
 
 
 @dataclass(frozen=True)
@@ -34,38 +32,22 @@ class ServingBenchmark:
     dry_run: Callable[..., Any]
 
 
-def run_serving_benchmark(benchmark: ServingBenchmark, settings: Settings) -> dict[str, Any]:
+def run_serving_benchmark(benchmark: ServingBenchmark, settings: Settings) -> Results:
     """The parts `start` and `bundle` are timed by the clock, so they run one at a time."""
-    host = asdict(Host.here(default_device())) | {"cores": len(usable_cores())}
-    results: dict[str, Any] = {"host": host, "figures": {}, "failures": {}}
-    served: dict[str, Served] = {}
-
-    async def measure(model: str, label: str, job: Job) -> None:
-        outcome = await run.do(f"{model}, {label}", job)
-        if outcome.failure:
-            results["failures"][f"{model}, {label}"] = outcome.failure
-        elif isinstance(outcome.value, Served):
-            served[model] = outcome.value
-        else:
-            results["figures"].setdefault(model, {})[label] = outcome.value
-        run.save(results)
-
-    def complete(steps: Iterable[_Step], imports: Sequence[str] = (), jobs: int = 0) -> None:
-        run.complete([measure(*step) for step in steps], imports, jobs)
-
-    with Run(settings) as run:
-        complete(_opening_steps(benchmark, run))
+    served: dict[CaseName, Served] = {}
+    with Benchmark("bench-serving", default_device(), settings) as run:
+        run.take(_opening_steps(benchmark, served, run))
         unknown = {name for request in benchmark.requests for name in request.dims}
         unknown.difference_update(*(each.dims for each in served.values()))
         if unknown and len(served) == len(benchmark.requests):
             raise ValueError(f"no model has an open axis named {min(unknown)!r}")
         imports = "torch", benchmark.session_class.__module__, "triton"
-        complete(_timed_steps(benchmark, served, run), imports, jobs=1)
-        complete(_cpu_steps(benchmark, served, run))
-    return results
+        run.take(_timed_steps(benchmark, served, run), imports, jobs=1)
+        run.take(_cpu_steps(benchmark, served, run))
+    return run.results
 
 
-def format_serving_results(results: Mapping[str, Any]) -> str:
+def format_serving_results(results: Results) -> str:
     def text(value: Any) -> str:
         if isinstance(value, float):
             return f"{value:.4g}"
@@ -73,29 +55,40 @@ def format_serving_results(results: Mapping[str, Any]) -> str:
             return ", ".join(map(text, value)) or NOTHING
         return NOTHING if value is None else str(value)
 
-    rows = [
-        (model, label, name, text(value))
-        for model, measurements in results["figures"].items()
-        for label, figures in measurements.items()
-        for name, value in figures.items()
-    ]
-    failures = [f"FAILED {what}: {cause}" for what, cause in results["failures"].items()]
-    return "\n".join([format_table(["Model", "Measurement", "Figure", "Value"], rows), *failures])
+    lines = (
+        {
+            "Model": row.case.model,
+            "Measurement": row.contender,
+            "Figure": name,
+            "Value": text(value),
+        }
+        for row in results.timings
+        for name, value in row.figures.items()
+    )
+    return results.report([format_table(lines)])
 
 
-def _opening_steps(benchmark: ServingBenchmark, run: Run) -> Iterator[_Step]:
-    """Exporting needs no GPU, so the one-layer soak runs beside it."""
+def _opening_steps(
+    benchmark: ServingBenchmark, models: dict[CaseName, Served], run: Benchmark
+) -> Iterator[Step]:
+    """They fill `models`. Exporting needs no GPU, so the one-layer soak runs beside it."""
+
+    def keep(name: CaseName, served: Served) -> list[Step]:
+        models[name] = served
+        return []
+
     if "soak" in benchmark.parts:
         work = partial(measures.soak, benchmark.session_class, benchmark.soak_runs)
-        yield "one layer", "soak", Job(work, run.empty_caches())
+        yield Step(CaseName("one layer"), "soak", Job(work, run.empty_caches()))
     for request in benchmark.requests:
+        name = CaseName(name_and_weights(request.model)[0])
         prepare = partial(_prepare, request, benchmark.parts, run.new_folder())
-        yield name_and_weights(request.model)[0], "preparing", Job(prepare)
+        yield Step(name, "preparing", Job(prepare), partial(keep, name))
 
 
 def _timed_steps(
-    benchmark: ServingBenchmark, models: Mapping[str, Served], run: Run
-) -> Iterator[_Step]:
+    benchmark: ServingBenchmark, models: Mapping[CaseName, Served], run: Benchmark
+) -> Iterator[Step]:
     ours = benchmark.session_class
     for name, served in models.items():
         caches, folder = run.empty_caches(), run.new_folder()
@@ -112,20 +105,21 @@ def _timed_steps(
             works["bundle"] = partial(measures.bundle, served, folder, benchmark.compile_model)
         if "soak" in benchmark.parts and served.lengths:
             works["soak"] = partial(measures.soak, ours, benchmark.soak_runs, served=served)
-        yield from ((name, label, Job(work, caches)) for label, work in works.items())
+        yield from (Step(name, label, Job(work, caches)) for label, work in works.items())
 
 
 def _cpu_steps(
-    benchmark: ServingBenchmark, models: Mapping[str, Served], run: Run
-) -> Iterator[_Step]:
+    benchmark: ServingBenchmark, models: Mapping[CaseName, Served], run: Benchmark
+) -> Iterator[Step]:
     for name, served in models.items():
         if "variants" in benchmark.parts:
             arguments = served, run.new_folder(), benchmark.gpu, benchmark.dry_run
-            yield name, "variants", Job(partial(measures.count_variants, *arguments))
+            yield Step(name, "variants", Job(partial(measures.count_variants, *arguments)))
         if "rewriting" in benchmark.parts:
-            yield name, "rewriting", Job(partial(measures.rewriting, served.path, run.new_folder()))
+            work = partial(measures.rewriting, served.path, run.new_folder())
+            yield Step(name, "rewriting", Job(work))
     if "rewriting" in benchmark.parts:
-        yield "a chain", "rewriting", Job(measures.rewriting_growth)
+        yield Step(CaseName("a chain"), "rewriting", Job(measures.rewriting_growth))
 
 
 def _prepare(request: Request, parts: Collection[str], folder: Path) -> Served:

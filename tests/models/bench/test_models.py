@@ -1,7 +1,7 @@
 import json
 import re
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,10 +17,9 @@ from ort_triton.models.bench.models import measure, runners
 from ort_triton.models.bench.models.cases import prepare_case
 from ort_triton.models.bench.models.contenders import CONTENDERS
 from ort_triton.models.bench.models.forms import FORMS, applies
-from ort_triton.models.bench.models.profiles import format_profile
-from ort_triton.models.bench.models.report import summarise
-from ort_triton.models.bench.models.results import NOT_REACHED, CaseName, Profile, Results, Timing
-from ort_triton.models.bench.models.standings import has_failed, problems
+from ort_triton.models.bench.models.report import format_profile, summarise
+from ort_triton.models.bench.models.standings import has_failed, judged
+from ort_triton.models.bench.results import NOT_REACHED, CaseName, Results, Row
 from ort_triton.models.validate.requests import Request
 from ort_triton.models.workers import turns
 from ort_triton.models.workers.run import usable_cores
@@ -43,12 +42,15 @@ def time_on_cpu(contender, case, model=None):
 
 
 def results_of(*rows):
-    timings = [Timing(case, name, ms, ms, ms, error=1e-3) for case, name, ms in rows]
+    timings = [
+        Row(case, name, {"median_ms": ms, "p10_ms": ms, "p90_ms": ms, "error": 1e-3})
+        for case, name, ms in rows
+    ]
     return Results("a card", "2000-01-01", {"torch": "2"}, {}, timings)
 
 
 def save(results, path):
-    path.write_text(json.dumps(asdict(results)))
+    path.write_text(json.dumps(results.to_json()))
 
 
 def line_of(text, start):
@@ -67,8 +69,10 @@ def test_a_whole_run_goes_on_past_a_broken_model(tmp_path, capsys):
     assert [timing.contender for timing in results.timings] == ["ort-default", "ort-graph"] * 2
     assert all("it is empty" in timing.failure for timing in results.timings[:2])
     for timing in results.timings[2:]:
-        assert 0 < timing.p10_ms <= timing.median_ms <= timing.p90_ms
-        assert timing.error < 1e-5
+        assert (
+            0 < timing.figures["p10_ms"] <= timing.figures["median_ms"] <= timing.figures["p90_ms"]
+        )
+        assert timing.figures["error"] < 1e-5
     assert capsys.readouterr().out == summarise(results) + "\n"
 
 
@@ -105,7 +109,7 @@ def test_suites_share_a_run_and_kept_caches_report_no_first_run(tmp_path, monkey
         *(("fp16", 2, name) for name in ("ours", "untuned")),
         *(("fp32", 5, f"ort-graph{suffix}") for suffix in ("", "-nhwc", "-nhwc-fused")),
     ]
-    assert all(row.median_ms and row.first_run_seconds is None for row in timings)
+    assert all(row.figures["median_ms"] and not row.figures["first_run_seconds"] for row in timings)
 
 
 @pytest.fixture
@@ -168,11 +172,11 @@ def test_ratios_use_the_best_ort_variant_that_worked():
         *[(A, "ours-graph", 1.0), (A, "ort-graph", 3.0), (A, "ort-graph-nhwc", 2.0)],
         *[(B, "ours-graph", 1.0), (B, "ort-graph", 8.0), (B, "torch-compile", 1.5)],
     )
-    results.timings.append(Timing(B, "ort-graph-nhwc", failure="it faulted"))
+    results.timings.append(Row(B, "ort-graph-nhwc", failure="it faulted"))
     summary = summarise(results)
     assert line_of(summary.partition("Model")[2], "a ")[-2:] == ["2.00x", "-"]
     assert line_of(summary, "Geometric mean")[2:] == ["4.00x", "1.50x", "(1", "of", "2)"]
-    assert problems(results) == ["b fp16 batch 1, ort-graph-nhwc: it faulted"]
+    assert judged(results).problems() == ["b fp16 batch 1, ort-graph-nhwc: it faulted"]
 
 
 @pytest.mark.parametrize(
@@ -181,16 +185,17 @@ def test_ratios_use_the_best_ort_variant_that_worked():
 )
 def test_one_working_variant_of_ort_best_is_enough(case, contender, fails):
     results = results_of((A, "ort-graph", 2.0))
-    results.timings.append(Timing(case, contender, failure="unsupported"))
+    results.timings.append(Row(case, contender, failure="unsupported"))
     assert has_failed(results) == fails
     assert f"{contender}: unsupported" in summarise(results)
 
 
 def test_our_error_is_held_to_stock_error():
     results = results_of((A, "ort-default", 2.0), (A, "ours", 1.0))
-    assert not problems(results)
-    results.timings[1] = replace(results.timings[1], error=1.6e-3)
-    assert "above the limit of 1.50e-03" in problems(results)[0]
+    assert not judged(results).problems()
+    results.timings[1].figures["error"] = 1.6e-3
+    assert has_failed(results)
+    assert "above the limit of 1.50e-03" in judged(results).problems()[0]
 
 
 def test_each_node_is_set_against_the_ceiling_that_binds_it():
@@ -199,7 +204,8 @@ def test_each_node_is_set_against_the_ceiling_that_binds_it():
         node | {"name": "dense", "flops": 4e8, "bytes": 1e6},
         node | {"name": "thin", "flops": 1e6, "bytes": 2e6},
     ]
-    table = format_profile(Profile(A, True, 1e12, 1e14, nodes))
+    ceilings = {"bytes_per_second": 1e12, "flops_per_second": 1e14}
+    table = format_profile(Row(A, "nodes", {"tuned": True, "nodes": nodes} | ceilings))
     assert line_of(table, "dense")[3:7] == ["8.0", "4.0", "2.0", "math"]
     assert line_of(table, "thin")[3:7] == ["8.0", "2.0", "4.0", "memory"]
     assert line_of(table, "total")[1:] == ["16.0", "6.0", "2.7"]
@@ -208,7 +214,7 @@ def test_each_node_is_set_against_the_ceiling_that_binds_it():
 
 def test_ort_best_is_unknown_until_every_variant_has_had_its_turn():
     results = results_of((A, "ours-graph", 1.0), (A, "ort-graph", 3.0))
-    results.timings.append(Timing(A, "ort-graph-nhwc", failure=NOT_REACHED))
+    results.timings.append(Row(A, "ort-graph-nhwc", failure=NOT_REACHED))
     assert "3.00x" not in summarise(results)
     assert has_failed(results)
 
@@ -221,7 +227,7 @@ def test_markdown_takes_each_case_whole_from_the_last_run_that_finished_it(tmp_p
     )
     save(first, files[0])
     later = results_of((A, "ours-graph", 1.0), (A, "untuned-graph", 1.1), (A, "ort-graph", 2.0))
-    later.timings.append(Timing(B, "ort-graph", failure=NOT_REACHED))
+    later.timings.append(Row(B, "ort-graph", failure=NOT_REACHED))
     save(later, files[1])
 
     assert run_command("bench", "a", "b", "--from", *files) == 0
@@ -232,7 +238,7 @@ def test_markdown_takes_each_case_whole_from_the_last_run_that_finished_it(tmp_p
         "| --- | ---: | ---: | ---: | ---: | ---: | ---: |\n"
         "| a | 1 | 1.000 | 1.100 | 2.000 | 2.00x | 1.10x |\n"
         "| b † | 1 | 1.000 | - | 8.000 | 8.00x | - |\n"
-        "| **Geometric mean** |  |  |  |  | **4.00x** | **1.10x** (1 of 2) |\n"
+        "| **Geometric mean** |  |  |  |  | **4.00x** | **1.10x (1 of 2)** |\n"
         "| **Worst row** |  |  |  |  | **2.00x** | **1.10x** |\n"
     ) in text
     run_command("bench", "b", "--from", *files)
@@ -267,5 +273,6 @@ def test_the_chart_is_drawn_from_stored_results(tmp_path):
         run_command("bench", "--from", stored, "--chart", tmp_path)
 
     stored.write_text(json.dumps([1]))
-    with pytest.raises(ValueError, match="was not written by"):
-        run_command("bench", "--from", stored)
+    for other in (stored, ROOT / "benchmarks/ops.json"):
+        with pytest.raises(ValueError, match="was not written by"):
+            run_command("bench", "--from", other)

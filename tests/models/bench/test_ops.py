@@ -1,5 +1,5 @@
-import json
 import pickle
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -9,10 +9,12 @@ from ort_triton import ep
 from ort_triton.models.bench.ops.cases import OpCase, all_cases, cases_matching
 from ort_triton.models.bench.ops.measure import time_case
 from ort_triton.models.bench.ops.suite import format_op_results, run_op_benchmark
+from ort_triton.models.bench.results import Results
 from ort_triton.models.sessions import default_device
 from ort_triton.models.workers.run import Settings
 
 from support.commands import run_command
+from support.hand_made import ROOT
 
 SMALL = all_cases(lambda size: min(size, 4))
 without_gpu = pytest.mark.skipif(ep.execution_mode() is ep.Mode.CUDA, reason="there is a GPU")
@@ -24,30 +26,41 @@ def small(*names):
 
 @without_gpu  # There, `ort-triton bench-ops` is the test.
 def test_every_case_runs_and_agrees_with_its_baseline():
-    rows = {case.name: time_case(case, "cpu") for case in pickle.loads(pickle.dumps(SMALL))}
-    assert {name: row.failures for name, row in rows.items()} == {c.name: [] for c in SMALL}
-    assert all(row.baseline and row.untuned for row in rows.values())
-    assert "ConvInteger+Transpose, on the CPU" in rows["ConvInteger 3x3 NHWC uint8"].baseline.what
+    rows = [row for case in pickle.loads(pickle.dumps(SMALL)) for row in time_case(case, "cpu")]
+    assert not [row.problem for row in rows if row.failure]
+    assert [row.contender for row in rows] == ["plan", "baseline", "untuned"] * len(SMALL)
+    figures = {(row.case.model, row.contender): row.figures for row in rows}
+    integer = figures["ConvInteger 3x3 NHWC uint8", "baseline"]
+    assert "ConvInteger+Transpose, on the CPU" in integer["what"]
 
-    gradient, gemm = rows["AveragePoolGrad 2x2 fp16"], rows["Gemm+residual fp16"]
-    assert (gradient.bytes, gradient.flops) == (2 * 4 * 4 * (2 * 2 + 4 * 4), 0)
-    assert (gemm.bytes, gemm.flops) == (2 * (4 * 16 + 4), 2 * 4**3)
+    gradient, gemm = (
+        figures[f"{op} fp16", "plan"] for op in ("AveragePoolGrad 2x2", "Gemm+residual")
+    )
+    assert (gradient["bytes"], gradient["flops"]) == (2 * 4 * 4 * (2 * 2 + 4 * 4), 0)
+    assert (gemm["bytes"], gemm["flops"]) == (2 * (4 * 16 + 4), 2 * 4**3)
 
 
 def test_a_failing_case_is_reported_and_the_rest_go_on(tmp_path):
     (good,) = small("SmoothL1Loss none fp16")
-    wrong = replace(good, in_torch=partial(good.in_torch, beta=1.1))
-    unfused = OpCase("Softmax", "y = Softmax(x)", {"x": (2, 3)})
+    wrong = replace(good, label="wrong", in_torch=partial(good.in_torch, beta=1.1))
+    unfused = OpCase("Det", "y = Det(x)", {"x": (2, 3, 3)}, dtype="float32")
     settings = Settings(tmp_path / "ops.json")
     results = run_op_benchmark([wrong, unfused, good], default_device(), settings)
-    assert "differs from the baseline's" in results.rows[0].failures[0]
-    assert results.rows[0].untuned is None
-    assert not results.rows[2].failures
-    assert "FAILED Softmax fp16, it is not one custom node" in format_op_results(results)
+    rows = {case.model: rows for case, rows in results.by_case().items()}
+    assert "differs from the baseline's" in rows[wrong.name]["untuned"].failure
+    assert not any(row.failure for row in rows[good.name].values())
+    report = format_op_results(results)
+    assert "FAILED Det fp32, plan: it is not one custom node" in report
+    assert f"\n{good.name} " in report and f"\n{wrong.name} " not in report
+    assert Results.load(settings.json_path, "bench-ops").timings[-1] == results.timings[-1]
 
-    stored = json.loads(settings.json_path.read_text())
-    assert (stored["card"], stored["bytes_per_second"]) == (results.card, results.bytes_per_second)
-    assert stored["rows"][-1]["untuned"]["seconds"] == results.rows[-1].untuned.seconds
+
+def test_the_stored_results_give_the_published_figures():
+    report = format_op_results(Results.load(ROOT / "benchmarks/ops.json", "bench-ops"))
+    published = (ROOT / "docs/benchmarks.md").read_text()
+    for line in report.split("\n\n")[2].splitlines()[2:]:
+        name, *times = re.split("  +", line)[:4]
+        assert re.search(rf"\| {re.escape(name)} \| [\w ]+ \| {' . '.join(times)} \|", published)
 
 
 def test_cases_are_chosen_by_name():

@@ -1,4 +1,3 @@
-import json
 import warnings
 
 import numpy as np
@@ -7,6 +6,7 @@ import pytest
 
 from ort_triton import InferenceSession
 from ort_triton.cli.commands import main
+from ort_triton.models.bench.results import Results
 from ort_triton.models.bench.serving import measures
 from ort_triton.models.bench.serving.bundles import compare
 
@@ -21,8 +21,9 @@ def bench(model, folder, *options):
     path, report = folder / "my modèl.onnx", folder / "résults.json"
     onnx.save(model, path)
     code = main(["bench-serving", str(path), "--json", str(report), "--precision=fp32", *options])
-    results = json.loads(report.read_text())
-    return code, results["figures"].get(str(path)), [*results["failures"].values()]
+    rows = Results.load(report, "bench-serving").timings
+    figures = {row.contender: row.figures for row in rows if row.case.model == str(path)}
+    return code, figures, [row.failure for row in rows if row.failure]
 
 
 def test_start_up_and_variants_of_a_file(tmp_path, monkeypatch, capsys):
