@@ -35,8 +35,9 @@ def format_table(lines: Iterable[Line], totals: Sequence[Line] = (), markdown: b
         return "\n".join(f"| {' | '.join(cells)} |" for cells in (titles, rules, *body, *foot))
     widths = [max(map(len, column)) for column in zip(titles, *body, *foot, strict=True)]
     rules = ["-" * width for width in widths]
-    aligns = [str.rjust if heading.startswith(">") else str.ljust for heading in headings]
-    return "\n".join(
-        "  ".join(align(*cell) for align, *cell in zip(aligns, cells, widths, strict=True)).rstrip()
-        for cells in (titles, rules, *body, *foot)
-    ).strip("\n")
+    specs = [
+        f"{'>' if heading.startswith('>') else '<'}{width}"
+        for heading, width in zip(headings, widths, strict=True)
+    ]
+    text = ("  ".join(map(format, cells, specs)) for cells in (titles, rules, *body, *foot))
+    return "\n".join(map(str.rstrip, text)) if body else ""

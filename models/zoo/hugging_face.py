@@ -48,8 +48,9 @@ def create(
     """The model saved in `folder`, or else one with `config` and arbitrary weights."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for name, attend in {PLAIN: _plain, LEAN: nn.functional.scaled_dot_product_attention}.items():
-        transformers.AttentionInterface.register(name, partial(_attention, attend))
+    register = transformers.AttentionInterface.register
+    register(PLAIN, partial(_attention, _plain))
+    register(LEAN, partial(_attention, nn.functional.scaled_dot_product_attention))
     kind = getattr(transformers, class_name)
     if folder is None:
         model = kind(kind.config_class(**config, attn_implementation=attention), **arguments)
