@@ -7,7 +7,7 @@ import pytest
 
 from ort_triton import ep
 
-from support import fake_cuda
+from support.stand_ins import fake_cuda
 
 HAS_GPU = ep.execution_mode() is ep.Mode.CUDA
 if not HAS_GPU:
@@ -19,7 +19,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "fake_cuda(*capabilities): see support/fake_cuda.py")
+    config.addinivalue_line(
+        "markers", "fake_cuda(*capabilities): see support/stand_ins/fake_cuda.py"
+    )
     # A session that falls back gives right answers, and would hide a failure of the rewriter.
     config.addinivalue_line("filterwarnings", "error:ort-triton serves this model as it is")
 

@@ -6,7 +6,6 @@ import pytest
 
 from ort_triton import InferenceSession, rewrite_model
 
-from support.fake_cuda import recorded_launches
 from support.fused import configs
 from support.graphs import (
     assert_equivalent,
@@ -17,6 +16,7 @@ from support.graphs import (
     run_reference,
 )
 from support.sessions import assert_kernels_agree, open_session, providers
+from support.stand_ins.fake_cuda import recorded_launches
 
 MESSAGE = "requires that the inputs 'x', 'ids' agree in their batch size and length"
 

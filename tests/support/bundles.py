@@ -14,6 +14,7 @@ import ort_triton
 from ort_triton.ep.host import wire
 
 SUPPORT = Path(__file__).parent
+STAND_INS = SUPPORT / "stand_ins"
 RELEASE = SUPPORT.parent / "release"
 LIBRARY = "libort_triton.so"
 HEADER_BYTES = 40
@@ -29,7 +30,7 @@ def build(*arguments):
 
 @functools.cache
 def _folder_of_mock_driver():
-    build("-shared", "-fPIC", SUPPORT / "mock_driver.cc", "-o", f"{_scratch.name}/libcuda.so.1")
+    build("-shared", "-fPIC", STAND_INS / "mock_driver.cc", "-o", f"{_scratch.name}/libcuda.so.1")
     return _scratch.name
 
 
@@ -49,7 +50,7 @@ def job(folder, **changes):
 
 def run_jobs(*jobs, capability=90):
     """What mock_host.py made of each job, in one process."""
-    command = [sys.executable, "-P", SUPPORT / "mock_host.py", json.dumps(jobs, default=str)]
+    command = [sys.executable, "-P", STAND_INS / "mock_host.py", json.dumps(jobs, default=str)]
     with tempfile.NamedTemporaryFile() as log:
         environment = with_mock_driver(capability) | {"MOCK_LOG": log.name}
         result = subprocess.run(command, env=environment, capture_output=True, text=True)

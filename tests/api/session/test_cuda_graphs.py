@@ -14,11 +14,17 @@ from ort_triton import InferenceSession, ep, rewrite_model
 from ort_triton.ep.graphs import replay
 from ort_triton.session import preparation
 
-from support import fake_gpu
-from support.fake_gpu import COPY, DEVICE_ADDRESS, HOST_CALL, PAGEABLE_ADDRESS, PINNED_ADDRESS
 from support.graphs import assert_outputs_agree, ints, parse_model, random_feed, run_reference
 from support.kernels import ON_GPU
 from support.sessions import small_cnn
+from support.stand_ins import fake_gpu
+from support.stand_ins.fake_gpu import (
+    COPY,
+    DEVICE_ADDRESS,
+    HOST_CALL,
+    PAGEABLE_ADDRESS,
+    PINNED_ADDRESS,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:ort-triton runs this model without")
 

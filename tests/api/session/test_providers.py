@@ -7,9 +7,9 @@ import pytest
 
 from ort_triton import InferenceSession, rewrite_model
 
-from support.fake_cuda import memory_at, recorded_launches
 from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
 from support.sessions import library_options, small_gemm
+from support.stand_ins.fake_cuda import memory_at, recorded_launches
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 

@@ -11,7 +11,7 @@ import pytest
 
 from ort_triton.ep.host import wire
 
-from support.bundles import HEADER_BYTES, RELEASE, SUPPORT, build, resealed
+from support.bundles import HEADER_BYTES, RELEASE, STAND_INS, build, resealed
 from support.hand_made import ROOT
 
 TRIALS = int(os.environ.get("MUTATIONS", "300"))
@@ -27,7 +27,7 @@ def read(tmp_path_factory):
     sources += [ROOT / "tests" / "ep" / "bundle" / "read_bundles.cc"]
     (folder / "all.cc").write_text("".join(f'#include "{source}"\n' for source in sources))
     flags = ["-fsanitize=address", "-D_GLIBCXX_ASSERTIONS"]
-    build(*flags, "-shared", "-fPIC", SUPPORT / "mock_driver.cc", "-o", folder / "libcuda.so.1")
+    build(*flags, "-shared", "-fPIC", STAND_INS / "mock_driver.cc", "-o", folder / "libcuda.so.1")
     build(*flags, f"-I{native}", folder / "all.cc", "-ldl", "-o", folder / "read")
 
     def read(contents):

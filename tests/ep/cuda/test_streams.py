@@ -6,8 +6,8 @@ import pytest
 from ort_triton.ep.cuda.context import Context
 from ort_triton.ep.cuda.streams import NotReplayable, Stream
 
-from support import fake_cuda
 from support.sessions import run_python
+from support.stand_ins import fake_cuda
 
 
 @pytest.mark.fake_cuda

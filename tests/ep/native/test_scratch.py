@@ -12,8 +12,8 @@ from onnxruntime.capi._pybind_state import OrtDevice
 import ort_triton
 
 from support.bundles import LIBRARY
-from support.fake_cuda import allocate_pinned, memory_at, recorded_launches
 from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
+from support.stand_ins.fake_cuda import allocate_pinned, memory_at, recorded_launches
 
 HOST_ACCESSIBLE, NVIDIA = 5, 0x10DE
 COLUMNS = 1000

@@ -9,9 +9,9 @@ import pytest
 import ort_triton
 from ort_triton import rewrite_model
 
-from support.fake_cuda import memory_at, recorded_launches
 from support.graphs import parse_model, random_feed
 from support.sessions import assert_runs_like, library_options, open_session
+from support.stand_ins.fake_cuda import memory_at, recorded_launches
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 TABLE = np.linspace(-3, 3, 4 * 1001, dtype=np.float32).reshape(4, 1001)

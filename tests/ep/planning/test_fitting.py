@@ -11,9 +11,9 @@ from ort_triton.ep.cuda.devices import Mode
 from ort_triton.ep.host import nodes
 
 from support import assembly, user_products
-from support.fake_cuda import recorded_launches
 from support.graphs import parse_model, random_feed
 from support.kernels import step, trial_of_shapes
+from support.stand_ins.fake_cuda import recorded_launches
 from support.user_ops import FEED, one_node
 
 HALF, FLOAT = torch.float16, torch.float32

@@ -25,9 +25,9 @@ from ort_triton.models.workers import turns
 from ort_triton.models.workers.run import usable_cores
 from ort_triton.models.zoo.catalog import ZooModel
 
-from support.commands import run_command, small_resnet_file
 from support.hand_made import ROOT
-from support.small_zoo import shrink_transformers
+from support.models.commands import run_command, small_resnet_file
+from support.models.small_zoo import shrink_transformers
 
 A, B = (CaseName(name, "seeded", "fp16", 1) for name in "ab")
 

@@ -13,8 +13,8 @@ from ort_triton.models.bench.results import Results
 from ort_triton.models.sessions import default_device
 from ort_triton.models.workers.run import Settings
 
-from support.commands import run_command
 from support.hand_made import ROOT
+from support.models.commands import run_command
 
 SMALL = all_cases(lambda size: min(size, 4))
 without_gpu = pytest.mark.skipif(ep.execution_mode() is ep.Mode.CUDA, reason="there is a GPU")

@@ -10,8 +10,8 @@ from ort_triton.graph_rewrites import rewrite_model
 from ort_triton.models.validate.requests import Request
 from ort_triton.models.validate.suite import format_rows, validate
 
-from support.commands import run_command, small_resnet_file
 from support.graphs import ints, parse_model
+from support.models.commands import run_command, small_resnet_file
 
 
 def test_a_good_model_passes_and_a_broken_file_does_not_stop_it(tmp_path, capsys):

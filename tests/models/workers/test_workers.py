@@ -13,9 +13,9 @@ from ort_triton.models.workers.lock import Need
 from ort_triton.models.workers.process import Job
 from ort_triton.models.workers.run import Run, Settings
 
-from support import jobs
+from support.models import jobs
 
-IMPORTS = ["support.jobs"]
+IMPORTS = ["support.models.jobs"]
 
 
 def outcomes_of(work, imports=IMPORTS, gauge=None, **settings):

@@ -14,7 +14,7 @@ from ort_triton.models.zoo.export import exported
 from ort_triton.models.zoo.text import SENTENCES, Text, text_feeds
 from ort_triton.models.zoo.weights import build
 
-from support.small_zoo import shrink_transformers
+from support.models.small_zoo import shrink_transformers
 
 # The dynamo exporter is slow, so it gets only the usual attention.
 EXPORTS = [("torchscript", attention) for attention in ATTENTIONS] + [("dynamo", "sdpa")]

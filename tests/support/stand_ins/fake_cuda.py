@@ -26,7 +26,7 @@ import pytest
 
 IS_ACTIVE = "ON_FAKE_CUDA" in os.environ
 
-_SUPPORT = Path(__file__).parent
+_HERE = Path(__file__).parent
 _scratch = tempfile.TemporaryDirectory()
 
 
@@ -109,7 +109,7 @@ def _installed(package, file):
 @functools.cache
 def _build():
     """A folder in which one library goes by the name of each that the provider loads."""
-    from .bundles import build
+    from ..bundles import build
 
     provider = _installed("onnxruntime", "capi/libonnxruntime_providers_cuda.so")
     dump = subprocess.check_output(
@@ -129,7 +129,7 @@ def _build():
     # NVIDIA's libraries give their symbols a version, which is the library's name.
     (folder / "versions").write_text("".join(f"{library} {{}};\n" for library in libraries))
     build(
-        *("-shared", "-fPIC", _SUPPORT / "fake_cuda.cc", folder / "idle.cc"),
+        *("-shared", "-fPIC", _HERE / "fake_cuda.cc", folder / "idle.cc"),
         *("-I", _installed("nvidia", "cu13/include/driver_types.h").parent),
         *("-I", _installed("triton", "backends/nvidia/include/crt").parent),
         *(f"-Wl,--version-script={folder / 'versions'}", "-o", folder / "fake_cuda.so"),

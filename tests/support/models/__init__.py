@@ -1,0 +1,1 @@
+"""What the tests of `ort_triton.models` share."""

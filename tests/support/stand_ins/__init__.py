@@ -1,0 +1,1 @@
+"""Drivers, GPUs and hosts that stand in for real ones."""
