@@ -18,7 +18,6 @@ from .files.loading import ModelSource, load_model
 from .files.saving import check_destination, needs_external_data, save_model, to_proto
 from .folding.channel_affines import fold_channel_affines
 from .folding.pad_folding import fold_pads
-from .folding.patches import write_pixels_as_tokens
 from .fusion.composites import collapse_composites
 from .fusion.decompositions import decompose_norms
 from .fusion.fuse import fuse
@@ -113,7 +112,6 @@ def _standard_passes(fp16: Fp16Conversion | None, initializers_as_constants: boo
         merge_reshapes,
         fold_pads,
         fold_channel_affines,
-        write_pixels_as_tokens,
         simplify,  # Gives the new values their types and shapes.
         remove_dead_code,
         upload_sizes,

@@ -15,8 +15,8 @@ from ..contents.arrangements import Arrangement
 from ..contents.origins import destinations, origins
 from ..contents.triangles import Triangles
 from ..graph.dims import Dim, Dims, dims_of, product, static
+from ..graph.layouts import HEADS_FIRST, identity, inverse
 from ..graph.values import is_op, supersede
-from ..graph.views import HEADS_FIRST, identity, inverse
 from ..nodes.description import Fusions, Operand
 from ..nodes.labels import attention_label
 from ..nodes.reserved import reserved_nodes

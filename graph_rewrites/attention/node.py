@@ -14,7 +14,7 @@ from ...ops.spec.node_format import View
 from ...ops.spec.program import ANCHOR, Argument, Program, Step, input_name, step_name
 from ..graph.builder import Builder
 from ..graph.dims import Dim, rank_of
-from ..graph.views import HEADS_FIRST, identity
+from ..graph.layouts import HEADS_FIRST, identity
 from ..nodes.description import Fusion, Operand
 from ..precision.overflow import SHOWS_OVERFLOW
 from .programs import Scores
@@ -94,7 +94,7 @@ class Attention:
             {name: value for name, value in attributes.items() if value},
             body,
             [operand.view for operand in self.operands],
-            self.output_view,
+            [self.output_view],
         )
 
 

@@ -9,6 +9,7 @@ import ml_dtypes
 import onnx_ir as ir
 
 from ..graph.dims import dims_of, static
+from ..graph.layouts import HEADS_FIRST
 from ..graph.values import (
     attribute_of,
     given_inputs,
@@ -17,7 +18,6 @@ from ..graph.values import (
     is_read,
     replace_node,
 )
-from ..graph.views import HEADS_FIRST
 from ..report import Refusal, Report, require
 from ..shapes.inference import TypedInserter
 from .scores import Term, Terms, apply

@@ -17,8 +17,8 @@ from ..contents.arrangements import Arrangement
 from ..contents.origins import origins
 from ..contents.triangles import Triangles
 from ..graph.dims import Dims, broadcast, dims_of, exact_quotient, rank_of
+from ..graph.layouts import identity
 from ..graph.values import HALVES, given_inputs
-from ..graph.views import identity
 from ..nodes.description import Operand
 from ..nodes.elementwise import is_step, translate
 from ..report import Refusal

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from ...ops.planning.registry import Op, users_op
-from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, FORMAT_VERSION, Config
+from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, OPSET_VERSION, Config
 from ..graph.builder import Builder, find_schema
 from ..graph.values import FLOATS
 from ..nodes.description import IR_VERSION_WITH_OVERLOADS
@@ -72,7 +72,7 @@ def add_node(
     if body:
         _add_function(model, node, body)
     if domain not in {entry.domain for entry in model.opset_import}:
-        model.opset_import.append(helper.make_opsetid(domain, FORMAT_VERSION))
+        model.opset_import.append(helper.make_opsetid(domain, OPSET_VERSION))
     graph.node.append(node)
     for index in dependants:
         graph.node.append(graph.node[index])

@@ -16,8 +16,8 @@ import onnx_ir as ir
 
 from ...ops.spec.node_format import View
 from ..graph.dims import Dim, Dims, alternatives, dims_of, exact_quotient, product, static
+from ..graph.layouts import permutation_of
 from ..graph.values import RESHAPES, attribute_of, constant_of, standard_op
-from ..graph.views import permutation_of
 from ..shapes.arithmetic import slices_of
 
 REARRANGING = (*RESHAPES, "Expand", "Gather", "Slice", "Split", "Tile", "Transpose")

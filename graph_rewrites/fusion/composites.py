@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from ...ops.spec.node_format import MAX_NORMALISED
 from ..graph.dims import dims_of, static
+from ..graph.layouts import inverse
 from ..graph.operands import widened_from
 from ..graph.values import FLOATS, HALVES, next_node, supersede
-from ..graph.views import inverse
 from ..nodes.description import OLDEST_OPSET
 from ..nodes.reserved import unfusable_nodes
 from ..nodes.stand_ins import insert_stand_in

@@ -1,22 +1,15 @@
-"""Replace anchors and elementwise nodes with custom nodes, in a channels-last layout."""
+"""Replace anchors and the steps around them with custom nodes, and choose their layouts."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable
-
 import onnx_ir as ir
 
-from ...ops.kernels.rowwise import ELEMENTWISE, LAYOUT_CHANGE
-from ...ops.spec.formulas import FORMULAS
-from ...ops.spec.node_format import DOMAIN, View
-from ...ops.spec.program import Program, Step, input_name, step_name
+from ...ops.spec.node_format import DOMAIN
 from ..attention.fuse import fuse_attention
-from ..graph.values import given_inputs
+from ..graph.values import unique_name
 from ..nodes.anchor import Anchor
 from ..nodes.anchors import anchor_for, is_anchor
-from ..nodes.description import OLDEST_OPSET, Fusion, Fusions, Operand, Operation
-from ..nodes.elementwise import translate
+from ..nodes.description import OLDEST_OPSET, Fusions
 from ..nodes.emit import emit
 from ..nodes.labels import label
 from ..nodes.reserved import reserved_nodes
@@ -24,10 +17,13 @@ from ..report import Refusal, Report, require
 from ..runtime.disputed_shapes import disputes_guarded
 from ..standard.canonical_form import remove_dead_code
 from ..standard.reshapes import merge_reshapes
-from .groups import Frame, Group, find_groups, operand_view, without_bare_products
-from .layout import assign_layouts
+from .dataflow import Dataflow
+from .groups import Group, find_groups
+from .layout import choose_layouts
 from .shortcuts import join_shortcuts
+from .storage import store_in_layouts
 from .weights import repack_constants
+from .writer import describe
 
 
 def fuse(model: ir.Model, report: Report) -> None:
@@ -47,19 +43,27 @@ def _fuse(model: ir.Model, report: Report) -> None:
         reserved = _reserved(graph)
     anchors = _find_anchors(graph, reserved, report)
     join_shortcuts(anchors, reserved)
-    groups = without_bare_products(find_groups(graph, anchors, reserved.keys()), report)
+    flow = Dataflow(graph, anchors, reserved, report)
+    groups = find_groups(flow, anchors)
     if not groups and not fusions:
         return
-    # Last first, so that the values which a group reads have not been replaced yet.
-    fusions.update(_replace(graph, group, report) for group in reversed(groups))
-    graph.remove({node for group in groups for node in group.members}, safe=True)
-    assign_layouts(graph, fusions)
+    layouts = choose_layouts(flow, groups)
+    labels, successors = {}, {}
+    for group in groups:
+        node = _add_node(group, flow, fusions)
+        labels[node] = label(_anchor_type(group), fusions[node].attributes, node.inputs)
+        successors.update(zip(group.results, node.outputs, strict=True))
+    for old, new in successors.items():
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        old.name = unique_name(graph, f"{old.name}_unfused")
     remove_dead_code(model, report)
     live: Fusions = {node: fusions[node] for node in graph if node in fusions}
-    repack_constants(live)
+    report.fused.update(labels[node] for node in live if node in labels)
+    count = len(live)
+    store_in_layouts(graph, live, {successors[v]: layouts[v] for v in layouts if v in successors})
+    report.fused.update(["layout change"] * (len(live) - count))
+    repack_constants(live, layouts)
     emit(model, live)
-    if changes := sum(node.op_type == LAYOUT_CHANGE.name for node in live):
-        report.fused["layout change"] += changes
 
 
 def _reserved(graph: ir.Graph) -> dict[ir.Node, str]:
@@ -84,78 +88,30 @@ def _find_anchors(
     return anchors
 
 
-class _Writer:
-    """Collects a custom node's inputs and body while its programs are written."""
-
-    def __init__(self, operands: list[Operand]) -> None:
-        self.operands = operands
-        self.body: list[Operation] = []
-        self.names: dict[ir.Value, str] = {}
-
-    def program(
-        self, members: dict[ir.Node, Frame], steps: list[Step], vacant: Iterable[int] = ()
-    ) -> Program:
-        """The values that it reads fill the `vacant` inputs first, and then new ones."""
-        inputs: dict[tuple[ir.Value, View | None], str] = {}
-        positions = itertools.chain(vacant, itertools.count(len(self.operands)))
-
-        def name_of(value: ir.Value) -> str:
-            if value in self.names:
-                return self.names[value]
-            key = value, operand_view(value, frame)
-            if key not in inputs:
-                position = next(positions)
-                inputs[key] = input_name(position)
-                self.operands[position : position + 1] = [Operand(*key)]
-            return inputs[key]
-
-        for node, frame in members.items():  # noqa: B007 (name_of reads the frame)
-            if node.op_type in FORMULAS:
-                operation, step = translate(node, step_name(len(steps)), name_of)
-                steps = [*steps, step]
-                self.body.append(operation)
-                self.names[node.outputs[0]] = operation.result
-            else:
-                self.names[node.outputs[0]] = self.names[given_inputs(node)[0]]
-        return Program(tuple(steps))
+def _add_node(group: Group, flow: Dataflow, fusions: Fusions) -> ir.Node:
+    """Put a custom node after the group's first result. Nothing reads it yet."""
+    inputs, fusion = describe(group, flow)
+    outputs = [
+        ir.Value(
+            name=old.name,
+            type=old.type,
+            shape=old.shape,
+            doc_string=old.doc_string,
+            metadata_props=dict(old.metadata_props),
+        )
+        for old in group.results
+    ]
+    last = group.results[0].producer()
+    assert last is not None
+    node = ir.Node(
+        DOMAIN, fusion.op.name, inputs, outputs=outputs, name=(group.root or last).name or None
+    )
+    last.append(node)
+    fusions[node] = fusion
+    return node
 
 
-def _describe(group: Group) -> tuple[list[ir.Value], Fusion]:
-    anchor = group.anchor
-    writer = _Writer([])
-    op, attributes, steps, output_view = ELEMENTWISE, {}, [], None
-    if anchor:
-        op = anchor.op
-        attributes, steps, output_view = anchor.attributes, anchor.steps, anchor.output_view
-        writer.operands += anchor.operands
-        if group.prologue and anchor.takes_prologue:
-            attributes["prologue"] = writer.program(group.prologue, [], vacant=[0])
-            anchor.args[0] = writer.body[-1].result
-        else:
-            for cast in group.prologue:
-                writer.operands[0] = Operand(given_inputs(cast)[0])
-                writer.body.append(translate(cast, input_name(0), lambda _: input_name(0))[0])
-        writer.body += [*anchor.earlier.values(), anchor.operation(group.root)]
-        writer.names = {group.root.outputs[0]: anchor.result}
-    if epilogue := writer.program(group.epilogue, steps):
-        attributes["epilogue"] = epilogue
-    views = [operand.view for operand in writer.operands]
-    output_view = group.epilogue.get(group.last, output_view)
-    fusion = Fusion(op, attributes, writer.body, views, output_view)
-    return [operand.value for operand in writer.operands], fusion
-
-
-def _replace(graph: ir.Graph, group: Group, report: Report) -> tuple[ir.Node, Fusion]:
-    """Put a custom node after the group, and move the group's readers to it."""
-    inputs, fusion = _describe(group)
-    anchor_type = group.root.op_type if group.anchor else None
-    if "shortcut" in fusion.attributes:
-        anchor_type = "Conv + shortcut"
-    report.fused[label(anchor_type, fusion.attributes, inputs)] += 1
-    old = group.last.outputs[0]
-    new = ir.Value(name=old.name, type=old.type, shape=old.shape, doc_string=old.doc_string)
-    new.metadata_props.update(old.metadata_props)
-    node = ir.Node(DOMAIN, fusion.op.name, inputs, outputs=[new], name=group.root.name or None)
-    graph.insert_after(group.last, node)
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
-    return node, fusion
+def _anchor_type(group: Group) -> str | None:
+    if group.anchor and "shortcut" in group.anchor.attributes:
+        return "Conv + shortcut"
+    return group.root.op_type if group.root else None

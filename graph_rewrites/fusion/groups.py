@@ -1,256 +1,272 @@
-"""Deciding which standard nodes become one custom node. All of fusion's safety is here.
+"""Deciding which standard nodes become one custom node.
 
-Only the last node of a group has a result that is read outside it, and every other member leads
-to that node. So the group can stand where its last node stood, and no cycle can form.
+A planner can run any program, at worst with one more launch, so most rules here are about speed.
+Two keep the graph valid. Only a group's results are read outside it, apart from views, which each
+reader repeats. And all its inputs come before its first result, so it can stand there.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from ...ops.spec.node_format import View
 from ...ops.spec.program import MAX_STEPS
-from ..graph.dims import dims_of, rank_of
-from ..graph.values import FLOATS, RESHAPES, given_inputs, is_op, standard_op
-from ..graph.views import (
-    across_unit_reshape,
-    broadcast_into,
-    compose,
-    identity,
-    inverse,
-    is_identity,
-    permutation_of,
-)
+from ..graph.dims import dims_of
+from ..graph.values import FLOATS, RESHAPES, given_inputs, is_op
 from ..nodes.anchor import Anchor
-from ..nodes.elementwise import is_step, tensor_inputs
-from ..report import Refusal, Report
+from ..nodes.movements import INVERTIBLE, REPEATING
+from .dataflow import Dataflow
 
 _MAX_SIDE_STEPS = 8
 """A side computation on a broadcast operand is repeated for every element of the result."""
 
-Frame = View | None
-"""How the anchor's axes see a node's result. None while nothing has moved them."""
+_MAX_READS = 16
+"""At how many places a tensor may be read for one element of the result."""
+
+_MAX_RESULTS = 4
+
+Path = tuple[object, ...]
+"""The movements between a value and a group's result. Each path takes a load of its own."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
-    root: ir.Node
-    """The anchor's node, or the last node of a group that has no anchor."""
-    anchor: Anchor | None
-    prologue: dict[ir.Node, Frame] = field(default_factory=dict)
-    """The nodes before the anchor, in an order in which they can run."""
-    epilogue: dict[ir.Node, Frame] = field(default_factory=dict)
-    """The same for those after it. Transposes and reshapes among them only change the frame."""
+    results: list[ir.Value]
+    root: ir.Node | None = None
+    anchor: Anchor | None = None
+    spine: dict[ir.Value, ir.Value] = field(default_factory=dict)
+    """The anchor's result and what follows from it, each with the last value that moved it."""
+    epilogue: set[ir.Value] = field(default_factory=set)
+    """All steps after the anchor, and those that feed them."""
+    prologues: dict[int, set[ir.Value]] = field(default_factory=dict)
+    """The steps before each of the anchor's operands."""
+    narrowing: ir.Node | None = None
+    """A Cast of the first operand that the kernel does by itself."""
 
-    @property
-    def last(self) -> ir.Node:
-        return next(reversed(self.epilogue), self.root)
+    def operand(self, index: int) -> ir.Value:
+        assert self.anchor is not None
+        if index == 0 and self.narrowing:
+            return given_inputs(self.narrowing)[0]
+        return self.anchor.operands[index].value
 
-    @property
-    def members(self) -> list[ir.Node]:
-        earlier = self.anchor.earlier if self.anchor else {}
-        return [*self.prologue, *earlier, self.root, *self.epilogue]
+    def inputs(self, flow: Dataflow) -> set[ir.Value]:
+        """The tensors that it reads."""
+        found = {x for value in self.epilogue for x in flow.sources[value]}
+        found -= {*self.epilogue, *self.spine}
+        for index in range(len(self.anchor.operands) if self.anchor else 0):
+            steps = self.prologues.get(index, set())
+            found |= {self.operand(index), *(x for v in steps for x in flow.sources[v])} - steps
+        return found
 
 
-def find_groups(
-    graph: ir.Graph, anchors: Mapping[ir.Node, Anchor], reserved: Set[ir.Node]
-) -> list[Group]:
-    """Disjoint groups, in the order of their last nodes. The graph must be sorted."""
-    return _Grouper(graph, reserved).run(anchors)
+def find_groups(flow: Dataflow, anchors: Mapping[ir.Node, Anchor]) -> list[Group]:
+    """In the order of their first results."""
+    return _Grouper(flow).run(anchors)
 
 
 class _Grouper:
-    def __init__(self, graph: ir.Graph, reserved: Set[ir.Node]) -> None:
-        self.nodes = list(graph)
-        self.position = {node: index for index, node in enumerate(self.nodes)}
-        self.free = {node for node in self.nodes if node not in reserved}
-        self.steps = {node for node in self.free if is_step(node)}
-        # A graph output counts as a read that no group can absorb.
-        self.reads = {
-            value: len(value.uses()) + value.is_graph_output()
-            for node in self.nodes
-            for value in node.outputs
-        }
+    def __init__(self, flow: Dataflow) -> None:
+        self.flow = flow
+        self.free = set(flow.sources)
 
     def run(self, anchors: Mapping[ir.Node, Anchor]) -> list[Group]:
-        self.free.difference_update(anchors)
         # Epilogues go first: a step is cheapest on an accumulator that is already in registers.
-        groups = [
-            Group(node, a, epilogue=self.take_epilogue(node, a)) for node, a in anchors.items()
-        ]
+        groups = [self.follow(node, anchor) for node, anchor in anchors.items()]
         for group in groups:
-            assert group.anchor is not None
-            room = min(_MAX_SIDE_STEPS, MAX_STEPS - len(group.anchor.steps) - len(group.epilogue))
-            group.epilogue = self.with_feeders(group.epilogue, room)
-            if group.anchor.takes_prologue:
-                group.prologue = self.take_prologue(group.root)
-            elif group.anchor.op.narrows_input:
-                group.prologue = self.take_narrowing_cast(group.root)
-        for node in reversed(self.nodes):
-            if self.is_free_step(node):
-                self.free.remove(node)
-                epilogue = self.with_feeders({node: None}, MAX_STEPS - 1)
-                if len(epilogue) > 1 or node.op_type not in ("Cast", "Identity"):
-                    groups.append(Group(node, None, epilogue=epilogue))
-        return sorted(groups, key=lambda group: self.position[group.last])
+            self.feed(group)
+        absorbed = {node for root, anchor in anchors.items() for node in (root, *anchor.earlier)}
+        stored = {x for group in groups for x in group.inputs(self.flow)}
+        for value in reversed(self.flow.values):
+            others = (use.node for use in value.uses() if use.node not in absorbed)
+            is_stored = value.is_graph_output() or any(
+                n.outputs[0] not in self.flow.sources for n in others
+            )
+            if value not in self.free or not (is_stored or value in stored):
+                continue
+            group = Group([value], epilogue=self.with_feeders([value], MAX_STEPS - 2))
+            if all(self.flow.op_of(step) in (*RESHAPES, "Identity") for step in group.epilogue):
+                stored.update(
+                    given_inputs(value.producer())
+                )  # ONNX Runtime does these for nothing.
+            else:
+                groups.append(group)
+                stored |= group.inputs(self.flow)
+        return self.merged(sorted(groups, key=lambda group: self.flow.position[group.results[0]]))
 
-    def is_free_step(self, node: ir.Node | None) -> bool:
-        return node in self.free and node in self.steps
-
-    def take_epilogue(self, root: ir.Node, anchor: Anchor) -> dict[ir.Node, Frame]:
-        """The most nodes after an anchor that leave a single value to be read outside them.
+    def follow(self, root: ir.Node, anchor: Anchor) -> Group:
+        """Take the most steps after an anchor that leave a single value to be read outside them.
 
         Such a set is always a prefix of the anchor's descendants, taken in the graph's order.
         """
-        frames: dict[ir.Value, Frame] = {}
-        unread: dict[ir.Value, int] = {}
-        waiting: list[int] = []
-        members: list[ir.Node] = []
-        best = 0
-        node, frame = root, anchor.output_view
+        flow, value = self.flow, root.outputs[0]
+        spine, unread, waiting, best = {value: value}, {}, list[int](), 1
         while True:
-            value = node.outputs[0]
-            frames[value], unread[value] = frame, self.reads[value]
-            if len(unread) == 1:
-                best = len(members)
-            readers = value.consumers()
-            is_full = len(anchor.steps) + len(members) == MAX_STEPS
-            if is_full or value.is_graph_output() or not self.free.issuperset(readers):
+            unread[value] = len(flow.readers[value])
+            # A reader takes a range for nothing, where a kernel would need masks to store it.
+            is_range = flow.op_of(value) in ("Slice", "Split") and not value.is_graph_output()
+            if len(unread) == 1 and not is_range:
+                best = len(spine)
+            is_full = len(anchor.steps) + len(spine) >= MAX_STEPS - 1
+            if is_full or not self.free.issuperset(flow.readers[value]):
                 break
-            for reader in readers:
-                heapq.heappush(waiting, self.position[reader])
-            if not waiting:
-                break
-            node = self.nodes[heapq.heappop(waiting)]
-            while waiting and waiting[0] == self.position[node]:
+            for reader in filter(None, flow.readers[value]):
+                heapq.heappush(waiting, flow.position[reader])
+            while waiting and flow.values[waiting[0]] in spine:
                 heapq.heappop(waiting)
-            can_join, frame = self.frame_in_epilogue(node, frames)
-            if not can_join:
+            if not waiting or not (frame := self.frame_of(value := flow.values[waiting[0]], spine)):
                 break
-            members.append(node)
-            for source in given_inputs(node):
-                if source in unread:
-                    unread[source] -= 1
-                    if not unread[source]:
-                        del unread[source]
-        self.free.difference_update(members[:best])
-        return {member: frames[member.outputs[0]] for member in members[:best]}
+            spine[value] = frame
+            for source in filter(unread.__contains__, flow.sources[value]):
+                unread[source] -= 1
+                if not unread[source]:
+                    del unread[source]
+        first, *steps = spine = dict(list(spine.items())[:best])
+        self.free.difference_update(steps)
+        return Group([[first, *steps][-1]], root, anchor, spine, set(steps))
 
-    def frame_in_epilogue(
-        self, node: ir.Node, frames: Mapping[ir.Value, Frame]
-    ) -> tuple[bool, Frame]:
-        """Whether a reader of the values in `frames` can join their epilogue, and in what frame."""
-        inside = [value for value in given_inputs(node) if value in frames]
-        frame = frames[inside[0]]
-        if any(frames[value] != frame for value in inside):
-            return False, None
-        if node in self.steps:
-            operands = [value for value in tensor_inputs(node) if value not in frames]
-            return all(_fits(value, inside[0], frame) for value in operands), frame
-        moved = _frame_across(node, frame) if inside == [node.inputs[0]] else None
-        return moved is not None, None if moved is None or is_identity(moved) else moved
+    def frame_of(self, value: ir.Value, spine: Mapping[ir.Value, ir.Value]) -> ir.Value | None:
+        """The last value that moved the anchor's result, if a kernel can follow it to this step."""
+        sources = self.flow.sources[value]
+        if movement := self.flow.movements.get(value):
+            return (
+                value if movement.op in INVERTIBLE and "steps" not in movement.attributes else None
+            )
+        inside = [x for x in sources if x in spine]
+        if len({spine[x] for x in inside}) > 1 or any(_grows(inside[0], x) for x in sources):
+            return None
+        return spine[inside[0]]
 
-    def with_feeders(self, members: dict[ir.Node, Frame], room: int) -> dict[ir.Node, Frame]:
-        """Add up to `room` steps that feed only these members, each before its first reader."""
-        frames = dict(members)
-        due = {node: self.position[node] for node in members}
-        reads: dict[ir.Value, list[ir.Node]] = {}
-        ready: list[tuple[int, ir.Value]] = []
+    def feed(self, group: Group) -> None:
+        assert group.anchor is not None
+        anchor = group.anchor
+        room = min(_MAX_SIDE_STEPS, MAX_STEPS - 2 - len(anchor.steps) - len(group.epilogue))
+        group.epilogue = self.with_feeders(group.epilogue, room, most_reads=2)
+        for index in anchor.loaded_operands:
+            x, steps = group.operand(index), set[ir.Value]()
+            is_own = x in self.free and len(self.flow.readers[x]) == 1
+            if is_own and index == 0 and anchor.takes_prologue:
+                steps = self.with_feeders([x], MAX_STEPS - 2)
+                is_strided = all(
+                    v not in self.flow.movements or self.flow.is_view(v) for v in steps
+                )
+                steps = steps if is_strided or anchor.op.takes_maps else set()
+            elif is_own and index == 0 and anchor.op.narrows_input and self.is_narrowing(x):
+                group.narrowing, x = x.producer(), self.flow.sources[x][0]
+                is_own = len(self.flow.readers[x]) == 1
+            if steps := steps or self.views_before(x, is_own):
+                group.prologues[index] = steps
 
-        def visit(reader: ir.Node) -> None:
-            for value in given_inputs(reader):
-                reads.setdefault(value, []).append(reader)
-                producer = value.producer()
-                if self.is_free_step(producer) and len(reads[value]) == self.reads[value]:
-                    assert producer is not None
-                    heapq.heappush(ready, (-self.position[producer], value))
-
-        for member in members:
-            visit(member)
-        while ready and len(frames) < len(members) + room:
-            position, value = heapq.heappop(ready)
-            node, readers = self.nodes[-position], reads[value]
-            frame = frames[readers[0]]
-            if any(frames[reader] != frame for reader in readers):
-                continue
-            if frame is not None and any(v.shape is None for v in tensor_inputs(node)):
-                continue
-            self.free.remove(node)
-            frames[node], due[node] = frame, min(due[reader] for reader in readers)
-            visit(node)
-        return {n: frames[n] for n in sorted(frames, key=lambda n: (due[n], self.position[n]))}
-
-    def take_prologue(self, root: ir.Node) -> dict[ir.Node, Frame]:
-        """The steps that compute only the anchor's first input."""
-        x = given_inputs(root)[0]
-        last = x.producer()
-        if last is None or not self.is_free_step(last) or self.reads[x] > 1:
-            return {}
-        self.free.remove(last)
-        return self.with_feeders({last: None}, MAX_STEPS - 1)
-
-    def take_narrowing_cast(self, root: ir.Node) -> dict[ir.Node, Frame]:
-        """A Cast of the first input from float32, which the kernel does by itself."""
-        x = given_inputs(root)[0]
-        cast = x.producer()
-        if cast is None or not self.is_free_step(cast) or cast.op_type != "Cast":
-            return {}
-        source = given_inputs(cast)[0]
+    def is_narrowing(self, x: ir.Value) -> bool:
+        """Whether it is a Cast from float32 that no other step would share a launch with."""
+        source = self.flow.sources[x][0]
+        is_alone = source not in self.free or self.flow.is_view(source)
         narrows = source.dtype == ir.DataType.FLOAT and x.dtype in FLOATS
-        if not narrows or self.reads[x] > 1 or self.is_free_step(source.producer()):
-            return {}
-        self.free.remove(cast)
-        return {cast: None}
+        return self.flow.op_of(x) == "Cast" and narrows and is_alone
+
+    def views_before(self, x: ir.Value, is_own: bool) -> set[ir.Value]:
+        steps: set[ir.Value] = set()
+        while x in self.free and len(steps) < MAX_STEPS - 2:
+            if not (self.flow.is_view(x) if is_own else self.flow.is_free_view(x)):
+                break
+            steps.add(x)
+            (x,) = self.flow.sources[x]
+            is_own = is_own and len(self.flow.readers[x]) == 1
+        # Behind them may be a copy, which can put its result in any order at no cost.
+        return steps if not (is_own and x in self.free) else set()
+
+    def with_feeders(
+        self, members: Iterable[ir.Value], room: int, most_reads: int = _MAX_READS
+    ) -> set[ir.Value]:
+        """Add the views that these steps read, and the steps that feed nothing else.
+
+        `room` is how many of the latter, though never more than a program holds.
+        """
+        flow, steps = self.flow, set(members)
+        own = set(steps)
+        paths: dict[ir.Value, set[Path]] = {value: {()} for value in steps}
+        repeated: set[ir.Value] = set()
+        waiting: list[int] = []
+
+        def visit(reader: ir.Value) -> None:
+            movement = flow.movements.get(reader)
+            for index, source in enumerate(flow.sources[reader]):
+                if source in self.free and source not in steps:
+                    heapq.heappush(waiting, -flow.position[source])
+                    ways = range(movement.taps if movement and index == 0 else 1)
+                    longer = {(*p, reader, index, n) for p in paths[reader] for n in ways}
+                    paths.setdefault(source, set()).update(longer if movement else paths[reader])
+                    if reader in repeated or (movement and movement.op in REPEATING and index == 0):
+                        repeated.add(source)
+
+        for member in own:
+            visit(member)
+        longest = min(MAX_STEPS - 2, len(steps) + room + _MAX_SIDE_STEPS)
+        while waiting and len(steps) < longest:
+            value = flow.values[-heapq.heappop(waiting)]
+            if value in steps:
+                continue
+            movement, is_own = flow.movements.get(value), own.issuperset(flow.readers[value])
+            if len(paths[value]) * (movement.taps if movement else 1) > most_reads:
+                continue
+            if not flow.is_view(value):
+                is_cheap = value not in repeated or flow.op_of(value) == "Cast" or movement
+                if not (is_own and is_cheap and room > 0):
+                    continue
+                room -= 1
+            elif not (is_own or flow.is_free_view(value)):
+                continue
+            steps.add(value)
+            own.update([value] * is_own)
+            visit(value)
+        return steps
+
+    def merged(self, groups: Sequence[Group]) -> list[Group]:
+        """Give a group that has no anchor to an earlier one, as a further result."""
+        flow, kept = self.flow, list[Group]()
+        makers: dict[ir.Value, Group] = {}
+        for group in groups:
+            inputs = group.inputs(flow)
+            hosts = [makers[x] for x in inputs if x in makers] + kept[-1:]
+            host = next((each for each in hosts if self.can_merge(each, group, inputs)), group)
+            if host is group:
+                kept.append(group)
+            else:
+                host.results += group.results
+                host.epilogue |= group.epilogue
+            makers[group.results[0]] = host
+        return kept
+
+    def can_merge(self, host: Group, group: Group, inputs: set[ir.Value]) -> bool:
+        flow, start = self.flow, self.flow.position[host.results[0]]
+        steps = len(host.epilogue | group.epilogue) + (len(host.anchor.steps) if host.anchor else 0)
+        if group.anchor or steps > MAX_STEPS - 2 or len(host.results) == _MAX_RESULTS:
+            return False
+        if any(
+            all(is_op(n, "Shape") for n in y.consumers()) and y.uses()
+            for y in (*host.results, *group.results)
+        ):
+            return False  # It will be dead once the steps have their own formulas for its sizes.
+        movements = [flow.movements[value] for value in group.epilogue if value in flow.movements]
+        needed = inputs | {measure.value for each in movements for measure in each.measures}
+        if any(flow.position.get(x, -1) >= start and x not in host.results for x in needed):
+            return False
+        if read := inputs.intersection(host.results):  # It goes on from the host's registers.
+            shapes = {dims_of(value) for value in (*read, *group.results)}
+            is_light = all(x in read or x.is_initializer() for x in inputs)
+            return (
+                is_light and not movements and len(read) == len(shapes) == 1 and None not in shapes
+            )
+        return not host.anchor and not inputs.isdisjoint(host.inputs(flow))
 
 
-def operand_view(value: ir.Value, frame: Frame) -> View | None:
-    """How the anchor's axes see an operand of a step in this frame."""
-    return None if frame is None else broadcast_into(frame, rank_of(value) or 0)
-
-
-def _fits(operand: ir.Value, result: ir.Value, frame: Frame) -> bool:
-    """False if the operand visibly broadcasts `result` to a larger shape, or needs a rank."""
+def _grows(result: ir.Value, operand: ir.Value) -> bool:
+    """Whether the operand visibly broadcasts `result` to a larger shape."""
     if operand.shape is None or result.shape is None:
-        return frame is None
-    if len(operand.shape) > len(result.shape):
         return False
     dims = zip(operand.shape[::-1], result.shape[::-1], strict=False)
-    return not any(ours == 1 and theirs != 1 for theirs, ours in dims)
-
-
-def _frame_across(node: ir.Node, frame: Frame) -> View | None:
-    """The frame after a node that only rearranges axes, or None if no view can express it."""
-    source, result = given_inputs(node)[0], node.outputs[0]
-    before, after = dims_of(source), dims_of(result)
-    if before is None or after is None or result.dtype is None:
-        return None
-    view = identity(len(before)) if frame is None else frame
-    if (perm := permutation_of(node)) is not None:
-        return compose(view, inverse(perm))
-    if is_op(node, *RESHAPES):
-        return across_unit_reshape(view, before, after)
-    return None
-
-
-def without_bare_products(groups: list[Group], report: Report) -> list[Group]:
-    """cuBLAS runs large plain matrix products with nothing to fuse faster than our kernels."""
-    kept = []
-    for group in groups:
-        if _suits_cublas(group):
-            report.leave_alone(group.root, Refusal("it is large and bare, so cuBLAS is faster"))
-        else:
-            kept.append(group)
-    return kept
-
-
-def _suits_cublas(group: Group) -> bool:
-    """Seeing through a Transpose is a fusion too: it saves a copy."""
-    anchor = group.anchor
-    if anchor is None or anchor.steps or group.epilogue:
-        return False
-    sources = [standard_op(operand.value.producer()) for operand in anchor.operands]
-    return "Transpose" not in sources and anchor.op.loses_to_cublas(anchor.use)
+    return len(operand.shape) > len(result.shape) or any(
+        ours == 1 != theirs for theirs, ours in dims
+    )

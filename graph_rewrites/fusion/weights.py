@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.node_format import seen_through
-from ..graph.values import constant_of
-from ..graph.views import (
+from ..graph.layouts import (
     Layout,
     axis_last,
     compose,
@@ -19,16 +19,18 @@ from ..graph.views import (
     is_identity,
     moves_data,
 )
+from ..graph.values import constant_of
 from ..nodes.description import Fusion, Fusions
 
 _SLAB_ROWS = 64
 _CACHE_LINE_BYTES = 64
 
 
-def repack_constants(fusions: Fusions) -> None:
+def repack_constants(fusions: Fusions, layouts: Mapping[ir.Value, Layout]) -> None:
     """A constant is repacked in place, for its first reader, and others see it through a view.
 
-    None is ever copied, so one that a standard node also reads stays as it is.
+    `layouts` are those that steps would like. None is ever copied, so one that a standard node also
+    reads stays as it is.
     """
     readers: dict[ir.Value, list[tuple[ir.Node, int]]] = defaultdict(list)
     for node in fusions:
@@ -42,7 +44,7 @@ def repack_constants(fusions: Fusions) -> None:
         if len(uses) < len(value.uses()) or value.is_graph_output():
             continue
         node, index = uses[0]
-        layout = _best_layout(fusions[node], index, array.shape)
+        layout = _best_layout(fusions[node], index, array.shape, layouts.get(value))
         if is_identity(layout):
             continue
         packed = _transposed(array, inverse(layout))
@@ -67,12 +69,10 @@ def _transposed(array: np.ndarray, perm: Layout) -> np.ndarray:
     return result
 
 
-def _best_layout(fusion: Fusion, index: int, shape: tuple[int, ...]) -> Layout:
-    rank = len(shape)
-    view = fusion.input_views[index] or identity(rank)
-    if index in fusion.op.own_axes:
+def _best_layout(fusion: Fusion, index: int, shape: tuple[int, ...], wish: Layout | None) -> Layout:
+    rank, has_prologue = len(shape), any(fusion.attributes.get("prologues", ())[index : index + 1])
+    if index in fusion.op.own_axes and not has_prologue:
+        view = fusion.input_views[index] or identity(rank)
         axis = fusion.op.innermost(index, seen_through(view, shape, 1), fusion.attributes)
         return identity(rank) if axis is None else follow(view, axis_last(axis, rank))
-    frame = fusion.output_view or identity(len(view))
-    layout = follow(view, frame) if len(view) <= len(frame) else identity(rank)
-    return layout if moves_data(layout, shape) else identity(rank)
+    return wish if wish and moves_data(wish, shape) else identity(rank)

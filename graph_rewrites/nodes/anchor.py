@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +30,6 @@ class Anchor:
     """Attributes of the standard node whose work a view has taken over."""
     steps: list[Step] = field(default_factory=list)
     """The start of the epilogue, which the standard node computes itself: a bias, say."""
-    output_view: View | None = None
     earlier: dict[ir.Node, Operation] = field(default_factory=dict)
     """Other standard nodes that the anchor stands for, as the body runs them."""
 
@@ -43,6 +43,16 @@ class Anchor:
     @property
     def takes_prologue(self) -> bool:
         return self.op.takes_prologue(self.use)
+
+    @property
+    def loaded_operands(self) -> list[int]:
+        """Those that may have a prologue."""
+        return [*range(self.op.operands), *self.attributes.get("shortcut", ())]
+
+    @property
+    def dropped_axes(self) -> Sequence[int]:
+        """The axes that a reduction keeps, and that its first steps take out."""
+        return next((step.attributes["axes"] for step in self.steps if step.op == "Squeeze"), ())
 
     @property
     def result(self) -> str:

@@ -7,11 +7,10 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from ..contents.intended_rounding import rounds_on_purpose
-from ..graph.values import FLOATS, standard_op
+from ..graph.values import standard_op
 from ..report import Refusal, require
 from ..shapes.inference import schema_of
 from .anchor import Anchor
-from .copy_anchors import concat, upsample
 from .product_anchors import gemm, matmul, matmul_integer
 from .reduction_anchors import layer_norm, reduce
 from .stand_ins import is_stand_in
@@ -19,7 +18,6 @@ from .window_anchors import conv, conv_integer, conv_transpose, pool
 
 ANCHORS: dict[str, Callable[[ir.Node], Anchor]] = {
     "AveragePool": pool("average"),
-    "Concat": concat,
     "Conv": conv,
     "ConvInteger": conv_integer,
     "ConvTranspose": conv_transpose,
@@ -34,15 +32,11 @@ ANCHORS: dict[str, Callable[[ir.Node], Anchor]] = {
     "ReduceMax": reduce("max"),
     "ReduceMean": reduce("mean"),
     "ReduceSum": reduce("sum"),
-    "Resize": upsample,
-    "Upsample": upsample,
 }
 
 
 def is_anchor(node: ir.Node) -> bool:
-    """Whether to fuse the node, or else say why not. Most Concats of integers just make shapes."""
-    op = standard_op(node)
-    return op in ANCHORS and (op != "Concat" or node.outputs[0].dtype in FLOATS)
+    return standard_op(node) in ANCHORS
 
 
 def anchor_for(node: ir.Node) -> Anchor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.node_format import View
+from ...ops.spec.program import Step
 from ...ops.spec.traits import Traits
 from ..graph.builder import Builder
 
@@ -43,6 +44,15 @@ class Operation:
     attributes: tuple[ir.Attr, ...] = ()
 
 
+@dataclass(frozen=True)
+class Move:
+    """The same for a step that moves data."""
+
+    result: str
+    step: Step
+    dtype: ir.DataType
+
+
 class Spelling(Hashable, Protocol):
     """A body that writes itself. Equal ones write the same nodes for equal configs."""
 
@@ -55,9 +65,11 @@ class Fusion:
 
     op: Traits
     attributes: dict[str, Any]
-    body: list[Operation] | Spelling
+    body: list[Operation | Move] | Spelling
     input_views: list[View | None]
-    output_view: View | None = None
+    output_views: list[View | None]
+    results: Sequence[str] = ()
+    """The names that a list of operations has for the outputs."""
 
 
 Fusions: TypeAlias = dict[ir.Node, Fusion]

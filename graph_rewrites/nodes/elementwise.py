@@ -8,7 +8,8 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.spec.formulas import FORMULAS, Expr
+from ...ops.spec.code import Expr
+from ...ops.spec.formulas import FORMULAS
 from ...ops.spec.program import Argument, Step
 from ..contents.intended_rounding import rounds_on_purpose
 from ..graph.dims import rank_of

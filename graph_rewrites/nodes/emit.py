@@ -9,18 +9,27 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, FORMAT_VERSION, Config, View
+from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, OPSET_VERSION, Config, View
 from ...ops.spec.program import input_name
 from ..graph.builder import Builder
-from ..graph.views import inverse, is_identity
-from .description import IR_VERSION_WITH_OVERLOADS, Fusion, Fusions, Operation, Source, stored_name
+from ..graph.layouts import inverse, is_identity
+from .description import (
+    IR_VERSION_WITH_OVERLOADS,
+    Fusion,
+    Fusions,
+    Move,
+    Operation,
+    Source,
+    stored_name,
+)
+from .movement_bodies import spell_movement
 from .stand_ins import TYPE_ATTRIBUTES, spell_out
 
 
 def emit(model: ir.Model, fusions: Fusions) -> None:
     """Nodes that compute the same thing share one overload of their function."""
     model.ir_version = max(model.ir_version, IR_VERSION_WITH_OVERLOADS)
-    model.opset_imports.setdefault(DOMAIN, FORMAT_VERSION)
+    model.opset_imports.setdefault(DOMAIN, OPSET_VERSION)
     taken = {overload for domain, _, overload in model.functions if domain == DOMAIN}
     fresh = (name for n in itertools.count() if (name := f"body{n}") not in taken)
     overloads: dict[Hashable, str] = {}
@@ -45,7 +54,7 @@ def _config(fusion: Fusion) -> Config:
     def given(views: Sequence[View | None]) -> dict[int, View]:
         return {i: v for i, v in enumerate(views) if v is not None and not is_identity(v)}
 
-    return Config(fusion.attributes, given(fusion.input_views), given([fusion.output_view]))
+    return Config(fusion.attributes, given(fusion.input_views), given(fusion.output_views))
 
 
 def _fingerprint(fusion: Fusion) -> Hashable:
@@ -53,7 +62,9 @@ def _fingerprint(fusion: Fusion) -> Hashable:
     if not isinstance(fusion.body, list):
         return fusion.body
     return tuple(
-        (
+        operation.dtype
+        if isinstance(operation, Move)
+        else (
             operation.op_type,
             *((a.dtype, a.tobytes()) if isinstance(a, np.ndarray) else a for a in operation.args),
             *((attribute.name, repr(attribute.value)) for attribute in operation.attributes),
@@ -87,18 +98,22 @@ class _Body(Builder):
             self.unseen[input_name(index)] = value, view or ()
         if isinstance(fusion.body, list):
             for operation in fusion.body:
-                result = self.values[operation.result] = self.run(operation)
+                self.values[operation.result] = self.run(operation)
+            results = [self.values[name] for name in fusion.results]
         else:
-            result = fusion.body.write(self, *(self.see(*each) for each in self.unseen.values()))
-        result = self.store(result, fusion.output_view or ())
-        return ir.Graph(inputs, [result], nodes=self.nodes, opset_imports={"": self.opset})
+            results = [fusion.body.write(self, *(self.see(*each) for each in self.unseen.values()))]
+        pairs = zip(results, fusion.output_views, strict=True)
+        outputs = [self.store(result, view or ()) for result, view in pairs]
+        return ir.Graph(inputs, outputs, nodes=self.nodes, opset_imports={"": self.opset})
 
     def __call__(self, op_type: str, /, *inputs: Any, **keywords: Any) -> ir.Value:
         if op_type == "MatMul":
             inputs = tuple(self.Sum(x) if _moves_batch_axis(x) else x for x in inputs)
         return super().__call__(op_type, *inputs, **keywords)
 
-    def run(self, operation: Operation) -> ir.Value:
+    def run(self, operation: Operation | Move) -> ir.Value:
+        if isinstance(operation, Move):
+            return spell_movement(self, operation.step, operation.dtype.numpy(), self.named)
         args = [self.read(arg) for arg in operation.args]
         attributes = {attribute.name: attribute for attribute in operation.attributes}
         if attributes.keys() >= set(TYPE_ATTRIBUTES):
@@ -107,11 +122,12 @@ class _Body(Builder):
         return self(operation.op_type, *args, **attributes)
 
     def read(self, source: Source) -> ir.Value | None:
-        if not isinstance(source, str):
-            return self.value(source)
-        if source not in self.values:
-            self.values[source] = self.see(*self.unseen[source])
-        return self.values[source]
+        return self.named(source) if isinstance(source, str) else self.value(source)
+
+    def named(self, name: str) -> ir.Value:
+        if name not in self.values:
+            self.values[name] = self.see(*self.unseen[name])
+        return self.values[name]
 
     def see(self, value: ir.Value, view: View) -> ir.Value:
         value = self.transpose(value, [axis for axis in view if axis is not None])

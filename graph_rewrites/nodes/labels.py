@@ -11,9 +11,11 @@ from typing import Any
 import onnx_ir as ir
 
 from ...ops.spec.formulas import FORMULAS
-from ...ops.spec.program import Argument, Program, Step, input_name, step_name
+from ...ops.spec.program import RETURN, Argument, Program, Step, input_name, step_name
 from ..graph.dims import rank_of
+from .movements import VIEWS
 
+_UNSEEN = ("Cast", "Identity", RETURN, *VIEWS)
 _LONGEST_SPELLING = 4
 _LONGEST_LABEL = 8
 _LARGEST_FP16 = 65504
@@ -49,13 +51,14 @@ def label(
         for index, value in enumerate(inputs)
         if value.is_initializer() or rank_of(value) == 1
     }
-    parts = _name_steps(attributes.get("prologue", Program()).steps, parameters, anchored=False)
+    prologues, epilogue = attributes.get("prologues", ()), attributes.get("epilogue", Program())
+    parts = [name for each in prologues for name in _name_steps(each.steps, parameters, False)]
     if anchor_type:
         parts.append(_REDUCTIONS.get(anchor_type, anchor_type))
-    parts += _name_steps(attributes.get("epilogue", Program()).steps, parameters, bool(anchor_type))
+    parts += _name_steps(epilogue.steps, parameters, bool(anchor_type))
     if len(parts) > _LONGEST_LABEL:
         parts[_LONGEST_LABEL - 1 :] = ["..."]
-    return " + ".join(parts) or "Cast"
+    return " + ".join(parts or dict.fromkeys(step.op for step in epilogue.named_steps.values()))
 
 
 def attention_label(attributes: Mapping[str, Any]) -> str:
@@ -84,14 +87,14 @@ def _name_steps(steps: Sequence[Step], parameters: set[str], anchored: bool) -> 
 
 
 def _visible(steps: Sequence[Step]) -> Iterator[tuple[str, Step]]:
-    """Without the steps that a reader does not count: Casts, and `+ 0 * x`."""
+    """Without the steps that a reader does not count: Casts, views, and `+ 0 * x`."""
     same: dict[Argument, Argument] = {}
     zeros: set[Argument] = set()
     for index, step in enumerate(steps):
         result, args = step_name(index), tuple(same.get(arg, arg) for arg in step.args)
         if step.op == "Mul" and args[1] == 0:
             zeros.add(result)
-        elif (step.op == "Add" and args[1] in zeros) or step.op in ("Cast", "Identity"):
+        elif (step.op == "Add" and args[1] in zeros) or step.op in _UNSEEN:
             same[result] = args[0]
         else:
             yield result, Step(step.op, args, step.attributes)
@@ -124,8 +127,8 @@ def _spell(arg: Argument, run: Mapping[str, Step]) -> str:
     """A formula of x, with sorted factors and terms, and three digits as in float16."""
     if not isinstance(arg, str):
         return f"{arg:.3g}" if arg < _LARGEST_FP16 else "inf"
-    if (step := run.get(arg)) is None:
-        return "x"
+    if (step := run.get(arg)) is None or not step.is_elementwise:
+        return step.op if step else "x"
     args = [_spell(each, run) for each in step.args[:4]]  # Four already match nothing.
     if step.op in ("Add", "Max", "Min", "Mul"):
         args.sort()

@@ -42,10 +42,7 @@ def reduce(kind: str) -> Callable[[ir.Node], Anchor]:
         if input_of(node, 1):
             anchor.args.append(np.array(axes, np.int64))
         if not node.attributes.get_int("keepdims", 1):
-            seen = range(rank_of(anchor.operands[0].value) or 0)
-            kept = iter(seen)
-            anchor.output_view = tuple(None if axis in axes else next(kept) for axis in seen)
-            anchor.overrides["keepdims"] = 1
+            anchor.steps.append(Step("Squeeze", (anchor.result,), {"axes": tuple(axes)}))
         return anchor
 
     return describe

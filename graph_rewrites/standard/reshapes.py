@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from ..graph.builder import Inserter
 from ..graph.dims import Dims, dims_of, static
+from ..graph.layouts import permutation_of
 from ..graph.values import (
     RESHAPES,
     attribute_of,
@@ -18,7 +19,6 @@ from ..graph.values import (
     sole_reader,
     supersede,
 )
-from ..graph.views import permutation_of
 from ..report import Report
 from ..shapes.arithmetic import listed_elements
 from ..shapes.zero_sizes import ZeroSizes

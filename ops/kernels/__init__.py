@@ -1,7 +1,6 @@
 """The built-in ops. Each folder imports only those above it:
 
-rowwise    one pass over memory: elementwise programs, reductions, norms and pools
-movement   ops that only move data
+rowwise    one pass over memory: programs with no anchor, reductions, norms and pools
 gemm       matrix products
 conv       convolutions, their transposes and their gradients
 attention  attention in one pass

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..spec.node_format import View, stored_through
+from .attributes import signature_of
 from .sizes import round_up
 from .tensor import Buffer, Role, Shape, Tensor, TensorMap
 
@@ -20,7 +19,6 @@ T = TypeVar("T")
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _SCRATCH_ALIGNMENT = 256
-_signature = functools.cache(inspect.signature)
 
 
 @dataclass(frozen=True)
@@ -143,7 +141,7 @@ class Plan:
             raise ValueError(f"the grid {sizes} is outside CUDA's limits of {list(_GRID_LIMITS)}")
         options = {name: kwargs.pop(name) for name in [*kwargs] if name not in kernel.arg_names}
         try:
-            bound = _signature(kernel.fn).bind(*args, **kwargs)
+            bound = signature_of(kernel.fn).bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"wrong arguments for kernel {kernel.__name__}: {error}") from None
         bound.apply_defaults()

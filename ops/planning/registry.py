@@ -5,22 +5,20 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-import numbers
 import pkgutil
-import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-from ..spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, Config, by_parameter
-from ..spec.program import Program
+from ..spec.migration import migrated
+from ..spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, Config
+from .attributes import attributes_of, converted, signature_of
 from .plan import Device, Output, Plan, tensors_in
 from .tensor import Tensor
 
 Planner = TypeVar("Planner", bound=Callable[..., Any])
 
-_KIND_NAMES = {int: "an integer", float: "a number", str: "a string", bool: "0 or 1"}
 _OUR_MODULES = f"{__name__.partition('.')[0]}."
 _ops: dict[tuple[str, str], Op] = {}
 
@@ -35,21 +33,13 @@ class Op:
     def is_built_in(self) -> bool:
         return self.planner.__module__.startswith(_OUR_MODULES)
 
-    @functools.cached_property
+    @property
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.planner)
+        return signature_of(self.planner)
 
-    @functools.cached_property
+    @property
     def attributes(self) -> dict[str, inspect.Parameter]:
-        """Only these annotations are evaluated: the others may name what is never imported."""
-        given = {n: p for n, p in self.signature.parameters.items() if p.kind is p.KEYWORD_ONLY}
-        annotated = types.SimpleNamespace(
-            __annotations__={n: p.annotation for n, p in given.items()}
-        )
-        kinds = typing.get_type_hints(annotated, inspect.unwrap(self.planner).__globals__)
-        return {
-            name: parameter.replace(annotation=kinds[name]) for name, parameter in given.items()
-        }
+        return attributes_of(self.planner)
 
     def check_attribute_names(self, names: Iterable[str]) -> None:
         for name in sorted(set(names) - self.attributes.keys()):
@@ -58,14 +48,14 @@ class Op:
 
     def check_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The planner's keyword arguments, converted to the types that it declares."""
-        given = by_parameter(given) if self.is_built_in else given
+        given = migrated(self.name, given) if self.is_built_in else given
         self.check_attribute_names(given)
         for name, parameter in self.attributes.items():
             if name not in given and parameter.default is parameter.empty:
                 advice = f", or give it a default in {self.planner.__name__}()"
                 advice = "" if self.is_built_in else advice
                 raise ValueError(f"attribute {name!r} is missing: set it on the node{advice}")
-        return {n: _convert(n, v, self.attributes[n].annotation) for n, v in given.items()}
+        return converted(self.planner, given)
 
     def check_input_count(self, count: int) -> None:
         positional = [p for p in self.signature.parameters.values() if p.kind is not p.KEYWORD_ONLY]
@@ -203,28 +193,3 @@ def _is_list_of_strings(kind: Any) -> bool:
     if typing.get_origin(kind) in (list, tuple, Sequence):
         return str in options
     return any(map(_is_list_of_strings, options))
-
-
-def _convert(name: str, value: Any, kind: Any) -> Any:
-    origin, options = typing.get_origin(kind) or kind, typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union) and options[1:] == (type(None),):
-        return None if value is None else _convert(name, value, options[0])
-    if origin is Program:
-        return value if isinstance(value, Program) else Program.from_json(value)
-    if origin is Literal:
-        fits, wanted = value in options, "one of " + ", ".join(map(repr, options))
-    elif origin in (list, tuple, Sequence):
-        fits, wanted = isinstance(value, list | tuple), "a list"
-        if fits:
-            items = (_convert(name, item, options[0] if options else Any) for item in value)
-            return list(items) if origin is list else tuple(items)
-    elif origin in _KIND_NAMES:
-        accepted = {float: numbers.Real, str: str}.get(origin, numbers.Integral)
-        fits, wanted = isinstance(value, accepted), _KIND_NAMES[origin]
-        if fits:
-            return origin(value)
-    else:
-        return value
-    if not fits:
-        raise ValueError(f"attribute {name!r} must be {wanted}, not {value!r}")
-    return value

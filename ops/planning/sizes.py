@@ -71,6 +71,17 @@ def rounded(size: int) -> int:
     return step * next_power_of_2(int(size) // step) if step and size else int(size)
 
 
+def exact_quotient(dividend: int, divisor: int) -> int:
+    """Unlike `//`, it keeps what is known to divide the result, and a result of 1 is static."""
+    quotient = dividend // divisor
+    if not isinstance(quotient, Dynamic) or abs(quotient) == 1:
+        return int(quotient)
+    multiple = known_multiple(dividend)
+    return Dynamic(
+        quotient, math.gcd(quotient, multiple // math.gcd(multiple, known_multiple(divisor)))
+    )
+
+
 def ceil_div(dividend: int, divisor: int) -> int:
     return (dividend + divisor - 1) // divisor
 

@@ -1,7 +1,7 @@
 """The elementwise ONNX ops that kernels can fuse, each as arithmetic on fp32 values.
 
 A row takes the op's inputs by position and its attributes by keyword. It is traced, not run:
-the result is a tree of the primitives that `tile/epilogue.py` implements. Booleans are 0 and 1.
+the result is a tree of the primitives that `tile/primitives.py` implements. Booleans are 0 and 1.
 A row raises ValueError for a use that it cannot express.
 """
 
@@ -10,56 +10,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import reduce
-from typing import TypeAlias
 
-Operand: TypeAlias = "Expr | float"
-
-
-class Expr:
-    """One primitive applied to earlier results and constants."""
-
-    def __init__(self, primitive: str, *args: Operand) -> None:
-        self.primitive = primitive
-        self.args = args
-
-    def __add__(self, other: Operand) -> Expr:
-        return Expr("add", self, other)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return Expr("sub", self, other)
-
-    def __rsub__(self, other: float) -> Expr:
-        return Expr("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return Expr("mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return Expr("div_fast", self, other)
-
-    def __rtruediv__(self, other: float) -> Expr:
-        return Expr("div_fast", other, self)
-
-    def __neg__(self) -> Expr:
-        return self * -1.0
-
-    def __abs__(self) -> Expr:
-        return Expr("abs", self)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return Expr("less", self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return Expr("less", other, self)
-
-    def __le__(self, other: Operand) -> Expr:
-        return Expr("less_equal", self, other)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return Expr("less_equal", other, self)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
+from .code import Expr, Operand
 
 
 def _primitive(name: str) -> Callable[..., Expr]:
@@ -67,15 +19,16 @@ def _primitive(name: str) -> Callable[..., Expr]:
 
 
 where, maximum, minimum, equal = map(_primitive, ("where", "max", "min", "equal"))
-exp, exp2, log, erf, sqrt = map(_primitive, ("exp", "exp2", "log", "erf", "sqrt"))
+exp, exp2, log, erf, sqrt, floor = map(_primitive, ("exp", "exp2", "log", "erf", "sqrt", "floor"))
 # Correctly rounded, unlike `/`: a model may truncate its own quotients to integers.
 divide = _primitive("div")
 
 
-def constant(value: float) -> Expr:
-    if value == 0 and math.copysign(1, value) < 0:
-        return Expr("mul", 0.0, -1.0)  # Triton drops the sign of a constant zero.
-    return Expr("constant", value)
+def rint(x: Expr) -> Expr:
+    """The nearest whole number, or the even one of two."""
+    below = floor(x)
+    is_odd = below - floor(below * 0.5) * 2.0
+    return below + where(equal(x - below, 0.5), is_odd, x - below > 0.5)
 
 
 def _series(x: Expr, *coefficients: float) -> Expr:
@@ -144,9 +97,18 @@ def _power(x: Expr, exponent: Expr) -> Expr:
     return reduce(Expr.__mul__, [x] * int(count))
 
 
+def _rounded(x: Expr, dtype: str) -> Expr:
+    return Expr(f"copy.{dtype}", Expr("copy", x))
+
+
 def _cast(x: Expr, *, to: int, saturate: int = 1, round_mode: str = "up") -> Expr:
     # Keyed by TensorProto.DataType. The other two attributes only concern 8-bit floats.
-    casts = {1: x, 9: 1.0 - equal(x, 0.0), 10: Expr("to_fp16", x), 16: Expr("to_bf16", x)}
+    casts = {
+        1: Expr("copy", x),
+        9: 1.0 - equal(x, 0.0),
+        10: _rounded(x, "fp16"),
+        16: _rounded(x, "bf16"),
+    }
     if to not in casts:
         raise ValueError("the target type is not float32, float16, bfloat16 or bool")
     return casts[to]

@@ -10,14 +10,10 @@ from typing import Any, TypeVar
 from .program import Program
 
 DOMAIN = "ort_triton"
-FORMAT_VERSION = 1
-"""The domain's opset version, and that of a config with none of the attributes below."""
-_INTRODUCED_IN = {"future": 2, "visible": 2}
-_NEWEST_VERSION = max(_INTRODUCED_IN.values())
+OPSET_VERSION = 1
+FORMAT_VERSION = 2
+"""That of the configs that are written. `migration.py` reads the older one."""
 CONFIG_ATTRIBUTE = "config"
-_KEY_OF = {"prologue": "head", "epilogue": "tail"}
-"""The attributes that are saved under another name than their planners' parameters have."""
-_PARAMETER_OF = {key: name for name, key in _KEY_OF.items()}
 
 MAX_NORMALISED = 16384
 """The longest row that FusedLayerNorm takes, since one program holds it in registers."""
@@ -27,12 +23,6 @@ MAX_HEAD_SIZE = 256
 
 MAX_PHASES = 4096
 """The most that FusedConvTranspose's strides may multiply to: each phase is compiled in."""
-
-MAX_PARTS = 64
-"""The most that FusedConcat joins, for the same reason."""
-
-MAX_FACTOR = 4096
-"""The most by which FusedUpsample enlarges an axis."""
 
 View = tuple[int | None, ...]
 """How an op sees a stored tensor: for each axis it sees, the stored axis, or None for a new one.
@@ -69,11 +59,9 @@ class Config:
     output_views: Mapping[int, View] = field(default_factory=dict)
 
     def to_json(self) -> str:
-        """In the oldest version that can hold it, so that older libraries read what they can."""
-        versions = (_INTRODUCED_IN.get(name, FORMAT_VERSION) for name in self.attributes)
         fields = {
-            "version": max(versions, default=FORMAT_VERSION),
-            "attributes": {_KEY_OF.get(name, name): v for name, v in self.attributes.items()},
+            "version": FORMAT_VERSION,
+            "attributes": self.attributes,
             "input_views": self.input_views,
             "output_views": self.output_views,
         }
@@ -96,7 +84,7 @@ class Config:
         try:
             fields = json.loads(text, parse_int=_parse_integer)
             version = fields["version"]
-            if version in range(FORMAT_VERSION, _NEWEST_VERSION + 1):
+            if version in range(1, FORMAT_VERSION + 1):
                 return cls(
                     dict(fields.get("attributes", {})),
                     _parse_views(fields.get("input_views", {})),
@@ -106,15 +94,8 @@ class Config:
             raise ValueError(f"attribute '{CONFIG_ATTRIBUTE}' is damaged: {error!r}") from None
         raise ValueError(
             f"the node has format version {version!r} and this ort-triton reads up to version "
-            f"{_NEWEST_VERSION}: upgrade ort-triton, or rewrite the original model again"
+            f"{FORMAT_VERSION}: upgrade ort-triton, or rewrite the original model again"
         )
-
-
-def by_parameter(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """A built-in op's attributes under its planner's names. A user's op may have a `head` too."""
-    for key in (key for key in attributes if _PARAMETER_OF.get(key) in attributes):
-        raise ValueError(f"{key!r} and {_PARAMETER_OF[key]!r} are one attribute: give it once")
-    return {_PARAMETER_OF.get(key, key): value for key, value in attributes.items()}
 
 
 def _parse_integer(text: str) -> int:

@@ -1,4 +1,4 @@
-"""Elementwise programs: what a fused node computes before or after its anchor."""
+"""Programs: what a fused node computes before or after its anchor."""
 
 from __future__ import annotations
 
@@ -8,23 +8,30 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .formulas import FORMULAS, Expr, constant
+import numpy as np
+
+from .code import Expr, constant
+from .formulas import FORMULAS
 
 MAX_STEPS = 64
 """Compile time grows with a program's length, so longer chains become several nodes."""
 
+_LONGEST = 2 * MAX_STEPS
+"""A migration may add steps to a full program."""
+
 MAX_ARGUMENTS = 64
-"""The same for one step, such as a Sum."""
+"""The same for one step, such as a Sum or a Concat."""
 
 ANCHOR = "anchor"
 """Names the anchor's result. `input3` names a node input and `step0` an earlier step's result."""
+
+RETURN = "Return"
+"""The last step of a program that has several results, which are its arguments."""
 
 _MONOTONE = ("Add", "Identity", "Max", "Min", "Mul", "Neg", "Relu", "Sub", "Sum", "Tanh")
 _BOOL = 9
 
 Argument = str | float
-Instruction = tuple[Any, ...]
-"""A primitive's name, then the numbers of the values it reads (or, for a constant, its text)."""
 
 
 def input_name(index: int) -> str:
@@ -36,109 +43,127 @@ def step_name(index: int) -> str:
 
 
 @dataclass(frozen=True)
+class Size:
+    """An integer in a step's attributes that is only known in a run.
+
+    It is `Dim(name, axis)`, the size of a value along an axis, or an ONNX op on two integers.
+    """
+
+    op: str
+    args: tuple[Size | int | str, ...]
+
+
+@dataclass(frozen=True)
 class Step:
-    """One op of `FORMULAS`, applied to named values and scalar constants."""
+    """An ONNX op, applied to named values and scalar constants.
+
+    It is one of `FORMULAS`, or else it moves data, and has its sizes and axes as attributes.
+    """
 
     op: str
     args: tuple[Argument, ...]
-    attributes: Mapping[str, float | str] = field(default_factory=dict)
+    attributes: Mapping[str, Any] = field(default_factory=dict)
 
-    def trace(self, values: Mapping[str, Expr]) -> Expr:
-        """Expand the step into primitives. Raises ValueError if no formula can express it."""
-        if self.op not in FORMULAS:
-            raise ValueError(f"{self.op!r} is not an elementwise op that can be fused")
+    def __post_init__(self) -> None:
         if len(self.args) > MAX_ARGUMENTS:
             raise ValueError(f"{self.op} has {len(self.args)} inputs, more than {MAX_ARGUMENTS}")
-        for name, default in (FORMULAS[self.op].__kwdefaults__ or {}).items():
-            if isinstance(self.attributes.get(name), str) and not isinstance(default, str):
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.op in FORMULAS
+
+    @property
+    def names(self) -> list[str]:
+        """The values whose elements it reads."""
+        return [arg for arg in self.args if isinstance(arg, str)]
+
+    @property
+    def dtype(self) -> np.dtype:
+        """A type that holds the result of an elementwise step exactly."""
+        return np.dtype(np.float32)
+
+    def trace(self, values: Mapping[str, Expr]) -> Expr:
+        """Expand an elementwise step. Raises ValueError if no formula can express it."""
+        defaults = FORMULAS[self.op].__kwdefaults__ or {}
+        for name, value in self.attributes.items():
+            wants_text = isinstance(defaults.get(name), str)
+            if name in defaults and not wants_text and not isinstance(value, int | float):
                 raise ValueError(f"attribute {name!r} of {self.op} must be a number")
         try:
             args = [values[a] if isinstance(a, str) else constant(float(a)) for a in self.args]
             return FORMULAS[self.op](*args, **self.attributes)
-        except KeyError as error:
-            raise ValueError(f"{self.op} reads {error}, which is not defined before it") from None
         except TypeError as error:
             raise ValueError(f"{self.op} has the wrong inputs or attributes: {error}") from None
 
 
 @dataclass(frozen=True)
 class Program:
-    """Steps that run in fp32, with NumPy broadcasting. The last one gives the result."""
+    """Steps with NumPy broadcasting, whose floats are fp32. The last one gives the result."""
 
     steps: tuple[Step, ...] = ()
 
     def __post_init__(self) -> None:
-        if len(self.steps) > MAX_STEPS:
-            raise ValueError(f"a program has at most {MAX_STEPS} steps, not {len(self.steps)}")
+        if len(self.steps) > _LONGEST:
+            raise ValueError(f"a program has at most {_LONGEST} steps, not {len(self.steps)}")
 
     def __bool__(self) -> bool:
         return bool(self.steps)
 
     @property
     def inputs(self) -> tuple[int, ...]:
-        """The node inputs that the program reads, in order."""
-        names = {arg for step in self.steps for arg in step.args if isinstance(arg, str)}
+        """The node inputs whose elements the program reads, in order."""
+        names = {name for step in self.steps for name in step.names}
         matches = (re.fullmatch(r"input(0|[1-9][0-9]{0,8})", name) for name in names)
         return tuple(sorted(int(match[1]) for match in matches if match))
 
-    def lower(self, anchored: bool) -> tuple[Instruction, ...]:
-        """Flatten to primitives, of which the last gives the result.
+    @property
+    def named_steps(self) -> dict[str, Step]:
+        """Without a last `RETURN`."""
+        has_return = bool(self.steps) and self.steps[-1].op == RETURN
+        return {step_name(i): step for i, step in enumerate(self.steps[: -has_return or None])}
 
-        Values are numbered from 0: the anchor's result if `anchored`, then `inputs`, then one
-        for each instruction.
-        """
-        names = [ANCHOR] * anchored + [input_name(index) for index in self.inputs]
-        values = {name: Expr("given") for name in names}
-        numbers: dict[Expr, int] = {expr: number for number, expr in enumerate(values.values())}
-        instructions: dict[Instruction, int] = {}
-
-        def number_of(expr: Expr | float) -> int:
-            if not isinstance(expr, Expr):
-                expr = constant(float(expr))
-            if expr not in numbers:
-                # Constants are text so that NaN equals itself and -0.0 differs from 0.0.
-                describe = repr if expr.primitive == "constant" else number_of
-                instruction = (expr.primitive, *map(describe, expr.args))
-                numbers[expr] = instructions.setdefault(instruction, len(names) + len(instructions))
-            return numbers[expr]
-
-        if not self.steps and not anchored:
-            raise ValueError("the program has no steps")
-        result = 0
-        for index, step in enumerate(self.steps):
-            values[step_name(index)] = step.trace(values)
-            result = number_of(values[step_name(index)])
-        is_last = result == len(names) + len(instructions) - 1
-        return (*instructions, *([] if is_last else [("copy", result)]))
+    @property
+    def results(self) -> list[str]:
+        """An empty program gives its anchor."""
+        if self.steps and self.steps[-1].op == RETURN:
+            return self.steps[-1].names
+        return [step_name(len(self.steps) - 1) if self.steps else ANCHOR]
 
     def to_json(self) -> list[dict[str, Any]]:
-        return [
-            {"op": step.op, "args": [_to_json(arg) for arg in step.args]}
-            | {name: _to_json(value) for name, value in step.attributes.items()}
-            for step in self.steps
-        ]
+        return [_to_json(step) for step in self.steps]
 
     @classmethod
     def from_json(cls, steps: Sequence[Mapping[str, Any]]) -> Program:
         def parse(op: str, args: Sequence[Any], **attributes: Any) -> Step:
+            if not all(isinstance(arg, str | int | float) for arg in args):
+                raise TypeError
             values = {name: _from_json(value) for name, value in attributes.items()}
-            return Step(str(op), tuple(_from_json(arg) for arg in args), values)
+            return Step(str(op), tuple(map(_from_json, args)), values)
 
         try:
             return cls(tuple(parse(**step) for step in steps))
-        except TypeError:
+        except (TypeError, KeyError, RecursionError):
             raise ValueError('a program is a list of {"op": ..., "args": [...]}') from None
 
 
 NO_STEPS = Program()
 
 
-def _to_json(value: Argument) -> Argument:
+def _to_json(value: Any) -> Any:
     """JSON has no infinity or NaN, so they travel as text."""
+    if isinstance(value, Step | Size):
+        fields = {"op": value.op, "args": value.args, **getattr(value, "attributes", {})}
+        return {name: _to_json(each) for name, each in fields.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_to_json, value))
     return value if isinstance(value, str) or math.isfinite(value) else str(value)
 
 
-def _from_json(value: Any) -> Argument:
+def _from_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return Size(str(value["op"]), tuple(map(_from_json, value["args"])))
+    if isinstance(value, list | tuple):
+        return tuple(map(_from_json, value))
     if not isinstance(value, str | int | float):
         raise TypeError
     return float(value) if value in ("inf", "-inf", "nan") else value

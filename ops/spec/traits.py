@@ -42,11 +42,13 @@ class Traits:
     """The inputs whose axes are not the result's, such as weights."""
     innermost: Callable[[int, Sequence[int], Mapping[str, Any]], int | None] = _as_stored
     """For such an input, a constant of this shape: the axis to store last, or None to leave it."""
+    operands: int = 1
+    """How many of its first inputs may have a prologue."""
     takes_prologue: Callable[[Use], bool] = never
-    """Whether an elementwise program can stand in for its first input."""
+    """Whether its kernel runs elementwise steps on its first input. All read through views."""
+    takes_maps: bool = False
+    """It does so behind any index map, too."""
     takes_shortcut: Callable[[Use], bool] = never
     """Whether its kernel can add up two such nodes."""
     narrows_input: bool = False
     """It rounds a float32 first input to the type of its second by itself."""
-    loses_to_cublas: Callable[[Use], bool] = never
-    """Whether ONNX Runtime's own kernel is the faster one, if there is nothing to fuse."""

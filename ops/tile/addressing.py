@@ -2,13 +2,13 @@
 
 A kernel works on a tile of rows and columns, each a flat index over some axes of the problem.
 Every tensor turns those indices into offsets by its own `Axes`, which covers layouts,
-broadcasts and transposes alike. Inside tuples, plain ints are compiled in and `Dynamic` ones
+broadcasts and transposes alike. Any other index map comes as the code of a `Lookup`.
+Inside tuples, plain ints are compiled in and `Dynamic` ones
 are run-time arguments.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,9 +16,12 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from ..planning.plan import Plan, tensors_in
+from ..maps.mapped import Lookup, Mapped, Source, lookup
+from ..planning.plan import Plan, leaves
 from ..planning.sizes import INT32_LIMIT
-from ..planning.tensor import Tensor
+from ..planning.tensor import Tensor, TensorMap
+from ..spec.code import Code
+from .primitives import run
 
 
 class Axis(NamedTuple):
@@ -71,8 +74,10 @@ def axes_of(shape: Sequence[int], strides: Sequence[int]) -> Axes:
     return (*axes[:-1], Axis(0, axes[-1].stride))
 
 
-def operand(tensor: Tensor, row_axes: int) -> Operand:
+def operand(tensor: Source, row_axes: int, *, to_store: bool = False) -> Operand | Lookup:
     """Address `tensor` with its first `row_axes` axes as the rows and the others as columns."""
+    if isinstance(tensor, Mapped):
+        return lookup(tensor, row_axes, to_store=to_store)
     rows = axes_of(tensor.shape[:row_axes], tensor.strides[:row_axes])
     return Operand(tensor, rows, axes_of(tensor.shape[row_axes:], tensor.strides[row_axes:]))
 
@@ -89,10 +94,16 @@ def launch(
     A kernel that shrinks its input goes `backwards`. It then starts on what the kernel before
     wrote last, which is still in the L2 cache, and ends where the next one starts.
     """
-    tensors = tensors_in((*args, *kwargs.values()))
-    wide = any(max(tensor.span, math.prod(tensor.shape)) > INT32_LIMIT for tensor in tensors)
+    wide = any(map(_needs_64_bits, leaves((*args, *kwargs.values()))))
     mode = Mode(wide, plan.device.capability >= 90, backwards)
     plan.launch(kernel, programs, *args, mode=mode, launch_pdl=mode.overlap, **kwargs)
+
+
+def _needs_64_bits(argument: Any) -> bool:
+    argument = argument.tensor if isinstance(argument, TensorMap) else argument
+    if isinstance(argument, Tensor):
+        return max(argument.span, argument.size) > INT32_LIMIT
+    return isinstance(argument, Code) and argument.wide
 
 
 @triton.jit
@@ -159,13 +170,45 @@ def within(first: tl.tensor, shift: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_tile(
-    source: Operand, rows: tl.tensor, cols: tl.tensor, row_mask: tl.tensor, col_mask: tl.tensor
+    source: "Operand | Lookup",
+    rows: tl.tensor,
+    cols: tl.tensor,
+    row_mask: tl.tensor,
+    col_mask: tl.tensor,
 ) -> tl.tensor:
     """Load at [R, 1] rows and [1, C] columns. A broadcast side keeps size 1 and is read once."""
-    pointers = source.pointer + tl.zeros((1, 1), tl.int32)
-    mask = tl.full((1, 1), True, tl.int1)
-    if len(source.rows) > 0:
-        pointers, mask = pointers + offsets(rows, source.rows), mask & row_mask
-    if len(source.cols) > 0:
-        pointers, mask = pointers + offsets(cols, source.cols), mask & col_mask
-    return tl.load(pointers, mask, other=0)
+    if hasattr(source, "code"):
+        values = run(source.code, _given(source, rows, cols, row_mask, col_mask))
+        tile = values[len(values) - 1]
+    else:
+        pointers = source.pointer + tl.zeros((1, 1), tl.int32)
+        mask = tl.full((1, 1), True, tl.int1)
+        if len(source.rows) > 0:
+            pointers, mask = pointers + offsets(rows, source.rows), mask & row_mask
+        if len(source.cols) > 0:
+            pointers, mask = pointers + offsets(cols, source.cols), mask & col_mask
+        tile = tl.load(pointers, mask, other=0)
+    return tile
+
+
+@triton.jit
+def store_tile(
+    target: "Operand | Lookup", tile: tl.tensor, rows: tl.tensor, cols: tl.tensor, mask: tl.tensor
+) -> None:
+    if hasattr(target, "code"):
+        values = run(target.code, _given(target, rows, cols, mask, mask))
+        pointers = values[len(values) - 2] + tl.zeros_like(rows + cols)
+        mask &= values[len(values) - 1]
+    else:
+        pointers = target.pointer + offsets(rows, target.rows) + offsets(cols, target.cols)
+    tl.store(pointers, tile.to(pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def _given(
+    source: Lookup, rows: tl.tensor, cols: tl.tensor, row_mask: tl.tensor, col_mask: tl.tensor
+) -> "tuple[tl.tensor, ...]":
+    given: "tuple[tl.tensor, ...]" = (rows, cols, row_mask, col_mask)
+    for i in tl.static_range(len(source.arguments)):
+        given = given + (source.arguments[i],)
+    return given

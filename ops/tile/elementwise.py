@@ -10,11 +10,23 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from ..maps.mapped import Mapped, Source
 from ..planning.plan import Plan
-from ..planning.sizes import VECTOR_BYTES, ceil_div, next_power_of_2, noting_alignment, round_up
+from ..planning.sizes import (
+    VECTOR_BYTES,
+    ceil_div,
+    next_power_of_2,
+    noting_alignment,
+    round_up,
+    rounded,
+)
 from ..planning.tensor import FLOATS, Tensor, require_dtype
-from .addressing import Axis, Mode, await_inputs, launch, program_index
-from .epilogue import NO_CODE, Code, EpilogueArgs, Result, load_operands, store_result
+from ..spec.code import NO_CODE, Code
+from .addressing import Axis, Mode, Operand, await_inputs, axes_of, launch, program_index
+from .epilogue import EpilogueArgs, Result, load_operands, store_result
+
+_WIDEST_TILE = 64
+"""Of a tile with several rows. It spans a cache line, and stays nearly square."""
 
 
 class _Extent(NamedTuple):
@@ -24,32 +36,54 @@ class _Extent(NamedTuple):
     """Operands read as zero from here on."""
 
 
+class _Job(NamedTuple):
+    epilogue: EpilogueArgs
+    extent: _Extent
+    tile_rows: int
+    tile_cols: int
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.extent.rows, self.tile_rows) * ceil_div(
+            self.extent.cols, self.tile_cols
+        )
+
+
 class Block(NamedTuple):
     elements: int
     warps: int
 
 
 @triton.jit
-def _elementwise(
-    epilogue: EpilogueArgs, extent: _Extent, mode: Mode, ROWS: tl.constexpr, COLS: tl.constexpr
-) -> None:
-    tile = program_index(mode)
-    col_tiles = (extent.cols + COLS - 1) // COLS
-    rows = tile // col_tiles * ROWS + tl.arange(0, ROWS)[:, None]
-    cols = tile % col_tiles * COLS + tl.arange(0, COLS)[None, :]
-    row_mask = rows < extent.rows
+def _run_tile(job: _Job, tile: tl.tensor, mode: Mode) -> None:
+    col_tiles = (job.extent.cols + job.tile_cols - 1) // job.tile_cols
+    rows = tile // col_tiles * job.tile_rows + tl.arange(0, job.tile_rows)[:, None]
+    cols = tile % col_tiles * job.tile_cols + tl.arange(0, job.tile_cols)[None, :]
+    row_mask, read = rows < job.extent.rows, cols < job.extent.cols_read
     await_inputs(mode)
-    operands = load_operands(epilogue.operands, rows, cols, row_mask, cols < extent.cols_read)
-    store_result(epilogue, operands, rows, cols, row_mask & (cols < extent.cols))
+    operands = load_operands(job.epilogue.operands, rows, cols, row_mask, read)
+    store_result(job.epilogue, operands, rows, cols, row_mask & (cols < job.extent.cols))
+
+
+@triton.jit
+def _elementwise(jobs: "tuple[_Job, ...]", counts: "tuple[int, ...]", mode: Mode) -> None:
+    """Each job takes the next of `counts` programs. A lone one needs no count."""
+    tile = program_index(mode)
+    if len(jobs) == 1:
+        _run_tile(jobs[0], tile, mode)
+    for i in tl.static_range(len(counts)):
+        if (tile >= 0) & (tile < counts[i]):
+            _run_tile(jobs[i], tile, mode)
+        tile -= counts[i]
 
 
 def computed(
-    plan: Plan, prologue: Code, sources: Sequence[Tensor], order: Sequence[int], dtype: np.dtype
+    plan: Plan, prologue: Code, sources: Sequence[Source], order: Sequence[int], dtype: np.dtype
 ) -> Tensor:
     """Run a prologue as a launch of its own, into scratch memory with its axes in `order`."""
-    stored = plan.scratch(sources[0].view(*order).shape, dtype)
+    stored = plan.scratch([sources[0].shape[axis] for axis in order], dtype)
     tensor = stored.view(*map(order.index, range(stored.ndim)))
-    launch_elementwise(plan, bind(tensor, prologue, sources))
+    launch_elementwise(plan, bind([tensor], prologue, sources))
     return tensor
 
 
@@ -65,51 +99,79 @@ def repacked(plan: Plan, tensor: Tensor, order: Sequence[int], dtype: np.dtype) 
         launch_elementwise(plan, result)
     else:
         # The columns are spelt out, since a source with none would be broadcast over the padding.
-        epilogue = result.epilogue_args(source.ndim - 1)
-        columns = epilogue.operands[0]._replace(cols=(Axis(0, source.strides[-1]),))
+        rows = axes_of(source.shape[:-1], source.strides[:-1])
+        operand = Operand(source, rows, (Axis(0, source.strides[-1]),))
+        epilogue = result.epilogue_args(source.ndim - 1)._replace(operands=(operand,))
         extent = _Extent(noting_alignment(math.prod(source.shape[:-1])), width, source.shape[-1])
-        _launch(plan, epilogue._replace(operands=(columns,)), extent, block_candidates(packed)[0])
+        block = block_candidates(packed)[0]
+        _launch(plan, [_Job(epilogue, extent, *_square_tile(extent, block))], block)
     return packed.view(*(order.index(axis) for axis in range(tensor.ndim)))
 
 
-def block_candidates(output: Tensor) -> list[Block]:
+def block_candidates(output: Source) -> list[Block]:
     """Blocks for a flat kernel. One vector for each thread is enough to saturate memory."""
     vector = VECTOR_BYTES // output.dtype.itemsize
     blocks = [Block(128 * vector, 4), Block(256 * vector, 4), Block(512 * vector, 8)]
     return [*blocks, Block(256 * vector, 8), Block(64 * vector, 2), Block(256, 4)]
 
 
-def launch_elementwise(plan: Plan, result: Result, *, tuned: bool = False) -> None:
-    """Walk the output in memory order, in square tiles if a large operand runs another way."""
-    blocks = block_candidates(result.output)
+def launch_elementwise(plan: Plan, *results: Result, tuned: bool = False) -> None:
+    blocks = block_candidates(results[0].output)
     block = plan.choose(blocks) if tuned else blocks[0]
-    order = result.output.memory_order
-    innermost = (t.memory_order[-1] for t in result.operands if t.size > 1 and t.span >= t.size)
-    row_axes = next((order.index(axis) + 1 for axis in innermost if axis != order[-1]), 0)
-    result = result.view(*order)
-    rows = noting_alignment(math.prod(result.output.shape[:row_axes]))
-    cols = noting_alignment(math.prod(result.output.shape[row_axes:]))
-    _launch(plan, result.epilogue_args(row_axes), _Extent(rows, cols, cols), block)
+    _launch(plan, [_job(result, block) for result in results], block)
 
 
-def _launch(plan: Plan, epilogue: EpilogueArgs, extent: _Extent, block: Block) -> None:
-    block_rows, block_cols = 1, block.elements
-    if extent.rows > 1:
-        block_cols = min(64, next_power_of_2(extent.cols))
-        block_rows = 2 * block.elements // block_cols
-    launch(
-        plan,
-        _elementwise,
-        ceil_div(extent.rows, block_rows) * ceil_div(extent.cols, block_cols),
-        epilogue,
-        extent,
-        ROWS=block_rows,
-        COLS=block_cols,
-        num_warps=block.warps,
+def _job(result: Result, block: Block) -> _Job:
+    """Walk the output in memory order, in square tiles if a large operand runs another way.
+
+    An index map's irregular axes become the rows, so its arithmetic is done once for each.
+    """
+    result = result.view(*result.output.memory_order)
+    shape, last = result.output.shape, result.output.ndim - 1
+    maps = [x for x in result.operands if isinstance(x, Mapped)]
+    tensors = [x for x in result.operands if isinstance(x, Tensor) and x.span >= x.size]
+    tensors += [x for each in maps for x in each.footprints if 4 * x.span >= x.size]
+    innermost = (x.memory_order[-1] for x in tensors if x.size > 1)
+    row_axes = next((axis + 1 for axis in innermost if axis != last), 0)
+    is_square = row_axes > 0
+    if not is_square:
+        row_axes = max((min(axis + 1, last) for x in maps for axis in x.irregular_axes), default=0)
+    rows, cols = (
+        noting_alignment(math.prod(side)) for side in (shape[:row_axes], shape[row_axes:])
     )
+    extent = _Extent(rows, cols, cols)
+    tile = _square_tile(extent, block) if is_square else _fitted_tile(extent, block)
+    return _Job(result.epilogue_args(row_axes), extent, *tile)
 
 
-def bind(output: Tensor, code: Code, operands: Sequence[Tensor]) -> Result:
-    if code.instructions:
-        require_dtype("the output of an elementwise program", output, (*FLOATS, np.dtype(bool)))
-    return Result(output, code, tuple(tensor.broadcast_to(output.shape) for tensor in operands))
+def _square_tile(extent: _Extent, block: Block) -> tuple[int, int]:
+    if extent.rows <= 1:
+        return 1, block.elements
+    cols = min(_WIDEST_TILE, next_power_of_2(extent.cols))
+    return 2 * block.elements // cols, cols
+
+
+def _fitted_tile(extent: _Extent, block: Block) -> tuple[int, int]:
+    """The widest tile that leaves few lanes idle at the end of a row."""
+    if extent.rows <= 1:
+        return 1, block.elements
+    cols, length = min(_WIDEST_TILE, next_power_of_2(extent.cols)), rounded(extent.cols)
+    while cols > _WIDEST_TILE // 4 and 4 * round_up(length, cols) > 5 * length:
+        cols //= 2
+    cols = max(cols, min(next_power_of_2(length), block.elements // next_power_of_2(extent.rows)))
+    return block.elements // cols, cols
+
+
+def _launch(plan: Plan, jobs: Sequence[_Job], block: Block) -> None:
+    jobs = [job for job in jobs if job.tiles]
+    counts = tuple(job.tiles for job in jobs)
+    several = counts if len(jobs) > 1 else ()
+    launch(plan, _elementwise, sum(counts), tuple(jobs), several, num_warps=block.warps)
+
+
+def bind(outputs: Sequence[Source], code: Code, operands: Sequence[Source]) -> Result:
+    first, *others = outputs
+    if any(name != "copy.any" for name, *_ in code.instructions):
+        for output in outputs:
+            require_dtype("the output of an elementwise program", output, (*FLOATS, np.dtype(bool)))
+    return Result(first, code, tuple(x.broadcast_to(first.shape) for x in operands), tuple(others))

@@ -1,4 +1,4 @@
-"""Binds an op's prologue and epilogue to the tensors that they read and write."""
+"""Binds an op's prologues and epilogue to the tensors that they read and write."""
 
 from __future__ import annotations
 
@@ -7,48 +7,97 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from ..maps.evaluation import Evaluation, Lowered
+from ..maps.mapped import Mapped, Source
 from ..planning.plan import Plan
-from ..planning.tensor import FLOATS, Shape, Tensor, broadcast_shapes, require_dtype
+from ..planning.tensor import FLOATS, Buffer, Role, Shape, Tensor, require_dtype
+from ..spec.code import NO_CODE
 from ..spec.program import NO_STEPS, Program
-from .elementwise import bind, launch_elementwise
-from .epilogue import NO_CODE, Code, Result
+from .elementwise import bind, computed, launch_elementwise
+from .epilogue import Result
 
 
-def operands_of(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
-    if any(index >= len(inputs) for index in program.inputs):
-        raise ValueError(f"the program reads input {program.inputs[-1]}, of {len(inputs)} inputs")
-    return [inputs[index] for index in program.inputs]
+def _prologue(
+    prologues: Sequence[Program], inputs: Sequence[Tensor], index: int
+) -> Evaluation | None:
+    if index >= len(prologues) or not prologues[index]:
+        if index >= len(inputs):
+            raise ValueError(f"the op needs input {index}")
+        return None
+    evaluation = Evaluation(prologues[index], inputs)
+    if len(evaluation.results) > 1 or not prologues[index].inputs:
+        raise ValueError(f"prologue {index} must read an input, and have one result")
+    return evaluation
 
 
-def prologue_of(prologue: Program, inputs: Sequence[Tensor]) -> tuple[Code, list[Tensor]]:
-    """What an anchor reads: its first input, or else `prologue` of tensors broadcast alike."""
-    if not prologue:
-        if not inputs:
-            raise ValueError("the op needs an input")
-        require_dtype("the input", inputs[0], FLOATS)
-        return NO_CODE, [inputs[0]]
-    sources = operands_of(prologue, inputs)
-    if not sources:
-        raise ValueError("attribute 'prologue' reads no input")
-    shape = broadcast_shapes(*(tensor.shape for tensor in sources))
-    return Code(prologue.lower(anchored=False)), [tensor.broadcast_to(shape) for tensor in sources]
+def loaded(prologues: Sequence[Program], inputs: Sequence[Tensor], index: int) -> Source:
+    """An anchor's operand: the result of its prologue, or else the input at its index."""
+    evaluation = _prologue(prologues, inputs, index)
+    return evaluation[evaluation.results[0]] if evaluation else inputs[index]
+
+
+def prologue_of(prologues: Sequence[Program], inputs: Sequence[Tensor], index: int = 0) -> Lowered:
+    """The same in floats, for a kernel that runs the code on operands which it loads by itself."""
+    evaluation = _prologue(prologues, inputs, index)
+    lowered = (
+        evaluation.lowered(evaluation.results) if evaluation else Lowered(NO_CODE, (inputs[index],))
+    )
+    if not lowered.code.instructions:
+        require_dtype("the input", lowered.operands[0], FLOATS)
+    return lowered
+
+
+def in_memory(
+    plan: Plan, source: Source, order: Sequence[int] | None = None, dtype: np.dtype | None = None
+) -> Tensor:
+    """For a kernel that needs strides. A mapped tensor is copied, with its axes in `order`."""
+    if isinstance(source, Tensor):
+        return source
+    is_rounded = source.is_computed and dtype is not None
+    order = range(source.ndim) if order is None else order
+    return computed(plan, NO_CODE, [source], order, dtype if is_rounded else source.dtype)
 
 
 @contextmanager
 def fused_epilogue(
     plan: Plan, shape: Shape, epilogue: Program = NO_STEPS, dtype: np.dtype | None = None
 ) -> Iterator[Result]:
-    """Declare an anchor's output and yield where its result, of `shape`, is to go.
+    """Declare an anchor's outputs and yield where its result, of `shape`, is to go.
 
-    If an operand of the epilogue broadcasts the result to a larger shape, it cannot run in the
-    anchor's kernel. The result then goes to scratch memory, and the epilogue follows as a launch.
+    The anchor's kernel cannot run an epilogue that reads an element of the result twice, as when an
+    operand broadcasts it. The result then goes to scratch memory, and a launch follows.
     """
-    operands = operands_of(epilogue, plan.inputs)
-    output = plan.output(broadcast_shapes(shape, *(t.shape for t in operands)), dtype)
-    code = Code(epilogue.lower(anchored=True))
-    if output.shape == shape:
-        yield bind(output, code, operands)
+    held = np.dtype(np.int32 if dtype == np.int32 else np.float32)
+    anchor = Tensor.contiguous(Buffer(Role.SCRATCH), held, shape)  # Only its shape is read.
+    evaluation = Evaluation(epilogue, plan.inputs, anchor)
+    outputs = [plan.output(evaluation[name].shape, dtype) for name in evaluation.results]
+    if result := _after_anchor(evaluation, outputs):
+        yield result
     else:
-        unfinished = plan.scratch(shape, np.float32)
+        unfinished = plan.scratch(shape, held)
         yield Result(unfinished)
-        launch_elementwise(plan, bind(output, code, [unfinished, *operands]))
+        launch_program(plan, Evaluation(epilogue, plan.inputs, unfinished), outputs)
+
+
+def _after_anchor(evaluation: Evaluation, outputs: Sequence[Tensor]) -> Result | None:
+    if (lowered := evaluation.lowered_after_anchor()) is None:
+        return None
+    targets = []
+    for name, output in zip(evaluation.results, outputs, strict=True):
+        target = (frame := evaluation.frames[name]) and frame.as_anchor(output)
+        if target is None or (isinstance(target, Mapped) and not target.is_writable):
+            return None
+        targets.append(target)
+    return bind(targets, *lowered)
+
+
+def launch_program(
+    plan: Plan, evaluation: Evaluation, outputs: Sequence[Tensor], *, tuned: bool = False
+) -> None:
+    """One launch for all results. Those that are stored alike share their loads."""
+    alike: dict[tuple[Shape, ...], list[tuple[str, Tensor]]] = {}
+    for name, output in zip(evaluation.results, outputs, strict=True):
+        alike.setdefault((output.shape, output.memory_order), []).append((name, output))
+    jobs = (zip(*pairs, strict=True) for pairs in alike.values())
+    results = (bind(targets, *evaluation.lowered(names)) for names, targets in jobs)
+    launch_elementwise(plan, *results, tuned=tuned)

@@ -14,11 +14,13 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from ..maps.mapped import Lookup, Source
 from ..planning.plan import Plan
 from ..planning.sizes import VECTOR_BYTES, ceil_div, next_power_of_2, noting_alignment
-from ..planning.tensor import Tensor
+from ..spec.code import NO_CODE, Code
 from .addressing import Axis, Mode, Operand, await_inputs, launch, operand, program_index
-from .epilogue import NO_CODE, Code, EpilogueArgs, Result, evaluate, finish, load_operands
+from .epilogue import EpilogueArgs, Result, finish, load_operands
+from .primitives import evaluate
 
 Kind = Literal["sum", "mean", "max"]
 
@@ -111,7 +113,7 @@ def summed_in_parts(plan: Plan, result: Result, parts: int) -> Iterator[Result]:
 def launch_reduce(
     plan: Plan,
     kind: Kind,
-    inputs: Sequence[Tensor],
+    inputs: Sequence[Source],
     result: Result,
     prologue: Code = NO_CODE,
     *,
@@ -159,8 +161,10 @@ def launch_reduce(
         launch_reduce(plan, kind, [first.output], result, divisor=divisor or reduced)
 
 
-def _vector_around_rows(operands: Sequence[Operand], length: int) -> int:
+def _vector_around_rows(operands: Sequence[Operand | Lookup], length: int) -> int:
     """The width of `_load_around`'s vectors if it suits, such as for 7x7 planes, or else 1."""
+    if not isinstance(operands[0], Operand):
+        return 1
     tensor, rows, cols = operands[0]
     vector = VECTOR_BYTES // tensor.dtype.itemsize
     is_packed = len(operands) == 1 and (rows, cols) == ((Axis(0, length),), (Axis(0, 1),))

@@ -24,7 +24,7 @@ BYTES = (torch.uint8, torch.int8)
 def pointwise(**attributes):
     trial = trials.conv((2, 24, 7, 5), (9, 24, 1, 1), **HALF)
     x, w = trial.inputs
-    combined = x * x if "prologue" in attributes else x.double() * 2
+    combined = x * x if "prologues" in attributes else x.double() * 2
     expected = trials.convolve(combined.double(), w.double())
     return replace(trial, inputs=[x, w, x.clone()], attributes=attributes, expected=expected)
 
@@ -43,7 +43,7 @@ TRIALS = {
         (1, 3, 13, 10), (9, 3, 7, 7), nhwc=False, pads=[3] * 4, strides=[2, 2], **HALF
     ),
     "patches": lambda: trials.conv((1, 3, 19, 9), (7, 3, 9, 9), nhwc=False, strides=[9, 9]),
-    "prologue": lambda: pointwise(prologue=[step("Mul", "input0", "input2")]),
+    "prologue": lambda: pointwise(prologues=[[step("Mul", "input0", "input2")]]),
     "shortcut": lambda: pointwise(shortcut=[2, 1]),
     "attention": attention,
     "tma": lambda: trials.matmul((67, 136), (136, 35), transposed="b", epilogue=True, **HALF),

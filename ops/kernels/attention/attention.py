@@ -11,11 +11,11 @@ from ...planning.plan import Plan
 from ...planning.registry import register_op
 from ...planning.sizes import Dynamic, ceil_div, known_multiple, rounded
 from ...planning.tensor import FLOATS, Shape, Tensor, broadcast_shapes, require_dtype
+from ...spec.code import NO_CODE, Code, Expr, assemble
 from ...spec.node_format import MAX_HEAD_SIZE
-from ...spec.program import ANCHOR, NO_STEPS, Program, is_monotone
+from ...spec.program import ANCHOR, NO_STEPS, Program, input_name, is_monotone
 from ...tile.addressing import axes_of, launch
-from ...tile.epilogue import NO_CODE, Code
-from ...tile.programs import fused_epilogue, operands_of
+from ...tile.programs import fused_epilogue
 from ...tile.tensor_core import arithmetic_for
 from . import ATTENTION
 from .attention_kernel import Block, Formula, Matrices, Problem, attention_kernel, padded
@@ -164,14 +164,31 @@ def _groups(q: Tensor, k: Tensor, v: Tensor) -> int:
 
 def _code_of(program: Program) -> Code:
     """Never empty, which has a meaning of its own to the kernel."""
-    return Code(program.lower(anchored=True) or (("copy", len(program.inputs)),))
+    names = [ANCHOR, *map(input_name, program.inputs)]
+    values = {name: Expr("given") for name in names}
+    given = list(values.values())
+    for name, step in program.named_steps.items():
+        if not step.is_elementwise or not values.keys() >= set(step.names):
+            raise ValueError(
+                f"{step.op} is not elementwise, or reads what is not defined before it"
+            )
+        values[name] = step.trace(values)
+    return assemble(given, [Expr("copy", values[program.results[0]])])
+
+
+def operands_of(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+    if any(index >= len(inputs) for index in program.inputs):
+        raise ValueError(f"the program reads input {program.inputs[-1]}, of {len(inputs)} inputs")
+    return [inputs[index] for index in program.inputs]
 
 
 def _without_scale(scores: Program, q: Tensor) -> tuple[Code, float]:
     """A lone scale can join the exponent's own in one multiply-add, for scores in fp16's range."""
     code = _code_of(scores)
     match code.instructions:
-        case (("constant", scale), ("mul", 0, 1) | ("mul", 1, 0)) if q.dtype == np.float16:
+        case (("constant", scale), ("mul", 0, 1) | ("mul", 1, 0), ("copy", 2)) if (
+            q.dtype == np.float16
+        ):
             if 0 < float(scale) <= 1:
                 return NO_CODE, float(scale)
     return code, 1.0

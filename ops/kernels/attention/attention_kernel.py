@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ...planning.tensor import Tensor
+from ...spec.code import Code
 from ...tile.addressing import (
     Axes,
     Mode,
@@ -20,7 +21,8 @@ from ...tile.addressing import (
     release_successor,
     widen,
 )
-from ...tile.epilogue import Code, EpilogueArgs, evaluate, finish, length_of
+from ...tile.epilogue import EpilogueArgs, finish
+from ...tile.primitives import evaluate, length_of
 from ...tile.tensor_core import Arithmetic, float_dot
 
 _Running = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]

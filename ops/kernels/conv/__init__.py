@@ -29,10 +29,11 @@ CONV = Traits(
     layout="channels-last",
     own_axes=[1],
     innermost=_weight_innermost,
+    operands=2,
     takes_prologue=_is_pointwise,
     takes_shortcut=_is_pointwise,
     narrows_input=True,
 )
 CONV_TRANSPOSE = Traits(
-    "FusedConvTranspose", layout="channels-last", own_axes=[1], innermost=lambda *_: 0
+    "FusedConvTranspose", layout="channels-last", own_axes=[1], operands=2, innermost=lambda *_: 0
 )

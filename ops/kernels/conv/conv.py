@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from ...maps.mapped import Source, is_computed
 from ...planning.plan import Plan
 from ...planning.registry import register_op
 from ...planning.tensor import FLOATS, Shape, Tensor, require_dtype
 from ...planning.window import AutoPad, Window, slide, slide_transposed
+from ...spec.code import NO_CODE, Code
 from ...spec.program import NO_STEPS, Program
 from ...tile.elementwise import computed
-from ...tile.epilogue import NO_CODE, Code
-from ...tile.programs import fused_epilogue, prologue_of
+from ...tile.programs import fused_epilogue, in_memory, loaded, prologue_of
 from ...tile.tensor_core import result_dtype, zero_points_of
 from ...tile.tma import sliding_terms
 from ..gemm.matmul import Term, launch_matmul
@@ -35,24 +38,31 @@ def conv(
     auto_pad: AutoPad = "NOTSET",
     group: int = 1,
     zero_points: Sequence[int | None] | None = None,
-    prologue: Program = NO_STEPS,
+    prologues: Sequence[Program] = (),
     shortcut: Sequence[int] = (),
     shortcut_strides: Sequence[int] | None = None,
     epilogue: Program = NO_STEPS,
 ) -> None:
     """`shortcut` names the input and weight of a 1x1 convolution that adds to this one."""
-    code, sources = prologue_of(prologue, plan.inputs) if prologue else (NO_CODE, [x])
-    x = sources[0]
-    windows = slide(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
-    _check_groups(x, w, group, channels=w.shape[1] * group)
-    shape = (x.shape[0], w.shape[0], *(window.positions for window in windows))
-    channels_last = (0, *range(2, x.ndim), 1)
+    image, w = loaded(prologues, plan.inputs, 0), _image(plan, loaded(prologues, plan.inputs, 1))
+    windows = slide(image.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
+    _check_groups(image, w, group, channels=w.shape[1] * group)
+    shape = (image.shape[0], w.shape[0], *(window.positions for window in windows))
+    channels_last = (0, *range(2, image.ndim), 1)
     is_pointwise = group == 1 and all(each.taps == 1 and not each.overhangs for each in windows)
-    if prologue or shortcut:
-        require_dtype("the weight beside a prologue or a shortcut", w, FLOATS)
-        if not is_pointwise or (prologue and shortcut):
-            raise ValueError("only a plain 1x1 convolution takes a 'prologue' or else a 'shortcut'")
-    dtype = result_dtype(w if prologue else x, w, epilogue)
+    if is_computed(image) or shortcut:
+        require_dtype("the weight beside a computed input or a shortcut", w, FLOATS)
+    if shortcut and not is_pointwise:
+        raise ValueError("only a plain 1x1 convolution takes a 'shortcut'")
+    code, sources = NO_CODE, []
+    if is_computed(image) and is_pointwise and not shortcut:
+        code, operands_read = prologue_of(prologues, plan.inputs)
+        sources = [each for each in operands_read if isinstance(each, Tensor)]
+        sources = sources if len(sources) == len(operands_read) else []
+    if not sources:
+        code, sources = NO_CODE, [_image(plan, image, w.dtype)]
+    x = sources[0]
+    dtype = result_dtype(w if is_computed(image) else x, w, epilogue)
     with fused_epilogue(plan, shape, epilogue, dtype) as result:
         result = result.view(*channels_last)
         x_zero, w_zero = (
@@ -61,7 +71,9 @@ def conv(
         if is_pointwise:
             terms = [_pointwise(sources, w, windows, code)]
             if shortcut:
-                terms.append(_shortcut(plan, shortcut, shortcut_strides, shape))
+                terms.append(
+                    _shortcut(plan, prologues, shortcut, shortcut_strides, terms[0], shape)
+                )
             launch_matmul(plan, terms, result, (x_zero, w_zero))
         elif suits_stem(x, w, windows) and not plan.last_resort:
             launch_stem(plan, x, w, windows, result)
@@ -92,8 +104,11 @@ def conv_transpose(
     group: int = 1,
     output_padding: Sequence[int] | None = None,
     output_shape: Sequence[int] | None = None,
+    prologues: Sequence[Program] = (),
     epilogue: Program = NO_STEPS,
 ) -> None:
+    w = _image(plan, loaded(prologues, plan.inputs, 1))
+    x = _image(plan, loaded(prologues, plan.inputs, 0), w.dtype)
     windows = slide_transposed(
         x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad, output_padding, output_shape
     )
@@ -103,6 +118,12 @@ def conv_transpose(
         filters_first = w.split(0, group).view(0, 2, 1, *range(3, w.ndim + 1))
         walks = [transposed_walk(window) for window in windows]
         launch_implicit_gemm(plan, x, filters_first, walks, result.view(0, *range(2, x.ndim), 1))
+
+
+def _image(plan: Plan, source: Source, dtype: np.dtype | None = None) -> Tensor:
+    """One that has to be copied is stored channels-last."""
+    order = (0, *range(2, source.ndim), 1) if source.ndim > 1 else None
+    return in_memory(plan, source, order, dtype)
 
 
 def _pointwise(
@@ -139,13 +160,18 @@ def _patches(plan: Plan, x: Tensor, w: Tensor, windows: Sequence[Window]) -> Ter
 
 
 def _shortcut(
-    plan: Plan, indices: Sequence[int], strides: Sequence[int] | None, shape: Shape
+    plan: Plan,
+    prologues: Sequence[Program],
+    indices: Sequence[int],
+    strides: Sequence[int] | None,
+    main: Term,
+    shape: Shape,
 ) -> Term:
     if len(indices) != 2 or not all(0 <= index < len(plan.inputs) for index in indices):
         raise ValueError(f"attribute 'shortcut' must name two inputs, not {list(indices)}")
-    x, w = (plan.inputs[index] for index in indices)
-    require_dtype("the shortcut's input", x, [plan.inputs[0].dtype])
-    require_dtype("the shortcut's weight", w, [plan.inputs[1].dtype])
+    x, w = (_image(plan, loaded(prologues, plan.inputs, index)) for index in indices)
+    require_dtype("the shortcut's input", x, [main.a[0].dtype])
+    require_dtype("the shortcut's weight", w, [main.b.dtype])
     windows = slide(x.shape[2:], w.shape[2:], strides, None, None)
     given = (x.shape[0], w.shape[0], *(window.positions for window in windows))
     if given != shape or w.shape[1:] != (x.shape[1], *[1] * len(windows)):
@@ -156,7 +182,7 @@ def _shortcut(
     return _pointwise([x], w, windows)
 
 
-def _check_groups(x: Tensor, w: Tensor, group: int, channels: int) -> None:
+def _check_groups(x: Source, w: Tensor, group: int, channels: int) -> None:
     if group < 1 or w.shape[0] % group or x.shape[1] != channels:
         raise ValueError(
             f"attribute 'group' is {group}, which does not fit an input of shape "

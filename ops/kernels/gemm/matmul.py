@@ -16,6 +16,7 @@ from ...planning.registry import register_op
 from ...planning.sizes import ceil_div, known_multiple, noting_alignment
 from ...planning.tensor import Tensor, broadcast_shapes
 from ...planning.tiles import tile_candidates
+from ...spec.code import NO_CODE, Code
 from ...spec.program import NO_STEPS, Program
 from ...tile.addressing import (
     Axes,
@@ -29,17 +30,9 @@ from ...tile.addressing import (
     tile_at,
 )
 from ...tile.elementwise import computed, repacked
-from ...tile.epilogue import (
-    NO_CODE,
-    Code,
-    EpilogueArgs,
-    Result,
-    evaluate,
-    length_of,
-    load_operands,
-    store_result,
-)
-from ...tile.programs import fused_epilogue
+from ...tile.epilogue import EpilogueArgs, Result, load_operands, store_result
+from ...tile.primitives import evaluate, length_of
+from ...tile.programs import fused_epilogue, in_memory, loaded
 from ...tile.reduction import summed_in_parts
 from ...tile.tensor_core import (
     Arithmetic,
@@ -189,8 +182,11 @@ def matmul(
     b: Tensor,
     *operands: Tensor,
     zero_points: Sequence[int | None] | None = None,
+    prologues: Sequence[Program] = (),
     epilogue: Program = NO_STEPS,
 ) -> None:
+    b = in_memory(plan, loaded(prologues, plan.inputs, 1))
+    a = in_memory(plan, loaded(prologues, plan.inputs, 0), dtype=b.dtype)
     dtype = result_dtype(a, b, epilogue)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ValueError(f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")

@@ -27,7 +27,8 @@ from ...tile.addressing import (
     tile_at,
     widen,
 )
-from ...tile.epilogue import EpilogueArgs, Result, evaluate, load_operands, store_result
+from ...tile.epilogue import EpilogueArgs, Result, load_operands, store_result
+from ...tile.primitives import evaluate
 from ...tile.reduction import summed_in_parts
 from ...tile.tensor_core import (
     Arithmetic,
@@ -211,7 +212,7 @@ def launch_tma(
             _tma_matmul,
             min(programs, tile.resident * plan.device.multiprocessors or programs),
             mapped,
-            () if is_small or tile.splits > 1 else _stores(result.output, box, tile),
+            () if is_small or tile.splits > 1 else _stores(result, box, tile),
             part.epilogue_args(result.output.ndim),
             _Extent(positions, box, product.m, n, row_tiles, product.band, share),
             arithmetic_for(plan, terms[0].x, terms[0].w)._replace(rounds=(False, False)),
@@ -224,8 +225,10 @@ def launch_tma(
         )
 
 
-def _stores(output: Tensor, box: Shape, tile: Tile) -> tuple[TensorMap, ...]:
+def _stores(result: Result, box: Shape, tile: Tile) -> tuple[TensorMap, ...]:
     """A map for each piece in which a tile is stored, if TMA can write the output."""
+    if not isinstance(output := result.output, Tensor) or result.more_outputs:
+        return ()
     rows = as_matrix(output) if len(box) == 1 else output
     if not (rows and rows.dtype in FLOATS and TensorMap.suits(rows)):
         return ()

@@ -3,7 +3,6 @@
 from ...spec.traits import Traits, always
 
 ELEMENTWISE = Traits("FusedElementwise")
-LAYER_NORM = Traits("FusedLayerNorm", takes_prologue=always)
-LAYOUT_CHANGE = Traits("LayoutChange")
+LAYER_NORM = Traits("FusedLayerNorm", takes_prologue=always, takes_maps=True)
 POOL = Traits("FusedPool")
-REDUCE = Traits("FusedReduce", takes_prologue=always)
+REDUCE = Traits("FusedReduce", takes_prologue=always, takes_maps=True)

@@ -1,26 +1,24 @@
-"""Elementwise programs with no anchor, and layout changes."""
+"""Programs with no anchor: elementwise chains, and every copy."""
 
 from __future__ import annotations
 
+from ...maps.evaluation import Evaluation
 from ...planning.plan import Plan
 from ...planning.registry import register_op
-from ...planning.tensor import Tensor, broadcast_shapes
+from ...planning.tensor import Tensor
+from ...spec.migration import RETIRED
 from ...spec.program import Program
-from ...tile.elementwise import bind, launch_elementwise
-from ...tile.epilogue import NO_CODE, Code
-from ...tile.programs import operands_of
-from . import ELEMENTWISE, LAYOUT_CHANGE
+from ...tile.programs import launch_program
+from . import ELEMENTWISE
 
 
-@register_op(ELEMENTWISE.name)
 def elementwise(plan: Plan, *inputs: Tensor, epilogue: Program) -> None:
-    operands = operands_of(epilogue, inputs)
-    shape = broadcast_shapes(*(tensor.shape for tensor in operands))
-    result = bind(plan.output(shape), Code(epilogue.lower(anchored=False)), operands)
-    launch_elementwise(plan, result, tuned=True)
+    if not epilogue.inputs:
+        raise ValueError("the program reads no input")
+    evaluation = Evaluation(epilogue, inputs)
+    outputs = [plan.output(evaluation[name].shape) for name in evaluation.results]
+    launch_program(plan, evaluation, outputs, tuned=True)
 
 
-@register_op(LAYOUT_CHANGE.name)
-def layout_change(plan: Plan, x: Tensor) -> None:
-    """A plain copy. The node's views make it a transposition."""
-    launch_elementwise(plan, bind(plan.output(x.shape, x.dtype), NO_CODE, [x]))
+for name in (ELEMENTWISE.name, *RETIRED):
+    register_op(name)(elementwise)

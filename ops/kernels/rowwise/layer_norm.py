@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
@@ -12,10 +13,12 @@ from ...planning.plan import Plan
 from ...planning.registry import register_op
 from ...planning.sizes import Dynamic, ceil_div, next_power_of_2, noting_alignment
 from ...planning.tensor import Tensor
+from ...spec.code import Code
 from ...spec.node_format import MAX_NORMALISED
 from ...spec.program import NO_STEPS, Program
 from ...tile.addressing import Mode, Operand, await_inputs, launch, operand, program_index
-from ...tile.epilogue import Code, EpilogueArgs, evaluate, finish, load_operands
+from ...tile.epilogue import EpilogueArgs, finish, load_operands
+from ...tile.primitives import evaluate
 from ...tile.programs import fused_epilogue, prologue_of
 from . import LAYER_NORM
 
@@ -62,11 +65,11 @@ def layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     centred: bool = True,
-    prologue: Program = NO_STEPS,
+    prologues: Sequence[Program] = (),
     epilogue: Program = NO_STEPS,
 ) -> None:
     """Normalise from `axis` on, as RMSNorm unless `centred`. The epilogue has scale and bias."""
-    code, sources = prologue_of(prologue, inputs)
+    code, sources = prologue_of(prologues, inputs)
     shape = sources[0].shape
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"attribute 'axis' is {axis}, which does not fit rank {len(shape)}")

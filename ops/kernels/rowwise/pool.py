@@ -18,7 +18,7 @@ from ...spec.program import NO_STEPS, Program
 from ...tile.addressing import Axes, Mode, await_inputs, axes_of, launch, offsets, program_index
 from ...tile.elementwise import block_candidates
 from ...tile.epilogue import EpilogueArgs, Result, finish
-from ...tile.programs import fused_epilogue
+from ...tile.programs import fused_epilogue, in_memory, loaded
 from ...tile.reduction import launch_reduce
 from . import POOL
 
@@ -158,8 +158,11 @@ def pool(
     ceil_mode: bool = False,
     count_include_pad: bool = False,
     divisor_override: int | None = None,
+    prologues: Sequence[Program] = (),
     epilogue: Program = NO_STEPS,
 ) -> None:
+    source = loaded(prologues, plan.inputs, 0)
+    x = in_memory(plan, source, source.memory_order)
     windows = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     divisor = _fixed_divisor(windows, divisor_override)
     require_dtype("the input", x, FLOATS)

@@ -19,10 +19,10 @@ def reduce(
     *inputs: Tensor,
     kind: Kind,
     axes: Sequence[int],
-    prologue: Program = NO_STEPS,
+    prologues: Sequence[Program] = (),
     epilogue: Program = NO_STEPS,
 ) -> None:
-    code, sources = prologue_of(prologue, inputs)
+    code, sources = prologue_of(prologues, inputs)
     shape = sources[0].shape
     if not all(-len(shape) <= axis < len(shape) for axis in axes):
         raise ValueError(f"attribute 'axes' {list(axes)} does not fit rank {len(shape)}")

@@ -7,12 +7,13 @@ from typing import Literal
 
 import numpy as np
 
+from ...maps.evaluation import Evaluation, Lowered
 from ...planning.plan import Plan
 from ...planning.registry import register_op
 from ...planning.tensor import FLOATS, Shape, Tensor, broadcast_shapes, require_dtype
 from ...spec.program import Program, Step
 from ...tile.elementwise import launch_elementwise
-from ...tile.epilogue import Code, Result
+from ...tile.epilogue import Result
 from ...tile.reduction import launch_reduce
 
 Reduction = Literal["none", "mean", "sum"]
@@ -36,8 +37,7 @@ def smooth_l1_loss(
             Step("Sub", ("step1", 0.5 * beta)),
             Step("Where", ("step2", "step4", "step5")),
         ]
-    code = Code(Program(tuple(steps)).lower(anchored=False))
-    operands = (x.broadcast_to(shape), target.broadcast_to(shape))
+    code, operands = _lowered(steps, shape, x, target)
     if reduction == "none":
         launch_elementwise(plan, Result(plan.output(shape, x.dtype), code, operands), tuned=True)
     else:
@@ -69,13 +69,17 @@ def smooth_l1_loss_grad(
         # One division by the run-time count, so that a new batch size needs no new kernel.
         scalar, dy = dy, plan.scratch(dy.shape, np.float32)
         launch_reduce(plan, "mean", [scalar], Result(dy), divisor=math.prod(shape))
-    code = Code(Program(tuple(steps)).lower(anchored=False))
-    operands = tuple(tensor.broadcast_to(shape) for tensor in (x, target, dy))
+    code, operands = _lowered(steps, shape, x, target, dy)
     dx = plan.output(x.shape, x.dtype).view(*[None] * (len(shape) - x.ndim), *range(x.ndim))
     if dx.shape == shape:
         launch_elementwise(plan, Result(dx, code, operands), tuned=True)
     else:
         launch_reduce(plan, "sum", operands, Result(dx), code, tuned=True)
+
+
+def _lowered(steps: list[Step], shape: Shape, *inputs: Tensor) -> Lowered:
+    evaluation = Evaluation(Program(tuple(steps)), [x.broadcast_to(shape) for x in inputs])
+    return evaluation.lowered(evaluation.results)
 
 
 def _checked_shape(x: Tensor, target: Tensor, beta: float) -> Shape:

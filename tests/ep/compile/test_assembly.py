@@ -39,7 +39,7 @@ def each_op(dtype=HALF, batch=33):
         "weight gradient": trial("ConvGradWeight", [x, x], dtype, kernel_shape=[3, 3], **SAME),
         "depthwise": trial("FusedConv", [x, (64, 1, 3, 3)], dtype, group=64, **SAME),
         "narrow groups": trial("FusedConv", [x, (64, 4, 3, 3)], dtype, group=16, **SAME),
-        "prologue": trial("FusedConv", gated, dtype, prologue=[GATE]),
+        "prologue": trial("FusedConv", gated, dtype, prologues=[[GATE]]),
         "shortcut": trial("FusedConv", [x, pointwise, x, pointwise], dtype, shortcut=[2, 3]),
         "stem": replace(stem, inputs=[tensor.contiguous() for tensor in stem.inputs]),
         "attention": trial(
@@ -117,7 +117,7 @@ def test_a_tma_convolution_multiplies_its_boxes_from_shared_memory(compiling, ti
 def test_no_factor_is_overwritten_while_tensor_cores_read_it(compiling, warps):
     """A prologue's result stays in registers. `ptx_of` checks the repaired kernel, as always."""
     shapes = [(33, 480, 14, 14), (112, 480, 1, 1), (33, 480, 1, 1)]
-    gated = trial("FusedConv", shapes, HALF, prologue=[GATE, step("Relu", "step0")])
+    gated = trial("FusedConv", shapes, HALF, prologues=[[GATE, step("Relu", "step0")]])
     tile = Tile(16 * warps, 128, 64, warps, 4, early=True)
     assert compiling(assembly.races_before_repair, gated.call(HOPPER), tile)
     ptx_of(compiling, gated, HOPPER, tile)
@@ -130,7 +130,7 @@ def test_no_factor_of_a_users_kernel_is_overwritten(compiling, kernel):
 
 def test_a_repair_holds_where_the_loop_is_unrolled(compiling):
     shallow = trial("FusedConv", [(32, 64, 28, 28), (16, 64, 1, 1)], HALF)
-    shallow.attributes = {"prologue": [step("Relu", "input0")]}
+    shallow.attributes = {"prologues": [[step("Relu", "input0")]]}
     ptx = ptx_of(compiling, shallow, HOPPER, Tile(64, 16, 32, 4, 2, early=True))
     assert "wgmma.wait_group.sync.aligned 1" in ptx
     assert "bra \t$L__BB" not in ptx[ptx.index("wgmma.mma") :]
@@ -146,7 +146,7 @@ def test_the_hungriest_default_tiles_fit_in_shared_memory(compiling, name, devic
             "FusedConv",
             [x, (256, 512, 1, 1), x, x, x],
             FLOAT,
-            prologue=[step("Sum", "input0", "input2", "input3", "input4")],
+            prologues=[[step("Sum", "input0", "input2", "input3", "input4")]],
         ),
         "3xTF32": trial("FusedConv", [(64, 32, 56, 56), (256, 32, 3, 3)], FLOAT),
     }[name]

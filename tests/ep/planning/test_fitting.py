@@ -29,7 +29,7 @@ def summing(count, dtype):
     """A 1x1 convolution that loads a block of each of so many images in every step."""
     prologue = [step("Sum", "input0", *(f"input{index}" for index in range(2, count + 1)))]
     shapes = [IMAGE, (256, 256, 1, 1), *[IMAGE] * (count - 1)]
-    return trial_of_shapes("FusedConv", shapes, dtype, prologue=prologue)
+    return trial_of_shapes("FusedConv", shapes, dtype, prologues=[prologue])
 
 
 def attention(dtype):

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
-from ort_triton.ops.spec.formulas import FORMULAS, Expr
+from ort_triton.ops.spec.code import Expr
+from ort_triton.ops.spec.formulas import FORMULAS
 
 from support.fused import op_types, rewritten
 from support.graphs import assert_equivalent, parse_model

@@ -184,7 +184,7 @@ def test_a_gate_as_the_prologue(channels, dtype):
     x, gate = (random(3, channels, n, n, dtype=dtype) for n in (11, 1))
     w = random(20, channels, 1, 1, dtype=dtype, scale=0.2)
     expected = F.conv2d((x * gate).double(), w.double(), stride=2)
-    attributes = {"prologue": GATED, "strides": [2, 2]}
+    attributes = {"prologues": [GATED], "strides": [2, 2]}
     trial = Trial("FusedConv", [channels_last(x), w, gate], attributes, expected)
     trial.check_every_path()
     trial.check_split_and_repacked()
@@ -195,7 +195,7 @@ def test_a_prologue_that_is_infinite_past_the_last_channel():
     prologue = [step("Div", "input2", "input0")]
     expected = F.conv2d((shift / x).double(), w.double())
     Trial(
-        "FusedConv", [channels_last(x), w, shift], {"prologue": prologue}, expected
+        "FusedConv", [channels_last(x), w, shift], {"prologues": [prologue]}, expected
     ).check_every_path()
 
 
@@ -221,9 +221,9 @@ def test_a_shortcut(channels, others, dtype):
 @pytest.mark.parametrize(
     ("taps", "attributes"),
     [
-        (3, {"prologue": GATED}),
+        (3, {"prologues": [GATED]}),
         (3, {"shortcut": [0, 1]}),
-        (1, {"shortcut": [0, 1], "prologue": GATED}),
+        (1, {"shortcut": [0, 1], "prologues": [GATED]}),
         (1, {"shortcut": [0, 3]}),
         (1, {"shortcut": [0, 2]}),
         (1, {"shortcut": [0, 1], "shortcut_strides": [2, 2]}),

@@ -126,7 +126,7 @@ def test_every_run_of_a_deep_product_gives_the_same_bits(prologue):
     """A race would show in a few elements of some runs."""
     trial = conv((32, 512, 10, 10), (128, 512, *[1 if prologue else 3] * 2))
     trial = replace(trial, inputs=[x.half() if prologue else x for x in trial.inputs], tf32=True)
-    trial.attributes = {"prologue": [step("Sigmoid", "input0")]} if prologue else {}
+    trial.attributes = {"prologues": [[step("Sigmoid", "input0")]]} if prologue else {}
     for tile in trial.call().plan().candidates[:4]:
         first = trial.run(tile)
         assert all(torch.equal(trial.run(tile), first) for _ in range(10))

@@ -29,7 +29,7 @@ def test_rms_norm(dtype):
 def test_a_broadcast_residual_comes_first_in_every_block_size():
     x, skip = random(2, 9, 40), random(9, 40, seed=1)
     expected = F.layer_norm((x + skip).double(), [40])
-    attributes = {"prologue": [step("Add", "input0", "input1")]}
+    attributes = {"prologues": [[step("Add", "input0", "input1")]]}
     Trial("FusedLayerNorm", [x, skip], attributes, expected).check_every_path()
 
 

@@ -66,7 +66,7 @@ def test_prologue_and_epilogue():
     prologue = [step("Sub", "input0", "input1"), step("Exp", "step0")]
     epilogue = [step("Log", "anchor"), step("Mul", "step0", "input2")]
     expected = (x.double() - shift).logsumexp(1, True) * scale
-    attributes = {"kind": "sum", "axes": [1], "prologue": prologue, "epilogue": epilogue}
+    attributes = {"kind": "sum", "axes": [1], "prologues": [prologue], "epilogue": epilogue}
     Trial("FusedReduce", [x, shift, scale], attributes, expected).check()
 
 

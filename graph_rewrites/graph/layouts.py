@@ -1,6 +1,6 @@
-"""Arithmetic on views, and on the shapes that they rearrange.
+"""Arithmetic on layouts: for each of the model's own axes, its place in the tensor as we store it.
 
-A *layout* is a view with no new axes: how the model's own axes see a tensor as we store it.
+A node saves a layout as a view, which may also add axes of size 1.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import TypeAlias, cast
 import onnx_ir as ir
 
 from ...ops.spec.node_format import View
-from .dims import Dims, rank_of, static
+from .dims import Dims, product, rank_of
 from .values import is_op
 
 Layout: TypeAlias = tuple[int, ...]
@@ -60,15 +60,6 @@ def follow(view: View, frame: View) -> Layout:
     return inverse(sorted(place, key=lambda axis: (place[axis], axis)))
 
 
-def broadcast_into(view: View, rank: int) -> View:
-    """How to see a tensor of `rank` that broadcasts against one that is seen through `view`."""
-    missing = sum(axis is not None for axis in view) - rank
-    aligned = [None if axis is None or axis < missing else axis - missing for axis in view]
-    while aligned and aligned[0] is None:
-        del aligned[0]
-    return tuple(aligned)
-
-
 def permutation_of(node: ir.Node) -> Layout | None:
     """A Transpose's `perm`. None for another op, or if it is unknown or invalid."""
     source = node.inputs[0] if is_op(node, "Transpose") else None
@@ -83,17 +74,13 @@ def moves_data(layout: Layout, shape: Sequence[object]) -> bool:
     return places != sorted(places)
 
 
-def across_unit_reshape(view: View, before: Dims, after: Dims) -> View | None:
-    """`view` of a tensor after it is reshaped, if that provably only adds or drops unit axes."""
-    old = [axis for axis, dim in enumerate(before) if dim != 1]
-    new = [axis for axis, dim in enumerate(after) if dim != 1]
-    if len(old) != len(new) or len(after) > len(view):
-        return None
-    moved = dict(zip(old, new, strict=True))
-    # A reshape keeps the number of elements, which settles one size unless another can be 0.
-    settled = [before[a] for a, b in moved.items() if before[a] == after[b]]
-    unsettled = len(moved) - len(settled)
-    if unsettled > 1 or 0 in before or (unsettled and static(settled) is None):
-        return None
-    units = iter(axis for axis, dim in enumerate(after) if dim == 1)
-    return tuple(moved[axis] if axis in moved else next(units, None) for axis in view)
+def across_reshape(layout: Layout, before: Dims, after: Dims) -> Layout:
+    """The layout of a reshaped tensor in which each axis lies where its innermost part did."""
+    ends = {product(before[:count]): count for count in range(len(before), 0, -1)}
+    rests = {product(before[count:]): count for count in range(len(before), 0, -1)}
+    places, end = [], len(before)
+    for axis in reversed(range(len(after))):
+        end = ends.get(product(after[: axis + 1])) or rests.get(product(after[axis + 1 :])) or end
+        parts = [place for place, dim in zip(layout[:end], before, strict=False) if dim != 1]
+        places.append((parts[-1] if parts else -1, axis))
+    return inverse([axis for _, axis in sorted(places)])

@@ -1,0 +1,115 @@
+"""Describe a group as a custom node: its inputs, its programs and its body."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Iterable
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+
+from ...ops.kernels.rowwise import ELEMENTWISE
+from ...ops.spec.program import NO_STEPS, RETURN, Program, Size, Step, input_name, step_name
+from ..graph.dims import dims_of
+from ..nodes.description import Fusion, Move, Operand, Operation
+from ..nodes.elementwise import translate
+from ..shapes.size_formulas import Measure
+from .dataflow import Dataflow
+from .groups import Group
+
+
+def describe(group: Group, flow: Dataflow) -> tuple[list[ir.Value], Fusion]:
+    anchor = group.anchor
+    operands = list(anchor.operands) if anchor else []
+    attributes = dict(anchor.attributes) if anchor else {}
+    body: list[Operation | Move] = []
+    prologues = [NO_STEPS] * (max(group.prologues, default=-1) + 1)
+    for index, members in group.prologues.items():
+        writer = _Writer(flow, operands, body, members, vacant=[index])
+        view, name = operands[index].view, writer.name_of(group.operand(index))
+        if view is not None:
+            writer.move(Step("Transpose", (name,), {"perm": view}), group.operand(index))
+        # From here on, the body knows the operand by the name of the input whose place it has.
+        body[-1] = replace(body[-1], result=input_name(index))
+        prologues[index] = Program(tuple(writer.steps))
+    if group.narrowing:
+        if 0 not in group.prologues:
+            operands[0] = Operand(group.operand(0))
+        body.append(translate(group.narrowing, input_name(0), lambda _: input_name(0))[0])
+
+    writer = _Writer(flow, operands, body, group.epilogue)
+    if anchor and group.root:
+        body += [*anchor.earlier.values(), anchor.operation(group.root)]
+        writer.steps += anchor.steps
+        writer.names[group.root.outputs[0]] = anchor.result
+    results = [writer.name_of(value) for value in group.results]
+    if len(results) > 1:
+        writer.steps.append(Step(RETURN, tuple(results)))
+    programs = {"prologues": prologues, "epilogue": Program(tuple(writer.steps))}
+    attributes |= {name: program for name, program in programs.items() if program}
+    views = [operand.view for operand in operands]
+    op = anchor.op if anchor else ELEMENTWISE
+    fusion = Fusion(op, attributes, body, views, [None] * len(results), results)
+    return [operand.value for operand in operands], fusion
+
+
+class _Writer:
+    """Writes one program, and adds to its node's inputs and body as it goes."""
+
+    def __init__(
+        self,
+        flow: Dataflow,
+        operands: list[Operand],
+        body: list[Operation | Move],
+        members: Container[ir.Value],
+        vacant: Iterable[int] = (),
+    ) -> None:
+        """The values that it reads fill the `vacant` inputs first, and then new ones."""
+        self.flow, self.operands, self.body, self.members = flow, operands, body, members
+        self.positions = itertools.chain(vacant, itertools.count(len(operands)))
+        self.steps: list[Step] = []
+        self.names: dict[ir.Value, str] = {}
+
+    def name_of(self, value: ir.Value) -> str:
+        if value not in self.names:
+            self.names[value] = self._step(value) if value in self.members else self._input(value)
+        return self.names[value]
+
+    def move(self, step: Step, result: ir.Value) -> str:
+        assert result.dtype is not None
+        name = step_name(len(self.steps))
+        self.steps.append(step)
+        self.body.append(Move(name, step, result.dtype))
+        return name
+
+    def _input(self, value: ir.Value) -> str:
+        position = next(self.positions)
+        self.operands[position : position + 1] = [Operand(value)]
+        return input_name(position)
+
+    def _step(self, value: ir.Value) -> str:
+        args = tuple(map(self.name_of, self.flow.sources[value]))
+        if movement := self.flow.movements.get(value):
+            attributes = {name: self._sized(each) for name, each in movement.attributes.items()}
+            return self.move(Step(movement.op, args, attributes), value)
+        node = value.producer()
+        assert node is not None
+        operation, step = translate(node, step_name(len(self.steps)), self.name_of)
+        self.steps.append(step)
+        self.body.append(operation)
+        return operation.result
+
+    def _sized(self, formula: Any) -> Any:
+        """A size is taken from a value of the program, or else from an input added for it alone."""
+        if isinstance(formula, tuple | list):
+            return tuple(map(self._sized, formula))
+        if isinstance(formula, Size):
+            return Size(formula.op, self._sized(formula.args))
+        if not isinstance(formula, Measure):
+            return formula
+        for value, name in self.names.items():
+            if formula.dim in (dims := dims_of(value) or ()):
+                return Size("Dim", (name, dims.index(formula.dim)))
+        self.names[formula.value] = self._input(formula.value)
+        return Size("Dim", (self.names[formula.value], formula.axis))

@@ -1,0 +1,1 @@
+"""Index maps: tensors that are never stored, because each element can be read from others."""

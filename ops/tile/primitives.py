@@ -1,0 +1,136 @@
+"""Runs `Code` on tiles. Triton unrolls it into straight-line code as it compiles a kernel."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from ..spec.code import Code
+
+
+@triton.constexpr_function
+def length_of(code: Code) -> int:
+    return len(code.instructions)
+
+
+@triton.constexpr_function
+def _primitive(code: Code, step: int) -> str:
+    return code.instructions[step][0].partition(".")[0]
+
+
+@triton.constexpr_function
+def _type(code: Code, step: int) -> tl.dtype | None:
+    """None for ".any", which takes its arguments as they are."""
+    name = code.instructions[step][0].partition(".")[2] or "fp32"
+    return None if name == "any" else tl.dtype(name)
+
+
+@triton.constexpr_function
+def _arity(code: Code, step: int) -> int:
+    return len(code.instructions[step]) - 1
+
+
+@triton.constexpr_function
+def _argument(code: Code, step: int, position: int) -> int:
+    return code.instructions[step][1 + position]
+
+
+@triton.constexpr_function
+def _constant(code: Code, step: int) -> float:
+    name, text = code.instructions[step]
+    return int(text) if "int" in name else float(text)
+
+
+@triton.jit
+def _unary(PRIMITIVE: tl.constexpr, a: tl.tensor) -> tl.tensor:
+    if PRIMITIVE == "abs":
+        result = tl.abs(a)
+    elif PRIMITIVE == "floor":
+        result = tl.floor(a)
+    elif PRIMITIVE == "exp":
+        result = tl.exp(a)
+    elif PRIMITIVE == "exp2":
+        result = tl.exp2(a)
+    elif PRIMITIVE == "log":
+        result = tl.log(a)
+    elif PRIMITIVE == "erf":
+        result = tl.erf(a)
+    elif PRIMITIVE == "sqrt":
+        result = tl.sqrt_rn(a)
+    else:
+        tl.static_assert(PRIMITIVE == "copy")
+        result = a
+    return result
+
+
+@triton.jit
+def _binary(PRIMITIVE: tl.constexpr, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if PRIMITIVE == "add":
+        result = a + b
+    elif PRIMITIVE == "sub":
+        result = a - b
+    elif PRIMITIVE == "mul":
+        result = a * b
+    elif PRIMITIVE == "div":
+        a, b = tl.broadcast(a, b)
+        result = tl.div_rn(a, b)
+    elif PRIMITIVE == "div_fast":
+        result = a / b
+    elif PRIMITIVE == "quotient":  # Of integers, towards zero.
+        result = a // b
+    elif PRIMITIVE == "remainder":
+        result = a % b
+    elif PRIMITIVE == "max":
+        result = tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+    elif PRIMITIVE == "min":
+        result = tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+    elif PRIMITIVE == "and":
+        result = a & b
+    elif PRIMITIVE == "less":
+        result = a < b
+    elif PRIMITIVE == "less_equal":
+        result = a <= b
+    elif PRIMITIVE == "at_least":
+        result = a >= b
+    else:
+        tl.static_assert(PRIMITIVE == "equal")
+        result = a == b
+    return result
+
+
+@triton.jit
+def _load(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
+    pointers, mask = tl.broadcast(pointers, mask)
+    pointers, other = tl.broadcast(pointers, other)
+    return tl.load(pointers, mask, other)
+
+
+@triton.jit
+def run(code: "Code", given: "tuple[tl.tensor, ...]") -> "tuple[tl.tensor, ...]":
+    """Every value of the code, each in its own type."""
+    values = given
+    for i in tl.static_range(length_of(code)):
+        if _primitive(code, i) == "constant":
+            value = tl.full((1, 1), _constant(code, i), _type(code, i))
+        else:
+            args: "tuple[tl.tensor, ...]" = ()
+            for j in tl.static_range(_arity(code, i)):
+                arg = values[_argument(code, i, j)]
+                args = args + (arg if _type(code, i) is None else arg.to(_type(code, i)),)
+            if _primitive(code, i) == "load":
+                value = _load(args[0], args[1], args[2])
+            elif _primitive(code, i) == "where":
+                value = tl.where(args[0].to(tl.int1), args[1], args[2])
+            elif len(args) == 2:
+                value = _binary(_primitive(code, i), args[0], args[1])
+            else:
+                value = _unary(_primitive(code, i), args[0])
+        values = values + (value,)
+    return values
+
+
+@triton.jit
+def evaluate(code: "Code", given: "tuple[tl.tensor, ...]") -> tl.tensor:
+    """The result of the code, in fp32."""
+    values = run(code, given)
+    return values[len(values) - 1].to(tl.float32)
