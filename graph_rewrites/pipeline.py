@@ -74,7 +74,7 @@ def passes(
         collapse_composites,
         *([fp16.convert] if fp16 else []),  # It takes a spelled-out norm or GELU as one op.
         *([partial(_add_alarm, fp16)] if fp16 and fp16.wants_alarm else []),
-        decompose_norms,  # After both, or rows across channels-last data would become LayerNorms.
+        decompose_norms,  # After the conversion, which takes each of them as one op.
         split_heads,
         merge_siblings,
         fuse,

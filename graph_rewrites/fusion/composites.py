@@ -1,23 +1,20 @@
-"""Make one node of each normalisation and GELU that a model spells out, for fusion to take."""
+"""Make one node of each norm, softmax and GELU that a model spells out, for fusion to take."""
 
 from __future__ import annotations
 
-import math
-
 import onnx_ir as ir
 
-from ...ops.spec.node_format import MAX_NORMALISED
-from ..graph.dims import dims_of, static
-from ..graph.layouts import inverse
-from ..graph.operands import widened_from
-from ..graph.values import FLOATS, HALVES, next_node, supersede
+from ..graph.dims import dims_of
+from ..graph.layouts import axis_last, inverse
+from ..graph.values import FLOATS, HALVES, is_op, next_node, supersede
 from ..nodes.description import OLDEST_OPSET
 from ..nodes.reserved import unfusable_nodes
 from ..nodes.stand_ins import insert_stand_in
 from ..report import Report
 from ..shapes.inference import TypedInserter
 from .gelus import Gelu, gelu_around
-from .normalisations import Normalisation, normalisation_at
+from .normalisations import Normalisation, insert_normalisation, normalisation_at, ungrouped
+from .softmaxes import Softmax, softmax_at
 
 
 def collapse_composites(model: ir.Model, report: Report) -> None:
@@ -27,12 +24,17 @@ def collapse_composites(model: ir.Model, report: Report) -> None:
         return
     unfusable = unfusable_nodes(graph).keys()
     for node in graph:
-        found = normalisation_at(node) or gelu_around(node)
-        if found is None or not unfusable.isdisjoint((node, *found.x.consumers())):
+        found = normalisation_at(node) or softmax_at(node) or gelu_around(node)
+        if found is None:
+            continue
+        readers = (reader for reader in found.x.consumers() if not is_op(reader, "Shape", "Size"))
+        if not unfusable.isdisjoint((node, *readers)):
             continue
         if isinstance(found, Gelu):
             _collapse_gelu(found)
-        elif _has_kernel(found):
+        elif isinstance(found, Softmax):
+            _collapse_softmax(found, node)
+        else:
             _collapse_normalisation(found, node)
 
 
@@ -42,32 +44,27 @@ def _collapse_gelu(gelu: Gelu) -> None:
         supersede(last, insert_stand_in(last, "Gelu", x, dtype, approximate=gelu.approximate))
 
 
-def _has_kernel(norm: Normalisation) -> bool:
-    """Rows must be short, and close together in the layout that the tensor is likely to have."""
-    dims = dims_of(norm.x) or ()
-    sizes = static(dims[axis] for axis in norm.axes)
-    is_trailing = norm.axes == list(range(norm.axes[0], len(dims)))
-    is_planar = len(dims) == 4 and norm.axes == [2, 3]
-    is_dense = (is_trailing and not is_planar) or norm.axes == [1]
-    return is_dense and sizes is not None and math.prod(sizes) <= MAX_NORMALISED
-
-
 def _collapse_normalisation(norm: Normalisation, last: ir.Node) -> None:
     """It takes the Casts to a wider type and back, so that its neighbours store half precision."""
-    x, name, cast = widened_from(norm.x) or norm.x, last.name, next_node(last, "Cast")
-    if cast and cast.outputs[0].dtype in HALVES:
+    name, (norm, last) = last.name, ungrouped(norm, last)
+    if (cast := next_node(last, "Cast")) and cast.outputs[0].dtype in HALVES:
         last = cast
-    dtype, rank = last.outputs[0].dtype, len(dims_of(x) or ())
-    if x.dtype not in FLOATS or dtype is None or dtype not in FLOATS:
-        return
+    dtype = last.outputs[0].dtype
+    if norm.x.dtype in FLOATS and dtype is not None and dtype in FLOATS:
+        supersede(last, insert_normalisation(last, norm, dtype, name))
 
-    perm = [axis for axis in range(rank) if axis not in norm.axes] + norm.axes
-    if is_moved := perm != sorted(perm):  # Both Transposes become views.
-        x = TypedInserter(last).Transpose(x, perm=perm)
-    op_type = "LayerNormalization" if norm.centred else "RMSNormalization"
-    result = insert_stand_in(last, op_type, x, dtype, axis=-len(norm.axes), epsilon=norm.epsilon)
-    if stand_in := result.producer():
-        stand_in.name = name
-    if is_moved:
-        result = TypedInserter(last).Transpose(result, perm=inverse(perm))
-    supersede(last, result)
+
+def _collapse_softmax(softmax: Softmax, last: ir.Node) -> None:
+    """It becomes the standard op, in which attention is found. That takes a single axis."""
+    x, dtype, op = softmax.x, last.outputs[0].dtype, TypedInserter(last)
+    if len(softmax.axes) > 1 or x.dtype not in FLOATS or dtype not in (x.dtype, ir.DataType.FLOAT):
+        return
+    [axis], rank = softmax.axes, len(dims_of(x) or ())
+    if x.dtype != dtype:
+        x = op.Cast(x, to=dtype)
+    layout = axis_last(axis, rank)
+    if is_moved := op.opset < 13 and axis < rank - 1:  # That op takes the axes after `axis` too.
+        x, axis = op.Transpose(x, perm=inverse(layout)), rank - 1
+    node = op.node(softmax.op_type, x, axis=axis)
+    node.name, result = last.name, node.outputs[0]
+    supersede(last, op.Transpose(result, perm=layout) if is_moved else result)

@@ -1,4 +1,4 @@
-"""Recognise LayerNorm and RMSNorm where they are spelled as reductions and arithmetic.
+"""Recognise norms over any axes where they are spelled as reductions and arithmetic.
 
 Only the normalisation itself is matched. Its scale and bias are elementwise nodes like any other.
 """
@@ -11,9 +11,18 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ..graph.dims import dims_of, static
-from ..graph.operands import base_of, either_order, is_rounded, number_of, operands, uncast
-from ..graph.values import RESHAPES, is_op, producer_of
+from ..graph.operands import (
+    base_of,
+    either_order,
+    is_rounded,
+    number_of,
+    operands,
+    uncast,
+    widened_from,
+)
+from ..graph.values import RESHAPES, given_inputs, is_op, next_node, producer_of
 from ..nodes.reduction_anchors import reduced_axes
+from ..nodes.stand_ins import insert_stand_in
 from ..report import Refusal
 
 
@@ -21,12 +30,42 @@ class Normalisation(NamedTuple):
     x: ir.Value
     axes: list[int]
     epsilon: float
-    centred: bool
+    centred: bool = True
+    groups: int = 1
+    """The first of the axes is cut into so many, which are normalised apart."""
 
 
-class _Mean(NamedTuple):
+class Reduction(NamedTuple):
     source: ir.Value
     axes: list[int]
+
+
+def insert_normalisation(
+    before: ir.Node, norm: Normalisation, dtype: ir.DataType, name: str | None
+) -> ir.Value:
+    """A stand-in. It reads half precision, if its input was widened from that."""
+    x, op_type = widened_from(norm.x) or norm.x, "LayerNormalization"
+    attributes: dict[str, object] = {"axes": norm.axes, "epsilon": norm.epsilon}
+    if not norm.centred:
+        op_type = "RMSNormalization"
+    if norm.groups > 1:
+        attributes["grouped"] = [norm.groups, int((dims_of(x) or ())[1]) // norm.groups]
+    return insert_stand_in(before, op_type, x, dtype, name, **attributes)
+
+
+def ungrouped(norm: Normalisation, last: ir.Node) -> tuple[Normalisation, ir.Node]:
+    """Take in the two Reshapes, to [batch, groups, ...] and back, that make a norm a GroupNorm."""
+    before, after = producer_of(norm.x, *RESHAPES), next_node(last, *RESHAPES)
+    if before is None or after is None or after.inputs[0] is not last.outputs[0]:
+        return norm, last
+    source, dims = given_inputs(before)[0], dims_of(norm.x) or ()
+    whole = dims_of(source) or ()
+    is_restored = len(whole) > 1 and dims_of(after.outputs[0]) == whole and whole[0] == dims[0]
+    if is_restored and norm.axes == [*range(2, len(dims))]:
+        groups, channels = static((dims[1], whole[1])) or (0, 0)
+        if 0 < groups <= channels and channels % groups == 0:
+            return norm._replace(x=source, axes=[*range(1, len(whole))], groups=groups), after
+    return norm, last
 
 
 def normalisation_at(node: ir.Node) -> Normalisation | None:
@@ -79,26 +118,26 @@ def _squared(value: ir.Value) -> ir.Value | None:
     return base_of(value, 2)
 
 
-def _same(left: _Mean | None, right: _Mean) -> bool:
+def _same(left: Reduction | None, right: Reduction) -> bool:
     return bool(left and uncast(left.source) is uncast(right.source) and left.axes == right.axes)
 
 
-def _centre(value: ir.Value) -> _Mean | None:
+def _centre(value: ir.Value) -> Reduction | None:
     """For x - mean(x)."""
     for x, other in either_order(value, "Sub")[:1]:
         if (mean := _mean(other)) and uncast(mean.source) is uncast(x):
-            return _Mean(x, mean.axes)
+            return Reduction(x, mean.axes)
     return None
 
 
-def _mean_square(value: ir.Value) -> _Mean | None:
+def _mean_square(value: ir.Value) -> Reduction | None:
     mean = _mean(value)
     base = _squared(mean.source) if mean else None
     is_whole = mean and dims_of(base) == dims_of(mean.source)
-    return _Mean(base, mean.axes) if mean and base and is_whole else None
+    return Reduction(base, mean.axes) if mean and base and is_whole else None
 
 
-def _is_one_pass_variance(value: ir.Value, centre: _Mean) -> bool:
+def _is_one_pass_variance(value: ir.Value, centre: Reduction) -> bool:
     """mean(x^2) - mean(x)^2, which rounding can make negative unless it is clamped."""
     clamped = [term for term, other in either_order(value, "Max") if number_of(other) == 0]
     for squares, other in either_order([*clamped, *operands(value, "Relu"), value][0], "Sub")[:1]:
@@ -107,25 +146,31 @@ def _is_one_pass_variance(value: ir.Value, centre: _Mean) -> bool:
     return False
 
 
-def _mean(value: ir.Value) -> _Mean | None:
-    """A mean over axes of known sizes, whose result has kept or regained them as 1s."""
-    reduced = [*operands(value, *RESHAPES), value][0]
-    scalings = [*either_order(reduced, "Div")[:1], *either_order(reduced, "Mul")]
-    total, factor = next((it for it in scalings if operands(it[0], "ReduceSum")), (reduced, None))
-    if (node := producer_of(uncast(total), "ReduceSum" if factor else "ReduceMean")) is None:
+def _mean(value: ir.Value) -> Reduction | None:
+    """By ReduceMean, or as a sum over axes of known sizes that is divided by their product."""
+    scaled = [*operands(value, *RESHAPES), value][0]
+    for total, factor in [*either_order(scaled, "Div")[:1], *either_order(scaled, "Mul")]:
+        if found := _reduction(total, "ReduceSum", value):
+            sizes = static((dims_of(found.source) or ())[axis] for axis in found.axes)
+            if not sizes or 0 in sizes:
+                return None
+            exact = math.prod(sizes) ** (1 if operands(scaled, "Div") else -1)
+            return found if is_rounded(number_of(factor), exact, factor.dtype) else None
+    return reduction_of(value, "ReduceMean")
+
+
+def reduction_of(value: ir.Value, op_type: str) -> Reduction | None:
+    """A reduction whose result has kept or regained its axes as 1s."""
+    return _reduction([*operands(value, *RESHAPES), value][0], op_type, value)
+
+
+def _reduction(reduced: ir.Value, op_type: str, restored: ir.Value) -> Reduction | None:
+    node = producer_of(uncast(reduced), op_type)
+    if node is None or (source := node.inputs[0]) is None or not (dims := dims_of(source)):
         return None
-    source, dims = node.inputs[0], dims_of(node.inputs[0])
     try:
         axes = reduced_axes(node)
     except Refusal:
         return None
-    sizes = static(dims[axis] for axis in axes) if dims else None
-    if source is None or not dims or not sizes or 0 in sizes:
-        return None
-    if dims_of(value) != tuple(1 if axis in axes else dim for axis, dim in enumerate(dims)):
-        return None
-    if factor:
-        exact = math.prod(sizes) ** (1 if operands(reduced, "Div") else -1)
-        if not is_rounded(number_of(factor), exact, factor.dtype):
-            return None
-    return _Mean(source, axes)
+    kept = tuple(1 if axis in axes else dim for axis, dim in enumerate(dims))
+    return Reduction(source, axes) if dims_of(restored) == kept else None

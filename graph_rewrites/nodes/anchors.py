@@ -12,7 +12,7 @@ from ..report import Refusal, require
 from ..shapes.inference import schema_of
 from .anchor import Anchor
 from .product_anchors import gemm, matmul, matmul_integer
-from .reduction_anchors import layer_norm, reduce
+from .reduction_anchors import layer_norm, reduce, softmax
 from .stand_ins import is_stand_in
 from .window_anchors import conv, conv_integer, conv_transpose, pool
 
@@ -25,13 +25,16 @@ ANCHORS: dict[str, Callable[[ir.Node], Anchor]] = {
     "GlobalAveragePool": reduce("mean"),
     "GlobalMaxPool": reduce("max"),
     "LayerNormalization": layer_norm,
+    "LogSoftmax": softmax,
     "MatMul": matmul,
     "MatMulInteger": matmul_integer,
     "MaxPool": pool("max"),
     "RMSNormalization": layer_norm,
     "ReduceMax": reduce("max"),
     "ReduceMean": reduce("mean"),
+    "ReduceMin": reduce("min"),
     "ReduceSum": reduce("sum"),
+    "Softmax": softmax,
 }
 
 

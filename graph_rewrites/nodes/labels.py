@@ -19,7 +19,7 @@ _UNSEEN = ("Cast", "Identity", RETURN, *VIEWS)
 _LONGEST_SPELLING = 4
 _LONGEST_LABEL = 8
 _LARGEST_FP16 = 65504
-_REDUCTIONS = {"ReduceMax": "max", "ReduceMean": "mean", "ReduceSum": "sum"}
+_REDUCTIONS = {"ReduceMax": "max", "ReduceMean": "mean", "ReduceMin": "min", "ReduceSum": "sum"}
 
 _SPELLINGS = {
     "GELU": ("Gelu(x, none)", "Gelu(x, tanh)"),
@@ -54,11 +54,19 @@ def label(
     prologues, epilogue = attributes.get("prologues", ()), attributes.get("epilogue", Program())
     parts = [name for each in prologues for name in _name_steps(each.steps, parameters, False)]
     if anchor_type:
-        parts.append(_REDUCTIONS.get(anchor_type, anchor_type))
+        parts.append(_anchor_name(anchor_type, attributes))
     parts += _name_steps(epilogue.steps, parameters, bool(anchor_type))
     if len(parts) > _LONGEST_LABEL:
         parts[_LONGEST_LABEL - 1 :] = ["..."]
     return " + ".join(parts or dict.fromkeys(step.op for step in epilogue.named_steps.values()))
+
+
+def _anchor_name(op_type: str, attributes: Mapping[str, Any]) -> str:
+    if op_type == "LayerNormalization" and "groups" in attributes:
+        return "GroupNormalization"
+    if op_type == "LayerNormalization" and attributes.get("axes", [])[:2] == [2, 3]:
+        return "InstanceNormalization"
+    return _REDUCTIONS.get(op_type, op_type)
 
 
 def attention_label(attributes: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ and a body spells each out again, in fp32.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -20,13 +21,18 @@ TYPE_ATTRIBUTES = ("from", "to")
 
 
 def insert_stand_in(
-    before: ir.Node, op_type: str, x: ir.Value, dtype: ir.DataType, **attributes: Any
+    before: ir.Node,
+    op_type: str,
+    x: ir.Value,
+    dtype: ir.DataType,
+    name: str | None = None,
+    **attributes: Any,
 ) -> ir.Value:
     types = dict(zip(TYPE_ATTRIBUTES, (int(x.dtype or dtype), int(dtype)), strict=True))
     node = Inserter(before).node(op_type, x, **attributes, **types)
     result = node.outputs[0]
     result.type, result.shape = ir.TensorType(dtype), x.shape
-    node.meta[_KEY] = True
+    node.name, node.meta[_KEY] = name or node.name, True
     return result
 
 
@@ -55,9 +61,21 @@ def _gelu(op: Builder, x: ir.Value, approximate: str) -> ir.Value:
     return op.Mul(op.Mul(x, 0.5), op.Add(curve, 1.0))
 
 
-def _normalised(op: Builder, x: ir.Value, centred: bool, axis: int, epsilon: float) -> ir.Value:
-    """`axis` counts from the end."""
-    axes = range(axis, 0)
+def _normalised(
+    op: Builder,
+    x: ir.Value,
+    centred: bool,
+    axes: Sequence[int],
+    epsilon: float,
+    grouped: Sequence[int] = (),
+) -> ir.Value:
+    """With `grouped`, the number and the size of the groups, `axes` are all but the batch."""
+    if grouped:
+        # A zero copies the size at its own position, so the spatial axes must not move.
+        spatial = [0] * (len(axes) - 1)
+        x = op.Reshape(op.Unsqueeze(x, axes=[2]), [0, *grouped, *spatial])
+        x = _normalised(op, x, centred, [axis + 1 for axis in axes], epsilon)
+        return op.Squeeze(op.Reshape(x, [0, math.prod(grouped), 1, *spatial]), axes=[2])
     if centred:
         x = op.Sub(x, op.ReduceMean(x, axes=axes))
     return op.Div(x, op.Sqrt(op.Add(op.ReduceMean(op.Pow(x, 2.0), axes=axes), epsilon)))

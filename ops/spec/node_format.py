@@ -15,11 +15,8 @@ FORMAT_VERSION = 2
 """That of the configs that are written. `migration.py` reads the older one."""
 CONFIG_ATTRIBUTE = "config"
 
-MAX_NORMALISED = 16384
-"""The longest row that FusedLayerNorm takes, since one program holds it in registers."""
-
 MAX_HEAD_SIZE = 256
-"""The same for a head of FusedAttention."""
+"""The widest head of FusedAttention, since one program holds it in registers."""
 
 MAX_PHASES = 4096
 """The most that FusedConvTranspose's strides may multiply to: each phase is compiled in."""

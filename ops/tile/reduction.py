@@ -1,4 +1,4 @@
-"""Sums, means and maxima over any axes: global pooling, losses, and the end of a split product.
+"""Sums, means and extremes over any axes: global pooling, losses, and the end of a split product.
 
 Sums accumulate in fp32 in an order fixed by the shapes, so results repeat exactly.
 """
@@ -22,7 +22,7 @@ from .addressing import Axis, Mode, Operand, await_inputs, launch, operand, prog
 from .epilogue import EpilogueArgs, Result, finish, load_operands
 from .primitives import evaluate
 
-Kind = Literal["sum", "mean", "max"]
+Kind = Literal["sum", "mean", "max", "min"]
 
 
 class _Extent(NamedTuple):
@@ -70,7 +70,8 @@ def _reduce(
     part = tile // row_tiles
     rows = tile % row_tiles * KEPT + tl.arange(0, KEPT)[:, None]
     row_mask = rows < extent.kept
-    neutral: tl.constexpr = float("-inf") if KIND == "max" else 0.0
+    is_extreme: tl.constexpr = KIND == "max" or KIND == "min"
+    neutral: tl.constexpr = float("-inf") if is_extreme else 0.0
     partial = tl.full((KEPT, REDUCED), neutral, tl.float32)
     await_inputs(mode)
     for step in range(extent.steps):
@@ -81,12 +82,12 @@ def _reduce(
         else:
             counts = cols < extent.reduced
             values = evaluate(prologue, load_operands(inputs, rows, cols, row_mask, counts))
-        values = tl.where(counts, values, neutral)
-        if KIND == "max":
+        values = tl.where(counts, values * -1.0 if KIND == "min" else values, neutral)
+        if is_extreme:
             partial = tl.maximum(partial, values, propagate_nan=tl.PropagateNan.ALL)
         else:
             partial += values
-    if KIND == "max":
+    if is_extreme:
         # tl.max skips NaN, so any NaN is added back.
         nans = tl.sum(tl.where(partial == partial, 0.0, partial), 1, keep_dims=True)
         total = tl.max(partial, 1, keep_dims=True) + nans
@@ -94,8 +95,17 @@ def _reduce(
         total = tl.sum(partial, 1, keep_dims=True)
     if KIND == "mean":
         total *= tl.div_rn(1.0, tl.cast(extent.divisor, tl.float32))
+    elif KIND == "min":
+        total *= -1.0
     parts = part + tl.zeros((1, 1), tl.int32)
     finish(epilogue, total, rows, parts, row_mask, parts >= 0)
+
+
+def checked_axes(axes: Sequence[int], rank: int) -> set[int]:
+    """The attribute `axes`, counted from the front."""
+    if not all(-rank <= axis < rank for axis in axes):
+        raise ValueError(f"attribute 'axes' {list(axes)} does not fit rank {rank}")
+    return {axis % rank for axis in axes}
 
 
 @contextmanager
@@ -143,7 +153,7 @@ def launch_reduce(
     first, first_kind = result, kind
     if parts > 1:
         partials = plan.scratch((*result.output.shape[:-1], parts), np.float32)
-        first, first_kind = Result(partials), "max" if kind == "max" else "sum"
+        first, first_kind = Result(partials), "sum" if kind == "mean" else kind
     launch(
         plan,
         _reduce,

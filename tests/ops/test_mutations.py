@@ -53,6 +53,8 @@ MORE_NODES = [
     ("FusedElementwise", [X, (6,)], {"tail": STEPS}),
     ("FusedReduce", [X, (6,)], {"kind": "max", "axes": [1, -1], "head": STEPS}),
     ("FusedLayerNorm", [X, (6,)], {"axis": 2, "epsilon": 0.1, "centred": 0, "head": STEPS}),
+    ("FusedLayerNorm", [(2, 8, 70, 70)], {"axes": [1, 2, 3], "groups": 2}),
+    ("FusedSoftmax", [X, (6,)], {"axes": [1], "log": 1, "head": STEPS}),
     (
         "FusedAttention",
         [(2, 5, 96)] * 3,

@@ -142,7 +142,7 @@ def average_pool_grad(x, *, dtype=torch.float32, nhwc=True, **given):
 
 def reduction(x, kind, axes, *, dtype=torch.float32):
     x = x if isinstance(x, torch.Tensor) else random(*x, dtype=dtype) - 1
-    reduce = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[kind]
+    reduce = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}[kind]
     return Trial("FusedReduce", [x], {"kind": kind, "axes": axes}, reduce(x.double(), axes, True))
 
 

@@ -1,4 +1,4 @@
-"""Sums, means and maxima over any axes, as an op."""
+"""Sums, means and extremes over any axes, as an op."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ...planning.registry import register_op
 from ...planning.tensor import Tensor
 from ...spec.program import NO_STEPS, Program
 from ...tile.programs import fused_epilogue, prologue_of
-from ...tile.reduction import Kind, launch_reduce
+from ...tile.reduction import Kind, checked_axes, launch_reduce
 from . import REDUCE
 
 
@@ -24,9 +24,7 @@ def reduce(
 ) -> None:
     code, sources = prologue_of(prologues, inputs)
     shape = sources[0].shape
-    if not all(-len(shape) <= axis < len(shape) for axis in axes):
-        raise ValueError(f"attribute 'axes' {list(axes)} does not fit rank {len(shape)}")
-    reduced = {axis % len(shape) for axis in axes}
+    reduced = checked_axes(axes, len(shape))
     kept_shape = tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
     with fused_epilogue(plan, kept_shape, epilogue) as result:
         launch_reduce(plan, kind, sources, result, code, tuned=True)

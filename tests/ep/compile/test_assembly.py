@@ -52,6 +52,8 @@ def each_op(dtype=HALF, batch=33):
             causal=True,
         ),
         "layer norm": trial("FusedLayerNorm", [(batch, 128, 768)], dtype),
+        "group norm": trial("FusedLayerNorm", [(batch, 64, 96, 96)], dtype, axis=1, groups=16),
+        "softmax": trial("FusedSoftmax", [(batch, 128, 50000)], dtype, axes=[2]),
         "pool": trial("FusedPool", [x], dtype, kind="max", **WINDOW),
         "pool gradient": trial("AveragePoolGrad", [(batch, 64, 14, 14), x], dtype, **WINDOW),
         "reduction": trial("FusedReduce", [x], dtype, kind="mean", axes=[2, 3]),

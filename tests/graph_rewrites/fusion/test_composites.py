@@ -143,9 +143,32 @@ def test_a_norm_over_channels_stays_channels_last():
     model = parse_model(text, opset=13, w=(8, 3, 1, 1), g=(8, 1, 1), u=(2, 8, 2, 2), **NUMBERS)
     result = rewrite_model(model).model
     assert op_types(result) == ["FusedConv", "FusedLayerNorm", "FusedConv"]
-    assert 0 not in configs(result)[1].input_views and not configs(result)[1].output_views
+    assert configs(result)[1].input_views[0] == configs(result)[1].output_views[0] == (0, 3, 1, 2)
     assert_equivalent(result, model)
     assert_kernels_agree(result, model, [random_feed(model)])
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize("axes", ["[3]", "[2, 3]", "[2]", "[1, 2, 3]", "[0, 2, 3]"])
+@pytest.mark.parametrize("name", ["LayerNorm", "RMS divided"])
+def test_a_norm_over_any_open_axes_is_one_node(name, axes, precision):
+    text = f"""(float[N,3,H,W] a, float[N,8,1,1] style) => (y) {{
+        x = Conv(a, w)  {NORMS[name].replace("[-1]", axes)}  h = Mul(style, n)  y = Conv(h, u)
+    }}"""
+    model = parse_model(text, opset=13, w=(8, 3, 1, 1), u=(2, 8, 2, 2), **NUMBERS)
+    result, feeds = rewrite_model(model, precision=precision).model, [random_feed(model, H=5, W=7)]
+    assert op_types(result) == ["FusedConv", "FusedLayerNorm", "FusedConv"]
+    assert_equivalent(result, model, feeds, computed_in=precision and np.float16)
+    assert_kernels_agree(result, model, feeds, precision and np.float16)
+
+
+def test_a_spelled_out_group_norm_takes_in_its_reshapes():
+    text = f"""(float[N,6,T] a) => (float[N,6,T] y) {{
+        x = Reshape(a, grouped)  {LAYER_NORM}  whole = Shape(a)  y = Reshape(n, whole)
+    }}"""
+    result = rewritten(text, opset=13, grouped=ints(0, 2, -1), **NUMBERS)
+    assert op_types(result.model) == ["FusedLayerNorm"]
+    assert result.report.fused == {"GroupNormalization": 1}
 
 
 def test_the_rms_normalization_op():

@@ -1,4 +1,5 @@
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
@@ -6,6 +7,7 @@ from ort_triton.graph_rewrites import rewrite_model
 from support.fused import configs, op_types, rewritten
 from support.graphs import (
     assert_equivalent,
+    assert_outputs_agree,
     ints,
     op_counts,
     parse_model,
@@ -18,11 +20,11 @@ NHWC = (0, 3, 1, 2)
 EXPORTED = """rows = Reshape(a, grouped)  unit = InstanceNormalization(rows, g2, b2)
     whole = Shape(a)  n = Reshape(unit, whole)"""
 NORMS = {
-    "instance": (9, "n = InstanceNormalization<epsilon=0.25>(a, g6, b6)", 2),
-    "group, as exported": (17, EXPORTED, 4),
-    "one group": (18, EXPORTED.replace("grouped", "single").replace("2", "1"), 2),
-    "group, with parameters by group": (18, "n = GroupNormalization<num_groups=2>(a, g2, b2)", 4),
-    "group, by channel": (21, "n = GroupNormalization<num_groups=2>(a, g6, b6)", 4),
+    "instance": (9, "n = InstanceNormalization<epsilon=0.25>(a, g6, b6)"),
+    "group, as exported": (17, EXPORTED),
+    "one group": (18, EXPORTED.replace("grouped", "single").replace("2", "1")),
+    "group, with parameters by group": (18, "n = GroupNormalization<num_groups=2>(a, g2, b2)"),
+    "group, by channel": (21, "n = GroupNormalization<num_groups=2>(a, g6, b6)"),
 }
 PARAMETERS = {f"{role}{count}": (count,) for role in "gb" for count in (1, 2, 6)}
 
@@ -38,13 +40,11 @@ def block(opset, norm, spatial="H,W", **options):
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
-@pytest.mark.parametrize(("opset", "norm", "reductions"), NORMS.values(), ids=NORMS)
-def test_a_norm_between_convolutions_stays_channels_last(opset, norm, reductions, precision):
+@pytest.mark.parametrize(("opset", "norm"), NORMS.values(), ids=NORMS)
+def test_a_norm_between_convolutions_stays_channels_last(opset, norm, precision):
     model = block(opset, norm)
     result = rewrite_model(model, precision=precision).model
-    counts = op_counts(result)
-    assert (counts["FusedReduce"], counts["FusedElementwise"]) == (reductions, 1)
-    assert all(op.startswith("Fused") or op in ("Gather", "Reshape") for op in counts)
+    assert op_types(result) == ["FusedConv", "FusedLayerNorm", "FusedConv"]
     first, *_, last = configs(result)
     assert first.output_views[0] == last.input_views[0] == NHWC
 
@@ -54,12 +54,40 @@ def test_a_norm_between_convolutions_stays_channels_last(opset, norm, reductions
 
 
 @pytest.mark.parametrize("spatial", ["7", "L", "2,3,4"])
-@pytest.mark.parametrize(("opset", "norm", "reductions"), NORMS.values(), ids=NORMS)
-def test_any_number_of_spatial_axes(opset, norm, reductions, spatial):
+@pytest.mark.parametrize(("opset", "norm"), NORMS.values(), ids=NORMS)
+def test_any_number_of_spatial_axes(opset, norm, spatial):
     model = block(opset, norm, spatial)
     result = rewrite_model(model).model
-    assert op_counts(result)["FusedReduce"] == reductions
+    assert op_counts(result)["FusedLayerNorm"] == 1
     assert_equivalent(result, model, [random_feed(model, L=9)])
+
+
+@pytest.mark.parametrize("spatial", ["7", "3,4"])
+@pytest.mark.parametrize(("opset", "norm"), NORMS.values(), ids=NORMS)
+def test_onnx_runtime_may_optimise_the_body(opset, norm, spatial):
+    model = block(opset, norm, spatial)
+    result, feed = rewrite_model(model).model, random_feed(model)
+    session = ort.InferenceSession(result.SerializeToString(), None, ["CPUExecutionProvider"])
+    assert_outputs_agree(session.run(None, feed), run_reference(model, feed))
+
+
+@pytest.mark.parametrize(
+    ("opset", "channels", "count", "norm"),
+    [
+        (17, "C", "C", "n = InstanceNormalization(a, g2, b2)"),
+        (17, 6, 2, EXPORTED),
+        (21, 6, 6, "n = GroupNormalization<num_groups=2>(a, g2, b2)"),
+    ],
+    ids=["instance, of open channels", "by group", "by channel"],
+)
+def test_a_scale_and_a_bias_that_are_fed(opset, channels, count, norm):
+    inputs = f"float[N,{channels},T] x, float[{count}] g2, float[{count}] b2"
+    text = f"({inputs}) => (float[?,?,?] y) {{ a = Neg(x)  {norm}  y = Relu(n) }}"
+    model = parse_model(text, opset=opset, grouped=ints(0, 2, -1))
+    result, feeds = rewrite_model(model).model, [random_feed(model, C=3, T=7)]
+    assert op_counts(result)["FusedLayerNorm"] == 1
+    assert_equivalent(result, model, feeds)
+    assert_kernels_agree(result, model, feeds)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +111,7 @@ def test_reshapes_that_do_not_just_group_channels_stay(grouped, restored, output
         g=(grouped[1],),
         b=(grouped[1],),
     )
-    assert op_counts(result.model) == {"Reshape": 2, "FusedReduce": 2, "FusedElementwise": 1}
+    assert op_counts(result.model) == {"Reshape": 2, "FusedLayerNorm": 1}
 
 
 def test_a_mean_far_from_zero_and_squares_beyond_fp16_lose_nothing():
@@ -118,8 +146,8 @@ def test_a_vector_norm_in_fp16_sums_its_squares_in_fp32():
 @pytest.mark.parametrize(
     ("inputs", "node", "reason"),
     [
-        ("float[2,2,3] x, float[2] s", "InstanceNormalization(x, s, b2)", "is not a constant"),
-        ("float[2,C,3] x", "InstanceNormalization(x, g2, b2)", "channels is unknown"),
+        ("float[2,2,3] x, float[] s", "InstanceNormalization(x, s, b2)", "to be a vector"),
+        ("float[2,6,3] x", "GroupNormalization<num_groups=3>(x, g2, b2)", "fits neither"),
         ("float[2,C,3] x", "GroupNormalization<num_groups=1>(x, g2, b2)", "not known to fill"),
         ("float[2,2,3] x, int64[1] axes", "ReduceL2(x, axes)", "axes are not constant"),
         ("double[2,2,3] x", "ReduceL2(x)", "is not a float32"),
@@ -128,5 +156,5 @@ def test_a_vector_norm_in_fp16_sums_its_squares_in_fp32():
 def test_left_alone(inputs, node, reason):
     dtype = inputs.partition("[")[0]
     text = f"({inputs}) => ({dtype}[?,?,?] y) {{ y = {node} }}"
-    (entry,) = rewritten(text, opset=21, **PARAMETERS).report.left_alone
+    (entry,) = rewrite_model(parse_model(text, opset=21, **PARAMETERS)).report.left_alone
     assert node.startswith(entry.op_type) and reason in entry.reason

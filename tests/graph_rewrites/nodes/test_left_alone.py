@@ -29,7 +29,7 @@ REASONS = [
     (IMAGE + "{ y = Conv<strides=2>(x, w) }", "attribute 'strides' is invalid"),
     (IMAGE + "{ y = Conv<colour=2>(x, w) }", "attribute 'colour' is invalid"),
     (IMAGE + "{ y = MaxPool<kernel_shape=[2,2], pads=[2,0,0,0]>(x) }", "smaller than its kernel"),
-    ("(float[2,N] x, float[N] g) => (y) { y = LayerNormalization(x, g) }", "may be longer"),
+    ("(float[2,3] x) => (float[2,3] y) { y = Softmax<axis=2>(x) }", "axis=2 is invalid"),
     ("(float[2,3] x, float[1] g) => (y) { y = LayerNormalization(x, g) }", "shaped as a row"),
     ("(float[2,3] x, float[3] g) => (y, m) { y, m = LayerNormalization(x, g) }", "statistics"),
     (
@@ -51,36 +51,6 @@ def test_each_anchor_left_alone_has_a_reason(text, reason):
     assert not result.report.fused
     (entry,) = result.report.left_alone
     assert reason in entry.reason
-
-
-NORMALISATIONS = {
-    "epsilon outside the root": """m = ReduceMean(x, last)  d = Sub(x, m)  q = Pow(d, two)
-        v = ReduceMean(q, last)  s = Sqrt(v)  e = Add(s, eps)  n = Div(d, e)
-        k = Mul(n, g)  y = Add(k, b)""",
-    "no root": """q = Pow(x, two)  v = ReduceMean(q, last)  e = Add(v, eps)
-        r = Reciprocal(e)  n = Mul(x, r)  y = Mul(g, n)""",
-    "Softmax": """m = ReduceMax(x, last)  d = Sub(x, m)  e = Exp(d)  s = ReduceSum(e, last)
-        y = Div(e, s)""",
-}
-
-
-@pytest.mark.parametrize("name", NORMALISATIONS)
-@pytest.mark.parametrize("axis", [-1, 1])
-def test_only_a_last_axis_normalisation_is_left_whole(name, axis):
-    result = rewritten(
-        f"(float[2,3,4] a) => (y) {{ p = MatMul(a, w) x = Add(p, a) {NORMALISATIONS[name]} }}",
-        w=(4, 4),
-        g=(4,),
-        b=(4,),
-        two=2.0,
-        eps=1e-5,
-        last=ints(axis),
-    )
-    if axis == -1:
-        assert result.report.fused == {"MatMul + residual": 1}
-        assert len(result.report.left_alone) == NORMALISATIONS[name].count("Reduce")
-    else:
-        assert all(op.startswith("Fused") for op in op_types(result.model))
 
 
 def test_float_math_on_sizes_stays_with_onnx_runtime():

@@ -140,7 +140,7 @@ def _over_something(x, axes):
 
 def _reduce(op_type, g, x):
     axes = movement.some_axes(g, x)
-    if op_type in ("ReduceMean", "ReduceMax"):
+    if op_type in ("ReduceMean", "ReduceMax", "ReduceMin"):
         _over_something(x, axes)
     return g.op(op_type, x, axes=axes, keepdims=g.randint(0, 1))
 
@@ -157,6 +157,28 @@ def _layer_norm(op_type, g, x):
     return g.op(op_type, x, g.weight(row), bias, axis=axis, epsilon=g.choice([None, 0.1]))
 
 
+def _spelled_norm(g, x):
+    axes = movement.some_axes(g, x)
+    _over_something(x, axes)
+    if g.chance(0.7):
+        x = g.op("Sub", x, g.op("ReduceMean", x, axes=axes))
+    variance = g.op("ReduceMean", g.op("Mul", x, x), axes=axes)
+    return g.op("Div", x, g.op("Sqrt", g.op("Add", variance, 0.01)))
+
+
+def _softmax(g, x):
+    return g.op(g.choice(["Softmax", "LogSoftmax"]), x, axis=g.axis(x))
+
+
+def _spelled_softmax(g, x):
+    axes = [g.axis(x)]
+    _over_something(x, axes)
+    shifted = g.op("Sub", x, g.op("ReduceMax", x, axes=axes))
+    powers = g.op("Exp", shifted)
+    total = g.op("ReduceSum", powers, axes=axes)
+    return g.op("Div", powers, total) if g.chance() else g.op("Sub", shifted, g.op("Log", total))
+
+
 def _per_channel(g, x, count):
     return [g.weight([x.size(1)]) for _ in range(count)]
 
@@ -168,6 +190,10 @@ def _batch_norm(g, x):
 
 def _group_norm(op_type, g, x):
     _over_something(x, range(2, x.rank))
+    if op_type == "InstanceNormalization" and g.chance(0.4):  # As exporters write GroupNorm.
+        _over_something(x, [0])
+        rows = g.op("Reshape", x, [0, movement.divisor(g, x.size(1)), -1])
+        return g.op("Reshape", g.op(op_type, rows, *_per_channel(g, rows, 2)), g.op("Shape", x))
     groups = movement.divisor(g, x.size(1)) if op_type == "GroupNormalization" else None
     return g.op(op_type, x, *_per_channel(g, x, 2), num_groups=groups, epsilon=0.01)
 
@@ -224,12 +250,14 @@ ROWS = {
     "GlobalAveragePool": partial(_global_pool, "GlobalAveragePool"),
     "GlobalMaxPool": partial(_global_pool, "GlobalMaxPool"),
     "LayerNormalization": partial(_layer_norm, "LayerNormalization"),
+    "LogSoftmax": _softmax,
     "MatMul": _matmul,
     "MatMulInteger": lambda g, x: _integer_product("MatMulInteger", g, x, [x.size(-1), g.dim()]),
     "MaxPool": partial(_pool, "MaxPool", ["ceil_mode"]),
     "RMSNormalization": partial(_layer_norm, "RMSNormalization"),
     "ReduceMax": partial(_reduce, "ReduceMax"),
     "ReduceMean": partial(_reduce, "ReduceMean"),
+    "ReduceMin": partial(_reduce, "ReduceMin"),
     "ReduceSum": partial(_reduce, "ReduceSum"),
     "Resize": movement.resize,
     "Softmax": _spelled_attention,
@@ -238,7 +266,9 @@ ROWS = {
     "BatchNormalization": _batch_norm,
     "GroupNormalization": partial(_group_norm, "GroupNormalization"),
     "InstanceNormalization": partial(_group_norm, "InstanceNormalization"),
+    "Log": _spelled_softmax,
     "ReduceL2": partial(_reduce, "ReduceL2"),
+    "Sqrt": _spelled_norm,
     # Elementwise
     "Add": partial(_binary, ["Add"]),
     "Clip": lambda g, x: g.op("Clip", x, min=g.choice([None, -0.5]), max=g.choice([None, 1.0])),
@@ -263,6 +293,5 @@ ROWS = {
     "Transpose": movement.transpose,
     "Unsqueeze": lambda g, x: g.op("Unsqueeze", x, axes=[g.randint(0, x.rank)]),
     # Left to ONNX Runtime
-    "LogSoftmax": lambda g, x: g.op(g.choice(["Softmax", "LogSoftmax"]), x, axis=g.axis(x)),
     "Sin": lambda g, x: g.op("Sin", x),
 }

@@ -9,7 +9,7 @@ from support.trials import reduction, smooth_l1
 LONG = 3_000_017 if ON_GPU else 100_003
 """Enough for several programs to share one sum."""
 
-kinds = pytest.mark.parametrize("kind", ["sum", "mean", "max"])
+kinds = pytest.mark.parametrize("kind", ["sum", "mean", "max", "min"])
 reductions = pytest.mark.parametrize("reduced", ["none", "mean", "sum"])
 directions = pytest.mark.parametrize("gradient", [False, True], ids=["loss", "gradient"])
 
@@ -53,7 +53,7 @@ def test_nan_and_inf(kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "value"), [("sum", 0.0), ("mean", torch.nan), ("max", -torch.inf)]
+    ("kind", "value"), [("sum", 0.0), ("mean", torch.nan), ("max", -torch.inf), ("min", torch.inf)]
 )
 def test_nothing_to_reduce(kind, value):
     attributes = {"kind": kind, "axes": [1]}

@@ -1,0 +1,103 @@
+"""Lay out a norm or a softmax over any axes as rows, and launch its kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Set
+from functools import partial
+
+import numpy as np
+
+from ...maps.evaluation import Lowered
+from ...planning.plan import Plan
+from ...planning.sizes import VECTOR_BYTES, Dynamic, ceil_div, noting_alignment
+from ...tile.addressing import launch, operand
+from ...tile.epilogue import EpilogueArgs, Result
+from . import normalise_kernels as kernels
+from .normalise_blocks import (
+    MOST_ROWS_POOLED,
+    Held,
+    Problem,
+    Streamed,
+    block_candidates,
+    count_parts,
+    most_parts,
+)
+from .normalise_kernels import Extent, Partials, PrologueArgs, Sweep, Tile
+from .statistics import Kind
+
+
+def launch_normalise(
+    plan: Plan,
+    kind: Kind,
+    prologue: Lowered,
+    result: Result,
+    axes: Set[int],
+    *,
+    groups: int = 1,
+    epsilon: float = 0.0,
+) -> None:
+    """Normalise the prologue's result over `axes`, of which the first is cut into `groups`."""
+    code, sources = prologue
+    largest = max(sources, key=lambda source: source.span)
+    itemsize = 2 if largest.dtype.itemsize <= 2 else 4
+    kept = [axis for axis in largest.memory_order if axis not in axes]
+    pooled = row_unit = 1
+    if groups > 1 and largest.size:
+        channels = min(axes)
+        pooled = int(largest.shape[channels]) // groups
+        is_innermost = largest.memory_order[-1] == channels
+        row_unit = math.lcm(pooled, VECTOR_BYTES // itemsize if is_innermost else 1)
+        if row_unit > MOST_ROWS_POOLED:
+            prologue = Lowered(code, tuple(x.split(channels, groups) for x in sources))
+            result = result.map(lambda y: y.split(channels, groups))
+            launch_normalise(plan, kind, prologue, result, {a + 1 for a in axes}, epsilon=epsilon)
+            return
+        # Each channel is a row, so that a vector may span groups and a row has one scale.
+        kept.append(channels)
+
+    reduced = [axis for axis in largest.memory_order if axis not in kept]
+    rows, cols = (math.prod(largest.shape[axis] for axis in side) for side in (kept, reduced))
+    is_across = cols * pooled > 1 and largest.memory_order[-1] in kept
+    problem = Problem(rows, cols, itemsize, is_across, row_unit)
+    block = plan.choose(block_candidates(plan, problem, kind in ("softmax", "log_softmax")))
+    rows, cols = noting_alignment(rows) if is_across else Dynamic(rows), noting_alignment(cols)
+    _launch(
+        plan,
+        kind,
+        PrologueArgs(code, tuple(operand(x.view(*kept, *reduced), len(kept)) for x in sources)),
+        result.view(*kept, *reduced).epilogue_args(len(kept)),
+        Extent(rows, cols, pooled, cols * pooled, epsilon),
+        Tile(block.rows, problem.used(block.rows), block.cols, block.chunks),
+        block,
+    )
+
+
+def _launch(
+    plan: Plan,
+    kind: Kind,
+    prologue: PrologueArgs,
+    epilogue: EpilogueArgs,
+    extent: Extent,
+    tile: Tile,
+    block: Held | Streamed,
+) -> None:
+    run = partial(launch, plan, extent=extent, tile=tile, KIND=kind, num_warps=block.warps)
+    row_tiles = ceil_div(extent.rows, tile.used_rows) if extent.cols else 0
+    if isinstance(block, Held):
+        run(kernels.normalise_held, row_tiles, prologue, epilogue)
+        return
+
+    # Unless it is offered this many registers, ptxas saves some by putting off the loads.
+    run = partial(run, maxnreg=128)
+    steps, capacity = ceil_div(extent.cols, tile.cols * tile.chunks), most_parts(tile.rows)
+    parts = count_parts(plan, row_tiles, steps, capacity) if block.shared else 1
+    if parts == 1:
+        run(kernels.normalise_streamed, row_tiles, prologue, epilogue, sweep=Sweep(1, steps))
+        return
+
+    shape = extent.rows // extent.pooled, capacity
+    partials = Partials(plan.scratch(shape, np.float32), plan.scratch(shape, np.float32), capacity)
+    sweep = Sweep(Dynamic(parts), Dynamic(ceil_div(steps, parts)))
+    run(kernels.measure_parts, row_tiles * parts, prologue, partials, sweep=sweep)
+    run(kernels.normalise_parts, row_tiles * parts, prologue, epilogue, partials, sweep=sweep)
