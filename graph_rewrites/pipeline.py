@@ -21,6 +21,7 @@ from .folding.pad_folding import fold_pads
 from .fusion.composites import collapse_composites
 from .fusion.decompositions import decompose_norms
 from .fusion.fuse import fuse
+from .fusion.leftovers import report_leftovers
 from .precision.conversion import Fp16Conversion
 from .precision.peaks import Feeds
 from .report import Report
@@ -79,6 +80,7 @@ def passes(
         merge_siblings,
         fuse,
         *_FINAL_PASSES,
+        report_leftovers,
     ]
 
 

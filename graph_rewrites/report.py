@@ -25,6 +25,10 @@ class LeftAlone:
     op_type: str
     reason: str
 
+    @classmethod
+    def of(cls, node: ir.Node, reason: str) -> LeftAlone:
+        return cls(name_of(node), node.op_type, reason)
+
 
 @dataclass
 class Report:
@@ -35,22 +39,28 @@ class Report:
     simplified: Counter[str] = field(default_factory=Counter)
     """How often each clean-up applied, such as "BatchNormalization folded"."""
     left_alone: list[LeftAlone] = field(default_factory=list)
+    """Each node that ONNX Runtime still runs, apart from reshapes and arithmetic on sizes."""
     notes: list[str] = field(default_factory=list)
     """Advice and warnings about the model as a whole."""
     kept_in_fp32: list[LeftAlone] = field(default_factory=list)
     """The products and the unknown ops that `precision="fp16"` did not convert."""
+    unfused_attention: list[LeftAlone] = field(default_factory=list)
+    """Each Softmax that looks like part of attention, but became a node of its own."""
+    refusals: dict[ir.Node, LeftAlone] = field(default_factory=dict, repr=False)
+    """The latest reason for each node, until the last pass sees which of them are left."""
 
     def leave_alone(self, node: ir.Node, reason: Refusal) -> None:
-        self.left_alone.append(LeftAlone(name_of(node), node.op_type, str(reason)))
+        self.refusals[node] = LeftAlone.of(node, str(reason))
 
     def keep_in_fp32(self, node: ir.Node, reason: str) -> None:
-        self.kept_in_fp32.append(LeftAlone(name_of(node), node.op_type, reason))
+        self.kept_in_fp32.append(LeftAlone.of(node, reason))
 
     def __str__(self) -> str:
         sections = {
             "Fused": [_counted(count, what) for what, count in self.fused.most_common()],
             "Simplified": [_counted(count, what) for what, count in self.simplified.most_common()],
             "Left alone": _by_reason(self.left_alone),
+            "Not fused as attention": _by_reason(self.unfused_attention),
             "Kept in fp32": _by_reason(self.kept_in_fp32),
             "Notes": [f"  {note}" for note in self.notes],
         }

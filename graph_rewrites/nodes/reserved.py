@@ -8,11 +8,14 @@ import onnx_ir as ir
 
 from ..graph.values import given_inputs, is_op, next_node
 from ..shapes.host_sizes import size_makers, size_readers
+from .description import OLDEST_OPSET
 from .stand_ins import is_stand_in
 
 
 def reserved_nodes(graph: ir.Graph) -> dict[ir.Node, str]:
     """Each node that no custom node may absorb, with the reason."""
+    if graph.opset_imports.get("", 0) < OLDEST_OPSET:
+        return dict.fromkeys(graph, f"the model's opset is older than {OLDEST_OPSET}")
     return {node: why for node, why in unfusable_nodes(graph).items() if not is_stand_in(node)}
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -23,10 +23,10 @@ _SMALL_CONSTANT = 100
 """The most elements in a constant that does not hold its reader on the device."""
 
 
-def host_values(graph: ir.Graph) -> set[ir.Value]:
+def host_values(nodes: Sequence[ir.Node]) -> set[ir.Value]:
     """The values that ONNX Runtime keeps on the host because they come from a Shape."""
     on_host: set[ir.Value] = set()
-    for node in graph:
+    for node in nodes:
         op, inputs = standard_op(node), given_inputs(node)
         is_held = op == "Expand" and not all(map(_is_movable, inputs[1:]))  # By a computed size.
         follows = _reads(node, on_host) and all(v in on_host or _is_movable(v) for v in inputs)
@@ -45,10 +45,10 @@ def size_readers(graph: ir.Graph) -> Iterator[ir.Node]:
     return (node for node in graph if _reads(node, on_host))
 
 
-def size_makers(graph: ir.Graph) -> set[ir.Node]:
+def size_makers(nodes: Sequence[ir.Node]) -> set[ir.Node]:
     """Nodes whose scalars and vectors are only used as sizes."""
     found: set[ir.Node] = set()
-    for node in reversed(graph):
+    for node in reversed(nodes):
         uses = [use for value in node.outputs for use in value.uses()]
         is_small = all(rank_of(v) in (0, 1) and not v.is_graph_output() for v in node.outputs)
         if is_small and all(use.node in found or is_read_on_host(*use) for use in uses):

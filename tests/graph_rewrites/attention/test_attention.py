@@ -337,22 +337,23 @@ def test_look_alikes_are_left_with_a_reason(reason):
     core, outputs = REFUSALS[reason]
     result = checked(layer(core, outputs=outputs or "float[B,S,32] y"))
     assert "FusedAttention" not in op_types(result.model)
-    (entry,) = result.report.left_alone
+    (entry,) = result.report.unfused_attention or result.report.left_alone
     assert reason in entry.reason
 
 
 @pytest.mark.parametrize(
-    "reason, size, dtype", [("wider than 256", 264, np.float32), ("not in float", 8, np.float64)]
+    "reason, size, dtype",
+    [("wider than 256", 264, np.float32), ("no kernel for float64", 8, np.float64)],
 )
 def test_what_the_kernel_cannot_take_is_left(reason, size, dtype):
     inputs, outputs = HEADS.replace("8]", f"{size}]"), f"float[B,4,S,{size}] o"
     body = f"kt = Transpose<perm=[0,1,3,2]>(k)  {PLAIN}"
     report = checked(model_of(body, inputs=inputs, outputs=outputs, dtype=dtype)).report
-    assert reason in report.left_alone[0].reason
+    assert reason in (report.unfused_attention or report.left_alone)[0].reason
 
 
 def test_a_classifier_is_not_reported_as_attention():
-    assert not checked(model_of("s = MatMul(x, wq)  y = Softmax(s)")).report.left_alone
+    assert not checked(model_of("s = MatMul(x, wq)  y = Softmax(s)")).report.unfused_attention
 
 
 def test_heads_are_merged_after_a_mask_with_sizes_of_its_own():

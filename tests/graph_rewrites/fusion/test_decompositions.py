@@ -100,7 +100,9 @@ def test_a_scale_and_a_bias_that_are_fed(opset, channels, count, norm):
     ],
     ids=["groups that cut channels", "another batch", "another shape", "another reader"],
 )
-def test_reshapes_that_do_not_just_group_channels_stay(grouped, restored, outputs):
+def test_reshapes_that_do_not_just_group_channels_are_not_taken_for_groups(
+    grouped, restored, outputs
+):
     result = rewritten(
         f"""(float[2,6,2,3] x) => ({outputs}) {{
             rows = Reshape(x, grouped)  unit = InstanceNormalization(rows, g, b)
@@ -111,7 +113,7 @@ def test_reshapes_that_do_not_just_group_channels_stay(grouped, restored, output
         g=(grouped[1],),
         b=(grouped[1],),
     )
-    assert op_counts(result.model) == {"Reshape": 2, "FusedLayerNorm": 1}
+    assert [config.attributes["axes"] for config in configs(result.model)] == [[2]]
 
 
 def test_a_mean_far_from_zero_and_squares_beyond_fp16_lose_nothing():

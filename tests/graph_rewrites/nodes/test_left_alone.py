@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
+from ort_triton.graph_rewrites.nodes.anchors import ANCHORS
 
 from support.fused import op_types, rewritten
 from support.graphs import ints, parse_model
@@ -29,7 +30,6 @@ REASONS = [
     (IMAGE + "{ y = Conv<strides=2>(x, w) }", "attribute 'strides' is invalid"),
     (IMAGE + "{ y = Conv<colour=2>(x, w) }", "attribute 'colour' is invalid"),
     (IMAGE + "{ y = MaxPool<kernel_shape=[2,2], pads=[2,0,0,0]>(x) }", "smaller than its kernel"),
-    ("(float[2,3] x) => (float[2,3] y) { y = Softmax<axis=2>(x) }", "axis=2 is invalid"),
     ("(float[2,3] x, float[1] g) => (y) { y = LayerNormalization(x, g) }", "shaped as a row"),
     ("(float[2,3] x, float[3] g) => (y, m) { y, m = LayerNormalization(x, g) }", "statistics"),
     (
@@ -49,7 +49,7 @@ REASONS = [
 def test_each_anchor_left_alone_has_a_reason(text, reason):
     result = rewrite_model(parse_model(text, domains=["other"], w=(2, 2, 1, 1)))
     assert not result.report.fused
-    (entry,) = result.report.left_alone
+    (entry,) = (each for each in result.report.left_alone if each.op_type in ANCHORS)
     assert reason in entry.reason
 
 

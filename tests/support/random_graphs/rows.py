@@ -191,9 +191,10 @@ def _batch_norm(g, x):
 def _group_norm(op_type, g, x):
     _over_something(x, range(2, x.rank))
     if op_type == "InstanceNormalization" and g.chance(0.4):  # As exporters write GroupNorm.
-        _over_something(x, [0])
         rows = g.op("Reshape", x, [0, movement.divisor(g, x.size(1)), -1])
-        return g.op("Reshape", g.op(op_type, rows, *_per_channel(g, rows, 2)), g.op("Shape", x))
+        _over_something(x, [0])
+        rows = g.op(op_type, rows, *_per_channel(g, rows, 2), epsilon=0.01)
+        return g.op("Reshape", rows, g.op("Shape", x))
     groups = movement.divisor(g, x.size(1)) if op_type == "GroupNormalization" else None
     return g.op(op_type, x, *_per_channel(g, x, 2), num_groups=groups, epsilon=0.01)
 

@@ -88,7 +88,7 @@ def test_large_groups(shape, groups, last):
     check_in_parts_and_whole(group_norm(x, groups, last=last))
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)), ids=str)
+@pytest.mark.parametrize("order", [*itertools.permutations(range(3))], ids=str)
 def test_groups_in_any_layout(order):
     x = random(3, 8, 5).permute(order).contiguous().permute(*map(order.index, range(3)))
     group_norm(x, 2, last=False).check()
