@@ -51,7 +51,10 @@ def call(
     ordinal = _ordinal_of([*inputs, *targets])
     if not found.is_built_in:  # Users' kernels are written for ONNX tensors, which are contiguous.
         inputs = tuple(tensor.contiguous() for tensor in inputs)
-    written = [t if _can_write(found, t, inputs) else t.new_empty(t.shape) for t in targets]
+    reads_in_place = bool(targets) and _reads_in_place(found, attributes)
+    written = [
+        t if _can_write(found, t, inputs, reads_in_place) else t.new_empty(t.shape) for t in targets
+    ]
     loaded = _load(
         found,
         _Attributes(repr(attributes), attributes),
@@ -133,7 +136,16 @@ def _ordinal_of(tensors: Sequence[torch.Tensor]) -> int:
     return device.index if device.type == "cuda" else INTERPRETER
 
 
-def _can_write(op: Op, out: torch.Tensor, inputs: Sequence[torch.Tensor]) -> bool:
+def _reads_in_place(op: Op, attributes: dict[str, Any]) -> bool:
+    """Whether each element of the one output depends only on those in its own position."""
+    if not op.is_built_in or op.name != "FusedElementwise":
+        return False
+    return all(step.is_elementwise for step in op.check_attributes(attributes)["epilogue"].steps)
+
+
+def _can_write(
+    op: Op, out: torch.Tensor, inputs: Sequence[torch.Tensor], reads_in_place: bool
+) -> bool:
     """Whether kernels may write straight to `out`, rather than to a copy."""
     if not out.is_contiguous():
         if any(size > 1 and not step for size, step in zip(out.shape, out.stride(), strict=True)):
@@ -143,7 +155,7 @@ def _can_write(op: Op, out: torch.Tensor, inputs: Sequence[torch.Tensor]) -> boo
 
     def is_in_place(tensor: torch.Tensor) -> bool:
         same_elements = (tensor.data_ptr(), _layout_of(tensor)) == (out.data_ptr(), _layout_of(out))
-        return op.name == "FusedElementwise" and same_elements
+        return reads_in_place and same_elements
 
     memory = out.untyped_storage().data_ptr()
     return all(t.untyped_storage().data_ptr() != memory or is_in_place(t) for t in inputs)

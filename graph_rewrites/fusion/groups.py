@@ -27,6 +27,8 @@ _MAX_READS = 16
 """At how many places a tensor may be read for one element of the result."""
 
 _MAX_RESULTS = 4
+_RANGES = ("Slice", "Split")
+_REORDERINGS = set(INVERTIBLE) - set(_RANGES)
 
 Path = tuple[object, ...]
 """The movements between a value and a group's result. Each path takes a load of its own."""
@@ -86,7 +88,7 @@ class _Grouper:
             )
             if value not in self.free or not (is_stored or value in stored):
                 continue
-            group = Group([value], epilogue=self.with_feeders([value], MAX_STEPS - 2))
+            group = Group([value], epilogue=self.with_feeders([value]))
             if all(self.flow.op_of(step) in (*RESHAPES, "Identity") for step in group.epilogue):
                 stored.update(
                     given_inputs(value.producer())
@@ -106,10 +108,10 @@ class _Grouper:
         while True:
             unread[value] = len(flow.readers[value])
             # A reader takes a range for nothing, where a kernel would need masks to store it.
-            is_range = flow.op_of(value) in ("Slice", "Split") and not value.is_graph_output()
+            is_range = flow.op_of(value) in _RANGES and not value.is_graph_output()
             if len(unread) == 1 and not is_range:
                 best = len(spine)
-            is_full = len(anchor.steps) + len(spine) >= MAX_STEPS - 1
+            is_full = len(anchor.steps) + len(spine) > MAX_STEPS
             if is_full or not self.free.issuperset(flow.readers[value]):
                 break
             for reader in filter(None, flow.readers[value]):
@@ -142,13 +144,12 @@ class _Grouper:
     def feed(self, group: Group) -> None:
         assert group.anchor is not None
         anchor = group.anchor
-        room = min(_MAX_SIDE_STEPS, MAX_STEPS - 2 - len(anchor.steps) - len(group.epilogue))
-        group.epilogue = self.with_feeders(group.epilogue, room, most_reads=2)
+        group.epilogue = self.with_feeders(group.epilogue, _MAX_SIDE_STEPS, most_reads=2)
         for index in anchor.loaded_operands:
             x, steps = group.operand(index), set[ir.Value]()
             is_own = x in self.free and len(self.flow.readers[x]) == 1
             if is_own and index == 0 and anchor.takes_prologue:
-                steps = self.with_feeders([x], MAX_STEPS - 2)
+                steps = self.with_feeders([x])
                 is_strided = all(
                     v not in self.flow.movements or self.flow.is_view(v) for v in steps
                 )
@@ -168,7 +169,7 @@ class _Grouper:
 
     def views_before(self, x: ir.Value, is_own: bool) -> set[ir.Value]:
         steps: set[ir.Value] = set()
-        while x in self.free and len(steps) < MAX_STEPS - 2:
+        while x in self.free and len(steps) < MAX_STEPS:
             if not (self.flow.is_view(x) if is_own else self.flow.is_free_view(x)):
                 break
             steps.add(x)
@@ -178,7 +179,7 @@ class _Grouper:
         return steps if not (is_own and x in self.free) else set()
 
     def with_feeders(
-        self, members: Iterable[ir.Value], room: int, most_reads: int = _MAX_READS
+        self, members: Iterable[ir.Value], room: int = MAX_STEPS, most_reads: int = _MAX_READS
     ) -> set[ir.Value]:
         """Add the views that these steps read, and the steps that feed nothing else.
 
@@ -203,8 +204,7 @@ class _Grouper:
 
         for member in own:
             visit(member)
-        longest = min(MAX_STEPS - 2, len(steps) + room + _MAX_SIDE_STEPS)
-        while waiting and len(steps) < longest:
+        while waiting and len(steps) < MAX_STEPS:
             value = flow.values[-heapq.heappop(waiting)]
             if value in steps:
                 continue
@@ -242,7 +242,7 @@ class _Grouper:
     def can_merge(self, host: Group, group: Group, inputs: set[ir.Value]) -> bool:
         flow, start = self.flow, self.flow.position[host.results[0]]
         steps = len(host.epilogue | group.epilogue) + (len(host.anchor.steps) if host.anchor else 0)
-        if group.anchor or steps > MAX_STEPS - 2 or len(host.results) == _MAX_RESULTS:
+        if group.anchor or steps > MAX_STEPS or len(host.results) == _MAX_RESULTS:
             return False
         if any(
             all(is_op(n, "Shape") for n in y.consumers()) and y.uses()
@@ -254,11 +254,12 @@ class _Grouper:
         if any(flow.position.get(x, -1) >= start and x not in host.results for x in needed):
             return False
         if read := inputs.intersection(host.results):  # It goes on from the host's registers.
-            shapes = {dims_of(value) for value in (*read, *group.results)}
+            if movements:
+                is_reordered = all(each.op in _REORDERINGS for each in movements)
+                return is_reordered and len(movements) == len(group.epilogue) and bool(host.anchor)
+            shapes = {dims_of(value) for value in (*read, *group.results)} - {None}
             is_light = all(x in read or x.is_initializer() for x in inputs)
-            return (
-                is_light and not movements and len(read) == len(shapes) == 1 and None not in shapes
-            )
+            return is_light and len(read) == len(shapes) == 1
         return not host.anchor and not inputs.isdisjoint(host.inputs(flow))
 
 

@@ -60,7 +60,7 @@ class Movement:
 
 
 def moves_data(node: ir.Node) -> bool:
-    return is_op(node, *_DESCRIBERS)
+    return is_op(node, *MOVING)
 
 
 def movements_of(node: ir.Node, formulas: SizeFormulas) -> list[Movement]:
@@ -74,7 +74,7 @@ def movements_of(node: ir.Node, formulas: SizeFormulas) -> list[Movement]:
     if x is None or x.dtype is None or dims is None or result is None:
         raise Refusal("its rank or its element type is unknown")
     require(x.dtype in _MOVABLE, f"there is no kernel for {x.dtype.numpy()}")
-    movement = _DESCRIBERS[node.op_type](_Given(node, x, dims, result, formulas))
+    movement = MOVING[node.op_type](_Given(node, x, dims, result, formulas))
     require(
         all(dims_of(v) is not None for v in (*movement.tensors, *node.outputs)), "a rank is unknown"
     )
@@ -272,10 +272,15 @@ def _resize(given: _Given) -> Movement:
     require(len(listed) == len(set(axes)), f"its {name} do not fit its axes")
     amounts = dict(enumerate(kept)) | dict(zip(axes, listed, strict=True))
     changed = sum(amounts[axis] != kept[axis] for axis in range(rank))
-    require(_TAPS[mode] ** changed <= 16, "it interpolates along too many axes")
-    return Movement(
-        "Resize", [given.x], {name: tuple(amounts.values()), **options}, _TAPS[mode] ** changed
-    )
+    if (
+        mode == "nearest"
+        and options.get("coordinate_transformation_mode") == "half_pixel_symmetric"
+    ):
+        is_whole = name == "scales" and all(scale.is_integer() for scale in listed)
+        require(is_whole, "its nearest elements depend on how coordinates are rounded")
+    # ONNX Runtime refuses to interpolate along more axes than these.
+    taps = _TAPS[mode] ** min(changed, 2 if mode == "cubic" else 3)
+    return Movement("Resize", [given.x], {name: tuple(amounts.values()), **options}, taps)
 
 
 _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
@@ -305,7 +310,7 @@ def _gather(given: _Given) -> Movement:
     return Movement(node.op_type, [x, indices], {"axis": given.axis()})
 
 
-_DESCRIBERS: dict[str, Callable[[_Given], Movement]] = {
+MOVING: dict[str, Callable[[_Given], Movement]] = {
     "Concat": _concat,
     "DepthToSpace": lambda given: given.moved(**given.attributes("blocksize", "mode")),
     "Expand": _expand,

@@ -7,6 +7,7 @@ is one operand: a plain tensor if its index map comes down to strides.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -79,6 +80,8 @@ class Evaluation:
                 self.values[name] = _elementwise(step, args)
             else:
                 self.values[name] = MOVEMENTS[step.op](*args, **attributes)
+            if math.prod(filter(None, self.values[name].shape)) > 2**48:
+                raise ValueError(f"the result of {step.op} has more than 2^48 elements")
             if not self.frames.keys().isdisjoint(step.names):
                 self.frames[name] = self._frame(step, self.values[name].shape, attributes)
         if not self.results:

@@ -28,7 +28,7 @@ from .indices import (
     weighted_sum,
 )
 
-_MOST_POSITIONS = 4096
+_MOST_POSITIONS = 1024
 
 Position: TypeAlias = tuple[Index, ...]
 """An index for each axis."""

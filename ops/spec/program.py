@@ -17,7 +17,7 @@ MAX_STEPS = 64
 """Compile time grows with a program's length, so longer chains become several nodes."""
 
 _LONGEST = 2 * MAX_STEPS
-"""A migration may add steps to a full program."""
+"""A migration or a `RETURN` may add steps to a full program."""
 
 MAX_ARGUMENTS = 64
 """The same for one step, such as a Sum or a Concat."""

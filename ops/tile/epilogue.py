@@ -12,7 +12,7 @@ import triton.language as tl
 from ..maps.mapped import Lookup, Mapped, Source
 from ..spec.code import NO_CODE, Code
 from .addressing import Operand, load_tile, operand, store_tile
-from .primitives import length_of, run
+from .primitives import run
 
 
 class EpilogueArgs(NamedTuple):
@@ -81,8 +81,7 @@ def store_result(
     cols: tl.tensor,
     mask: tl.tensor,
 ) -> None:
-    # Without a program the value keeps its type, so int32 sums stay exact.
-    values = (given[0],) if length_of(epilogue.code) == 0 else run(epilogue.code, given)
+    values = run(epilogue.code, given)
     for i in tl.static_range(len(epilogue.outputs)):
         value = values[len(values) - len(epilogue.outputs) + i]
         store_tile(epilogue.outputs[i], value, rows, cols, mask)

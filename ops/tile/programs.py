@@ -25,8 +25,8 @@ def _prologue(
             raise ValueError(f"the op needs input {index}")
         return None
     evaluation = Evaluation(prologues[index], inputs)
-    if len(evaluation.results) > 1 or not prologues[index].inputs:
-        raise ValueError(f"prologue {index} must read an input, and have one result")
+    if len(evaluation.results) > 1:
+        raise ValueError(f"prologue {index} has several results")
     return evaluation
 
 
@@ -42,6 +42,8 @@ def prologue_of(prologues: Sequence[Program], inputs: Sequence[Tensor], index: i
     lowered = (
         evaluation.lowered(evaluation.results) if evaluation else Lowered(NO_CODE, (inputs[index],))
     )
+    if not lowered.operands:
+        raise ValueError(f"prologue {index} reads no input")
     if not lowered.code.instructions:
         require_dtype("the input", lowered.operands[0], FLOATS)
     return lowered

@@ -14,13 +14,15 @@ from onnx.backend.test.case import node as node_tests
 
 from ort_triton import rewrite_model
 from ort_triton.graph_rewrites.fusion.decompositions import _DECOMPOSITIONS
+from ort_triton.graph_rewrites.graph.values import RESHAPES
 from ort_triton.graph_rewrites.nodes.anchors import ANCHORS
+from ort_triton.graph_rewrites.nodes.movements import MOVING
 from ort_triton.ops.spec.formulas import FORMULAS
 
 from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
 from support.sessions import assert_kernels_agree, custom_nodes
 
-ONLY_FUSED_WITH_OTHERS = {"And", "Cast", "Identity", "Not", "Or"}
+ONLY_FUSED_WITH_OTHERS = {"And", "Identity", "Not", "Or", *RESHAPES}
 
 
 @functools.cache
@@ -74,7 +76,9 @@ def forms_of(case):
         yield model, {names[0]: feed[names[0]]}
 
 
-@pytest.mark.parametrize("op_type", [*ANCHORS, *_DECOMPOSITIONS, *FORMULAS, "BatchNormalization"])
+@pytest.mark.parametrize(
+    "op_type", [*ANCHORS, *_DECOMPOSITIONS, *FORMULAS, *MOVING, "BatchNormalization"]
+)
 def test_node_cases(op_type):
     compared = fused = 0
     for case in cases_of(op_type):

@@ -84,15 +84,15 @@ def test_an_invalid_attribute_is_named(op, name, value):
 @pytest.mark.parametrize(
     ("epilogue", "message"),
     [
-        ([step("Cosh", "input0")], "'Cosh' is not an elementwise op"),
+        ([step("Det", "input0")], "'Det' is not an op that a program can hold"),
         ([step("Add", "input0")], "Add has the wrong inputs"),
         ([step("Relu", "input0", alpha=1.0)], "alpha"),
         ([step("Relu", "step3")], "'step3', which is not defined"),
-        ([step("Relu", "input5")], "reads input 5"),
+        ([step("Relu", "input5")], "reads 'input5'"),
         ([step("Gelu", "input0", approximate="fast")], "approximate"),
         ([step("Sum", *["input0"] * 2000)], "2000 inputs, more than 64"),
         ([step("Elu", "input0", alpha="1")], "'alpha' of Elu must be a number"),
-        ([], "no steps"),
+        ([], "reads 'anchor'"),
         ("Relu", "a program is a list"),
     ],
 )

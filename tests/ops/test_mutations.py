@@ -41,6 +41,19 @@ STEPS = [
     {"op": "Pow", "args": ["step2", 2.0]},
     {"op": "Cast", "args": ["step3"], "to": 10},
 ]
+SAMPLES = [
+    {"op": "Pad", "args": ["input0"], "pads": [0, 1, -1, 0, 0, 0, 2, 1], "constant_value": 2},
+    {"op": "Resize", "args": ["step0"], "scales": [1, 1, 1.5, 2]},
+    {"op": "GridSample", "args": ["step1", "input1"], "padding_mode": "reflection"},
+    {"op": "Tile", "args": ["step2"], "repeats": [1, 2, 1, {"op": "Dim", "args": ["input0", 0]}]},
+]
+MOVES = [
+    {"op": "DepthToSpace", "args": ["input0"], "blocksize": 2},
+    {"op": "Slice", "args": ["step0"], "starts": [1], "ends": [9], "axes": [2], "steps": [1]},
+    {"op": "Reshape", "args": ["anchor"], "shape": [0, 2, -1]},
+    {"op": "Roll", "args": ["step0"], "axis": 2, "start": 3},
+    {"op": "Split", "args": ["step1"], "axis": 1, "parts": 2, "part": 1},
+]
 # The ops, kernels and attributes that the nodes of the saved model leave out.
 MORE_NODES = [
     ("FusedConv", [X, (8, 1, 3, 3)], CONV | {"group": 8}),
@@ -63,6 +76,8 @@ MORE_NODES = [
     ("FusedConcat", [X, (2, 4, 6, 6), (6,)], {"axis": 1, "parts": 2}),
     ("FusedUpsample", [X], {"factors": [1, 1, 2, 3]}),
     ("LayoutChange", [X], {}),
+    ("FusedElementwise", [X, (2, 3, 3, 2)], {"epilogue": SAMPLES}),
+    ("FusedConv", [(2, 32, 3, 3), W], {"prologues": [MOVES[:2]], "epilogue": MOVES[2:]}),
     ("SmoothL1Loss", [X, X], {"beta": 0.5, "reduction": "sum"}),
     ("SmoothL1LossGrad", [(), X, X], {"beta": 0.5, "reduction": "mean"}),
     ("AveragePoolGrad", [(2, 8, 4, 4), X], POOL | {"divisor_override": 2}),

@@ -90,6 +90,12 @@ def assert_kernels_agree(rewritten: onnx.ModelProto, original, feeds, computed_i
     assert len(planned) >= len(custom_nodes(rewritten))
 
 
+def launches_of(rewritten, feed):
+    session, before = open_session(rewritten), ep.launch_count()
+    session.run(None, feed)
+    return ep.launch_count() - before
+
+
 def run_python(*arguments, without_kernels=False):
     """Run Python in a new process. `without_kernels` hides the GPU and the interpreter."""
     environment = dict(os.environ)

@@ -2,7 +2,7 @@
 
 from ...spec.traits import Traits, always
 
-ELEMENTWISE = Traits("FusedElementwise")
+ELEMENTWISE = Traits("FusedElementwise", operands=0)
 LAYER_NORM = Traits("FusedLayerNorm", takes_prologue=always, takes_maps=True)
 POOL = Traits("FusedPool")
 REDUCE = Traits("FusedReduce", takes_prologue=always, takes_maps=True)

@@ -13,8 +13,6 @@ from . import ELEMENTWISE
 
 
 def elementwise(plan: Plan, *inputs: Tensor, epilogue: Program) -> None:
-    if not epilogue.inputs:
-        raise ValueError("the program reads no input")
     evaluation = Evaluation(epilogue, inputs)
     outputs = [plan.output(evaluation[name].shape) for name in evaluation.results]
     launch_program(plan, evaluation, outputs, tuned=True)

@@ -106,7 +106,7 @@ def test_a_relu_needs_no_help_after_weights_of_both_signs(weight, steps):
     text = "(float[2,4] x) => (y) { h = MatMul(x, w)  r = Relu(h)  y = MatMul(r, w) }"
     model = parse_model(text, w=np.tile(np.float32(weight), (2, 2)))
     served = onnx.load_from_string(in_fp16(model)._engine.prepared.source)
-    assert len(configs(served)[0].attributes["tail"]) == steps
+    assert len(configs(served)[0].attributes["epilogue"]) == steps
 
 
 def test_guarded_attention_is_still_one_node():

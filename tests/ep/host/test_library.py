@@ -196,7 +196,7 @@ def test_a_node_placed_on_the_cpu_names_the_ways_out(monkeypatch):
         ({"input_views": {"1": [0, 0]}}, "attribute 'config' is damaged"),
         ({"attributes": {"colour": 1}}, "no attribute 'colour'"),
         ({"attributes": {"tail": [{"op": "Add"}]}}, "a program is a list"),
-        ({"attributes": {"tail": [{"op": "Relu", "args": ["input9"]}]}}, "reads input 9"),
+        ({"attributes": {"tail": [{"op": "Relu", "args": ["input9"]}]}}, "reads 'input9'"),
         ({"attributes": {"zero_points": [2, None]}}, "a zero point is float32"),
         ({"input_views": {"1": [0, 1, 2]}}, "does not fit a tensor of rank 2"),
         ({"input_views": {"3": [0]}}, "a view for input 3, of 3 inputs"),

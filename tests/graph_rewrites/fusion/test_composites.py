@@ -202,7 +202,7 @@ def gelu_model(gelu, element="float", dtype=np.float32, **changes):
 
 
 def steps(model):
-    return [step["op"] for config in configs(model) for step in config.attributes["tail"]]
+    return [step["op"] for config in configs(model) for step in config.attributes["epilogue"]]
 
 
 @pytest.mark.parametrize("name", GELUS)

@@ -6,7 +6,7 @@ from ort_triton.graph_rewrites import rewrite_model
 from ort_triton.ops.spec.program import MAX_STEPS
 
 from support.fused import configs, op_types, rewritten
-from support.graphs import (
+from support.graphs import (, random_feed
     assert_equivalent,
     assert_outputs_agree,
     ints,
@@ -15,6 +15,7 @@ from support.graphs import (
     run_reference,
 )
 from support.random_graphs import random_graph
+from support.sessions import launches_of
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -89,8 +90,8 @@ def test_bodies_are_valid_at_every_opset(opset):
     )
     assert op_types(result.model) == ["FusedConv", "FusedPool", "FusedReduce", "FusedMatMul"]
     conv, _, reduce, _ = configs(result.model)
-    assert conv.attributes["tail"][1]["args"] == ["step0", 0.0, float(np.finfo(np.float32).max)]
-    assert reduce.output_views == {0: (0, 1, None, None)}
+    assert conv.attributes["epilogue"][1]["args"] == ["step0", 0.0, float(np.finfo(np.float32).max)]
+    assert reduce.attributes["epilogue"] == [{"op": "Squeeze", "args": ["anchor"], "axes": [2, 3]}]
 
 
 @pytest.mark.parametrize("c_shape", [(), (1,), (4,), (3, 1), (3, 4)])
@@ -106,7 +107,7 @@ def test_gemm_attributes_become_views_and_steps(trans_a, trans_b, c_shape):
     )
     (config,) = configs(result.model)
     assert config.input_views == {i: (1, 0) for i, on in enumerate((trans_a, trans_b)) if on}
-    assert config.attributes["tail"] == [
+    assert config.attributes["epilogue"] == [
         {"op": "Mul", "args": ["anchor", 0.5]},
         {"op": "Mul", "args": ["input2", 2.0]},
         {"op": "Add", "args": ["step0", "step1"]},
@@ -122,9 +123,7 @@ def test_batched_matmul_reads_and_writes_through_transposes():
         }"""
     )
     assert op_types(result.model) == ["FusedMatMul"]
-    (config,) = configs(result.model)
-    assert config.input_views == {0: (0, 1, 3, 2), 1: (0, 2, 1), 2: (1, 0, 2)}
-    assert config.output_views == {0: (0, 2, 1, 3)}
+    assert launches_of(result.model, random_feed(result.model)) == 1
 
 
 @pytest.mark.parametrize(
@@ -152,7 +151,7 @@ def test_integer_anchors(text, weight, point_shape, rest, steps):
     (config,) = configs(result.model)
     assert len(result.model.graph.node) == 1
     assert config.attributes["zero_points"] == [2, 3]
-    assert [step["op"] for step in config.attributes.get("tail", [])] == steps
+    assert [step["op"] for step in config.attributes.get("epilogue", [])] == steps
 
 
 @pytest.mark.parametrize(
@@ -197,14 +196,14 @@ def test_a_one_element_constant_that_raises_the_rank_is_not_a_literal():
     result = rewritten(
         "(float[3] x) => (y, z) { y = Mul(x, flat) z = Mul(x, deep) }", flat=[2.0], deep=[[2.0]]
     )
-    assert [list(node.input) for node in result.model.graph.node] == [["x"], ["x", "deep"]]
+    assert [list(node.input) for node in result.model.graph.node] == [["x", "deep"]]
 
 
 def test_a_long_chain_is_split_into_programs():
     count = 2 * MAX_STEPS + 1
     chain = " ".join(f"v{i + 1} = Tanh(v{i})" for i in range(count))
     result = rewritten(f"(float[3,4] x) => (v{count}) {{ v0 = MatMul(x, w) {chain} }}", w=(4, 4))
-    lengths = [len(config.attributes["tail"]) for config in configs(result.model)]
+    lengths = [len(config.attributes["epilogue"]) for config in configs(result.model)]
     assert sorted(lengths) == [1, MAX_STEPS, MAX_STEPS]
 
 

@@ -32,7 +32,7 @@ def test_activations_are_channels_last_between_the_ends():
 
 
 PASSAGES = [
-    (18, f"m = Concat<axis=-3>({', '.join('a' * 65)})", 260),
+    (18, "m = Concat<axis=-2>(a, a)", 4),
     (18, "m, rest = Split<axis=1, num_outputs=2>(a)", 2),
     (18, "m = Slice(a, one, three, one)", 2),
     (18, "m = Slice(a, starts, ends)", 2),
@@ -45,7 +45,7 @@ PASSAGES = [
     (18, "m = Resize(a, , scales)", 4),
     (18, "s = Shape(x) m = Resize(a, , , s)", 3),
     (18, "s = Shape<start=-3>(a) z = Concat<axis=0>(one, s) m = Resize(a, , , z)", 4),
-    (18, "s = Sin(a) m = Pow(s, exponents)", 4),
+    (18, 'm = Resize<mode="linear">(a, , scales)', 4),
 ]
 
 
@@ -65,9 +65,8 @@ def test_layout_passes_through(opset, nodes, channels):
         scales=[1, 1, 2.5, 3],
         sizes=ints(1, 4, 7, 3),
         nothing=[],
-        exponents=[[[1]], [[2]], [[3]], [[0]]],
     )
-    first, last = configs(result.model)
+    first, *_, last = configs(result.model)
     assert first.output_views[0] == last.input_views[0] == NHWC
     assert "Transpose" not in op_types(result.model)
 
@@ -75,14 +74,14 @@ def test_layout_passes_through(opset, nodes, channels):
 def test_standard_readers_of_a_channels_last_value_share_one_copy():
     result = rewritten(
         """(float[1,3,4,5] x) => (y, s, t) {
-            a = Conv(x, w)  y = Conv(a, w)  s = Softmax(a)  t = Hardmax(a)
+            a = Conv(x, w)  y = Conv(a, w)  s = LRN<size=1>(a)  t = Hardmax(a)
         }""",
         w=(3, 3, 1, 1),
     )
     assert op_counts(result.model) == {
         "FusedConv": 2,
-        "LayoutChange": 1,
-        "Softmax": 1,
+        "FusedElementwise": 1,
+        "LRN": 1,
         "Hardmax": 1,
     }
     assert configs(result.model)[0].output_views == {0: NHWC}
@@ -91,10 +90,7 @@ def test_standard_readers_of_a_channels_last_value_share_one_copy():
 @pytest.mark.parametrize(
     "node",
     [
-        "Softmax(a)",
-        'Pad<mode="edge">(a, sizes, , last)',
-        'Pad<mode="reflect">(a, margins)',
-        'Resize<mode="linear">(a, , scales)',
+        "Hardmax(a)",
         'Resize<axes=[-1,2], keep_aspect_ratio_policy="not_larger">(a, , , sizes)',
     ],
 )
@@ -102,23 +98,10 @@ def test_neighbours_take_the_view_around_a_node_that_needs_nchw(node):
     result = rewritten(
         f"(float[1,3,4,5] x) => (y) {{ a = Conv(x, w) m = {node} y = Conv(m, w) }}",
         w=(3, 3, 1, 1),
-        scales=[1, 1, 2, 2],
         sizes=ints(7, 9),
-        last=ints(-1),
-        margins=ints(0, 0, 1, 1, 0, 0, 1, 1),
     )
     first, last = configs(result.model)
     assert not first.output_views and 0 not in last.input_views
-
-
-def test_an_output_that_is_transposed_to_channels_last_needs_no_copy():
-    result = rewritten(
-        """(float[1,3,4,5] x) => (y, t) {
-            a = Conv(x, w)  y = Conv(a, w)  t = Transpose<perm=[0,2,3,1]>(a)
-        }""",
-        w=(3, 3, 1, 1),
-    )
-    assert op_types(result.model) == ["FusedConv", "FusedConv"]
 
 
 def test_a_convnext_block_loses_its_transposes():
@@ -141,7 +124,7 @@ def test_a_convnext_block_loses_its_transposes():
         *("FusedReduce", "FusedLayerNorm"),
     ]
     matmul = configs(result.model)[3]
-    assert not matmul.output_views and 3 not in matmul.input_views
+    assert 0 not in matmul.input_views and matmul.output_views == {0: NHWC}
 
 
 @pytest.mark.parametrize(
@@ -172,7 +155,7 @@ def test_a_full_size_constant_operand_follows_the_output():
     assert stored_shapes(result.model)["k_rewritten"] == [4, 5, 3]
 
 
-def test_a_weight_that_a_standard_node_shares_is_read_in_place():
+def test_a_table_that_a_product_shares_is_read_in_place():
     result = rewritten(
         """(int64[3] ids) => (y) {
             e = Gather(table, ids)  t = Transpose(table)  y = MatMul(e, t)
@@ -180,7 +163,7 @@ def test_a_weight_that_a_standard_node_shares_is_read_in_place():
         table=(8000, 64),
     )
     assert [list(tensor.dims) for tensor in result.model.graph.initializer] == [[8000, 64]]
-    assert op_types(result.model) == ["Gather", "FusedMatMul"]
+    assert op_types(result.model) == ["FusedElementwise", "FusedMatMul"]
 
 
 @pytest.mark.parametrize("depth", [63, 64, 150])

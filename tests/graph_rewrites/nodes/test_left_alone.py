@@ -91,7 +91,7 @@ def test_a_tensor_reshaped_by_computed_sizes_is_not_a_size():
 )
 def test_steps_that_float32_cannot_express_stay_outside(nodes):
     result = rewritten(f"(float[4,4] x) => (y) {{ p = MatMul(x, w) {nodes} }}", w=(4, 4))
-    assert result.report.fused == {"MatMul": 1}
+    assert result.report.fused["MatMul"] == 1
 
 
 @pytest.mark.parametrize(

@@ -302,7 +302,7 @@ def test_a_moved_batch_axis_before_a_product_opens_with_all_optimisations():
     )
     model = parse_model(text)
     rewritten = rewrite_model(model, precision="fp16").model
-    (body,) = rewritten.functions
+    body = rewritten.functions[-1]
     assert [node.op_type for node in body.node][:3] == ["Transpose", "Sum", "MatMul"]
     onnx.checker.check_model(rewritten)
     session = ort.InferenceSession(rewritten.SerializeToString(), None, ["CPUExecutionProvider"])

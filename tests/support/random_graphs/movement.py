@@ -130,6 +130,46 @@ def gather(g, x):
     return g.op("Gather", x, g.numbers.integers(-size * (g.opset >= 11), size, shape), axis=axis)
 
 
+def gather_elements(g, x):
+    axis = g.axis(x)
+    smallest = np.min([array.shape for array in x.arrays], axis=0)
+    require(smallest.all())
+    shape = [g.randint(1, 3 if a == axis % x.rank else n) for a, n in enumerate(smallest)]
+    indices = g.numbers.integers(-smallest[axis], smallest[axis], shape)
+    return g.op("GatherElements", x, indices, axis=axis)
+
+
+def gather_nd(g, x):
+    require(x.rank)
+    sizes = np.min([array.shape for array in x.arrays], axis=0)[: g.randint(1, x.rank)]
+    require(sizes.all())
+    return g.op(
+        "GatherND", x, g.numbers.integers(-sizes, sizes, (*g.integers(1, 3, 2), len(sizes)))
+    )
+
+
+def grid_sample(g, x):
+    require(x.rank == 4 and all(array.size for array in x.arrays))
+    grid = g.weight([x.dims[0], g.dim(), g.dim(), 2])
+    rules = {
+        "padding_mode": g.choice([None, "border", "reflection"]),
+        "align_corners": g.randint(0, 1),
+    }
+    return g.op("GridSample", x, grid, mode=g.choice([None, None, "nearest"]), **rules)
+
+
+def roll(g, x):
+    axis, start = g.axis(x), g.randint(-3, 3)
+    ranges = (start, _END), (0, start)
+    parts = [g.op("Slice", x, starts=[a], ends=[b], axes=[axis]) for a, b in ranges]
+    return g.op("Concat", *parts, axis=axis)
+
+
+def shuffle(g, x):
+    """Windows, heads and channel shuffles all split axes, reorder them and merge them again."""
+    return reshape(g, transpose(g, reshape(g, x)))
+
+
 def depth_to_space(g, x):
     return g.op("DepthToSpace", x, blocksize=2, mode=g.choice([None, "CRD"]))
 

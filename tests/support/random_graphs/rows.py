@@ -243,7 +243,6 @@ ROWS = {
     # Anchors
     "Attention": _attention_op,
     "AveragePool": partial(_pool, "AveragePool", ["ceil_mode", "count_include_pad"]),
-    "Concat": movement.concat,
     "Conv": _conv,
     "ConvInteger": _conv_integer,
     "ConvTranspose": _conv_transpose,
@@ -260,9 +259,7 @@ ROWS = {
     "ReduceMean": partial(_reduce, "ReduceMean"),
     "ReduceMin": partial(_reduce, "ReduceMin"),
     "ReduceSum": partial(_reduce, "ReduceSum"),
-    "Resize": movement.resize,
     "Softmax": _spelled_attention,
-    "Upsample": lambda g, x: g.op("Upsample", x, scales=movement.whole_factors(g, x)),
     # Spelled out or folded before fusion
     "BatchNormalization": _batch_norm,
     "GroupNormalization": partial(_group_norm, "GroupNormalization"),
@@ -281,11 +278,18 @@ ROWS = {
     "Tanh": lambda g, x: g.op(g.choice(_ACTIVATIONS), x),
     "Where": _where,
     # Data movement
+    "Concat": movement.concat,
     "DepthToSpace": movement.depth_to_space,
     "Expand": movement.expand,
     "Gather": movement.gather,
+    "GatherElements": movement.gather_elements,
+    "GatherND": movement.gather_nd,
+    "GridSample": movement.grid_sample,
     "Pad": movement.pad,
     "Reshape": movement.reshape,
+    "Resize": movement.resize,
+    "Roll": movement.roll,
+    "Shuffle": movement.shuffle,
     "Slice": movement.slice_,
     "SpaceToDepth": lambda g, x: g.op("SpaceToDepth", x, blocksize=2),
     "Split": movement.split,
@@ -293,6 +297,7 @@ ROWS = {
     "Tile": lambda g, x: g.op("Tile", x, np.array([g.choice([1, 1, 2, 3]) for _ in x.dims], int)),
     "Transpose": movement.transpose,
     "Unsqueeze": lambda g, x: g.op("Unsqueeze", x, axes=[g.randint(0, x.rank)]),
+    "Upsample": lambda g, x: g.op("Upsample", x, scales=movement.whole_factors(g, x)),
     # Left to ONNX Runtime
     "Sin": lambda g, x: g.op("Sin", x),
 }

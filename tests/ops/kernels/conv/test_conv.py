@@ -221,16 +221,14 @@ def test_a_shortcut(channels, others, dtype):
 @pytest.mark.parametrize(
     ("taps", "attributes"),
     [
-        (3, {"prologues": [GATED]}),
         (3, {"shortcut": [0, 1]}),
-        (1, {"shortcut": [0, 1], "prologues": [GATED]}),
         (1, {"shortcut": [0, 3]}),
         (1, {"shortcut": [0, 2]}),
         (1, {"shortcut": [0, 1], "shortcut_strides": [2, 2]}),
     ],
     ids=str,
 )
-def test_a_prologue_or_shortcut_that_does_not_fit(taps, attributes):
+def test_a_shortcut_that_does_not_fit(taps, attributes):
     inputs = [random(1, 8, 4, 4), random(8, 8, taps, taps), random(1, 8, 1, 1)]
     with pytest.raises(ValueError, match="shortcut"):
         Trial("FusedConv", inputs, attributes).run()

@@ -1,0 +1,116 @@
+"""Which neighbour a step that moves data joins."""
+
+import pytest
+
+from ort_triton.graph_rewrites import rewrite_model
+
+from support.fused import configs, op_types
+from support.graphs import assert_equivalent, ints, parse_model, random_feed
+from support.sessions import assert_kernels_agree, launches_of
+
+EXPANDED = "n = Shape<end=1>(x)  wide = Concat<axis=0>(n, ones)  first = Expand(token, wide)"
+
+
+def fused(text, **constants):
+    """The ops of the rewritten model, once each is shown to be right and to take one launch."""
+    model = parse_model(text, **constants)
+    result = rewrite_model(model).model
+    assert_equivalent(result, model)
+    assert_kernels_agree(result, model, [random_feed(model)])
+    assert launches_of(result, random_feed(model)) == len(configs(result))
+    return [name.removeprefix("Fused") for name in op_types(result)]
+
+
+@pytest.mark.parametrize(
+    ("rest", "rows", "expected"),
+    [
+        ("y = Add(places, patches)", 6, ["Conv"]),
+        (
+            f"{EXPANDED}  all = Concat<axis=1>(first, patches)  y = Add(all, places)",
+            7,
+            ["Conv", "Elementwise"],
+        ),
+    ],
+)
+def test_patches_become_tokens_as_they_are_stored(rest, rows, expected):
+    text = f"""(float[N,3,3,4] x) => (y) {{
+        grid = Conv(x, w, b)  flat = Reshape(grid, shape)
+        patches = Transpose<perm=[0,2,1]>(flat)  {rest}
+    }}"""
+    weights = {"w": (8, 3, 2, 2), "b": (8,), "token": (1, 1, 8), "places": (1, rows, 8)}
+    assert fused(text, shape=ints(0, 8, 6), ones=ints(1, 1), **weights) == expected
+
+
+@pytest.mark.parametrize(
+    ("split", "perm"),
+    [
+        ((0, 3, 2, 4, 6), [0, 3, 4, 1, 2]),
+        ((0, 3, 2, 4, 6), [0, 4, 3, 1, 2]),
+        ((0, 3, 2, 4, 6), [0, 1, 3, 4, 2]),
+        ((0, 4, 36), [0, 2, 1]),
+    ],
+)
+def test_a_detectors_head_writes_its_boxes_in_any_order(split, perm):
+    text = f"""(float[N,3,4,6] x) => (y) {{
+        grid = Conv(x, w)  anchors = Reshape(grid, split)
+        boxes = Transpose<perm={perm}>(anchors)  y = Reshape(boxes, rows)
+    }}"""
+    assert fused(text, w=(6, 3, 1, 1), split=ints(*split), rows=ints(0, -1, 2)) == ["Conv"]
+
+
+def test_each_reader_of_a_split_takes_its_range_in_place():
+    text = """(float[N,4,3,5] x) => (y, z) {
+        c = Conv(x, w)  a, b = Split<axis=1, num_outputs=2>(c)
+        p = MaxPool<kernel_shape=[2,2]>(a)  y = Conv(b, u)  z = ReduceSum(p)
+    }"""
+    assert fused(text, w=(16, 4, 1, 1), u=(4, 8, 1, 1)) == ["Conv", "Pool", "Conv", "Reduce"]
+
+
+def test_a_pyramid_adds_the_coarse_level_in_the_lateral_convolution():
+    text = """(float[N,4,4,6] x, float[N,8,2,3] coarse) => (y) {
+        up = Resize(coarse, , twice)  lateral = Conv(x, w)  y = Add(lateral, up)
+    }"""
+    assert fused(text, w=(8, 4, 1, 1), twice=[1, 1, 2, 2]) == ["Conv"]
+
+
+def test_a_copy_takes_the_steps_on_both_sides_of_it():
+    text = """(float[N,4,3,5] x, float[N,4,3,5] skip) => (y) {
+        r = Relu(x)  both = Concat<axis=1>(r, skip)  s = Mul(both, scale)  y = Conv(s, w)
+    }"""
+    assert fused(text, w=(8, 8, 1, 1), scale=(8, 1, 1)) == ["Elementwise", "Conv"]
+
+
+def test_arithmetic_is_not_repeated_for_each_tap_of_an_interpolation():
+    text = '(float[N,4,3,5] x) => (y) { e = Erf(x)  y = Resize<mode="linear">(e, , twice) }'
+    assert fused(text, twice=[1, 1, 2, 2]) == ["Elementwise", "Elementwise"]
+
+
+@pytest.mark.parametrize("second", ["Sigmoid(a)", "Transpose<perm=[0,2,3,1]>(a)"])
+def test_what_follows_from_a_shared_result_is_a_second_output(second):
+    text = f"(float[N,3,4,5] x) => (y, z) {{ a = Conv(x, w)  y = Conv(a, w)  z = {second} }}"
+    assert fused(text, w=(3, 3, 1, 1)) == ["Conv", "Conv"]
+
+
+def test_a_second_output_never_waits_for_a_reader_of_the_first():
+    text = """(float[4,4] x) => (y, z) {
+        a = Relu(x)  y = MatMul(a, x)  n = Neg(y)  z = Concat<axis=0>(n, a, x)
+    }"""
+    assert fused(text) == ["Elementwise", "MatMul", "Elementwise"]
+
+
+def test_the_parts_of_a_split_that_must_be_stored_share_a_launch():
+    assert fused(
+        "(float[N,9] x) => (a, b, c) { a, b, c = Split<axis=1>(x, sizes) }", sizes=ints(2, 3, 4)
+    ) == ["Elementwise"]
+
+
+def test_a_reshape_alone_stays_with_onnx_runtime_which_copies_nothing():
+    text = "(float[N,4,3] x) => (y) { f = Flatten(x)  y = Hardmax(f) }"
+    assert op_types(rewrite_model(parse_model(text)).model) == ["Flatten", "Hardmax"]
+
+
+def test_a_ladder_of_shifts_is_cut_before_its_loads_multiply():
+    rungs = " ".join(f"p{n} = Pad(x{n}, shift)  x{n + 1} = Add(x{n}, p{n})" for n in range(12))
+    assert set(fused(f"(float[20] x0) => (x12) {{ {rungs} }}", shift=ints(1, -1))) == {
+        "Elementwise"
+    }
