@@ -97,6 +97,8 @@ class Code:
     wide: bool = False
     """The rows or columns that it is given may need 64 bits."""
 
+    type = None  # Triton 3.6 asks every item of a tuple for this, even to take its `len`.
+
 
 NO_CODE = Code()
 

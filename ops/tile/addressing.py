@@ -168,6 +168,12 @@ def within(first: tl.tensor, shift: tl.tensor, size: tl.tensor) -> tl.tensor:
     return (shift >= -first) & (shift < size - first)
 
 
+@triton.constexpr_function
+def _is_lookup(fields: int) -> bool:
+    """A compiled tuple has lost its class, and `hasattr` raises for it in Triton 3.6."""
+    return fields == 2
+
+
 @triton.jit
 def load_tile(
     source: "Operand | Lookup",
@@ -177,7 +183,7 @@ def load_tile(
     col_mask: tl.tensor,
 ) -> tl.tensor:
     """Load at [R, 1] rows and [1, C] columns. A broadcast side keeps size 1 and is read once."""
-    if hasattr(source, "code"):
+    if _is_lookup(len(source)):
         values = run(source.code, _given(source, rows, cols, row_mask, col_mask))
         tile = values[len(values) - 1]
     else:
@@ -195,7 +201,7 @@ def load_tile(
 def store_tile(
     target: "Operand | Lookup", tile: tl.tensor, rows: tl.tensor, cols: tl.tensor, mask: tl.tensor
 ) -> None:
-    if hasattr(target, "code"):
+    if _is_lookup(len(target)):
         values = run(target.code, _given(target, rows, cols, mask, mask))
         pointers = values[len(values) - 2] + tl.zeros_like(rows + cols)
         mask &= values[len(values) - 1]
