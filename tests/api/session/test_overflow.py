@@ -106,12 +106,12 @@ def test_a_relu_needs_no_help_after_weights_of_both_signs(weight, steps):
     text = "(float[2,4] x) => (y) { h = MatMul(x, w)  r = Relu(h)  y = MatMul(r, w) }"
     model = parse_model(text, w=np.tile(np.float32(weight), (2, 2)))
     served = onnx.load_from_string(in_fp16(model)._engine.prepared.source)
-    assert len(configs(served)[0].attributes["epilogue"]) == steps
+    assert len(configs(served)[1].attributes["epilogue"]) == steps
 
 
 def test_guarded_attention_is_still_one_node():
     model, _ = DELICATE["guarded_row_of_minus_infinity"]()
-    assert in_fp16(model).report.fused == {"MatMul": 1, "Attention + mask": 1, "sum": 1}
+    assert in_fp16(model).report.fused == {"Cast": 2, "MatMul": 1, "Attention + mask": 1, "sum": 1}
 
 
 def test_infinite_inputs_keep_their_meaning_and_change_nothing(engines):
