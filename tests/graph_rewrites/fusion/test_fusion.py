@@ -6,12 +6,13 @@ from ort_triton.graph_rewrites import rewrite_model
 from ort_triton.ops.spec.program import MAX_STEPS
 
 from support.fused import configs, op_types, rewritten
-from support.graphs import (, random_feed
+from support.graphs import (
     assert_equivalent,
     assert_outputs_agree,
     ints,
     op_counts,
     parse_model,
+    random_feed,
     run_reference,
 )
 from support.random_graphs import random_graph
