@@ -21,6 +21,7 @@ from .folding.pad_folding import fold_pads
 from .fusion.composites import collapse_composites
 from .fusion.decompositions import decompose_norms
 from .fusion.fuse import fuse
+from .fusion.gated_units import merge_gates
 from .fusion.leftovers import report_leftovers
 from .precision.conversion import Fp16Conversion
 from .precision.peaks import Feeds
@@ -78,6 +79,7 @@ def passes(
         decompose_norms,  # After the conversion, which takes each of them as one op.
         split_heads,
         merge_siblings,
+        merge_gates,
         fuse,
         *_FINAL_PASSES,
         report_leftovers,

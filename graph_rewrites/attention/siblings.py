@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,7 +36,7 @@ _WORTH_A_SPLIT = 3
 
 
 @dataclass(frozen=True)
-class _Projection:
+class Projection:
     node: ir.Node
     weight: ir.Value
     bias: ir.Value | None
@@ -60,12 +61,7 @@ def merge_siblings(model: ir.Model, report: Report) -> None:
     Left apart: products with an epilogue to fuse, and those whose weight would be needed twice.
     """
     graph = model.graph
-    by_input: dict[ir.Value, list[_Projection]] = defaultdict(list)
-    for node in graph:
-        if projection := _projection(node):
-            by_input[given_inputs(node)[0]].append(projection)
-    families = [family for family in by_input.values() if len(family) > 1]
-    if not families or graph.opset_imports[""] < OLDEST_OPSET:
+    if not (families := sibling_projections(graph)):
         return
     reserved = unfusable_nodes(graph)
     # A look ahead. Fusion must find attention again, since merging changes what it reads.
@@ -76,12 +72,26 @@ def merge_siblings(model: ir.Model, report: Report) -> None:
         for factor in found.factors
         if factor.columns
     }
-    # Layers that share all their weights also share the merged ones.
-    by_weights: dict[tuple[object, ...], list[list[_Projection]]] = defaultdict(list)
-    for family in families:
-        if chosen := _worth_merging([p for p in family if p.node not in reserved], in_place):
-            key = tuple((p.weight, p.bias, attribute_of(p.node, "transB", 0)) for p in chosen)
-            by_weights[key].append(chosen)
+    fusable = ([p for p in family if p.node not in reserved] for family in families)
+    merge_families(graph, (_worth_merging(family, in_place) for family in fusable), report)
+
+
+def sibling_projections(graph: ir.Graph) -> list[list[Projection]]:
+    """For each value that several products with constant weights read, those."""
+    by_input: dict[ir.Value, list[Projection]] = defaultdict(list)
+    for node in graph:
+        if projection := _projection(node):
+            by_input[given_inputs(node)[0]].append(projection)
+    families = [family for family in by_input.values() if len(family) > 1]
+    return families if families and graph.opset_imports[""] >= OLDEST_OPSET else []
+
+
+def merge_families(graph: ir.Graph, families: Iterable[list[Projection]], report: Report) -> None:
+    """Layers that share all their weights also share the merged ones."""
+    by_weights: dict[tuple[object, ...], list[list[Projection]]] = defaultdict(list)
+    for family in filter(None, families):
+        key = tuple((p.weight, p.bias, attribute_of(p.node, "transB", 0)) for p in family)
+        by_weights[key].append(family)
     parts: dict[ir.Value, ir.Value] = {}
     for layers in by_weights.values():
         if all(len(p.weight.uses()) == len(layers) for p in layers[0]):
@@ -92,7 +102,7 @@ def merge_siblings(model: ir.Model, report: Report) -> None:
     _supersede_all(graph, parts)
 
 
-def _projection(node: ir.Node) -> _Projection | None:
+def _projection(node: ir.Node) -> Projection | None:
     weight = input_of(node, 1) if is_op(node, "MatMul", "Gemm") else None
     if weight is None or (array := constant_of(weight)) is None or weight.is_graph_output():
         return None
@@ -108,10 +118,10 @@ def _projection(node: ir.Node) -> _Projection | None:
     add = None if bias else sole_reader(result)
     if add and is_op(add, "Add") and (bias := next(filter(is_bias, given_inputs(add)), None)):
         result = add.outputs[0]
-    return _Projection(node, weight, bias, result) if bias is None or is_bias(bias) else None
+    return Projection(node, weight, bias, result) if bias is None or is_bias(bias) else None
 
 
-def _worth_merging(family: list[_Projection], in_place: set[ir.Value]) -> list[_Projection]:
+def _worth_merging(family: list[Projection], in_place: set[ir.Value]) -> list[Projection]:
     if len({projection.matrix.shape[0] for projection in family}) > 1:
         return []
     attended = [projection for projection in family if projection.result in in_place]
@@ -128,7 +138,7 @@ def _has_epilogue(value: ir.Value) -> bool:
 
 
 def _merged_constants(
-    graph: ir.Graph, family: list[_Projection]
+    graph: ir.Graph, family: list[Projection]
 ) -> tuple[ir.Value, ir.Value | None]:
     name = f"{family[0].weight.name}_merged"
     weight = add_constant(graph, name, np.concatenate([p.matrix for p in family], axis=1))
@@ -138,7 +148,7 @@ def _merged_constants(
 
 
 def _merge(
-    family: list[_Projection], weight: ir.Value, bias: ir.Value | None
+    family: list[Projection], weight: ir.Value, bias: ir.Value | None
 ) -> dict[ir.Value, ir.Value]:
     """The part of the merged product that equals each projection's result."""
     first = family[0].node

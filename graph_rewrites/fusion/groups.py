@@ -18,7 +18,9 @@ from ..graph.dims import dims_of
 from ..graph.values import FLOATS, RESHAPES, given_inputs, is_op
 from ..nodes.anchor import Anchor
 from ..nodes.movements import INVERTIBLE, REPEATING
+from .concats import joining_steps
 from .dataflow import Dataflow
+from .gated_units import is_gate
 
 _MAX_SIDE_STEPS = 8
 """A side computation on a broadcast operand is repeated for every element of the result."""
@@ -78,7 +80,7 @@ class _Grouper:
         # Epilogues go first: a step is cheapest on an accumulator that is already in registers.
         groups = [self.follow(node, anchor) for node, anchor in anchors.items()]
         for group in groups:
-            self.feed(group)
+            self.feed(group, anchors)
         absorbed = {node for root, anchor in anchors.items() for node in (root, *anchor.earlier)}
         stored = {x for group in groups for x in group.inputs(self.flow)}
         for value in reversed(self.flow.values):
@@ -105,11 +107,13 @@ class _Grouper:
         """
         flow, value = self.flow, root.outputs[0]
         spine, unread, waiting, best = {value: value}, {}, list[int](), 1
+        gate: set[ir.Value] = set()  # The frames of a gate's two parts, once they have met.
+        is_storable = True
         while True:
             unread[value] = len(flow.readers[value])
             # A reader takes a range for nothing, where a kernel would need masks to store it.
             is_range = flow.op_of(value) in _RANGES and not value.is_graph_output()
-            if len(unread) == 1 and not is_range:
+            if len(unread) == 1 and is_storable and not is_range:
                 best = len(spine)
             is_full = len(anchor.steps) + len(spine) > MAX_STEPS
             if is_full or not self.free.issuperset(flow.readers[value]):
@@ -118,9 +122,17 @@ class _Grouper:
                 heapq.heappush(waiting, flow.position[reader])
             while waiting and flow.values[waiting[0]] in spine:
                 heapq.heappop(waiting)
-            if not waiting or not (frame := self.frame_of(value := flow.values[waiting[0]], spine)):
+            if not waiting or not (
+                frames := self.frames_of(value := flow.values[waiting[0]], spine)
+            ):
                 break
-            spine[value] = frame
+            if len(frames) == 2 and not gate and is_gate(anchor, root.outputs[0], value):
+                gate, is_storable = set(frames), True
+            if not gate.issuperset(frames) and (gate or len(frames) > 1):
+                break
+            if movement := flow.movements.get(value):  # Only a gate undoes a Select, or a step.
+                is_storable &= movement.op in INVERTIBLE and "steps" not in movement.attributes
+            spine[value] = frames[0]
             for source in filter(unread.__contains__, flow.sources[value]):
                 unread[source] -= 1
                 if not unread[source]:
@@ -129,26 +141,26 @@ class _Grouper:
         self.free.difference_update(steps)
         return Group([[first, *steps][-1]], root, anchor, spine, set(steps))
 
-    def frame_of(self, value: ir.Value, spine: Mapping[ir.Value, ir.Value]) -> ir.Value | None:
-        """The last value that moved the anchor's result, if a kernel can follow it to this step."""
+    def frames_of(self, value: ir.Value, spine: Mapping[ir.Value, ir.Value]) -> list[ir.Value]:
+        """The values that last moved the anchor's result on its ways to this step, if it may."""
         sources = self.flow.sources[value]
         if movement := self.flow.movements.get(value):
-            return (
-                value if movement.op in INVERTIBLE and "steps" not in movement.attributes else None
-            )
+            return [value] if movement.op in (*INVERTIBLE, "Select") else []
         inside = [x for x in sources if x in spine]
-        if len({spine[x] for x in inside}) > 1 or any(_grows(inside[0], x) for x in sources):
-            return None
-        return spine[inside[0]]
+        if any(_grows(inside[0], x) for x in sources):
+            return []
+        return list(dict.fromkeys(spine[x] for x in inside))
 
-    def feed(self, group: Group) -> None:
+    def feed(self, group: Group, anchors: Mapping[ir.Node, Anchor]) -> None:
         assert group.anchor is not None
         anchor = group.anchor
         group.epilogue = self.with_feeders(group.epilogue, _MAX_SIDE_STEPS, most_reads=2)
         for index in anchor.loaded_operands:
             x, steps = group.operand(index), set[ir.Value]()
             is_own = x in self.free and len(self.flow.readers[x]) == 1
-            if is_own and index == 0 and anchor.takes_prologue:
+            if index == 0 and (joining := joining_steps(x, self.flow, anchors, self.free)):
+                steps = joining
+            elif is_own and index == 0 and anchor.takes_prologue:
                 steps = self.with_feeders([x])
                 is_strided = all(
                     v not in self.flow.movements or self.flow.is_view(v) for v in steps

@@ -92,6 +92,14 @@ class Evaluation:
             raise ValueError(f"the program reads {name!r}, which is not defined before it")
         return self.values[name]
 
+    def moved(self, name: str, moves: Sequence[str]) -> Source:
+        """A value, moved as these steps move their own, to whose shapes it broadcasts."""
+        value = self[name]
+        for step in map(self.steps.__getitem__, moves):
+            whole = value.broadcast_to(self[step.names[0]].shape)
+            value = MOVEMENTS[step.op](whole, **self._attributes(step))
+        return value
+
     def lowered(self, results: Sequence[str]) -> Lowered:
         """For results of one shape, with the anchor as one more tensor."""
         code, leaves = self._traced([(name, None) for name in results], follows_anchor=False)

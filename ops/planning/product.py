@@ -3,12 +3,31 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from .sizes import ceil_div
+from .tensor import Tensor
 
 BOX_ROWS = (64, 128)
+
+
+class Gate(NamedTuple):
+    """Column j of the output is made from the product's columns `step * j` and `step * j + gap`."""
+
+    step: int
+    gap: int
+
+    def paired(self, x: Tensor, axis: int) -> Tensor:
+        """The product's columns as two axes: the part, and the output's column."""
+        pairs, stride = x.split(axis, 2), x.strides[axis]
+        strides = (*x.strides[:axis], self.gap * stride, self.step * stride, *x.strides[axis + 1 :])
+        return replace(pairs, strides=strides)
+
+    def parts(self, x: Tensor, axis: int) -> list[Tensor]:
+        strides = (*x.strides[:axis], self.step * x.strides[axis], *x.strides[axis + 1 :])
+        width = x.shape[axis] // 2
+        return [replace(x.narrow(axis, i, i + width), strides=strides) for i in (0, self.gap)]
 
 
 class TmaGeometry(NamedTuple):
@@ -74,6 +93,10 @@ class Product:
     """These two describe the epilogue."""
     slow_stores: bool = False
     """The result is wider than the factors, or its rows are not aligned for TMA."""
+    gated: bool = False
+    """The epilogue makes one output from two of the n columns."""
+    seams: int = 0
+    """If A is in pieces along K, a number that divides the start of each."""
 
     @property
     def flops(self) -> int:

@@ -34,6 +34,8 @@ _SLIDING = _Costs(2.72, 0.0136, 0.0884, 1.2e-7, 5.31e-6, 1.07e-4, 5.48e-5, 6.49e
 """For TMA convolutions."""
 _LAUNCH = 1.34
 _PARTIAL_ELEMENT = 1e-06
+_COPIED_BYTE = 4e-07
+"""Read and written at 5 TB/s, as in the L2 cache: a copy is never cheaper."""
 _SMALL_MMA_FACTOR = 15
 """Tiles of under 64 rows use the older, slower tensor-core instruction."""
 _ROUNDING_FACTOR = 1.5
@@ -51,6 +53,12 @@ def predicted_times(product: Product, tiles: Sequence[Tile], device: Device) -> 
     every = Tile(*fields)._replace(tma=tiles[0].tma)
     room = device.shared_memory // _shared_bytes(product, every)
     return np.where(room > 0, _time(product, every, device, room), np.inf).tolist()
+
+
+def joining_time(product: Product) -> float:
+    """That of a launch which copies the pieces of A into one tensor."""
+    channels = product.k // (product.tma.taps if product.tma else 1)
+    return _LAUNCH + _COPIED_BYTE * product.m * channels * product.count * product.itemsize
 
 
 def _shared_bytes(product: Product, tile: Any) -> np.ndarray:
@@ -83,9 +91,10 @@ def _time(product: Product, tile: Any, device: Device, room: np.ndarray) -> np.n
     loading = costs.loaded_byte * (np.minimum(tile.m, rows) + tile.n) * depth_bytes
     element = costs.stored_element + costs.read_element * product.full_operands
     element += costs.instruction * product.instructions
-    work = steps * np.hypot(multiplying, loading) + area * element
+    outputs = area / (1 + product.gated)
+    work = steps * np.hypot(multiplying, loading) + outputs * element
     waiting = steps * (costs.step + costs.step_latency / np.maximum(tile.stages - 1, 1))
-    waiting += area * costs.waiting_element * (1 + product.full_operands * (1 - tile.early))
+    waiting += outputs * costs.waiting_element * (1 + product.full_operands * (1 - tile.early))
     time = tiles * work + batches * waiting + np.where(tile.resident, 1, batches) * costs.program
     time += (tile.splits > 1) * (_LAUNCH + _PARTIAL_ELEMENT * tile.splits * rows * cols * count)
     return time * (_ROUNDING_FACTOR if product.itemsize == 4 and not tile.tma else 1)

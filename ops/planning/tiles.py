@@ -11,7 +11,7 @@ from dataclasses import replace
 from .plan import Device, Plan
 from .product import Product, Tile
 from .sizes import ceil_div, next_power_of_2, rounded
-from .tile_costs import predicted_times
+from .tile_costs import joining_time, predicted_times
 
 _CANDIDATES = 12
 
@@ -30,15 +30,35 @@ _TMA_SHAPES = (
 )
 _SLIDING_SHAPES = ((64, 256, 4), (128, 32, 4))
 _SPLITS = (2, 3, 4, 5, 6, 9, 12, 16, 24, 32, 48, 64, 128, 256)
+_GATED_SPLITS = 12
+"""The launch that adds these up has a load for each."""
 _UNUSUAL_FACTOR = 1.3
 """The model flatters tiles that seldom win, so they are tried in tuning but rarely come first."""
 
 
 def tile_candidates(product: Product, plan: Plan) -> tuple[Tile, ...]:
     """The tiles worth timing, the most promising first."""
-    m, n, k, count = map(rounded, (product.m, product.n, product.k, product.count))
-    tiles = _candidates(replace(product, m=m, n=n, k=k, count=count), plan.device)
+    tiles = _candidates(_rounded(product), plan.device)
     return (*tiles, *_frugal_tiles(product)) if plan.last_resort or not tiles else tiles
+
+
+def reads_pieces(product: Product, plan: Plan) -> bool:
+    """Whether that beats a copy that joins them, after which no seam limits the tiles."""
+    return not plan.last_resort and _reads_pieces(_rounded(product), plan.device)
+
+
+@functools.lru_cache(4096)
+def _reads_pieces(product: Product, device: Device) -> bool:
+    in_place, whole = (
+        min(_times(each, device).values(), default=math.inf)
+        for each in (product, replace(product, seams=0))
+    )
+    return in_place < whole + joining_time(product)
+
+
+def _rounded(product: Product) -> Product:
+    m, n, k, count = map(rounded, (product.m, product.n, product.k, product.count))
+    return replace(product, m=m, n=n, k=k, count=count)
 
 
 def _frugal_tiles(product: Product) -> list[Tile]:
@@ -46,15 +66,19 @@ def _frugal_tiles(product: Product) -> list[Tile]:
     return [Tile(side, side, max(16, 32 // product.itemsize), 4, 1) for side in (64, 16)]
 
 
-@functools.lru_cache(4096)
-def _candidates(product: Product, device: Device) -> tuple[Tile, ...]:
+def _times(product: Product, device: Device) -> dict[Tile, float]:
     times: dict[Tile, float] = {}
     for menu in (dict(_menu(product, device)), dict(_tma_menu(product, device))):
         predicted = predicted_times(product, [*menu], device)
         for (tile, usual), time in zip(menu.items(), predicted, strict=True):
             if time < math.inf:
                 times[tile] = time if usual else time * _UNUSUAL_FACTOR
-    if not times:
+    return times
+
+
+@functools.lru_cache(4096)
+def _candidates(product: Product, device: Device) -> tuple[Tile, ...]:
+    if not (times := _times(product, device)):
         return ()
     by_time = sorted(times, key=times.__getitem__)
     by_shape: dict[tuple[int, int], list[Tile]] = {}
@@ -81,6 +105,8 @@ def _is_too_large(product: Product, m: int, n: int) -> bool:
 
 def _menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
     """Each tile, and whether its like often wins."""
+    if product.seams and product.slides:
+        return  # Only TMA slides over pieces.
     line = 128 // product.itemsize
     shortest = max(16, 32 // product.itemsize)
     longest = max(shortest, next_power_of_2(product.k))
@@ -109,7 +135,7 @@ def _tma_menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
 
     def fits(k: int) -> bool:
         """A block that overran a tap would multiply the next one's weights by zero, even Inf."""
-        return k <= channels and not (slides and channels % k)
+        return k <= channels and not (slides and channels % k) and not product.seams % k
 
     for m, n, warps in _TMA_SHAPES + _SLIDING_SHAPES * slides:
         if _is_too_large(product, m, n):
@@ -146,5 +172,7 @@ def _splits(product: Product, whole: Tile, device: Device) -> Iterator[tuple[int
     for splits in _SPLITS:
         steps = ceil_div(blocks, splits)
         if steps < 3 or programs * splits > 2 * device.multiprocessors:
+            return
+        if product.gated and splits > _GATED_SPLITS:
             return
         yield splits, steps

@@ -8,6 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+MAX_PIECES = 8
+"""Of a Concat that a product reads in place. Each step of its loop chooses among them."""
+
 
 class Use(NamedTuple):
     """One node of an op, as far as it is known before a run."""
@@ -19,7 +22,19 @@ class Use(NamedTuple):
     """The first input's."""
 
 
-def never(use: Use) -> bool:
+class Pieces(NamedTuple):
+    """Those of a Concat along the axis that a product sums over."""
+
+    widths: Sequence[int]
+    unstored: int
+    """How many would need a launch of their own, where the Concat's one launch computes all."""
+
+    def are_whole(self, use: Use, unit: int) -> bool:
+        """Whether each has rows of whole units, of so many bytes."""
+        return all(width and width * use.dtype.itemsize % unit == 0 for width in self.widths)
+
+
+def never(use: Use, *_: object) -> bool:
     return False
 
 
@@ -50,5 +65,10 @@ class Traits:
     """It does so behind any index map, too."""
     takes_shortcut: Callable[[Use], bool] = never
     """Whether its kernel can add up two such nodes."""
+    takes_gate: Callable[[Use], bool] = never
+    """Whether its epilogue can make each output from two of the result's channels."""
+    takes_pieces: Callable[[Use, Pieces], bool] = never
+    """Whether it would rather read its first input's channels from these than from a copy."""
+    channel_axis: int = -1
     narrows_input: bool = False
     """It rounds a float32 first input to the type of its second by itself."""

@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 
 from ..maps.mapped import Lookup, Mapped, Source
+from ..planning.product import Gate
+from ..planning.tensor import Tensor
 from ..spec.code import NO_CODE, Code
 from .addressing import Operand, load_tile, operand, store_tile
 from .primitives import run
@@ -32,6 +34,8 @@ class Result:
     operands: tuple[Source, ...] = ()
     more_outputs: tuple[Source, ...] = ()
     """For the code's other results."""
+    gate: Gate | None = None
+    """The code is given two parts of the anchor's result, which has twice the columns."""
 
     @property
     def instructions(self) -> int:
@@ -42,11 +46,11 @@ class Result:
     def full_operands(self) -> int:
         """How many operands vary along both rows and columns."""
         read = (t for x in self.operands for t in (x.footprints if isinstance(x, Mapped) else [x]))
-        return sum(bool(x.strides[-1] and any(x.strides[:-1])) for x in read)
+        return sum(map(_is_full, read))
 
     def map(self, change: Callable[[Source], Source]) -> Result:
         operands, more = (tuple(map(change, each)) for each in (self.operands, self.more_outputs))
-        return Result(change(self.output), self.code, operands, more)
+        return Result(change(self.output), self.code, operands, more, self.gate)
 
     def view(self, *axes: int | None) -> Result:
         return self.map(lambda tensor: tensor.view(*axes))
@@ -57,6 +61,13 @@ class Result:
             tuple(operand(x, row_axes) for x in self.operands),
             tuple(operand(y, row_axes, to_store=True) for y in (self.output, *self.more_outputs)),
         )
+
+
+def _is_full(x: Tensor) -> bool:
+    """A unit axis may have any stride, so it counts only where there is a single row."""
+    *down, across = x.strides
+    long = [stride for stride, size in zip(down, x.shape, strict=False) if size > 1]
+    return bool(across and any(long or down))
 
 
 @triton.jit

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
 from ..maps.evaluation import Evaluation, Lowered
+from ..maps.gates import gated
 from ..maps.mapped import Mapped, Source
 from ..planning.plan import Plan
 from ..planning.tensor import FLOATS, Buffer, Role, Shape, Tensor, require_dtype
@@ -62,12 +64,17 @@ def in_memory(
 
 @contextmanager
 def fused_epilogue(
-    plan: Plan, shape: Shape, epilogue: Program = NO_STEPS, dtype: np.dtype | None = None
+    plan: Plan,
+    shape: Shape,
+    epilogue: Program = NO_STEPS,
+    dtype: np.dtype | None = None,
+    gated_axis: int | None = None,
 ) -> Iterator[Result]:
     """Declare an anchor's outputs and yield where its result, of `shape`, is to go.
 
     The anchor's kernel cannot run an epilogue that reads an element of the result twice, as when an
-    operand broadcasts it. The result then goes to scratch memory, and a launch follows.
+    operand broadcasts it. The result then goes to scratch memory, and a launch follows. A kernel
+    that can run a gate names the axis of its columns.
     """
     held = np.dtype(np.int32 if dtype == np.int32 else np.float32)
     anchor = Tensor.contiguous(Buffer(Role.SCRATCH), held, shape)  # Only its shape is read.
@@ -75,6 +82,8 @@ def fused_epilogue(
     outputs = [plan.output(evaluation[name].shape, dtype) for name in evaluation.results]
     if result := _after_anchor(evaluation, outputs):
         yield result
+    elif gated_axis is not None and (found := gated(evaluation, outputs, gated_axis)):
+        yield replace(bind(found.outputs, *found.lowered), gate=found.gate)
     else:
         unfinished = plan.scratch(shape, held)
         yield Result(unfinished)

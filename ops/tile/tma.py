@@ -27,8 +27,8 @@ _LONGEST_STEP = 256 // max(BOX_ROWS)
 
 
 class TmaTerm(NamedTuple):
-    x: Tensor
-    """With channels last."""
+    x: tuple[Tensor, ...]
+    """With channels last, in one or more pieces of them."""
     w: Tensor
     """A matrix of filters by taps and channels."""
     windows: tuple[Window, ...]
@@ -43,26 +43,26 @@ class TmaTerm(NamedTuple):
         return int(math.prod(window.taps for window in self.windows))
 
 
-def pointwise_terms(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[TmaTerm]:
+def pointwise_terms(pairs: Sequence[tuple[tuple[Tensor, ...], Tensor]]) -> list[TmaTerm]:
     """For the products of [..., K] by [K, N] that add up to one result, or none at all."""
     if any(b.ndim != 2 for _, b in pairs):
         return []
     inputs = [a for a, _ in pairs]
-    matrices = [matrix for a in inputs if (matrix := as_matrix(a))]
-    if len(matrices) == len(inputs):
+    matrices = [tuple(filter(None, map(as_matrix, pieces))) for pieces in inputs]
+    if sum(map(len, matrices)) == sum(map(len, inputs)):
         inputs = matrices
     return [
-        TmaTerm(x, b.view(1, 0), tuple(map(_each_of, x.shape[:-1])))
+        TmaTerm(x, b.view(1, 0), tuple(map(_each_of, x[0].shape[:-1])))
         for x, (_, b) in zip(inputs, pairs, strict=True)
     ]
 
 
-def sliding_terms(x: Tensor, w: Tensor, windows: Sequence[Window]) -> list[TmaTerm]:
+def sliding_terms(pieces: Sequence[Tensor], w: Tensor, windows: Sequence[Window]) -> list[TmaTerm]:
     """The one for a convolution without groups, if there is one."""
-    x, w = (tensor.view(0, *range(2, x.ndim), 1) for tensor in (x, w))
-    if x.shape[-1] != w.shape[-1] or not (matrix := as_matrix(w, 1)):
+    *x, w = (tensor.view(0, *range(2, w.ndim), 1) for tensor in (*pieces, w))
+    if sum(piece.shape[-1] for piece in x) != w.shape[-1] or not (matrix := as_matrix(w, 1)):
         return []
-    return [TmaTerm(x, matrix, (_each_of(x.shape[0]), *windows))]
+    return [TmaTerm(tuple(x), matrix, (_each_of(x[0].shape[0]), *windows))]
 
 
 def tma_geometry(device: Device, terms: Sequence[TmaTerm]) -> TmaGeometry | None:
@@ -124,9 +124,9 @@ def _each_of(size: int) -> Window:
 
 def _suits_tma(device: Device, term: TmaTerm) -> bool:
     """Both factors must be of one type that tensor cores take."""
-    x, w, windows = term
+    (x, *others), w, windows = term
     on_tensor_cores = x.dtype == w.dtype in FLOATS and (w.dtype.itemsize == 2 or device.tf32)
     if device.capability != 90 or not on_tensor_cores or x.ndim > 4:
         return False
     steps_fit = all(window.stride <= _LONGEST_STEP for window in windows)
-    return steps_fit and TensorMap.suits(x) and TensorMap.suits(w)
+    return steps_fit and all(map(TensorMap.suits, (x, *others, w)))

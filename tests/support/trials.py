@@ -172,3 +172,45 @@ def layout_change(x, *, dtype=torch.float32, to_nhwc=True):
 def layer_norm(shape):
     x = random(*shape)
     return Trial("FusedLayerNorm", [x], {}, F.layer_norm(x.double(), shape[-1:]))
+
+
+GATES = {
+    "halves": [step("Split", "step0", axis=-1, part=part, parts=2) for part in (0, 1)],
+    "swapped halves": [step("Split", "step0", axis=-1, part=part, parts=2) for part in (1, 0)],
+    "pairs": [
+        step("Slice", "step0", starts=[start], ends=[2**31], axes=[-1], steps=[2])
+        for start in (0, 1)
+    ],
+}
+
+
+def gated_matmul(a, b, gate="halves", dtype=torch.float16):
+    """With a bias before the gate, and a residual after it."""
+    trial = matmul(a, b, dtype=dtype, transposed="b")
+    bias = random(b[-1], dtype=dtype, seed=2)
+    h = trial.expected + bias.double()
+    g, u = (h[..., ::2], h[..., 1::2]) if gate == "pairs" else h.chunk(2, -1)
+    g, u = (u, g) if gate == "swapped halves" else (g, u)
+    residual = random(*g.shape, dtype=dtype, seed=3)
+    trial.inputs += [bias, residual]
+    trial.attributes["epilogue"] = [
+        step("Add", "anchor", "input2"),
+        *GATES[gate],
+        step("Sigmoid", "step1"),
+        step("Mul", "step3", "step2"),
+        step("Add", "step4", "input3"),
+    ]
+    trial.expected, trial.constants = g.sigmoid() * u + residual.double(), (1, 2)
+    return trial
+
+
+def in_pieces(trial, widths):
+    """The same product or convolution, whose first input is the Concat of several."""
+    is_conv = trial.op == "FusedConv"
+    axis = 1 if is_conv else -1
+    parts = [x.contiguous() for x in trial.inputs[0].split(widths, axis)]
+    first, *others = _laid_out(trial.channels_last, *parts)
+    names = [f"input{len(trial.inputs) + index}" for index in range(len(others))]
+    trial.inputs = [first, *trial.inputs[1:], *others]
+    trial.attributes["prologues"] = [[step("Concat", "input0", *names, axis=axis)]]
+    return trial

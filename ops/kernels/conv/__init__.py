@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...spec.traits import Traits, Use
+from ...spec.traits import Pieces, Traits, Use
+from ..gemm import is_worth_reading
 
 IMAGE_CHANNELS = 4
 """So few channels come as planes, and get kernels of their own."""
@@ -13,6 +14,19 @@ def _is_pointwise(use: Use) -> bool:
     """Whether it is a lone float convolution that is a matrix product of pixels."""
     is_plain = use.attributes.keys() <= {"strides"} and use.dtype.kind not in "iu"
     return is_plain and set((use.shapes[1] or ())[2:]) == {1}
+
+
+def _takes_pieces(use: Use, pieces: Pieces) -> bool:
+    """With several taps only TMA does, so the copy that other GPUs make must be no extra one."""
+    if _is_pointwise(use):
+        return "strides" not in use.attributes and is_worth_reading(use, pieces)
+    is_plain = use.attributes.keys() <= {"pads", "auto_pad", "dilations"}
+    return (
+        is_plain
+        and use.dtype.kind not in "iu"
+        and not pieces.unstored
+        and pieces.are_whole(use, 128)
+    )
 
 
 def _weight_innermost(
@@ -32,6 +46,9 @@ CONV = Traits(
     operands=2,
     takes_prologue=_is_pointwise,
     takes_shortcut=_is_pointwise,
+    takes_gate=_is_pointwise,
+    takes_pieces=_takes_pieces,
+    channel_axis=1,
     narrows_input=True,
 )
 CONV_TRANSPOSE = Traits(

@@ -15,13 +15,16 @@ from ...planning.window import AutoPad, Window, slide, slide_transposed
 from ...spec.code import NO_CODE, Code
 from ...spec.program import NO_STEPS, Program
 from ...tile.elementwise import computed
+from ...tile.epilogue import Result
+from ...tile.pieces import joined, pieces_of
 from ...tile.programs import fused_epilogue, in_memory, loaded, prologue_of
-from ...tile.tensor_core import result_dtype, zero_points_of
+from ...tile.tensor_core import ZeroPoints, result_dtype, zero_points_of
 from ...tile.tma import sliding_terms
-from ..gemm.matmul import Term, launch_matmul
+from ..gemm.matmul import launch_matmul
+from ..gemm.strided_matmul import Term
 from . import CONV, CONV_TRANSPOSE
 from .depthwise import launch_depthwise, suits_depthwise
-from .implicit_gemm import forward_walk, launch_implicit_gemm, transposed_walk
+from .implicit_gemm import forward_walk, launch_implicit_gemm, launch_over_pieces, transposed_walk
 from .narrow_groups import launch_narrow_groups, suits_narrow_groups
 from .stem import launch_stem, suits_stem
 
@@ -48,47 +51,56 @@ def conv(
     windows = slide(image.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
     _check_groups(image, w, group, channels=w.shape[1] * group)
     shape = (image.shape[0], w.shape[0], *(window.positions for window in windows))
-    channels_last = (0, *range(2, image.ndim), 1)
     is_pointwise = group == 1 and all(each.taps == 1 and not each.overhangs for each in windows)
     if is_computed(image) or shortcut:
         require_dtype("the weight beside a computed input or a shortcut", w, FLOATS)
     if shortcut and not is_pointwise:
         raise ValueError("only a plain 1x1 convolution takes a 'shortcut'")
-    code, sources = NO_CODE, []
-    if is_computed(image) and is_pointwise and not shortcut:
-        code, operands_read = prologue_of(prologues, plan.inputs)
-        sources = [each for each in operands_read if isinstance(each, Tensor)]
-        sources = sources if len(sources) == len(operands_read) else []
-    if not sources:
-        code, sources = NO_CODE, [_image(plan, image, w.dtype)]
-    x = sources[0]
-    dtype = result_dtype(w if is_computed(image) else x, w, epilogue)
-    with fused_epilogue(plan, shape, epilogue, dtype) as result:
-        result = result.view(*channels_last)
-        x_zero, w_zero = (
-            p and p.view(*channels_last) for p in zero_points_of(plan, zero_points, shape)
-        )
+    code, inputs = NO_CODE, tuple[Tensor, ...]()
+    if group == 1 and not shortcut:
+        is_fused = is_pointwise and is_computed(image)
+        code, inputs = _prologue(plan, prologues) if is_fused else (code, pieces_of(image, 1, w))
+    inputs = inputs or (_image(plan, image, w.dtype),)
+    dtype = result_dtype(w if is_computed(image) else inputs[0], w, epilogue)
+    gated_axis = 1 if is_pointwise and w.dtype in FLOATS else None
+    with fused_epilogue(plan, shape, epilogue, dtype, gated_axis) as result:
+        order = _channels_last(image.ndim)
+        x_zero, w_zero = (p and p.view(*order) for p in zero_points_of(plan, zero_points, shape))
         if is_pointwise:
-            terms = [_pointwise(sources, w, windows, code)]
+            terms = [_pointwise(inputs, w, windows, code)]
             if shortcut:
-                terms.append(
-                    _shortcut(plan, prologues, shortcut, shortcut_strides, terms[0], shape)
-                )
-            launch_matmul(plan, terms, result, (x_zero, w_zero))
-        elif suits_stem(x, w, windows) and not plan.last_resort:
-            launch_stem(plan, x, w, windows, result)
-        elif group == 1 and _cuts_patches(x, w, windows):
-            launch_matmul(plan, [_patches(plan, x, w, windows)], result, (None, None))
-        elif suits_depthwise(x, w, windows):
-            launch_depthwise(plan, x, w, windows, result)
-        elif suits_narrow_groups(plan, x, w) and not plan.last_resort:
-            launch_narrow_groups(plan, x, w, windows, result)
+                terms += [_shortcut(plan, prologues, shortcut, shortcut_strides, terms[0], shape)]
+            launch_matmul(plan, terms, result.view(*order), (x_zero, w_zero))
         else:
-            walks = [forward_walk(window) for window in windows]
-            tma_terms = sliding_terms(x, w, windows)
-            launch_implicit_gemm(
-                plan, x, w.split(0, group), walks, result, (x_zero, w_zero), tma_terms
-            )
+            _launch_sliding(plan, inputs, w, windows, group, result.view(*order), (x_zero, w_zero))
+
+
+def _launch_sliding(
+    plan: Plan,
+    pieces: Sequence[Tensor],
+    w: Tensor,
+    windows: Sequence[Window],
+    group: int,
+    result: Result,
+    zero_points: ZeroPoints,
+) -> None:
+    x, walks = pieces[0], [forward_walk(window) for window in windows]
+    if len(pieces) > 1:
+        if launch_over_pieces(plan, sliding_terms(pieces, w, windows), result):
+            return
+        last = [piece.view(*_channels_last(x.ndim)) for piece in pieces]
+        x = joined(plan, last).view(0, x.ndim - 1, *range(1, x.ndim - 1))
+    if suits_stem(x, w, windows) and not plan.last_resort:
+        launch_stem(plan, x, w, windows, result)
+    elif group == 1 and _cuts_patches(x, w, windows):
+        launch_matmul(plan, [_patches(plan, x, w, windows)], result, (None, None))
+    elif suits_depthwise(x, w, windows):
+        launch_depthwise(plan, x, w, windows, result)
+    elif suits_narrow_groups(plan, x, w) and not plan.last_resort:
+        launch_narrow_groups(plan, x, w, windows, result)
+    else:
+        tma_terms = sliding_terms([x], w, windows)
+        launch_implicit_gemm(plan, x, w.split(0, group), walks, result, zero_points, tma_terms)
 
 
 @register_op(CONV_TRANSPOSE.name)
@@ -117,13 +129,23 @@ def conv_transpose(
     with fused_epilogue(plan, shape, epilogue, result_dtype(x, w, epilogue)) as result:
         filters_first = w.split(0, group).view(0, 2, 1, *range(3, w.ndim + 1))
         walks = [transposed_walk(window) for window in windows]
-        launch_implicit_gemm(plan, x, filters_first, walks, result.view(0, *range(2, x.ndim), 1))
+        launch_implicit_gemm(plan, x, filters_first, walks, result.view(*_channels_last(x.ndim)))
 
 
 def _image(plan: Plan, source: Source, dtype: np.dtype | None = None) -> Tensor:
     """One that has to be copied is stored channels-last."""
-    order = (0, *range(2, source.ndim), 1) if source.ndim > 1 else None
-    return in_memory(plan, source, order, dtype)
+    return in_memory(plan, source, _channels_last(source.ndim) if source.ndim > 1 else None, dtype)
+
+
+def _channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
+def _prologue(plan: Plan, prologues: Sequence[Program]) -> tuple[Code, tuple[Tensor, ...]]:
+    """The input's code and its operands, or none: a product reads those only through strides."""
+    code, operands = prologue_of(prologues, plan.inputs)
+    tensors = tuple(x for x in operands if isinstance(x, Tensor))
+    return (code, tensors) if len(tensors) == len(operands) else (NO_CODE, ())
 
 
 def _pointwise(

@@ -18,11 +18,12 @@ from ...planning.plan import Plan
 from ...planning.product import Product, Tile
 from ...planning.sizes import ceil_div
 from ...planning.tensor import Tensor
-from ...planning.tiles import tile_candidates
+from ...planning.tiles import reads_pieces, tile_candidates
 from ...planning.window import UNIT, Window
 from ...tile.addressing import Mode, await_inputs, launch, program_index, release_successor, within
 from ...tile.elementwise import repacked
 from ...tile.epilogue import EpilogueArgs, Result, load_operands, store_result
+from ...tile.pieces import seam_spacing
 from ...tile.reduction import summed_in_parts
 from ...tile.tensor_core import (
     Arithmetic,
@@ -39,6 +40,8 @@ from ...tile.tensor_core import (
 from ...tile.tma import TmaTerm, tma_geometry
 from ..gemm.tma_matmul import launch_tma
 from . import IMAGE_CHANNELS
+
+_FP32_CHANNELS = 32
 
 
 class _Phase(NamedTuple):
@@ -270,7 +273,8 @@ def launch_implicit_gemm(
         full_operands=result.full_operands,
     )
     is_transposed = min(down.tap_advance, across.tap_advance) < 0
-    if arithmetic.tf32 and (x.shape[2] * groups <= 32 or (is_transposed and product.flops < 1e9)):
+    is_narrow = x.shape[2] * groups <= _FP32_CHANNELS
+    if arithmetic.tf32 and (is_narrow or (is_transposed and product.flops < 1e9)):
         # cuDNN keeps such layers in fp32, and they leave the tensor cores time to spare.
         arithmetic, product = arithmetic._replace(tf32x3=True), replace(product, tf32x3=True)
     plan.flops += product.flops
@@ -309,3 +313,25 @@ def launch_implicit_gemm(
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
+
+
+def launch_over_pieces(plan: Plan, terms: Sequence[TmaTerm], result: Result) -> bool:
+    """Convolve an input that is in pieces, if TMA can, and if that beats a copy that joins them."""
+    if not (tma := tma_geometry(plan.device, terms)) or tma.taps == 1:
+        return False
+    (pieces, w, _), pixels = terms[0], math.prod(terms[0].positions)
+    product = Product(
+        *(pixels, w.shape[0], w.shape[1], 1, w.dtype.itemsize),
+        splittable=True,
+        gathers=False,
+        tma=tma,
+        instructions=result.instructions,
+        full_operands=result.full_operands,
+        seams=seam_spacing(pieces),
+    )
+    stays_in_fp32 = w.dtype.itemsize == 4 and w.shape[1] <= _FP32_CHANNELS * tma.taps
+    if stays_in_fp32 or not reads_pieces(product, plan):
+        return False
+    plan.flops += product.flops
+    launch_tma(plan, terms, result, product, plan.choose(tile_candidates(product, plan)))
+    return True

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from ...planning.plan import Plan
-from ...planning.product import Product, Tile
+from ...planning.product import Gate, Product, Tile
 from ...planning.sizes import ceil_div, noting_alignment, round_up
 from ...planning.tensor import FLOATS, Shape, Tensor, TensorMap
 from ...planning.window import Window
@@ -28,8 +28,9 @@ from ...tile.addressing import (
     widen,
 )
 from ...tile.epilogue import EpilogueArgs, Result, load_operands, store_result
+from ...tile.gates import halves, split_result
+from ...tile.pieces import seams_of
 from ...tile.primitives import evaluate
-from ...tile.reduction import summed_in_parts
 from ...tile.tensor_core import (
     Arithmetic,
     Prefetch,
@@ -44,9 +45,10 @@ _Tiles = tuple[tl.tensor, ...]
 
 
 class _Term(NamedTuple):
-    x: tl.tensor
+    x: _Tiles
     w: _Tiles
-    """Tensor maps: the input's, and the weight's for each panel."""
+    """Tensor maps: the input's for each of its pieces, and the weight's for each panel."""
+    seams: tuple[int, ...]
     windows: tuple[Window, ...]
     channels: int
     depth: int
@@ -63,6 +65,8 @@ class _Extent(NamedTuple):
     band: int
     share: int
     """Of the depth, for each split."""
+    parts: int
+    """The product's columns for each of the output's `n`: 2 with a gate."""
 
 
 @triton.jit
@@ -92,6 +96,16 @@ def _rows(
 
 
 @triton.jit
+def _piece(term: _Term, channel: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The map that has this channel, and its number there. One loop thus runs through them all."""
+    piece, inside = term.x[0], channel
+    for i in tl.static_range(len(term.seams)):
+        if channel >= term.seams[i]:
+            piece, inside = term.x[i + 1], channel - term.seams[i]
+    return piece, inside
+
+
+@triton.jit
 def _step(
     term: _Term,
     corner: "_Tiles",
@@ -100,16 +114,24 @@ def _step(
     sums: "_Tiles",
     arithmetic: Arithmetic,
     tile: Tile,
+    PARTS: tl.constexpr,
 ) -> "_Tiles":
     tap = k // term.channels if term.slides else 0
-    at: "_Tiles" = (k - tap * term.channels,)
+    piece, channel = _piece(term, k - tap * term.channels)
+    at: "_Tiles" = (channel,)
     for i in tl.static_range(len(corner) - 1, -1, -1):
         shift = tap % term.windows[i].taps * term.windows[i].dilation - term.windows[i].pad
         at, tap = (corner[i] * term.windows[i].stride + shift,) + at, tap // term.windows[i].taps
-    x = tl.reshape(term.x.load(at), tile.m, tile.k)
+    x = tl.reshape(piece.load(at), tile.m, tile.k)
     weights: "_Tiles" = ()
     for i in tl.static_range(len(sums)):
-        weights = weights + (term.w[i].load([left + i * sums[0].shape[1], k]),)
+        start = left + i * (sums[0].shape[1] // PARTS)
+        if PARTS == 1:
+            weights = weights + (term.w[i].load([start, k]),)
+        else:
+            weights = weights + (
+                tl.reshape(term.w[i].load([0, start, k]), sums[i].shape[1], tile.k),
+            )
     updated: "_Tiles" = ()
     for i in tl.static_range(len(sums)):
         updated = updated + (float_dot(x, tl.trans(weights[i]), sums[i], arithmetic),)
@@ -129,9 +151,10 @@ def _tile(
     mode: Mode,
 ) -> None:
     split, index = index % tile.splits, index // tile.splits
-    col_tiles = (extent.n + tile.n - 1) // tile.n
+    WIDTH: tl.constexpr = tile.n // extent.parts
+    col_tiles = (extent.n + WIDTH - 1) // WIDTH
     row_tile, col_tile = tile_at(index, extent.row_tiles, col_tiles, extent.band)
-    corner, left = _corner(extent, row_tile), col_tile * tile.n
+    corner, left = _corner(extent, row_tile), col_tile * WIDTH
     rows, row_mask = _rows(extent, corner, tile.m, mode)
     rows += widen(split, mode) * extent.m
     sums: "_Tiles" = ()
@@ -139,7 +162,8 @@ def _tile(
     for i in tl.static_range(len(panels)):
         sums = sums + (tl.zeros((tile.m, panels[i]), tl.float32),)
         if tile.early:
-            cols = widen(left + i * panels[0] + tl.arange(0, panels[i])[None, :], mode)
+            start = left + i * (panels[0] // extent.parts)
+            cols = widen(start + tl.arange(0, panels[i] // extent.parts)[None, :], mode)
             operands = load_operands(epilogue.operands, rows, cols, row_mask, cols < extent.n)
             early = early + (operands,)
 
@@ -148,25 +172,26 @@ def _tile(
         if tile.splits > 1:
             first, last = split * extent.share, tl.minimum((split + 1) * extent.share, last)
         for k in range(first, last, tile.k):
-            sums = _step(terms[i], corner, left, k, sums, arithmetic, tile)
+            sums = _step(terms[i], corner, left, k, sums, arithmetic, tile, extent.parts)
 
-    if tile.resident:
-        # The next tile's blocks are already in shared memory, which leaves room for half a store.
-        sums = tl.split(tl.permute(tl.reshape(sums[0], tile.m, 2, tile.n // 2), 0, 2, 1))
-    else:
+    if not tile.resident:
         release_successor(mode)
+    elif extent.parts == 1:
+        # The next tile's blocks are already in shared memory, which leaves room for half a store.
+        sums = halves(sums[0])
     for i in tl.static_range(len(sums)):
-        start = left + i * sums[0].shape[1]
-        cols = widen(start, mode) + tl.arange(0, sums[i].shape[1])[None, :]
+        anchor = halves(sums[i]) if extent.parts == 2 else (sums[i],)
+        start = left + i * (sums[0].shape[1] // extent.parts)
+        cols = widen(start, mode) + tl.arange(0, anchor[0].shape[1])[None, :]
         if tile.early:
             operands = early[i]
         else:
             operands = load_operands(epilogue.operands, rows, cols, row_mask, cols < extent.n)
         if len(out) > 0:
-            values = evaluate(epilogue.code, (sums[i],) + operands).to(out[i].dtype)
+            values = evaluate(epilogue.code, anchor + operands).to(out[i].dtype)
             out[i].store(corner + (start,), tl.reshape(values, block_of(extent.box, cols.shape[1])))
         else:
-            store_result(epilogue, (sums[i],) + operands, rows, cols, row_mask & (cols < extent.n))
+            store_result(epilogue, anchor + operands, rows, cols, row_mask & (cols < extent.n))
 
 
 @triton.jit
@@ -183,7 +208,8 @@ def _tma_matmul(
 ) -> None:
     prefetch(weights, 32 * tile.warps)
     await_inputs(mode)
-    tiles = extent.row_tiles * ((extent.n + tile.n - 1) // tile.n) * tile.splits
+    WIDTH: tl.constexpr = tile.n // extent.parts
+    tiles = extent.row_tiles * ((extent.n + WIDTH - 1) // WIDTH) * tile.splits
     if tile.resident:
         for turn in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
             index = in_order(turn, tiles, mode)
@@ -197,16 +223,17 @@ def launch_tma(
     plan: Plan, terms: Sequence[TmaTerm], result: Result, product: Product, tile: Tile
 ) -> None:
     """Add up the terms' products. Only a lone one may be split."""
-    positions, n = terms[0].positions, noting_alignment(product.n)
+    positions = terms[0].positions
     box, _ = box_for(positions, tile.m)
     row_tiles = math.prod(map(ceil_div, positions, box))
     programs = row_tiles * ceil_div(product.n, tile.n) * tile.splits
-    mapped = tuple(_term(term, box, tile) for term in terms)
-    share = round_up(ceil_div(mapped[0].depth, tile.splits), tile.k)
+    share = round_up(ceil_div(terms[0].w.shape[-1], tile.splits), tile.k)
     # Large tiles keep TMA and DRAM busy from the start, and small ones wait for both.
     is_small = tile.m * tile.n < 8192
     prefetches = is_small or product.slides
-    with summed_in_parts(plan, result, tile.splits) as part:
+    with split_result(plan, result, tile.splits) as part:
+        mapped = tuple(_term(term, box, tile, part.gate) for term in terms)
+        n, parts = noting_alignment(part.output.shape[-1]), 2 if part.gate else 1
         launch(
             plan,
             _tma_matmul,
@@ -214,8 +241,8 @@ def launch_tma(
             mapped,
             () if is_small or tile.splits > 1 else _stores(result, box, tile),
             part.epilogue_args(result.output.ndim),
-            _Extent(positions, box, product.m, n, row_tiles, product.band, share),
-            arithmetic_for(plan, terms[0].x, terms[0].w)._replace(rounds=(False, False)),
+            _Extent(positions, box, product.m, n, row_tiles, product.band, share, parts),
+            arithmetic_for(plan, terms[0].x[0], terms[0].w)._replace(rounds=(False, False)),
             tuple(region for each in terms if prefetches for region in prefetch_of(plan, each.w)),
             tile,
             tile.panels,
@@ -232,20 +259,30 @@ def _stores(result: Result, box: Shape, tile: Tile) -> tuple[TensorMap, ...]:
     rows = as_matrix(output) if len(box) == 1 else output
     if not (rows and rows.dtype in FLOATS and TensorMap.suits(rows)):
         return ()
-    widths = (tile.n // 2,) * 2 if tile.resident else tile.panels
+    if result.gate:
+        widths = tuple(width // 2 for width in tile.panels)
+    else:
+        widths = (tile.n // 2,) * 2 if tile.resident else tile.panels
     return tuple(box_map(rows, box, [1] * len(box), width) for width in widths)
 
 
-def _term(term: TmaTerm, box: Shape, tile: Tile) -> _Term:
+def _term(term: TmaTerm, box: Shape, tile: Tile, gate: Gate | None) -> _Term:
     x, w, windows = term
     # TMA rounds to TF32 as it loads, so the tensor cores' truncation cuts nothing.
     tf32 = w.dtype.itemsize == 4
     steps = [window.stride for window in windows]
+
+    def filters(width: int) -> TensorMap:
+        if gate:  # One box gathers the filters of both parts, for a product of the full width.
+            return box_map(gate.paired(w, 0), (2, width // 2), (1, 1), tile.k, tf32)
+        return TensorMap(w, (width, tile.k), tf32)
+
     return _Term(
-        box_map(x, box, steps, tile.k, tf32),
-        tuple(TensorMap(w, (width, tile.k), tf32) for width in tile.panels),
+        tuple(box_map(piece, box, steps, tile.k, tf32) for piece in x),
+        tuple(map(filters, tile.panels)),
+        seams_of(x),
         windows,
-        x.shape[-1],
+        sum(piece.shape[-1] for piece in x),
         w.shape[-1],
         term.taps > 1,
     )

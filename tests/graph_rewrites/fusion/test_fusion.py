@@ -184,8 +184,8 @@ def test_an_operand_that_enlarges_the_result_stays_outside():
 
 def test_a_second_anchor_keeps_its_own_activation():
     result = rewritten(
-        """(float[3,4] x) => (y) {
-            p = MatMul(x, w)  q = MatMul(x, u)  r = Relu(q)  y = Add(p, r)
+        """(float[3,4] x, float[3,4] z) => (y) {
+            p = MatMul(x, w)  q = MatMul(z, u)  r = Relu(q)  y = Add(p, r)
         }""",
         w=(4, 5),
         u=(4, 5),

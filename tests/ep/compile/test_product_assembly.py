@@ -1,0 +1,43 @@
+"""Gates and pieces must cost a product none of its wide, asynchronous loads."""
+
+import re
+
+import pytest
+import torch
+
+from ort_triton.ops.planning.plan import Device
+from ort_triton.ops.planning.product import Tile
+
+from support import assembly
+from support.candidates import TMA_TILES
+from support.kernels import step, trial_of_shapes
+from support.trials import GATES
+
+AMPERE = Device("A100", 80, 108, 163 * 1024, tf32=False)
+HOPPER = Device("H100", 90, 132, 227 * 1024, tf32=False)
+
+WAYS = {
+    "sm_80": (AMPERE, Tile(128, 128, 64, 8, 3)),
+    "sm_90": (HOPPER, Tile(128, 128, 64, 8, 3)),
+    "TMA": (HOPPER, TMA_TILES["resident"]),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_gated_product_of_pieces(compiling, way):
+    device, tile = WAYS[way]
+    widths = (64, 192, 128) if tile.tma else (48, 208, 128)
+    shapes = [(33, 40, widths[0]), (512, 384), *((33, 40, width) for width in widths[1:])]
+    trial = trial_of_shapes("FusedMatMul", shapes, torch.float16)
+    trial.inputs[1] = trial.inputs[1].T
+    trial.attributes = {
+        "prologues": [[step("Concat", "input0", "input2", "input3", axis=-1)]],
+        "epilogue": [step("Relu", "anchor"), *GATES["halves"], step("Mul", "step1", "step2")],
+    }
+    [(ptx, _, _)] = compiling(assembly.assemble, trial.call(device), tile)
+    assert not re.search(r"ld\.global|\.local|shfl\.sync\.bfly", ptx)
+    if tile.tma:
+        assert "cp.async.bulk.tensor.3d.shared" in ptx and "st.global" not in ptx
+        assert not re.search(r"ld\.shared|ldmatrix", ptx), "the halves pass through shared memory"
+    else:
+        assert set(re.findall(r"st\.global\S*", ptx)) == {"st.global.v4.b32"}
