@@ -21,7 +21,7 @@ from ..graph.values import (
 from ..report import Refusal, Report, require
 from ..shapes.inference import TypedInserter
 from .scores import Term, Terms, apply
-from .spelling import Spelling, check_factors, check_rank, matrix_dims
+from .spelling import Spelling, check_factors, matrix_dims
 
 _UNDERSTOOD = {
     *("is_causal", "kv_num_heads", "q_num_heads", "qk_matmul_output_mode"),
@@ -36,8 +36,9 @@ def from_op(node: ir.Node) -> Spelling:
         raise Refusal("its inputs differ in rank")
     check_factors(q, k, v, [matrix_dims(q)[-1]])
     heads, shared = matrix_dims(q)[1], matrix_dims(k)[1]
-    divides = isinstance(heads, int) and isinstance(shared, int) and heads % shared == 0
-    if shared != matrix_dims(v)[1] or not (divides or heads == shared):
+    counts = static((heads, shared))
+    group = counts[0] // counts[1] if counts and counts[0] % counts[1] == 0 else 0
+    if shared != matrix_dims(v)[1] or not (group or heads == shared):
         raise Refusal("its numbers of heads are unknown, or do not fit each other")
     dims, mask = (*matrix_dims(q)[:3], matrix_dims(k)[2]), input_of(node, 3)
     if mask is not None:
@@ -46,7 +47,7 @@ def from_op(node: ir.Node) -> Spelling:
             raise Refusal("its mask has an unknown rank, or another type than bool or its own")
         if (lengths := static((mask_dims[-1], dims[-1]))) and lengths[0] < lengths[1]:
             raise Refusal("its mask is shorter than its keys")
-        check_rank(dims, mask_dims)
+        require(len(mask_dims) <= len(dims), "its mask has more axes than its scores")
     scale = attribute_of(node, "scale") or int(matrix_dims(q)[-1]) ** -0.5
     cap = attribute_of(node, "softcap", 0.0)
     is_causal = bool(attribute_of(node, "is_causal"))
@@ -78,6 +79,8 @@ def from_op(node: ir.Node) -> Spelling:
         *(q, k, v),
         result=node.outputs[0],
         dims=dims,
+        weight_rank=len(dims),
+        shared_heads=tuple(head // group for head in range(int(heads))) if group > 1 else (),
         scores=scores,
         causal=is_causal,
         visible=visible,

@@ -10,24 +10,27 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
+import onnx_ir as ir
+
+from ...ops.kernels.attention import FACTORS
 from ...ops.spec.program import (
     ANCHOR,
     MAX_STEPS,
     NO_STEPS,
+    RESHAPES,
     Argument,
     Program,
+    Size,
     Step,
     input_name,
     is_monotone,
     step_name,
 )
-from ..nodes.description import Operand
 from ..report import Refusal, require
-from .scores import Applied, Side, Term
-
-FIRST_OPERAND = 3
-"""The inputs before it are q, k and v."""
+from ..shapes.size_formulas import Measure
+from .scores import Applied, Side, Term, reads_product
 
 _HIDING = -1e4
 """Under a fill this low, the kernel can nearly always skip the future."""
@@ -39,7 +42,7 @@ _OnSide = Callable[[Side], Term]
 class Scores:
     """An empty `future` is -inf, and an empty `visible` is true."""
 
-    operands: list[Operand]
+    operands: list[ir.Value]
     program: Program
     visible: Program
     future: Program = NO_STEPS
@@ -71,16 +74,15 @@ def _fill_of(future: Program) -> float:
     fill = -math.inf
     for index, step in enumerate(future.steps):
         args = [fills.get(arg, 0.0) if isinstance(arg, str) else arg for arg in step.args]
-        fill = min(args) if step.op in ("Add", "Cast", "Identity", "Sum") else 0.0
+        fill = min(args) if step.op in ("Add", "Cast", "Identity", "Sum", *RESHAPES) else 0.0
         fill = fills[step_name(index)] = max(args[1:]) if step.op == "Where" else fill
     return fill
 
 
 def _written(scores: Term, visible: Term, future: Term | None = None) -> Scores:
-    operands: dict[Operand, str] = {}
+    require(reads_product(scores), "its mask hides every score")
+    operands: dict[ir.Value, str] = {}
     program = NO_STEPS if scores == ANCHOR else _program_of(scores, operands)
-    if program and not any(ANCHOR in step.args for step in program.steps):
-        raise Refusal("its mask hides every score")
     return Scores(
         program=program,
         visible=NO_STEPS if visible == 1.0 else _program_of(visible, operands),
@@ -90,20 +92,29 @@ def _written(scores: Term, visible: Term, future: Term | None = None) -> Scores:
     )
 
 
-def _program_of(result: Term, operands: dict[Operand, str]) -> Program:
+def _program_of(result: Term, operands: dict[ir.Value, str]) -> Program:
     """Adds to `operands` those that it is the first to read."""
     steps: list[Step] = []
     names: dict[Applied, str] = {}
 
     def name_of(term: Term) -> Argument:
-        if isinstance(term, Operand):
-            return operands.setdefault(term, input_name(FIRST_OPERAND + len(operands)))
+        if isinstance(term, ir.Value):
+            return operands.setdefault(term, input_name(FACTORS + len(operands)))
         if not isinstance(term, Applied):
             return term
         if term not in names:
-            steps.append(Step(term.op, tuple(map(name_of, term.args)), term.attributes))
+            args = tuple(map(name_of, term.args))
+            steps.append(Step(term.op, args, {n: sized(a) for n, a in term.attributes.items()}))
             names[term] = step_name(len(steps) - 1)
         return names[term]
+
+    def sized(formula: Any) -> Any:
+        match formula:
+            case Measure(value, axis):
+                return Size("Dim", (name_of(value), axis))
+            case Size(op, args):
+                return Size(op, sized(args))
+        return tuple(map(sized, formula)) if isinstance(formula, tuple) else formula
 
     name_of(result if isinstance(result, Applied) else Applied("Identity", (result,)))
     require(len(steps) <= MAX_STEPS, f"its scores take more than {MAX_STEPS} steps")

@@ -6,22 +6,22 @@ The tree simplifies itself wherever a mask is known, as it may be on one side of
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
 
 import onnx_ir as ir
 
 from ...ops.spec.program import ANCHOR
-from ..contents.arrangements import Arrangement
-from ..contents.origins import origins
 from ..contents.triangles import Triangles
-from ..graph.dims import Dims, broadcast, dims_of, exact_quotient, rank_of
-from ..graph.layouts import identity
-from ..graph.values import HALVES, given_inputs
-from ..nodes.description import Operand
+from ..graph.dims import Dims, broadcast, dims_of, product
+from ..graph.values import HALVES, RESHAPES, given_inputs, is_op
 from ..nodes.elementwise import is_step, translate
-from ..report import Refusal
+from ..nodes.movements import movements_of
+from ..report import Refusal, require
+from ..shapes.size_formulas import SizeFormulas
 
 _DEEPEST_MASK = 6
 _FLOAT = int(ir.DataType.FLOAT)
@@ -31,10 +31,14 @@ _FLOAT = int(ir.DataType.FLOAT)
 class Applied:
     op: str
     args: tuple[Term, ...]
-    attributes: Mapping[str, float | str] = field(default_factory=dict)
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def reads_product(self) -> bool:
+        return any(map(reads_product, self.args))
 
 
-Term: TypeAlias = Applied | Operand | float | str
+Term: TypeAlias = Applied | ir.Value | float | str
 """The only string is `ANCHOR`."""
 Side: TypeAlias = Literal["lower", "upper"] | None
 
@@ -77,47 +81,50 @@ class Terms:
 
     triangles: Triangles
     dims: Dims
-    """Of the scores."""
-    folded_heads: int | None = None
-    """How many heads the first of three axes holds, if the node sees them as an axis."""
+    """Of the product, with its leading axes as the last Reshape left them."""
     side: Side = None
+    is_reshaped: bool = False
 
-    def through(self, members: Sequence[ir.Node], product: ir.Value, start: Term) -> Term:
-        """The result of these steps, in which `product` is `start`."""
-        inside = {product: start}
+    @property
+    def keeps_shape(self) -> bool:
+        """The future's scores are broadcast with the past's, but only once they are complete."""
+        return self.side != "upper" or self.is_reshaped
+
+    def through(self, members: Sequence[ir.Node], first: ir.Value, start: Term) -> Term:
+        """The result of these steps, in which `first` is `start`.
+
+        A Reshape of the probabilities counts as one of the scores, since it keeps rows whole.
+        """
+        terms = replace(self, is_reshaped=any(is_op(node, *RESHAPES) for node in members))
+        inside, outdated, term = {first: start}, set[ir.Value](), start
 
         def term_of(value: ir.Value) -> Term:
-            return inside[value] if value in inside else self._like(node.outputs[0]).outside(value)
+            require(value not in outdated, "its scores are used in two shapes at once")
+            return inside[value] if value in inside else terms.outside(value)
 
         for node in members:
-            if node.op_type == "Reshape":
-                inside[node.outputs[0]] = term_of(given_inputs(node)[0])
-                if dims_of(node.outputs[0]) != self._like(node.outputs[0]).dims:
-                    raise Refusal("its scores are reshaped, and not just to tell heads apart")
-                continue
-            if all(rank_of(v) != rank_of(node.outputs[0]) for v in node.inputs if v in inside):
-                raise Refusal("a mask or bias is larger than its scores")
-            term = self._like(node.outputs[0])._applied(node, term_of)
-            dtype = node.outputs[0].dtype
-            adds = node.op_type in ("Add", "Sub", "Sum") and term not in inside.values()
-            if adds and dtype in HALVES:  # A large mask absorbs the score only if it is rounded.
-                term = apply("Cast", term, to=int(dtype))
-            inside[node.outputs[0]] = term
-        return inside[members[-1].outputs[0]] if members else start
-
-    def _like(self, scores: ir.Value) -> Terms:
-        """A model may itself unfold the heads of its scores, to add a mask."""
-        dims = unfolded(self.dims, self.folded_heads) if self.folded_heads else None
-        is_unfolded = dims is not None and rank_of(scores) == len(dims)
-        return replace(self, dims=dims, folded_heads=None) if dims and is_unfolded else self
+            result = node.outputs[0]
+            if is_op(node, *RESHAPES):
+                source = given_inputs(node)[0]
+                term = terms._reshaped(term_of(source) if source in inside else term, node)
+                terms = replace(terms, dims=(*(dims_of(result) or ())[:-2], *self.dims[-2:]))
+                outdated.update(inside)
+            else:
+                term = terms._applied(node, term_of)
+                adds = node.op_type in ("Add", "Sub", "Sum") and term not in inside.values()
+                if adds and result.dtype in HALVES:  # Only rounding lets a mask absorb a score.
+                    term = apply("Cast", term, to=int(result.dtype))
+            inside[result] = term
+        return term
 
     def outside(self, value: ir.Value, depth: int = 0) -> Term:
         """A value that does not depend on the product, with as little as possible to load."""
+        require(dims_of(value) is not None, "the rank of a mask or bias is unknown")
         if (number := self._number(value)) is not None:
             return number
-        operand = self._operand(value)
-        node = operand.value.producer()
-        if operand.view is not None or node is None or depth == _DEEPEST_MASK or not is_step(node):
+        operand = self._unrepeated(value)
+        node = operand.producer()
+        if node is None or depth == _DEEPEST_MASK or not is_step(node):
             return operand
         if not any(map(self.triangles.get, given_inputs(node))) and node.op_type != "And":
             return operand
@@ -141,7 +148,7 @@ class Terms:
         result = apply(step.op, *args, **step.attributes)
         kept = (result, *result.args) if isinstance(result, Applied) else (result,)
         dropped = (inputs[int(arg)] for arg, term in terms.items() if term not in kept)
-        if self.side != "upper" and not all(map(self._covers, dropped)):
+        if self.keeps_shape and not all(map(self._covers, dropped)):
             raise Refusal("a mask or bias is larger than its scores")
         return result
 
@@ -158,34 +165,31 @@ class Terms:
         fits = self.side and (dims_of(value) or ())[-2:] == self.dims[-2:]
         return float(getattr(triangle, self.side or "")) if fits else None
 
-    def _operand(self, value: ir.Value) -> Operand:
-        """The earliest tensor that broadcasts as `value` does, when seen through a view."""
-        for origin in origins(value):
-            arrangement = self._as_seen(origin.arrangement)
-            if arrangement and (view := arrangement.as_view()) is not None:
-                while view and view[0] is None:
-                    view = view[1:]
-                return Operand(origin.value, None if view == identity(len(view)) else view)
-        raise Refusal("a mask or bias has an unknown rank, or its heads cannot be told apart")
+    def _unrepeated(self, value: ir.Value) -> ir.Value:
+        """Without the axes that broadcasting against the scores adds anyway."""
+        while (node := value.producer()) and is_op(node, "Expand", *RESHAPES):
+            before, after = dims_of(node.inputs[0]), dims_of(value) or ()
+            if before is None or broadcast(self.dims, before) != broadcast(self.dims, after):
+                break
+            if node.op_type != "Expand" and after != (*[1] * (len(after) - len(before)), *before):
+                break
+            value = given_inputs(node)[0]
+        return value
 
-    def _as_seen(self, arrangement: Arrangement) -> Arrangement | None:
-        """With heads on their own axis, and without the repeats that broadcasting makes anyway."""
-        dims, own = self.dims, arrangement.dims
-        if self.folded_heads:
-            dims = unfolded(dims, self.folded_heads) or ()
-            if len(own) == 3 and own[0] != 1:
-                wanted = unfolded(own, self.folded_heads)
-                if wanted is None or (separate := arrangement.reshaped(wanted)) is None:
-                    return None
-                arrangement = separate
-        for index, dim in zip(reversed(range(len(arrangement.axes))), dims[::-1], strict=False):
-            repeats = all(run.axis is None for run in arrangement.axes[index])
-            if repeats and broadcast((dim,), (arrangement.dims[index],)) == (dim,):
-                arrangement = arrangement.with_axis(index, ())
-        return arrangement
+    def _reshaped(self, term: Term, node: ir.Node) -> Term:
+        before, after = (dims_of(value) or () for value in (node.inputs[0], node.outputs[0]))
+        if product(after) == product(self.dims):  # So no operand has broadcast the product.
+            before = self.dims
+        # Of the number of matrices, their rows and their columns, any two settle the third.
+        sizes = ((product(dims[:-2]), *dims[-2:]) for dims in (before, after))
+        kept = sum(map(operator.eq, *sizes)) if len(after) > 1 else 0
+        require(kept > 1, "its scores are reshaped along their queries or keys")
+        if isinstance(term, float):
+            return term
+        require(reads_product(term), "its mask hides every score")
+        (movement,) = movements_of(node, SizeFormulas())
+        return Applied(movement.op, (term,), movement.attributes)
 
 
-def unfolded(dims: Dims, heads: int) -> Dims | None:
-    """[B * heads, ...] as [B, heads, ...]."""
-    batch = exact_quotient(dims[0], heads)
-    return None if batch is None else (batch, heads, *dims[1:])
+def reads_product(term: Term) -> bool:
+    return term.reads_product if isinstance(term, Applied) else term == ANCHOR

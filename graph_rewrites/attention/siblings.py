@@ -28,8 +28,8 @@ from ..nodes.reserved import unfusable_nodes
 from ..report import Report
 from ..shapes.inference import TypedInserter
 from ..standard.reshapes import is_plain_gemm
-from .fuse import find_attention
-from .node import Attention
+from .factors import origin_of
+from .fuse import fusable_spellings
 
 _WORTH_A_SPLIT = 3
 """Fewer products than this take no more launches than their merger and its Split."""
@@ -64,14 +64,8 @@ def merge_siblings(model: ir.Model, report: Report) -> None:
     if not (families := sibling_projections(graph)):
         return
     reserved = unfusable_nodes(graph)
-    # A look ahead. Fusion must find attention again, since merging changes what it reads.
-    in_place = {
-        factor.operand.value
-        for _, found in find_attention(graph, reserved)
-        if isinstance(found, Attention)
-        for factor in found.factors
-        if factor.columns
-    }
+    attentions = fusable_spellings(graph, reserved)
+    in_place = {origin_of(x) for each in attentions for x in (each.q, each.k, each.v)}
     fusable = ([p for p in family if p.node not in reserved] for family in families)
     merge_families(graph, (_worth_merging(family, in_place) for family in fusable), report)
 

@@ -8,6 +8,7 @@ from ...ops.spec.program import MAX_STEPS
 from ..graph.dims import dims_of
 from ..graph.values import (
     FLOATS,
+    RESHAPES,
     attribute_of,
     constant_of,
     given_inputs,
@@ -18,7 +19,7 @@ from ..graph.values import (
 from ..nodes.elementwise import is_step
 from ..nodes.stand_ins import is_stand_in
 from ..report import Refusal, require
-from .spelling import Spelling, check_rank, matrix_dims
+from .spelling import Spelling, matrix_dims
 
 
 def around_softmax(softmax: ir.Node) -> Spelling:
@@ -27,27 +28,27 @@ def around_softmax(softmax: ir.Node) -> Spelling:
     axis = attribute_of(softmax, "axis", -1 if softmax.graph.opset_imports[""] >= 13 else 1)
     require(axis in (-1, rank - 1), "it is not over the last axis")
     require(softmax.outputs[0].dtype in FLOATS, "it is not in float32, float16 or bfloat16")
-    second, guard = _weighted_sum(softmax)
+    second, guard, reshapes = _weighted_sum(softmax)
     first, steps = _product_before(softmax)
     (q, k), v, product = given_inputs(first), given_inputs(second)[1], first.outputs[0]
     if constant_of(k) is not None and constant_of(v) is not None:
         raise Refusal("it stands between two layers with constant weights")
     matrix_dims(k)
-    check_rank(matrix_dims(product), matrix_dims(softmax.inputs[0]))
     return Spelling(
-        [first, *steps, softmax, second],
+        [first, *steps, softmax, *reshapes, second],
         *(q, k, v),
         result=second.outputs[0],
         dims=matrix_dims(product),
-        scores=lambda terms, start: terms.through(steps, product, start),
+        weight_rank=len(matrix_dims(second.inputs[0])),
+        scores=lambda terms, start: terms.through([*steps, *reshapes], product, start),
         k_is_transposed=True,
         guard=guard,
     )
 
 
-def _weighted_sum(softmax: ir.Node) -> tuple[ir.Node, ir.Node | None]:
-    """The product that reads the probabilities, and the Where that makes NaNs zeros on the way."""
-    value, guard = softmax.outputs[0], None
+def _weighted_sum(softmax: ir.Node) -> tuple[ir.Node, ir.Node | None, list[ir.Node]]:
+    """The product that reads the probabilities, and the NaN guard and Reshapes on their way."""
+    value, guard, reshapes = softmax.outputs[0], None, []
     while True:
         reader = sole_reader(value)
         if where := _nan_guard(value):
@@ -56,8 +57,11 @@ def _weighted_sum(softmax: ir.Node) -> tuple[ir.Node, ir.Node | None]:
             raise Refusal("its probabilities have another reader, or are an output")
         elif is_op(reader, "Cast") and reader.outputs[0].dtype in FLOATS:
             value = reader.outputs[0]
+        elif is_op(reader, *RESHAPES):
+            value = reader.outputs[0]
+            reshapes.append(reader)
         elif is_op(reader, "MatMul") and reader.inputs[1] is not value:
-            return reader, guard
+            return reader, guard, reshapes
         else:
             raise Refusal(f"its probabilities go to a {reader.op_type}, not straight to the values")
 
@@ -84,14 +88,14 @@ def _product_before(softmax: ir.Node) -> tuple[ir.Node, list[ir.Node]]:
         if node is None or node in seen or is_stand_in(node) or len(seen) > MAX_STEPS:
             return
         seen.add(node)
-        if is_op(node, "Reshape"):
+        if is_op(node, *RESHAPES):
             visit(given_inputs(node)[0])
         elif is_step(node):
             # Masks come from far away, so look first at the inputs that are as large as the result.
             inputs = given_inputs(node)
             for source in sorted(inputs, key=lambda v: -sum(d != 1 for d in dims_of(v) or ())):
                 visit(source)
-        if is_step(node) or is_op(node, "MatMul", "Reshape"):
+        if is_step(node) or is_op(node, "MatMul", *RESHAPES):
             order[node] = None
 
     visit(given_inputs(softmax)[0])

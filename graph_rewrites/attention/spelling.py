@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ...ops.spec.node_format import MAX_HEAD_SIZE
 from ..graph.dims import Dims, dims_of
 from ..graph.values import FLOATS
-from ..report import Refusal, require
+from ..report import Refusal
 from .scores import Term, Terms
 
 
@@ -19,15 +19,19 @@ class Spelling:
     """What the model's own nodes compute, before anything around them is looked at."""
 
     members: list[ir.Node]
+    """The last one makes the result."""
     q: ir.Value
     k: ir.Value
     v: ir.Value
     result: ir.Value
     dims: Dims
-    """Of the scores."""
+    """Of the product."""
+    weight_rank: int
     scores: Callable[[Terms, Term], Term]
-    """From the product to what the Softmax reads."""
+    """From the product to the scores, in the shape of the weights."""
     k_is_transposed: bool = False
+    shared_heads: tuple[int, ...] = ()
+    """For each query head, its head of k and v, if those have fewer."""
     causal: bool = False
     guard: ir.Node | None = None
     """The Where that gives a row of NaNs weights of 0."""
@@ -43,12 +47,7 @@ def matrix_dims(value: ir.Value | None) -> Dims:
 
 
 def check_factors(q: ir.Value, k: ir.Value, v: ir.Value, head_sizes: list[int | str]) -> None:
-    if q.dtype not in FLOATS or not q.dtype == k.dtype == v.dtype:
+    if q.dtype not in FLOATS or k.dtype != q.dtype or v.dtype not in FLOATS:
         raise Refusal("its queries, keys and values are not all float32, float16 or bfloat16")
     if not all(isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE for size in head_sizes):
         raise Refusal(f"its heads may be wider than {MAX_HEAD_SIZE}")
-
-
-def check_rank(product: Dims, scores: Dims) -> None:
-    """An operand may broadcast the product along any of its axes, but not add one."""
-    require(len(scores) <= len(product), "a mask or bias is larger than its scores")

@@ -62,6 +62,9 @@ class Dataflow:
     def is_view(self, value: ir.Value) -> bool:
         return value in self.movements and self.movements[value].op in VIEWS
 
+    def is_view_or_repeat(self, value: ir.Value) -> bool:
+        return value in self.movements and self.movements[value].op in (*VIEWS, "Tile")
+
     def is_free_view(self, value: ir.Value) -> bool:
         """Whether each reader may repeat it. Strides cannot merge axes that were pulled apart."""
         if not self.is_view(value):

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ...ops.kernels.attention import ATTENTION
 from ...ops.spec.node_format import DOMAIN
-from ..attention.fuse import fuse_attention
+from ..attention.fuse import attention_anchors
 from ..graph.values import unique_name
 from ..nodes.anchor import Anchor
 from ..nodes.anchors import anchor_for, is_anchor
 from ..nodes.description import OLDEST_OPSET, Fusions
 from ..nodes.emit import emit
-from ..nodes.labels import label
+from ..nodes.labels import attention_label, label
 from ..nodes.reserved import reserved_nodes
 from ..report import Refusal, Report, require
 from ..runtime.disputed_shapes import disputes_guarded
 from ..standard.canonical_form import remove_dead_code
-from ..standard.reshapes import merge_reshapes
 from .dataflow import Dataflow
 from .groups import Group, find_groups
 from .layout import choose_layouts
@@ -38,16 +38,16 @@ def fuse(model: ir.Model, report: Report) -> None:
 def _fuse(model: ir.Model, report: Report) -> None:
     graph = model.graph
     reserved = _reserved(graph)
-    if fusions := fuse_attention(graph, reserved, report):
-        merge_reshapes(model, report)  # What is left of a mask may have lost readers.
+    if anchors := attention_anchors(graph, reserved, report):
         reserved = _reserved(graph)
-    anchors = _find_anchors(graph, reserved, report)
+    anchors |= _find_anchors(graph, reserved, report)
     join_shortcuts(anchors, reserved)
     flow = Dataflow(graph, anchors, reserved, report)
     groups = find_groups(flow, anchors)
-    if not groups and not fusions:
+    if not groups:
         return
     layouts = choose_layouts(flow, groups)
+    fusions: Fusions = {}
     labels, successors = {}, {}
     for group in groups:
         node = _add_node(group, flow, fusions)
@@ -112,6 +112,8 @@ def _add_node(group: Group, flow: Dataflow, fusions: Fusions) -> ir.Node:
 
 
 def _anchor_type(group: Group) -> str | None:
+    if group.anchor and group.anchor.op is ATTENTION:
+        return attention_label(group.anchor.attributes)
     if group.anchor and "shortcut" in group.anchor.attributes:
         return "Conv + shortcut"
     return group.root.op_type if group.root else None

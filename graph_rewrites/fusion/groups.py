@@ -75,8 +75,11 @@ class _Grouper:
     def __init__(self, flow: Dataflow) -> None:
         self.flow = flow
         self.free = set(flow.sources)
+        self.awaited: set[ir.Value] = set()
+        """The views that cost their readers nothing, and so are left to them."""
 
     def run(self, anchors: Mapping[ir.Node, Anchor]) -> list[Group]:
+        self.note_awaited({root for root, anchor in anchors.items() if anchor.op.takes_any_view})
         # Epilogues go first: a step is cheapest on an accumulator that is already in registers.
         groups = [self.follow(node, anchor) for node, anchor in anchors.items()]
         for group in groups:
@@ -100,6 +103,14 @@ class _Grouper:
                 stored |= group.inputs(self.flow)
         return self.merged(sorted(groups, key=lambda group: self.flow.position[group.results[0]]))
 
+    def note_awaited(self, roots: set[ir.Node]) -> None:
+        def awaits(node: ir.Node) -> bool:
+            return node in roots or is_op(node, "Shape") or self.awaited.issuperset(node.outputs)
+
+        for value in filter(self.flow.is_view_or_repeat, reversed(self.flow.values)):
+            if not value.is_graph_output() and all(map(awaits, value.consumers())):
+                self.awaited.add(value)
+
     def follow(self, root: ir.Node, anchor: Anchor) -> Group:
         """Take the most steps after an anchor that leave a single value to be read outside them.
 
@@ -116,7 +127,7 @@ class _Grouper:
             if len(unread) == 1 and is_storable and not is_range:
                 best = len(spine)
             is_full = len(anchor.steps) + len(spine) > MAX_STEPS
-            if is_full or not self.free.issuperset(flow.readers[value]):
+            if is_full or any(x not in self.free or x in self.awaited for x in flow.readers[value]):
                 break
             for reader in filter(None, flow.readers[value]):
                 heapq.heappush(waiting, flow.position[reader])
@@ -160,6 +171,10 @@ class _Grouper:
             is_own = x in self.free and len(self.flow.readers[x]) == 1
             if index == 0 and (joining := joining_steps(x, self.flow, anchors, self.free)):
                 steps = joining
+            elif is_own and index in anchor.read_once:
+                steps = self.with_feeders([x], _MAX_SIDE_STEPS, most_reads=2)
+            elif anchor.op.takes_any_view:
+                steps = self.all_views_before(x)
             elif is_own and index == 0 and anchor.takes_prologue:
                 steps = self.with_feeders([x])
                 is_strided = all(
@@ -189,6 +204,15 @@ class _Grouper:
             is_own = is_own and len(self.flow.readers[x]) == 1
         # Behind them may be a copy, which can put its result in any order at no cost.
         return steps if not (is_own and x in self.free) else set()
+
+    def all_views_before(self, x: ir.Value) -> set[ir.Value]:
+        steps: set[ir.Value] = set()
+        while x in self.free and len(steps) < MAX_STEPS:
+            if x.is_graph_output() or not self.flow.is_view_or_repeat(x):
+                break
+            steps.add(x)
+            (x,) = self.flow.sources[x]
+        return steps
 
     def with_feeders(
         self, members: Iterable[ir.Value], room: int = MAX_STEPS, most_reads: int = _MAX_READS

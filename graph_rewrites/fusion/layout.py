@@ -49,13 +49,16 @@ class _Chooser:
         self.orders: dict[ir.Value, Layout] = {}
         """How each value is stored, or would be if it were."""
         self.wishes: dict[ir.Value, Layout] = {}
-        """The layout in which a value would reach a convolution channels-last."""
+        """The layout in which a value would reach an anchor as that likes it."""
 
     def run(self) -> dict[ir.Value, Layout]:
         for group in self.anchored.values():
             if group.anchor and group.anchor.op.layout == "channels-last":
                 for value in group.spine:
                     self._flow_into(value)
+            for index, operand in enumerate(group.anchor.operands if group.anchor else ()):
+                if group.anchor and index in group.anchor.op.row_major:
+                    self.wishes[operand.value] = identity(rank_of(operand.value) or 0)
         for value in reversed(self.flow.values):
             self._pass_wish(value)
         layouts: dict[ir.Value, Layout] = {}

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ...ops.spec.program import RESHAPES as RESHAPES
+
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 FLOATS = (ir.DataType.FLOAT, *HALVES)
 
-RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 RANDOM = (
     *("Bernoulli", "Multinomial"),
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),

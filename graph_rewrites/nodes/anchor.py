@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from ...ops.spec.traits import Traits, Use
 from ..graph.dims import rank_of
 from ..graph.values import input_of
 from ..report import Refusal, require
-from .description import Operand, Operation, Source, stored_name
+from .description import Operand, Operation, Source, Spelling, stored_name
 
 BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 
@@ -32,6 +32,10 @@ class Anchor:
     """The start of the epilogue, which the standard node computes itself: a bias, say."""
     earlier: dict[ir.Node, Operation] = field(default_factory=dict)
     """Other standard nodes that the anchor stands for, as the body runs them."""
+    spelling: Spelling | None = None
+    """What the body runs, if no standard node computes the anchor."""
+    read_once: Container[int] = ()
+    """The operands of which the kernel loads each element once, and so may as well compute it."""
 
     @property
     def use(self) -> Use:
@@ -47,7 +51,10 @@ class Anchor:
     @property
     def loaded_operands(self) -> list[int]:
         """Those that may have a prologue."""
-        return [*range(self.op.operands), *self.attributes.get("shortcut", ())]
+        return [
+            *range(self.op.operands)[: len(self.operands)],
+            *self.attributes.get("shortcut", ()),
+        ]
 
     @property
     def dropped_axes(self) -> Sequence[int]:
@@ -67,7 +74,9 @@ class Anchor:
             ir.AttrInt64(name, self.overrides[name]) if name in self.overrides else attribute
             for name, attribute in node.attributes.items()
         ]
-        return Operation(self.result, node.op_type, tuple(self.args), tuple(attributes))
+        return Operation(
+            self.result, self.spelling or node.op_type, tuple(self.args), tuple(attributes)
+        )
 
 
 def anchor_on(op: Traits, node: ir.Node, count: int, dtypes: tuple[ir.DataType, ...]) -> Anchor:

@@ -36,10 +36,10 @@ class Operand:
 
 @dataclass(frozen=True)
 class Operation:
-    """A standard node of the body. Its result hides any earlier value of the same name."""
+    """A standard node of the body, or several. Its result hides any earlier one of that name."""
 
     result: str
-    op_type: str
+    op_type: str | Spelling
     args: tuple[Source, ...]
     attributes: tuple[ir.Attr, ...] = ()
 

@@ -115,6 +115,8 @@ class _Body(Builder):
         if isinstance(operation, Move):
             return spell_movement(self, operation.step, operation.dtype.numpy(), self.named)
         args = [self.read(arg) for arg in operation.args]
+        if not isinstance(operation.op_type, str):
+            return operation.op_type.write(self, *filter(None, args))
         attributes = {attribute.name: attribute for attribute in operation.attributes}
         if attributes.keys() >= set(TYPE_ATTRIBUTES):
             plain = {name: attribute.value for name, attribute in attributes.items()}

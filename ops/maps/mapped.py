@@ -166,6 +166,12 @@ class Mapped:
         """Whether each of its elements is at most one element of one tensor."""
         return isinstance(self._probe[1], Load)
 
+    @property
+    def is_rearranged(self) -> bool:
+        """Whether each is exactly one: nothing is computed, and nothing filled in."""
+        load = self._probe[1]
+        return isinstance(load, Load) and load.mask is True and load.tensor.dtype == self.dtype
+
 
 def read(source: Source, at: Position, mask: Condition) -> Expr:
     if isinstance(source, Mapped):
@@ -245,10 +251,18 @@ class Lookup(NamedTuple):
     arguments: tuple[Tensor | int, ...]
 
 
-def lookup(source: Mapped, row_axes: int, *, to_store: bool = False) -> Lookup:
-    """Its code gives the elements, or else the addresses and the mask with which to store them."""
+def lookup(
+    source: Mapped, row_axes: int, *, to_store: bool = False, batch_axes: int | None = None
+) -> Lookup:
+    """Its code gives the elements, or else the addresses and the mask with which to store them.
+
+    The first `batch_axes` of the row axes have an index of their own, given before the arguments.
+    """
     rows, cols, row_mask, col_mask = given = [Expr("given") for _ in range(4)]
-    sides = (source.shape[:row_axes], rows), (source.shape[row_axes:], cols)
+    sides = [(source.shape[batch_axes:row_axes], rows), (source.shape[row_axes:], cols)]
+    if batch_axes is not None:
+        given.append(Expr("given"))
+        sides.insert(0, (source.shape[:batch_axes], given[-1]))
     at = (i for shape, v in sides for i in unflatten(Index.within(math.prod(shape), v), shape))
     element = source.element(tuple(at), True)
     reads = _dependencies([element], [rows, cols])

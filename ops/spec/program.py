@@ -28,7 +28,9 @@ ANCHOR = "anchor"
 RETURN = "Return"
 """The last step of a program that has several results, which are its arguments."""
 
-_MONOTONE = ("Add", "Identity", "Max", "Min", "Mul", "Neg", "Relu", "Sub", "Sum", "Tanh")
+RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+
+_MONOTONE = ("Add", "Identity", "Max", "Min", "Mul", "Neg", "Relu", "Sub", "Sum", "Tanh", *RESHAPES)
 _BOOL = 9
 
 Argument = str | float

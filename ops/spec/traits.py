@@ -57,12 +57,16 @@ class Traits:
     """The inputs whose axes are not the result's, such as weights."""
     innermost: Callable[[int, Sequence[int], Mapping[str, Any]], int | None] = _as_stored
     """For such an input, a constant of this shape: the axis to store last, or None to leave it."""
+    row_major: Container[int] = ()
+    """Those of them that it would rather have computed in row-major order."""
     operands: int = 1
     """How many of its first inputs may have a prologue."""
     takes_prologue: Callable[[Use], bool] = never
     """Whether its kernel runs elementwise steps on its first input. All read through views."""
     takes_maps: bool = False
     """It does so behind any index map, too."""
+    takes_any_view: bool = False
+    """Views and repeats cost it nothing, even where strides cannot express them."""
     takes_shortcut: Callable[[Use], bool] = never
     """Whether its kernel can add up two such nodes."""
     takes_gate: Callable[[Use], bool] = never

@@ -188,7 +188,7 @@ def test_what_follows_sees_the_broadcast_shape():
     }"""
     model = parse_model(text, merged=ints(0, 0, 8), w=(8, 3))
     feeds = [random_feed(model, Q=1, B=b, C=c, K=5, R=3) for b, c in ((1, 2), (2, 1))]
-    assert check(model, feeds)["merge_heads"]
+    assert [step["op"] for step in check(model, feeds)["epilogue"]] == ["Transpose", "Reshape"]
 
 
 def test_scales_beyond_fp32_are_not_multiplied_together():

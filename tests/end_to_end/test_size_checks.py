@@ -6,7 +6,6 @@ import pytest
 
 from ort_triton import InferenceSession, rewrite_model
 
-from support.fused import configs
 from support.graphs import (
     assert_equivalent,
     assert_outputs_agree,
@@ -15,7 +14,7 @@ from support.graphs import (
     random_feed,
     run_reference,
 )
-from support.sessions import assert_kernels_agree, open_session, providers
+from support.sessions import assert_kernels_agree, custom_nodes, open_session, providers
 from support.stand_ins.fake_cuda import recorded_launches
 
 MESSAGE = "requires that the inputs 'x', 'ids' agree in their batch size and length"
@@ -41,7 +40,7 @@ def feed_of(model, x, ids):
 def test_sizes_that_differ_are_an_error_that_names_the_inputs(batch, opset):
     model = split_by_another_input(batch, opset=opset)
     rewritten = rewrite_model(model).model
-    assert configs(rewritten)[-1].attributes["merge_heads"]
+    assert [node.op_type for node in custom_nodes(rewritten)] == ["FusedMatMul", "FusedAttention"]
     assert rewrite_model(rewritten).model == rewritten
     assert_equivalent(rewritten, model)
     assert_kernels_agree(rewritten, model, [feed_of(model, (3, 4), (3, 4))])

@@ -1,4 +1,4 @@
-"""Plan FusedAttention: find its heads, broadcast its operands and choose its blocks."""
+"""Plan FusedAttention: find each matrix's operands, and choose the blocks."""
 
 from __future__ import annotations
 
@@ -7,103 +7,105 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...maps.mapped import Lookup, Mapped, Source, lookup, moved, with_item
 from ...planning.plan import Plan
 from ...planning.registry import register_op
 from ...planning.sizes import Dynamic, ceil_div, known_multiple, rounded
-from ...planning.tensor import FLOATS, Shape, Tensor, broadcast_shapes, require_dtype
-from ...spec.code import NO_CODE, Code, Expr, assemble
+from ...planning.tensor import FLOATS, Tensor, broadcast_shapes, require_dtype
+from ...spec.code import NO_CODE, Code
 from ...spec.node_format import MAX_HEAD_SIZE
-from ...spec.program import ANCHOR, NO_STEPS, Program, input_name, is_monotone
+from ...spec.program import NO_STEPS, Program, is_monotone
 from ...tile.addressing import axes_of, launch
-from ...tile.programs import fused_epilogue
+from ...tile.programs import fused_epilogue, in_memory, loaded
 from ...tile.tensor_core import arithmetic_for
-from . import ATTENTION
+from . import ATTENTION, FACTORS
 from .attention_kernel import Block, Formula, Matrices, Problem, attention_kernel, padded
+from .scoring import Scoring, regrouped, scoring_of
+
+_ABSENT = Scoring(NO_CODE, (), (), set())
 
 
 @register_op(ATTENTION.name)
 def attention(
     plan: Plan,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    q: Source,
+    k: Source,
+    v: Source,
     *operands: Tensor,
-    columns: Sequence[Sequence[int] | None] = (None, None, None),
-    head_size: int = 0,
+    prologues: Sequence[Program] = (),
     scores: Program = NO_STEPS,
     causal: bool = False,
     future: Program = NO_STEPS,
     visible: Program = NO_STEPS,
     zero_nan_rows: bool = False,
     zero_masked_rows: bool = False,
-    merge_heads: bool = False,
     epilogue: Program = NO_STEPS,
 ) -> None:
-    """softmax(scores(q @ k.T)) @ v. `columns` says where a packed input has its heads."""
-    if len(columns) != 3:
-        raise ValueError("attribute 'columns' must have an entry for each of q, k and v")
-    q, k, v = (_heads_of(x, span, head_size) for x, span in zip((q, k, v), columns, strict=True))
-    _check_factors(q, k, v)
+    """softmax(scores(q @ k.T)) @ v."""
     if future and not (causal and is_monotone(future)):
         raise ValueError("attribute 'future' needs 'causal', and must be monotone in its anchor")
-    sources = [x for each in (scores, future, visible) for x in operands_of(each, plan.inputs)]
-    groups = _groups(q, k, v)
-    shared = [(*x.shape[:1], 1) if groups > 1 else x.shape[:-2] for x in (k, v)]
-    batch = broadcast_shapes(q.shape[:-2], *shared, *(x.shape[:-2] for x in sources))
-    queries, keys, value_size = _count_queries(q, k, v, sources), *v.shape[-2:]
+    inputs = [loaded(prologues, plan.inputs, index) for index in range(len(plan.inputs))]
+    _check_factors(*inputs[:FACTORS])
+    q, k, v = _with_shared_heads(*(_addressable(plan, x) for x in inputs[:FACTORS]))
+    products = (*broadcast_shapes(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2])
+    past = scoring_of(scores, inputs, products)
+    ahead, shown = (scoring_of(p, inputs, products) if p else _ABSENT for p in (future, visible))
+    regrouping, *others = {*past.regroupings, *ahead.regroupings, *shown.regroupings} or [()]
+    if others:
+        raise ValueError("the programs reshape the products in more than one way")
+    q, k = regrouped(q, regrouping), regrouped(k, regrouping)
+
+    # An operand may broadcast a single query, or a single key.
+    shapes = (*q.shape[:-1], 1), (*k.shape[:-2], 1, k.shape[-2]), (*v.shape[:-2], 1, 1)
+    *batch, queries, keys = broadcast_shapes(*shapes, past.shape, ahead.shape, shown.shape)
+    if keys != v.shape[-2]:
+        raise _mismatch(q, k, v)
     if k.shape[-2] != keys:  # All columns repeat the first key, which is in no query's future.
-        causal, future = False, NO_STEPS
-    if merge_heads and len(batch) != 2:
-        raise ValueError("attribute 'merge_heads' needs one batch axis and one of heads")
+        causal, ahead = False, _ABSENT
 
-    def matrices(x: Tensor, shape: Shape) -> Matrices:
-        if groups > 1 and (x is k or x is v):
-            x = x.view(0, 1, None, 2, 3).broadcast_to(
-                (batch[0], groups, batch[1] // groups, *shape)
-            )
-        else:
-            x = x.broadcast_to((*batch, *shape))
-        parts = (slice(-2), slice(-2, -1), slice(-1, None))
-        return Matrices(x, *(axes_of(x.shape[part], x.strides[part]) for part in parts))
+    def matrices(x: Source, *shape: int) -> Matrices | Lookup:
+        x = x.broadcast_to((*batch, *shape))
+        return _strided(x) if isinstance(x, Tensor) else _looked_up(x)
 
-    def formula(program: Program) -> Formula:
-        tiles = (matrices(x, (queries, keys)) for x in operands_of(program, plan.inputs))
-        return Formula(_code_of(program) if program else NO_CODE, tuple(tiles))
+    def factor(x: Source, rows: int) -> Matrices | Lookup:
+        x = x.broadcast_to((*batch, rows, x.shape[-1]))
+        return _strided(x) if isinstance(x, Tensor) else _looked_up(x, addresses=True)
 
-    count = math.prod(batch)
-    plan.flops += 2 * int(count * queries * keys * (q.shape[-1] + value_size))
-    merged = (batch[0], queries, batch[1] * value_size) if merge_heads else None
-    with fused_epilogue(plan, merged or (*batch, queries, value_size), epilogue) as result:
+    def formula(scoring: Scoring) -> Formula:
+        return Formula(scoring.code, tuple(matrices(x, queries, keys) for x in scoring.operands))
+
+    count, head_size, value_size = math.prod(batch), q.shape[-1], v.shape[-1]
+    plan.flops += 2 * int(count * queries * keys * (head_size + value_size))
+    with fused_epilogue(plan, (*batch, queries, value_size), epilogue) as result:
         if not result.output.size:
             return
-        if merge_heads:
-            result = result.map(lambda x: x.split(2, batch[1]).view(0, 2, 1, 3))
-        loaded = [plan.inputs[index] for index in {*scores.inputs, *visible.inputs}]
-        block = plan.choose(_block_candidates(plan, count, queries, k, v, loaded))
-        code, scale = _without_scale(scores, q)
+        tiles = list({*past.operands, *shown.operands})
+        block = plan.choose(_block_candidates(plan, count, queries, k, v, tiles))
+        code, scale = _without_scale(past.code, q.dtype)
         problem = Problem(
-            matrices(q, (queries, q.shape[-1])),
-            matrices(k, (keys, k.shape[-1])),
-            matrices(v, (keys, value_size)),
-            formula(scores)._replace(code=code),
-            future=formula(future),
-            visible=formula(visible),
+            factor(q, queries),
+            factor(k, keys),
+            factor(v, keys),
+            formula(past._replace(code=code)),
+            future=formula(ahead),
+            visible=formula(shown),
             queries=queries,
             keys=keys,
             edge=block.keys if causal else _edge(keys, block),
             scale=scale,
-            head_size=int(q.shape[-1]),
+            head_size=int(head_size),
             value_size=int(value_size),
             causal=causal,
             pace=int(q.shape[-2] == queries),
-            future_reads_keys=any(ANCHOR in step.args for step in future.steps),
+            future_reads_keys=bool(ahead.regroupings),
             zero_nan_rows=zero_nan_rows,
             zero_masked_rows=zero_masked_rows or keys == 0,
             arithmetic=arithmetic_for(plan, q, k),
+            weighing=arithmetic_for(plan, v, v),
         )
         # Scoring the future too must not cost the second program on each multiprocessor.
-        is_narrow = max(q.shape[-1], value_size) * q.dtype.itemsize <= 128
-        is_capped = bool(future) and block.warps == 8 and is_narrow and not sources
+        is_narrow = max(x.shape[-1] * x.dtype.itemsize for x in (q, v)) <= 128
+        is_capped = ahead is not _ABSENT and block.warps == 8 and is_narrow
         launch(
             plan,
             attention_kernel,
@@ -113,83 +115,59 @@ def attention(
             block,
             num_warps=block.warps,
             num_stages=block.stages,
-            maxnreg=128 if is_capped else None,
+            maxnreg=128 if is_capped and not (tiles or ahead.operands) else None,
         )
 
 
-def _heads_of(x: Tensor, span: Sequence[int] | None, head_size: int) -> Tensor:
-    """These columns of [batch, sequence, width], as [batch, heads, sequence, head_size]."""
-    if span is None:
-        return x
-    start, stop = span if len(span) == 2 else (0, 0)
-    fits = x.ndim == 3 and 0 <= start < stop <= x.shape[2]
-    if not fits or head_size < 1 or (stop - start) % head_size:
-        raise ValueError(
-            f"attribute 'columns' has {list(span)}, which is not whole heads of 'head_size' "
-            f"{head_size} in an input of shape {list(x.shape)}"
-        )
-    return x.narrow(2, start, stop).split(2, (stop - start) // head_size).view(0, 2, 1, 3)
-
-
-def _check_factors(q: Tensor, k: Tensor, v: Tensor) -> None:
+def _check_factors(q: Source, k: Source, v: Source) -> None:
     require_dtype("q", q, FLOATS)
     require_dtype("k", k, [q.dtype])
-    require_dtype("v", v, [q.dtype])
+    require_dtype("v", v, FLOATS)
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1]:
         raise _mismatch(q, k, v)
     if max(q.shape[-1], v.shape[-1]) > MAX_HEAD_SIZE:
         raise ValueError(f"a head has at most {MAX_HEAD_SIZE} elements")
 
 
-def _count_queries(q: Tensor, k: Tensor, v: Tensor, operands: Sequence[Tensor]) -> int:
-    """The rows of the scores. An operand may broadcast a single query, or a single key."""
-    product = q.shape[-2], k.shape[-2]
-    queries, keys = broadcast_shapes(product, *(x.shape[-2:] for x in operands))
-    if keys != v.shape[-2]:
-        raise _mismatch(q, k, v)
-    return queries
-
-
-def _mismatch(*factors: Tensor) -> ValueError:
+def _mismatch(*factors: Source) -> ValueError:
     shapes = ", ".join(str(list(x.shape)) for x in factors)
     return ValueError(f"q, k and v of shapes {shapes} cannot be multiplied")
 
 
-def _groups(q: Tensor, k: Tensor, v: Tensor) -> int:
-    """The heads of k and v if several query heads share each, or else 1."""
-    if q.ndim == k.ndim == v.ndim == 4 and 1 < k.shape[1] == v.shape[1] < q.shape[1]:
-        return k.shape[1] if q.shape[1] % k.shape[1] == 0 else 1
-    return 1
+def _addressable(plan: Plan, x: Source) -> Source:
+    """A row may lie anywhere. But it is loaded many times, so it must be stored in even steps."""
+    if isinstance(x, Mapped) and x.is_rearranged and x.ndim - 1 not in x.irregular_axes:
+        return x
+    return in_memory(plan, x)
 
 
-def _code_of(program: Program) -> Code:
-    """Never empty, which has a meaning of its own to the kernel."""
-    names = [ANCHOR, *map(input_name, program.inputs)]
-    values = {name: Expr("given") for name in names}
-    given = list(values.values())
-    for name, step in program.named_steps.items():
-        if not step.is_elementwise or not values.keys() >= set(step.names):
-            raise ValueError(
-                f"{step.op} is not elementwise, or reads what is not defined before it"
-            )
-        values[name] = step.trace(values)
-    return assemble(given, [Expr("copy", values[program.results[0]])])
+def _with_shared_heads(q: Source, k: Source, v: Source) -> tuple[Source, Source, Source]:
+    """Repeat the heads of k and v, if each serves several query heads."""
+    is_grouped = q.ndim == k.ndim == v.ndim == 4 and 1 < k.shape[1] == v.shape[1] < q.shape[1]
+    if not is_grouped or q.shape[1] % k.shape[1]:
+        return q, k, v
+    heads, group = q.shape[1], q.shape[1] // k.shape[1]
+
+    def repeated(x: Source) -> Source:
+        return moved(x, with_item(x.shape, 1, heads), lambda at: with_item(at, 1, at[1] // group))
+
+    return q, repeated(k), repeated(v)
 
 
-def operands_of(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
-    if any(index >= len(inputs) for index in program.inputs):
-        raise ValueError(f"the program reads input {program.inputs[-1]}, of {len(inputs)} inputs")
-    return [inputs[index] for index in program.inputs]
+def _strided(x: Tensor) -> Matrices:
+    parts = (slice(-2), slice(-2, -1), slice(-1, None))
+    return Matrices(x, *(axes_of(x.shape[part], x.strides[part]) for part in parts))
 
 
-def _without_scale(scores: Program, q: Tensor) -> tuple[Code, float]:
+def _looked_up(x: Mapped, addresses: bool = False) -> Lookup:
+    return lookup(x, x.ndim - 1, to_store=addresses, batch_axes=x.ndim - 2)
+
+
+def _without_scale(code: Code, dtype: np.dtype) -> tuple[Code, float]:
     """A lone scale can join the exponent's own in one multiply-add, for scores in fp16's range."""
-    code = _code_of(scores)
     match code.instructions:
-        case (("constant", scale), ("mul", 0, 1) | ("mul", 1, 0), ("copy", 2)) if (
-            q.dtype == np.float16
-        ):
-            if 0 < float(scale) <= 1:
+        case (("constant", scale), ("mul", 0, 1) | ("mul", 1, 0), ("copy", 2)):
+            if dtype == np.float16 and 0 < float(scale) <= 1:
                 return NO_CODE, float(scale)
     return code, 1.0
 
@@ -201,7 +179,7 @@ def _edge(keys: int, block: Block) -> int:
 
 
 def _block_candidates(
-    plan: Plan, count: int, queries: int, k: Tensor, v: Tensor, operands: Sequence[Tensor]
+    plan: Plan, count: int, queries: int, k: Source, v: Source, operands: Sequence[Source]
 ) -> list[Block]:
     """Short blocks of queries until there are enough of them to fill the GPU."""
     keys, width = rounded(v.shape[-2]), padded(k.shape[-1]) + padded(v.shape[-1])
@@ -213,17 +191,20 @@ def _block_candidates(
         sparse = sparse[1::2]
     fills = rounded(count) * ceil_div(rounded(queries), 128) >= 2 * plan.device.multiprocessors
     blocks = crowded + sparse if fills and queries > 64 else sparse + crowded
-    if k.dtype.itemsize == 4 and not plan.device.tf32:
+    itemsize = max(k.dtype.itemsize, v.dtype.itemsize)
+    if itemsize == 4 and not plan.device.tf32:
         blocks = []
+    loads = [t for x in operands for t in (x.footprints if isinstance(x, Mapped) else [x])]
 
     def fits(block: Block) -> bool:
-        tiles = (x.dtype.itemsize * (block.queries if _has_rows(x) else 1) for x in operands)
-        key_bytes = (width * k.dtype.itemsize + sum(tiles)) * (block.stages + k.dtype.itemsize // 4)
-        query_bytes = width * k.dtype.itemsize
+        tiles = (x.dtype.itemsize * (block.queries if _has_rows(x) else 1) for x in loads)
+        key_bytes = (width * itemsize + sum(tiles)) * (block.stages + itemsize // 4)
+        query_bytes = width * itemsize
         return block.keys * key_bytes + block.queries * query_bytes < plan.device.shared_memory
 
     return [*filter(fits, [*blocks, Block(32, 32, 4, 2)]), Block(16, 16, 4, 1)]
 
 
 def _has_rows(x: Tensor) -> bool:
-    return x.ndim > 1 and (isinstance(x.shape[-2], Dynamic) or x.shape[-2] > 1)
+    is_long = x.ndim > 1 and (isinstance(x.shape[-2], Dynamic) or x.shape[-2] > 1)
+    return is_long and x.strides[-2] != 0

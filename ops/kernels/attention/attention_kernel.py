@@ -8,6 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ...maps.mapped import Lookup
 from ...planning.tensor import Tensor
 from ...spec.code import Code
 from ...tile.addressing import (
@@ -22,7 +23,7 @@ from ...tile.addressing import (
     widen,
 )
 from ...tile.epilogue import EpilogueArgs, finish
-from ...tile.primitives import evaluate, length_of
+from ...tile.primitives import evaluate, length_of, run
 from ...tile.tensor_core import Arithmetic, float_dot
 
 _Running = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
@@ -49,13 +50,14 @@ class Matrices(NamedTuple):
 
 class Formula(NamedTuple):
     code: Code
-    operands: tuple[Matrices, ...]
+    operands: tuple[Matrices | Lookup, ...]
 
 
 class Problem(NamedTuple):
-    q: Matrices
-    k: Matrices
-    v: Matrices
+    q: Matrices | Lookup
+    k: Matrices | Lookup
+    v: Matrices | Lookup
+    """The `Lookup` of a factor gives its addresses."""
     scores: Formula
     future: Formula
     """The scores of the keys after a query, or -inf if it has no code. It is monotone."""
@@ -76,6 +78,8 @@ class Problem(NamedTuple):
     zero_nan_rows: bool
     zero_masked_rows: bool
     arithmetic: Arithmetic
+    weighing: Arithmetic
+    """For the second product, since the values may have a type of their own."""
 
 
 class Block(NamedTuple):
@@ -105,13 +109,39 @@ def _rows_at_once(width: int, bits: int, warps: int) -> int:
 
 
 @triton.jit
+def _one_of(source: "Matrices | Lookup", matrix: tl.tensor) -> "Operand | Lookup":
+    if hasattr(source, "code"):
+        one = Lookup(source.code, (matrix,) + source.arguments)
+    else:
+        one = Operand(source.pointer + offsets(matrix, source.batch), source.rows, source.cols)
+    return one
+
+
+@triton.jit
+def _addresses(
+    source: "Matrices | Lookup", matrix: tl.tensor, rows: tl.tensor, cols: tl.tensor
+) -> tl.tensor:
+    if hasattr(source, "code"):
+        everywhere = tl.full((1, 1), True, tl.int1)
+        values = run(source.code, (rows, cols, everywhere, everywhere, matrix) + source.arguments)
+        pointers = values[len(values) - 2] + tl.zeros_like(rows + cols)
+    else:
+        at = offsets(matrix, source.batch) + offsets(rows, source.rows) + offsets(cols, source.cols)
+        pointers = source.pointer + at
+    return pointers
+
+
+@triton.jit
 def _load_rows(
-    source: Matrices, matrix: tl.tensor, rows: tl.tensor, exists: tl.tensor, WIDTH: tl.constexpr
+    source: "Matrices | Lookup",
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    exists: tl.tensor,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """Whole rows, with zeros up to a size that tensor cores take."""
     cols = tl.arange(0, _padded(WIDTH))[None, :]
-    at = offsets(matrix, source.batch) + offsets(rows, source.rows) + offsets(cols, source.cols)
-    return tl.load(source.pointer + at, exists & (cols < WIDTH), other=0)
+    return tl.load(_addresses(source, matrix, rows, cols), exists & (cols < WIDTH), other=0)
 
 
 @triton.jit
@@ -126,8 +156,7 @@ def _apply(
 ) -> tl.tensor:
     given: "tuple[tl.tensor, ...]" = (products,)
     for i in tl.static_range(len(formula.operands)):
-        pointer = formula.operands[i].pointer + offsets(matrix, formula.operands[i].batch)
-        one = Operand(pointer, formula.operands[i].rows, formula.operands[i].cols)
+        one = _one_of(formula.operands[i], matrix)
         given = given + (load_tile(one, rows, keys[None, :], row_mask, exists[None, :]),)
     return evaluate(formula.code, given)
 
@@ -175,7 +204,7 @@ def _attend(
         weights = tl.exp2(scores * factor - shift * factor)
     decay = tl.exp2((peak - shift) * rate)
     total = total * decay + tl.sum(weights, 1, keep_dims=True)
-    return new_peak, total, float_dot(weights, v, weighted * decay, p.arithmetic), seen
+    return new_peak, total, float_dot(weights, v, weighted * decay, p.weighing), seen
 
 
 @triton.jit
@@ -204,7 +233,7 @@ def _nan_as_infinity(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _largest_magnitude(
-    source: Matrices,
+    source: "Matrices | Lookup",
     matrix: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
@@ -213,7 +242,8 @@ def _largest_magnitude(
     mode: Mode,
 ) -> tl.tensor:
     """In these rows. Several loads are in flight at once, since little else hides their latency."""
-    stored: tl.constexpr = source.pointer.dtype.element_ty  # type: ignore[attr-defined]
+    corner = tl.zeros((1, 1), tl.int32)
+    stored: tl.constexpr = _addresses(source, matrix, corner, corner).dtype.element_ty
     ROWS: tl.constexpr = _rows_at_once(_padded(WIDTH), stored.primitive_bitwidth, block.warps)
     most = tl.zeros((ROWS, _padded(WIDTH)), tl.float16 if stored == tl.float16 else tl.float32)
     for start in tl.range(first, last, 2 * ROWS, num_stages=1):

@@ -44,10 +44,8 @@ def each_op(dtype=HALF, batch=33):
         "stem": replace(stem, inputs=[tensor.contiguous() for tensor in stem.inputs]),
         "attention": trial(
             "FusedAttention",
-            [(batch, 197, 192)] * 3 + [(batch, 1, 1, 197)],
+            [(batch, 3, 197, 64)] * 3 + [(batch, 1, 1, 197)],
             dtype,
-            columns=[[0, 64], [64, 128], [128, 192]],
-            head_size=64,
             scores=[step("Add", "anchor", "input3")],
             causal=True,
         ),

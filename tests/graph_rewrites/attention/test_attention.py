@@ -1,7 +1,5 @@
 """Attention is recognised, and its body gives the original's results."""
 
-import json
-
 import ml_dtypes
 import numpy as np
 import onnx
@@ -27,7 +25,6 @@ from support.attention import (
 from support.fused import op_types
 from support.graphs import assert_equivalent, ints, random_feed, run_reference
 
-PACKED = [[0, 32], [32, 64], [64, 96]]
 PLAIN = f"{PRODUCT}  masked = Identity(s)  {WEIGH}"
 HEADS = "float[B,4,S,8] q, float[B,4,T,8] k, float[B,4,T,8] v"
 
@@ -44,12 +41,11 @@ def attention_in(model):
     return node, Config.from_json(node.attribute[0].s.decode()).attributes
 
 
-def assert_reads_in_place(model, columns=PACKED):
+def assert_reads_in_place(model):
     """One product on the graph's input, and one node from there to the graph's output."""
-    node, attributes = attention_in(model)
+    node, _ = attention_in(model)
     (product,) = (other for other in model.graph.node if other.op_type == "FusedMatMul")
     assert (product.input[0], node.input[:3], node.output) == ("x", [*product.output] * 3, ["y"])
-    assert attributes["columns"] == columns
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -95,7 +91,7 @@ def test_casts_around_the_softmax():
 def test_conversion_to_fp16(name):
     model = layer(SPELLINGS[name])
     rewritten = rewrite_model(model, precision="fp16").model
-    assert attention_in(rewritten)[1]["columns"] == PACKED
+    assert len(set(attention_in(rewritten)[0].input[:3])) == 1
     feeds = padded_feeds(model, empty_rows=False)
     assert_equivalent(rewritten, model, feeds, computed_in=np.float16)
 
@@ -109,6 +105,9 @@ PACKINGS = {
         five = Reshape(all, thirds)  stack = Transpose<perm=[2,0,3,1,4]>(five)
         q = Gather(stack, i0)  k = Gather(stack, i1)  v = Gather(stack, i2)
         kt = Transpose<perm=[0,1,3,2]>(k)""",
+    "interleaved": """
+        four = Reshape(all, triples)  first = Transpose<perm=[0,2,1,3]>(four)
+        q, k, v = Split<axis=3, num_outputs=3>(first)  kt = Transpose<perm=[0,1,3,2]>(k)""",
 }
 
 
@@ -124,25 +123,17 @@ def test_a_packed_projection_is_read_in_place(name):
     assert_reads_in_place(checked(packed(PACKINGS[name])).model)
 
 
-def test_interleaved_heads_are_not_taken_for_columns():
-    unpacking = """
-        four = Reshape(all, triples)  first = Transpose<perm=[0,2,1,3]>(four)
-        q, k, v = Split<axis=3, num_outputs=3>(first)  kt = Transpose<perm=[0,1,3,2]>(k)"""
-    assert "columns" not in attention_in(checked(packed(unpacking)).model)[1]
-
-
-def test_heads_split_in_another_order_are_not_taken_for_columns():
+def test_heads_split_in_another_order():
     body = f"{PROJECTIONS} {SPLIT} {PLAIN} {MERGE}".replace(
         "v2 = Reshape(v1, heads)  v = Transpose<perm=[0,2,1,3]>(v2)",
         "v2 = Reshape(v1, swapped)  v = Transpose<perm=[0,3,1,2]>(v2)",
     )
-    rewritten = checked(model_of(body, swapped=ints(0, 0, 8, 4))).model
-    assert attention_in(rewritten)[1]["columns"] == [*PACKED[:2], None]
+    assert_reads_in_place(checked(model_of(body, swapped=ints(0, 0, 8, 4))).model)
 
 
-def test_heads_merged_without_a_transpose_are_not_merged_by_the_kernel():
+def test_heads_merged_without_a_transpose():
     body = f"{PROJECTIONS} {SPLIT} {PLAIN}  shape = Shape(x)  y = Reshape(o, shape)"
-    assert "merge_heads" not in attention_in(checked(model_of(body)).model)[1]
+    assert_reads_in_place(checked(model_of(body)).model)
 
 
 FOLDED = """
@@ -163,8 +154,7 @@ FOLDED = """
 )
 def test_heads_folded_into_the_batch(masking):
     model = layer(FOLDED.format(masking), four=ints(4), eight=ints(8))
-    rewritten = checked(model).model
-    assert "Softmax" not in op_types(rewritten)
+    assert_reads_in_place(checked(model).model)
     static = "float[2,5,32] x, int64[2,5] mask"
     model = layer(FOLDED.format(masking), inputs=static, four=ints(4), eight=ints(8))
     assert_reads_in_place(checked(model, [random_feed(model)]).model)
@@ -187,7 +177,6 @@ def test_cross_attention_merges_keys_and_values():
     body = body.replace("(x, wk)", "(memory, wk)").replace("(x, wv)", "(memory, wv)")
     rewritten = checked(model_of(body, inputs="float[B,S,32] x, float[B,T,32] memory")).model
     assert op_types(rewritten) == ["FusedMatMul", "FusedMatMul", "FusedAttention"]
-    assert attention_in(rewritten)[1]["columns"] == [[0, 32], [0, 32], [32, 64]]
 
 
 def grouped_queries():
@@ -202,8 +191,7 @@ def grouped_queries():
 
 def test_repeated_heads_are_shared():
     body, constants = grouped_queries()
-    rewritten = checked(model_of(body, **constants)).model
-    assert_reads_in_place(rewritten, [[0, 32], [32, 48], [48, 64]])
+    assert_reads_in_place(checked(model_of(body, **constants)).model)
 
 
 def test_nodes_share_a_body_only_if_their_heads_repeat_alike():
@@ -214,10 +202,10 @@ def test_nodes_share_a_body_only_if_their_heads_repeat_alike():
     assert overloads == ["body0", "body1", "body2", "body1"]
 
 
-def test_heads_repeated_in_turn_are_not_taken_for_groups():
+def test_heads_repeated_in_turn_are_shared():
     body, constants = grouped_queries()
     model = model_of(body, **constants | {"axis": ints(1), "twice": ints(1, 2, 1, 1, 1)})
-    assert op_types(checked(model).model).count("Expand") == 2
+    assert_reads_in_place(checked(model).model)
 
 
 def test_one_query_head_is_broadcast_over_repeated_heads():
@@ -231,10 +219,7 @@ def test_the_op_in_three_dimensions(value_width):
     body = f"{PROJECTIONS}  y = Attention<q_num_heads=4, kv_num_heads=2>(q1, k1, v1)"
     weights = {"wk": (32, 16), "wv": (32, value_width), "bv": (value_width,)}
     model = model_of(body, outputs=f"float[B,S,{2 * value_width}] y", **weights)
-    rewritten = checked(model).model
-    assert attention_in(rewritten)[1]["merge_heads"]
-    if value_width == 16:
-        assert_reads_in_place(rewritten, [[0, 32], [32, 48], [48, 64]])
+    assert_reads_in_place(checked(model).model)
 
 
 @pytest.mark.parametrize("queries, keys", [(1, 4), (2, 5), (5, 2)])
@@ -251,12 +236,12 @@ def test_a_cache_of_standard_nodes_is_read_unpacked():
         allt = Transpose<perm=[0,1,3,2]>(all)  {core}"""
     inputs = "float[B,S,32] x, int64[B,S] mask, float[B,4,T,8] old"
     model = layer(core, inputs=inputs, outputs="float[B,S,32] y, float[B,4,U,8] all")
-    assert attention_in(checked(model).model)[1]["columns"] == [PACKED[0], None, None]
+    assert op_types(checked(model).model) == ["FusedMatMul", "FusedElementwise", "FusedAttention"]
 
 
 def test_heads_that_are_also_outputs_are_kept():
     model = layer(PLAIN, outputs="float[B,S,32] y, float[B,4,S,8] k, float[B,4,S,8] o")
-    assert attention_in(checked(model).model)[1]["columns"] == PACKED
+    assert attention_in(checked(model).model)[0].output == ["o", "y"]
 
 
 def test_attention_on_the_result_of_attention():
@@ -369,8 +354,10 @@ def test_heads_split_by_the_sizes_of_another_input():
         merged = Concat<axis=0>(sizes, any)  {PROJECTIONS} {SPLIT} {PADDING} {SPELLINGS["eager"]}
         o1 = Transpose<perm=[0,2,1,3]>(o)  o2 = Reshape(o1, merged)  y = MatMul(o2, wo)"""
     model = model_of(body.replace(", heads)", ", split)"), eight=ints(8), wo=(32, 32))
-    attributes = attention_in(checked(model).model)[1]
-    assert (attributes["columns"], attributes["merge_heads"]) == (PACKED, True)
+    rewritten = checked(model).model
+    assert "Transpose" not in op_types(rewritten)
+    assert op_types(rewritten)[-2:] == ["FusedAttention", "FusedMatMul"]
+    assert op_types(rewritten).count("FusedElementwise") == 1  # The mask.
 
 
 def test_sizes_of_an_unrelated_input_are_not_trusted():
@@ -410,9 +397,3 @@ def test_what_seems_idle_in_the_scores_still_counts(steps, constants):
     inputs = "float[1,3,8] x, float[4,1,1] wide, float[1,1,3,3] deep"
     model = model_of(body, inputs=inputs, outputs="y", **constants)
     assert_equivalent(rewrite_model(model).model, model)
-
-
-@pytest.mark.parametrize("name, version", [("eager", 1), ("causal", 2), ("masked op", 2)])
-def test_a_node_has_the_oldest_version_that_holds_it(name, version):
-    node, _ = attention_in(rewrite_model(layer(SPELLINGS[name])).model)
-    assert json.loads(node.attribute[0].s)["version"] == version

@@ -14,6 +14,7 @@ from support.fused import op_types, rewritten
 from support.graphs import assert_equivalent, parse_model
 
 WEIGHTS = {"u": (8, 8), "v": (8, 4), "w": (8, 6), "bias": (4,)}
+MERGED = ["FusedMatMul", "FusedElementwise"]
 THREE = "a = MatMul(x, u)  p = MatMul(x, v)  b = Add(p, bias)  c = MatMul(x, w)"
 
 
@@ -25,7 +26,7 @@ def stored_floats(model):
 @pytest.mark.parametrize("opset", [11, 18])
 def test_three_products_become_one_and_a_split(opset):
     model = rewritten(f"(float[N,3,8] x) => (a, b, c) {{ {THREE} }}", opset=opset, **WEIGHTS).model
-    assert op_types(model) == ["FusedMatMul", "Split"]
+    assert op_types(model) == MERGED
     assert stored_floats(model) == 8 * 18 + 18
     assert rewrite_model(model).model == model
 
@@ -33,7 +34,7 @@ def test_three_products_become_one_and_a_split(opset):
 def test_gemms_merge_however_their_weights_are_stored():
     body = "a = Gemm<transB=1>(x, u)  b = Gemm(x, v, bias)  c = Gemm<transB=1>(x, t)"
     result = rewritten(f"(float[N,8] x) => (a, b, c) {{ {body} }}", t=(5, 8), **WEIGHTS)
-    assert op_types(result.model) == ["FusedMatMul", "Split"]
+    assert op_types(result.model) == MERGED
 
 
 @pytest.mark.parametrize(
@@ -49,13 +50,13 @@ def test_gemms_merge_however_their_weights_are_stored():
 )
 def test_left_apart(outputs, body):
     result = rewritten(f"(float[N,8] x) => ({outputs}) {{ {body} }}", **WEIGHTS)
-    assert "Split" not in op_types(result.model)
+    assert not result.report.simplified["product merged with its siblings"]
 
 
 def test_layers_that_share_weights_share_the_merged_ones():
     again = "d = MatMul(a, u)  q = MatMul(a, v)  e = Add(q, bias)  f = MatMul(a, w)"
     model = rewritten(f"(float[N,8] x) => (b, c, d, e, f) {{ {THREE}  {again} }}", **WEIGHTS).model
-    assert op_types(model) == ["FusedMatMul", "Split"] * 2
+    assert op_types(model) == MERGED * 2
     assert stored_floats(model) == 8 * 18 + 18
 
 
@@ -64,7 +65,8 @@ def test_a_tied_head_reads_the_embedding_in_place():
     model = parse_model(f"(int64[N,3] ids) => (y) {{ {body} }}", table=(50, 8))
     result = rewrite_model(model).model
     assert_equivalent(result, model)
-    assert (op_types(result), stored_floats(result)) == (["Gather", "FusedMatMul"], 50 * 8)
+    assert op_types(result) == ["FusedElementwise", "FusedMatMul"]
+    assert stored_floats(result) == 50 * 8
 
 
 def calls_to_merge(count, family_size):

@@ -83,8 +83,41 @@ def test_a_future_without_weight_is_skipped(attributes):
     assert (products(), products(**attributes)) == (2 * 4 * 4, 2 * (1 + 2 + 3 + 4))
 
 
+def test_factors_and_a_bias_are_read_through_index_maps():
+    """Heads are folded into the batch and rolled, shared in turn, and joined with a cache."""
+    q, k, v = factors((2, 37, 4, 16), (4, 70, 16), (8, 50, 16), dtype=torch.float16)
+    table, cache = random(9), random(8, 20, 16, dtype=torch.float16) + 2
+    distances = (torch.arange(37)[:, None] - torch.arange(70)).clamp(-4, 4)
+    prologues = [
+        [
+            step("Transpose", "input0", perm=[0, 2, 1, 3]),
+            step("Reshape", "step0", shape=[8, 37, 16]),
+            step("Roll", "step1", axis=1, start=5),
+        ],
+        [step("Tile", "input1", repeats=[2, 1, 1])],
+        [step("Concat", "input4", "input2", axis=1)],
+        [step("Gather", "input3", "input5", axis=0)],
+    ]
+    queries = q.transpose(1, 2).flatten(0, 1).roll(-5, 1)
+    expected = attend(queries, k.repeat(2, 1, 1), torch.cat([cache, v], 1), table[distances])
+    inputs = [q, k, v, table, cache, distances]
+    trial(inputs, expected, prologues=prologues, scores=ADDITIVE).check_every_path()
+
+
+def test_scores_may_tell_their_heads_apart_for_a_while():
+    inputs, mask = factors((6, 5, 16), (6, 70, 16)), random(2, 1, 1, 70, scale=3)
+    scores = [
+        *SCALED,
+        step("Reshape", "step0", shape=[-1, 3, 5, 70]),
+        step("Add", "step1", "input3"),
+        step("Reshape", "step2", shape=[-1, 5, 70]),
+    ]
+    expected = attend(*inputs, mask.repeat_interleave(3, 0)[:, 0])
+    trial([*inputs, mask], expected, scores=scores).check()
+
+
 @pytest.mark.parametrize("aligned", [True, False])
-def test_packed_projections_with_grouped_heads_and_an_epilogue(aligned):
+def test_version_1_splits_and_merges_heads_by_attributes(aligned):
     packed, gate = random(2, 9, 8 * 16 + 8, dtype=torch.float16), random(64, dtype=torch.float16)
     columns = [[72, 136], [8, 40], [40, 72]]
     q, k, v = (packed[..., a:b].unflatten(2, (-1, 16)).transpose(1, 2) for a, b in columns)
@@ -93,7 +126,7 @@ def test_packed_projections_with_grouped_heads_and_an_epilogue(aligned):
     attributes = {
         "columns": columns,
         "head_size": 16,
-        "epilogue": [step("Add", "anchor", "input3")],
+        "tail": [step("Add", "anchor", "input3")],
     }
     each = trial([packed] * 3 + [gate], expected, merge_heads=True, **attributes)
     replace(each, aligned=aligned).check()
@@ -165,10 +198,11 @@ def test_tf32():
         ([(4, 8)], {"future": SCALED}, "needs 'causal'"),
         ([(4, 8)], {"causal": True, "future": [step("Abs", "anchor")]}, "monotone"),
         ([(4, 300)], {}, "at most 256"),
-        ([(2, 4, 8)], {"merge_heads": True}, "merge_heads"),
+        ([(4, 8)], {"scores": [step("Transpose", "anchor", perm=[1, 0])]}, "matrices whole"),
+        ([(2, 4, 8)], {"merge_heads": True}, "not a permutation of 3 axes"),
         ([(2, 4, 8)], {"columns": [None]}, "columns"),
         ([(2, 4, 8)], {"columns": [[0, 8]] * 3}, "head_size"),
-        ([(2, 4, 8)], {"columns": [[4, 12]] * 3, "head_size": 4}, "columns"),
+        ([(2, 4, 8)], {"columns": [[4, 12]] * 3, "head_size": 4}, "cannot be reshaped"),
     ],
     ids=str,
 )

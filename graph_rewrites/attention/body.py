@@ -1,0 +1,118 @@
+"""What a FusedAttention anchor computes, in standard ONNX."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ...ops.spec.program import ANCHOR, Argument, Program, Step, input_name, step_name
+from ..graph.builder import Builder
+from ..nodes.movement_bodies import spell_movement
+from .spelling import Spelling, matrix_dims
+
+_FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
+_LOGIC = ("And", "Not", "Or")
+_LOWEST = float(np.finfo(np.float32).min)
+_TESTS = ("Equal", "Greater", "GreaterOrEqual", "IsNaN", "Less", "LessOrEqual")
+
+
+@dataclass(frozen=True)
+class Body:
+    """It computes in fp32, as the kernel does. The compared fields are what the config lacks."""
+
+    attributes: Mapping[str, Any] = field(compare=False)
+    input_types: tuple[ir.DataType | None, ...]
+    result_type: ir.DataType | None
+    key_rank: int
+    product_rank: int
+    weight_rank: int
+    shared_heads: tuple[int, ...]
+
+    @classmethod
+    def of(cls, root: ir.Node, spelling: Spelling, attributes: Mapping[str, Any]) -> Body:
+        return cls(
+            attributes,
+            tuple(value.dtype for value in root.inputs if value),
+            root.outputs[0].dtype,
+            len(matrix_dims(root.inputs[1])),
+            len(spelling.dims),
+            spelling.weight_rank,
+            spelling.shared_heads,
+        )
+
+    def write(self, op: Builder, *inputs: ir.Value) -> ir.Value:
+        given, axis = self.attributes, self.weight_rank - 1
+        scope = _Scope(op, inputs, self.input_types)
+        q, k, v = (scope.read(input_name(index)) for index in range(3))
+        if self.shared_heads:
+            k, v = (op.Gather(x, self.shared_heads, axis=1) for x in (k, v))
+        *leading, rows, columns = range(self.key_rank)
+        products = op.MatMul(q, op.Transpose(k, perm=[*leading, columns, rows]))
+        scope.values[ANCHOR] = products, _FLOAT
+        scores = scope.run(given["scores"])
+        if is_future := given["causal"] and _future_keys(op, products, self.product_rank - 1):
+            future = scope.run(given["future"]) if given["future"] else -np.inf
+            scores = op.Where(is_future, future, scores)
+        weights = op.Softmax(scores, axis=axis)
+        if given["zero_nan_rows"]:
+            weights = op.Where(op.IsNaN(weights), 0.0, weights)
+        if given["zero_masked_rows"]:
+            weights = op.Where(op.Less(op.ReduceMax(scores, axes=[axis]), _LOWEST), 0.0, weights)
+        if given["visible"]:
+            visible = op.Expand(scope.run(given["visible"]), op.Shape(scores))
+            if is_future:
+                visible = op.Where(is_future, 0.0, visible)
+            weights = op.Where(op.Cast(op.ReduceMax(visible, axes=[axis]), to=_BOOL), weights, 0.0)
+        result = op.MatMul(weights, v)
+        return result if self.result_type == _FLOAT else op.Cast(result, to=self.result_type)
+
+
+class _Scope:
+    """Writes programs. Their booleans are numbers, so it casts where ONNX minds the difference."""
+
+    def __init__(self, op: Builder, inputs: Sequence[ir.Value], types: Sequence[Any]) -> None:
+        self.op = op
+        typed = zip(inputs, types, strict=True)
+        self.values = {input_name(index): pair for index, pair in enumerate(typed)}
+
+    def read(self, arg: Argument, dtype: ir.DataType = _FLOAT) -> Any:
+        if not isinstance(arg, str):
+            return float(arg) if dtype == _FLOAT else np.array(arg, dtype.numpy())
+        value, own = self.values[arg]
+        return value if own == dtype else self.op.Cast(value, to=dtype)
+
+    def run(self, program: Program) -> ir.Value:
+        name = ANCHOR
+        for index, step in enumerate(program.steps):
+            dtype = _BOOL if step.op in _LOGIC + _TESTS else step.attributes.get("to", _FLOAT)
+            self.values[name := step_name(index)] = self._step(step), dtype
+        return self.read(name)
+
+    def _step(self, step: Step) -> ir.Value:
+        if not step.is_elementwise:
+
+            def read(name: str) -> ir.Value:
+                return self.read(name) if name in step.names else self.values[name][0]
+
+            return spell_movement(self.op, step, _FLOAT.numpy(), read)
+        truths = len(step.args) if step.op in _LOGIC else int(step.op == "Where")
+        args = [self.read(a, _BOOL if i < truths else _FLOAT) for i, a in enumerate(step.args)]
+        if step.op == "Clip":
+            return self.op.Clip(args[0], min=args[1], max=args[2])
+        if step.op == "Cast":
+            return self.op.Cast(args[0], to=step.attributes["to"])
+        return self.op(step.op, *args, **step.attributes)
+
+
+def _future_keys(op: Builder, scores: ir.Value, last_axis: int) -> ir.Value:
+    """NonZero counts in every opset, which Range and Trilu do not."""
+    shape, one = op.Shape(scores), ir.tensor(np.ones(1, np.float32))
+    rows, columns = (
+        op.NonZero(op.ConstantOfShape(op.Gather(shape, [axis]), value=one))
+        for axis in (last_axis - 1, last_axis)
+    )
+    return op.Greater(columns, op.Transpose(rows))
