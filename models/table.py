@@ -23,9 +23,10 @@ def escape(text: str, markdown: bool = False) -> str:
 
 def format_table(lines: Iterable[Line], totals: Sequence[Line] = (), markdown: bool = False) -> str:
     """A column with nothing in it is left out."""
-    lines = list(lines)
+    if not (lines := list(lines)):
+        return ""
     filled = {heading for line in lines for heading, cell in line.items() if cell != NOTHING}
-    headings = [heading for line in lines[:1] for heading in line if heading in filled]
+    headings = [heading for heading in lines[0] if heading in filled]
     titles = [heading.removeprefix(">") for heading in headings]
     body = [[escape(line[heading], markdown) for heading in headings] for line in lines]
     foot = [[line.get(heading, "") for heading in headings] for line in totals]
@@ -40,4 +41,4 @@ def format_table(lines: Iterable[Line], totals: Sequence[Line] = (), markdown: b
         for heading, width in zip(headings, widths, strict=True)
     ]
     text = ("  ".join(map(format, cells, specs)) for cells in (titles, rules, *body, *foot))
-    return "\n".join(map(str.rstrip, text)) if body else ""
+    return "\n".join(map(str.rstrip, text))

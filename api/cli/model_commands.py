@@ -5,14 +5,15 @@ from __future__ import annotations
 import argparse
 import os
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..ep.cuda.targets import GPU_NAMES
-from ..models.bench.models.contenders import CONTENDERS, Contender, choose
-from ..models.zoo.catalog import ATTENTIONS, ZOO, ZooModel, find_model
+from ..models.bench.models.contenders import CONTENDERS, FOR_THE_FIELD, Contender, choose
+from ..models.zoo.catalog import ARCHITECTURES, ATTENTIONS, FIELD, ZOO, ZooModel, find_model
 from ..models.zoo.export import EXPORTERS
 from .size_options import add_dim_argument, add_repeatable, add_shape_arguments, positive_integer
 
@@ -23,6 +24,16 @@ _PRECISIONS = ("fp32", "fp16")
 _PARTS = ("start", "bundle", "soak", "variants", "rewriting")
 _ATTENTION_HELP = "how the zoo's transformers compute attention when exported"
 _MOST_JOBS = 16
+
+
+class _Defaults(NamedTuple):
+    models: list[str]
+    precision: str
+    batches: tuple[int, ...]
+
+
+_VALIDATE = _Defaults(list(ZOO), "fp32", (1, 3))
+_BENCH = _Defaults(["resnet50"], "fp16", (1, 32))
 
 
 def add_commands(subparsers: argparse._SubParsersAction) -> None:
@@ -37,7 +48,7 @@ def add_commands(subparsers: argparse._SubParsersAction) -> None:
     demo.set_defaults(run=_demo)
 
     validate = command("validate", "check rewritten models against the originals")
-    _add_model_arguments(validate, "every zoo model", "fp32", batches=(1, 3))
+    _add_model_arguments(validate, "every zoo model", _VALIDATE)
     _add_run_arguments(validate, cores_per_job=2)
     validate.add_argument(
         "--convert",
@@ -67,14 +78,15 @@ def add_commands(subparsers: argparse._SubParsersAction) -> None:
 
 
 def _add_model_arguments(
-    parser: argparse.ArgumentParser, default_models: str, precision: str, batches: tuple[int, ...]
+    parser: argparse.ArgumentParser, default_models: str, defaults: _Defaults
 ) -> None:
     add = parser.add_argument
     models_help = f"an .onnx file or one of {', '.join(ZOO)} (default: {default_models})"
+    models_help += f"; `field` or one of its models, {', '.join(FIELD)}"
     models_help += "; bert@512 also gives a sequence length"
     add("models", nargs="*", metavar="MODEL", help=models_help)
-    add("--precision", nargs="+", choices=_PRECISIONS, help=f"default: {precision}")
-    add_shape_arguments(parser, batches)
+    add("--precision", nargs="+", choices=_PRECISIONS, help=f"default: {defaults.precision}")
+    add_shape_arguments(parser, f"{list(defaults.batches)}, or a field model's own")
     add(
         "--inputs",
         nargs="+",
@@ -101,15 +113,14 @@ def _add_run_arguments(parser: argparse.ArgumentParser, cores_per_job: int) -> N
 
 
 def _add_suite_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_model_arguments(parser, "resnet50", "fp16", batches=(1, 32))
+    _add_model_arguments(parser, "resnet50", _BENCH)
     add = parser.add_argument
     add(
         "--contenders",
         nargs="+",
         choices=[*CONTENDERS, "ort-best"],
-        default=list(CONTENDERS),
         metavar="NAME",
-        help="any of %(choices)s (default: all)",
+        help=f"any of %(choices)s (default: all, or for the field {', '.join(FOR_THE_FIELD)})",
     )
     add("--nodes", action="store_true", help="also time each fused node against its roofline")
 
@@ -154,10 +165,14 @@ def _add_serving_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", type=Path, metavar="FILE", help="write the results here, as they come")
 
 
+def _names(args: argparse.Namespace) -> list[str]:
+    return [name for word in args.models for name in (FIELD if word == "field" else [word])]
+
+
 def _find_models(args: argparse.Namespace, default: list[str]) -> list[ZooModel | Path]:
     models: list[ZooModel | Path] = []
-    for name in dict.fromkeys(args.models or default):
-        if name in ZOO and ZOO[name].text and "sequence" in args.dim:
+    for name in dict.fromkeys(_names(args) or default):
+        if name in ARCHITECTURES and ARCHITECTURES[name].text and "sequence" in args.dim:
             name += f"@{args.dim['sequence']}"
         model = find_model(name, seeded=args.seeded)
         if isinstance(model, Path) or not model.architecture.is_transformer or model.published:
@@ -176,14 +191,19 @@ def _find_models(args: argparse.Namespace, default: list[str]) -> list[ZooModel 
     return models
 
 
-def _requests(args: argparse.Namespace, models: list[str], precision: str) -> list[Request]:
-    """`models` and `precision` are the command's defaults."""
+def _requests(args: argparse.Namespace, defaults: _Defaults) -> list[Request]:
     from ..models.validate.requests import Request
 
+    def batches(model: ZooModel | Path) -> list[Sequence[int]]:
+        if isinstance(model, ZooModel) and (own := model.architecture.batch):
+            return [[batch] for batch in dict.fromkeys(args.batch or [own])]
+        return [args.batch or defaults.batches]
+
     return [
-        Request(model, each, args.batch, args.dim, args.shape, args.inputs, args.exporter)
-        for model in _find_models(args, models)
-        for each in args.precision or [precision]
+        Request(model, precision, sizes, args.dim, args.shape, args.inputs, args.exporter)
+        for model in _find_models(args, defaults.models)
+        for precision in args.precision or [defaults.precision]
+        for sizes in batches(model)
     ]
 
 
@@ -193,7 +213,7 @@ def _validate(args: argparse.Namespace) -> int:
 
     requests = [
         replace(request, convert=args.convert, rewritten=args.rewritten)
-        for request in _requests(args, list(ZOO), "fp32")
+        for request in _requests(args, _VALIDATE)
     ]
     if args.rewritten and len(requests) > 1:
         raise ValueError("--rewritten goes with one model and one precision")
@@ -212,7 +232,7 @@ def _bench(args: argparse.Namespace) -> int:
 
     if args.stored:
         results = reduce(Results.updated, map(Results.load, args.stored))
-        results = results.select(args.models, args.precision)
+        results = results.select(_names(args), args.precision)
         print(format_markdown(results) + f"\n\n{summarise(results)}" * args.verbose)
     else:
         from ..models.bench.models.suite import Method, run_benchmark
@@ -234,10 +254,12 @@ def _bench(args: argparse.Namespace) -> int:
 
 
 def _entries(args: argparse.Namespace) -> list[tuple[Request, list[Contender]]]:
-    requests = _requests(args, ["resnet50"], "fp16")
+    requests = _requests(args, _BENCH)
     if args.inputs and any(isinstance(request.model, ZooModel) for request in requests):
         raise ValueError("bench takes --inputs for .onnx files, but not for zoo models")
-    return [(request, choose(args.contenders, args.nodes)) for request in requests]
+    usual = (FOR_THE_FIELD if request.fixed_batch else CONTENDERS for request in requests)
+    contenders = (choose(args.contenders or names, args.nodes) for names in usual)
+    return list(zip(requests, contenders, strict=True))
 
 
 def _bench_ops(args: argparse.Namespace) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from ..bundles.input_shapes import MAX_SHAPES
@@ -12,18 +12,19 @@ from ..bundles.input_shapes import MAX_SHAPES
 T = TypeVar("T")
 
 
-def add_shape_arguments(parser: argparse.ArgumentParser, batches: Sequence[int] = (1,)) -> None:
+def add_shape_arguments(parser: argparse.ArgumentParser, usual_batches: str | None = None) -> None:
     """Add the options whose values `random_feeds` takes.
 
     `args.batch` becomes a list of sizes; `args.dim` and `args.shape` become dictionaries.
+    A command that describes its `usual_batches` finds the list empty, and chooses them itself.
     """
     parser.add_argument(
         "--batch",
         nargs="+",
         type=positive_integer,
-        default=list(batches),
+        default=[] if usual_batches else [1],
         metavar="SIZE",
-        help="sizes for an open leading axis (default: %(default)s)",
+        help=f"sizes for an open leading axis (default: {usual_batches or 1})",
     )
     add_dim_argument(parser)
     parser.add_argument(

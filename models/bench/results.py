@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..table import escape
-
-NOT_REACHED = "the run ended before its turn"
+from ..workers.process import NOT_REACHED
 
 Figures = dict[str, Any]
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..workers.gpu_memory import Gauge
-from ..workers.process import Job
+from ..workers.process import NOT_REACHED, Job
 from ..workers.run import Run, Settings, usable_cores
 from .host import describe_host
-from .results import NOT_REACHED, CaseName, Figures, Results, Row
+from .results import CaseName, Figures, Results, Row
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,11 @@ class Request:
         model = self.model
         return model if isinstance(model, ZooModel) and not model.published else None
 
+    @property
+    def fixed_batch(self) -> int | None:
+        """A field model is validated as it is timed, with static shapes: one request to a batch."""
+        return self.batches[0] if self.module and self.module.architecture.batch else None
+
     def feeds(self, files: ModelFiles, inputs: int | Path, usual: bool = True) -> Feeds:
         """From an .npz file, or made up for a batch size.
 

@@ -73,8 +73,9 @@ def _verdict(rows: Sequence[Row]) -> str:
 def validate(request: Request) -> list[Row]:
     """One row for each set of input shapes, all run through one session."""
     with tempfile.TemporaryDirectory() as scratch:
-        files = request.files(Path(scratch))
-        reference = files.reference or replace(request, precision="fp32").files(Path(scratch)).stock
+        files = request.files(Path(scratch), batch := request.fixed_batch)
+        in_fp32 = replace(request, precision="fp32")
+        reference = files.reference or in_fp32.files(Path(scratch), batch).stock
         feed_sets = _feed_sets(request, files)
         rewritten = request.rewritten or Path(scratch, "rewritten.onnx")
         if request.rewritten is None:

@@ -23,6 +23,8 @@ from typing import Any
 from . import turns
 from .lock import Need
 
+NOT_REACHED = "the run ended before its turn"
+
 
 @dataclass(frozen=True)
 class Job:

@@ -25,9 +25,10 @@ from ...ops.files import replacing
 from .fork_server import fork_server
 from .gpu_memory import Gauge
 from .lock import Lock, Need
-from .process import Job, Outcome, Worker
+from .process import NOT_REACHED, Job, Outcome, Worker
 
 _SAMPLE_SECONDS = 0.05
+_LAST_ROUND_SECONDS = 30
 
 
 def usable_cores() -> list[int]:
@@ -49,6 +50,10 @@ class Run:
         self.settings, self._gauge = settings, gauge
         self._scratch = tempfile.TemporaryDirectory(prefix="ort-triton-")
         self._started = time.monotonic()
+        self._deadline = self._last_call = None
+        if limit := settings.time_limit:
+            self._deadline = self._started + limit
+            self._last_call = self._deadline - min(_LAST_ROUND_SECONDS, limit / 5)
         self._cores = itertools.cycle(usable_cores())
         self._peaks: Counter[int] = Counter()
 
@@ -65,9 +70,9 @@ class Run:
         self._lock = Lock(jobs or self.settings.jobs)
 
         async def main() -> None:
-            limit, sampling = self.settings.time_limit, asyncio.create_task(self._sample_memory())
+            sampling = asyncio.create_task(self._sample_memory())
             with suppress(TimeoutError):
-                async with asyncio.timeout_at(limit and self._started + limit):
+                async with asyncio.timeout_at(self._deadline):
                     await asyncio.gather(*tasks)
             sampling.cancel()
 
@@ -78,13 +83,31 @@ class Run:
     async def do(
         self, label: str, job: Job, verdict: Callable[[Any], str] = lambda value: "done"
     ) -> Outcome:
-        """Run the job when there is room for it, and say how it went."""
+        """Run the job when there is room for it, and say how it went.
+
+        Near the time limit it ends unless it is ready to measure, so that those that are can.
+        """
         log = self.new_folder() / "log"
+        try:
+            async with asyncio.timeout_at(self._last_call) as last_call:
+                said = await self._supervise(job, log, last_call)
+        except TimeoutError:
+            return Outcome(failure=NOT_REACHED)
+        news = f"FAILED: {said.failure}" if said.failure else verdict(said.value)
+        elapsed = time.monotonic() - self._started
+        print(printable(f"[{elapsed:4.0f} s] {label}: {news}"), file=sys.stderr)
+        if said.failure and self.settings.verbose:
+            print(log.read_text(errors="replace"), end="", file=sys.stderr)
+        return said
+
+    async def _supervise(self, job: Job, log: Path, last_call: asyncio.Timeout) -> Outcome:
         with self._lock.ticket(job.rank) as ticket:
             await self._lock.wait_for(ticket, Need.CPU)
             worker = Worker(job, cores := self._share_of_cores(job), log)
             try:
                 while isinstance(said := await worker.receive(self.settings.timeout), Need):
+                    if said is Need.WHOLE_MACHINE:
+                        last_call.reschedule(None)
                     await self._lock.wait_for(ticket, said)
                     with suppress(OSError):  # If it has died, `receive` says so.
                         worker.connection.send(cores if said < Need.WHOLE_GPU else usable_cores())
@@ -92,11 +115,6 @@ class Run:
                     said = replace(said, peak_bytes=await self._weigh(worker))
             finally:
                 await worker.end()
-        news = f"FAILED: {said.failure}" if said.failure else verdict(said.value)
-        elapsed = time.monotonic() - self._started
-        print(printable(f"[{elapsed:4.0f} s] {label}: {news}"), file=sys.stderr)
-        if said.failure and self.settings.verbose:
-            print(log.read_text(errors="replace"), end="", file=sys.stderr)
         return said
 
     def save(self, results: Any) -> None:

@@ -1,8 +1,9 @@
-"""The table of zoo models. Reading it imports no framework."""
+"""The tables of the zoo and of the field. Reading them imports no framework."""
 
 from __future__ import annotations
 
 import sys
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -38,6 +39,8 @@ class Architecture:
     is_transformer: bool = False
     """If so, `create` takes the kind of `attention`, and a `folder` to load."""
     text: Text | None = None
+    batch: int | None = None
+    """The one at which a field model is deployed."""
 
 
 def _from(function: str, *args: Any, **kwargs: Any) -> Callable[..., Any]:
@@ -103,6 +106,81 @@ ZOO = {
 }
 
 
+def _ours(name: str, **sizes: int) -> Callable[..., Any]:
+    return _from(f".field_networks.{name}", **sizes)
+
+
+def _library(class_name: str, **config: Any) -> Callable[..., Any]:
+    return _hugging_face(class_name, config)
+
+
+def _deployed(title: str, create: Callable[..., Any], batch: int, *shape: int) -> Architecture:
+    return Architecture(title, create, shape, batch=batch)
+
+
+def _on_ids(title: str, create: Callable[..., Any], batch: int, length: int) -> Architecture:
+    text = Text(("input_ids",), vocabulary=30000, longest=length)
+    return Architecture(title, create, (length,), text=text, batch=batch)
+
+
+_WHISPER = _ours(
+    "whisper_encoder",
+    d_model=512,
+    encoder_layers=6,
+    encoder_attention_heads=8,
+    encoder_ffn_dim=2048,
+    decoder_attention_heads=8,
+)
+_LLAMA = _library(
+    "LlamaModel",
+    hidden_size=1024,
+    intermediate_size=2816,
+    num_hidden_layers=8,
+    num_attention_heads=16,
+    num_key_value_heads=4,
+)
+_DEBERTA = _library(
+    "DebertaV2Model",
+    vocab_size=32000,
+    hidden_size=768,
+    intermediate_size=3072,
+    num_hidden_layers=6,
+    num_attention_heads=12,
+    relative_attention=True,
+    position_buckets=256,
+    pos_att_type=["p2c", "c2p"],
+    share_att_key=True,
+)
+_SEGFORMER = _library("SegformerForSemanticSegmentation", num_labels=150)
+_DEPTH_ANYTHING = _library("DepthAnythingForDepthEstimation")
+
+FIELD = {
+    "swin_t": _deployed("Swin-T", _timm("swin_tiny_patch4_window7_224"), 8, 3, 224, 224),
+    "mobilevit_s": _deployed("MobileViT-S", _timm("mobilevit_s"), 8, 3, 256, 256),
+    "shufflenet": _deployed("ShuffleNetV2", _torchvision("shufflenet_v2_x1_0"), 32, 3, 224, 224),
+    "deeplabv3": _deployed("DeepLabV3", _ours("deeplab"), 2, 3, 512, 512),
+    "segformer": _deployed("SegFormer-B0", _SEGFORMER, 4, 3, 512, 512),
+    "depth_anything": _deployed("Depth Anything-S", _DEPTH_ANYTHING, 1, 3, 518, 518),
+    "rt_detr": _deployed("RT-DETR", _ours("rt_detr"), 1, 3, 640, 640),
+    "split_detector": _deployed("Split detector", _ours("SplitDetector"), 8, 3, 640, 640),
+    "latent_decoder": _deployed("Latent decoder", _ours("latent_decoder"), 1, 4, 64, 64),
+    "stylizer": _deployed("Stylizer", _ours("stylizer"), 1, 3, 512, 512),
+    "upscaler": _deployed("Upscaler", _ours("upscaler"), 1, 3, 360, 640),
+    "r3d_18": _deployed("R3D-18", _torchvision("r3d_18"), 4, 3, 16, 112, 112),
+    "line_reader": _deployed("Line reader", _ours("LineReader"), 16, 1, 32, 320),
+    "whisper_encoder": _deployed("Whisper-base encoder", _WHISPER, 4, 80, 3000),
+    "wav2vec2": _deployed("wav2vec 2.0", _library("Wav2Vec2Model"), 1, 160000),
+    "hifigan": _deployed("HiFi-GAN", _library("SpeechT5HifiGan"), 1, 600, 80),
+    "llama_prefill": _on_ids("Llama prefill", _LLAMA, 1, 2048),
+    "modernbert": _on_ids("ModernBERT", _library("ModernBertModel", num_hidden_layers=6), 8, 1024),
+    "deberta": _on_ids("DeBERTa", _DEBERTA, 8, 256),
+    "t5_encoder": _on_ids("T5-small encoder", _library("T5EncoderModel"), 8, 512),
+}
+"""Architectures that people deploy, which move data in many more ways than the zoo's."""
+
+ARCHITECTURES = ChainMap(ZOO, FIELD)
+
+
 @dataclass(frozen=True)
 class ZooModel:
     """An architecture with a definite set of weights."""
@@ -120,7 +198,7 @@ class ZooModel:
 
     @property
     def architecture(self) -> Architecture:
-        return ZOO[self.name]
+        return ARCHITECTURES[self.name]
 
     @property
     def published(self) -> Path | None:
@@ -131,12 +209,13 @@ class ZooModel:
 
 def find_model(name: str, *, seeded: bool = False) -> ZooModel | Path:
     """The zoo model of this name, pretrained where that is possible, or else a user's file."""
-    if name not in ZOO and Path(name).is_file():
+    if name not in ARCHITECTURES and Path(name).is_file():
         return Path(name)
     stem, at, size = name.partition("@")
-    if stem not in ZOO:
-        raise ValueError(f"{name!r} is neither a file nor a zoo model ({', '.join(ZOO)})")
-    architecture, length = ZOO[stem], int(size) if size.isdecimal() else None
+    if stem not in ARCHITECTURES:
+        known = ", ".join([*ZOO, *FIELD])
+        raise ValueError(f"{name!r} is neither a file nor a zoo model ({known})")
+    architecture, length = ARCHITECTURES[stem], int(size) if size.isdecimal() else None
     if at and not architecture.text:
         raise ValueError(f"{name!r} gives a sequence length, but {stem} reads no text")
     if at and architecture.text and not 1 <= (length or 0) <= architecture.text.longest:
@@ -165,7 +244,7 @@ def slow_imports(models: Sequence[ZooModel | Path]) -> list[str]:
         modules += ["torch._dynamo", "torch.onnx", "onnxscript.function_libs.torch_lib.ops"]
     if any(not model.architecture.is_transformer for model in built):
         modules += ["torchvision", "timm"]
-    if any(model.architecture.is_transformer for model in built):
+    if any(model.architecture.is_transformer or model.name in FIELD for model in built):
         modules += ["transformers.modeling_utils", "transformers.generation.utils"]
     return modules
 

@@ -24,7 +24,6 @@ OPSET = 20
 INPUT = "input"
 
 _LIBRARIES = ("torch", "torchvision", "timm", "transformers", "onnxscript")
-_SOURCES = ("catalog.py", "networks.py", "hugging_face.py", "weights.py", "export.py")
 
 
 def exported(
@@ -35,8 +34,10 @@ def exported(
         return model.published
     require_extra(*_LIBRARIES)
     parts = [model.name, precision, batch or "dynamic", exporter, _fingerprint(model)]
+    if batch and model.length:
+        parts.insert(1, model.length)
     if model.architecture.is_transformer:
-        parts[1:1] = [model.attention, *([model.length] if batch and model.length else [])]
+        parts.insert(1, model.attention)
     path = _folder() / f"{'-'.join(map(str, parts))}.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -67,8 +68,10 @@ def _export(model: ZooModel, precision: str, batch: int | None, exporter: str, p
     else:
         example = {INPUT: torch.zeros(batch or 2, *architecture.sample_shape, dtype=dtype)}
     open_axes = {} if batch else {0: "batch", **architecture.open_axes}
+    # With a bias that wants gradients, SDPA's strides change between the exporter's passes.
+    module = build(model).to(dtype).requires_grad_(False)
     with replacing(path) as partial:
-        export_module(build(model).to(dtype), example, partial, open_axes, exporter)
+        export_module(module, example, partial, open_axes, exporter)
 
 
 def export_module(
@@ -105,8 +108,8 @@ def _folder() -> Path:
 def _fingerprint(model: ZooModel) -> str:
     """Changes with anything that could change the file."""
     digest = hashlib.sha256(" ".join(map(version, _LIBRARIES)).encode())
-    for source in _SOURCES:
-        digest.update(Path(__file__).with_name(source).read_bytes())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
     if model.weights_file:
         digest.update(model.weights_file.read_bytes())
     return digest.hexdigest()[:12]

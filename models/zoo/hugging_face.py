@@ -15,7 +15,7 @@ from .catalog import LEAN, PLAIN
 
 
 class Transformer(nn.Module):
-    """Gives the model's first output. Its inputs are an image, or ids, a mask and maybe types."""
+    """Gives the model's first output. Its inputs are a signal, or ids, a mask and maybe types."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -26,7 +26,8 @@ class Transformer(nn.Module):
             mask = self._additive(mask)
         optional = {"attention_mask": mask, "token_type_ids": types}
         given = {name: tensor for name, tensor in optional.items() if tensor is not None}
-        return self.model(x, **given)[0]
+        outputs = self.model(x, **given)
+        return outputs if isinstance(outputs, Tensor) else outputs[0]
 
     def _additive(self, mask: Tensor) -> Tensor:
         length, dtype = mask.shape[1], self.model.dtype
@@ -41,7 +42,7 @@ class Transformer(nn.Module):
 def create(
     class_name: str,
     config: Mapping[str, Any],
-    attention: str = "sdpa",
+    attention: str | None = None,
     folder: Path | None = None,
     **arguments: Any,
 ) -> Transformer:

@@ -9,24 +9,28 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
-def _conv(
-    inputs: int, outputs: int, size: int = 1, stride: int = 1, activation: type[nn.Module] = nn.SiLU
+def conv_unit(
+    inputs: int,
+    outputs: int,
+    size: int = 1,
+    stride: int | tuple[int, int] = 1,
+    activation: type[nn.Module] = nn.SiLU,
 ) -> nn.Sequential:
     convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), activation())
 
 
-class _CrossStage(nn.Module):
+class CrossStage(nn.Module):
     """Half of the channels pass through residual blocks, and every step's result is kept."""
 
     def __init__(self, inputs: int, outputs: int, depth: int) -> None:
         super().__init__()
         half = outputs // 2
-        self.enter = _conv(inputs, outputs)
+        self.enter = conv_unit(inputs, outputs)
         self.blocks = nn.ModuleList(
-            nn.Sequential(_conv(half, half, 3), _conv(half, half, 3)) for _ in range(depth)
+            nn.Sequential(conv_unit(half, half, 3), conv_unit(half, half, 3)) for _ in range(depth)
         )
-        self.leave = _conv((2 + depth) * half, outputs)
+        self.leave = conv_unit((2 + depth) * half, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         parts = list(self.enter(x).chunk(2, dim=1))
@@ -38,8 +42,8 @@ class _CrossStage(nn.Module):
 class _PoolPyramid(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.enter = _conv(channels, channels // 2)
-        self.leave = _conv(2 * channels, channels)
+        self.enter = conv_unit(channels, channels // 2)
+        self.leave = conv_unit(2 * channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
         parts = [self.enter(x)]
@@ -56,21 +60,23 @@ class Detector(nn.Module):
 
         def stage(inputs: int) -> nn.Sequential:
             outputs = 2 * inputs
-            return nn.Sequential(_conv(inputs, outputs, 3, 2), _CrossStage(outputs, outputs, depth))
+            return nn.Sequential(
+                conv_unit(inputs, outputs, 3, 2), CrossStage(outputs, outputs, depth)
+            )
 
         fine, middle, coarse = levels = (4 * width, 8 * width, 16 * width)
-        self.to_fine = nn.Sequential(_conv(3, width, 3, 2), stage(width), stage(2 * width))
+        self.to_fine = nn.Sequential(conv_unit(3, width, 3, 2), stage(width), stage(2 * width))
         self.to_middle = stage(fine)
         self.to_coarse = nn.Sequential(stage(middle), _PoolPyramid(coarse))
         self.enlarge = nn.Upsample(scale_factor=2)
-        self.middle_from_coarse = _CrossStage(coarse + middle, middle, 1)
-        self.fine_from_middle = _CrossStage(middle + fine, fine, 1)
-        self.shrink_fine = _conv(fine, fine, 3, 2)
-        self.middle_from_fine = _CrossStage(fine + middle, middle, 1)
-        self.shrink_middle = _conv(middle, middle, 3, 2)
-        self.coarse_from_middle = _CrossStage(middle + coarse, coarse, 1)
+        self.middle_from_coarse = CrossStage(coarse + middle, middle, 1)
+        self.fine_from_middle = CrossStage(middle + fine, fine, 1)
+        self.shrink_fine = conv_unit(fine, fine, 3, 2)
+        self.middle_from_fine = CrossStage(fine + middle, middle, 1)
+        self.shrink_middle = conv_unit(middle, middle, 3, 2)
+        self.coarse_from_middle = CrossStage(middle + coarse, coarse, 1)
         self.heads = nn.ModuleList(
-            nn.Sequential(_conv(level, fine, 3), nn.Conv2d(fine, predictions, 1))
+            nn.Sequential(conv_unit(level, fine, 3), nn.Conv2d(fine, predictions, 1))
             for level in levels
         )
 
@@ -94,8 +100,8 @@ class UNet(nn.Module):
 
         def block(inputs: int, outputs: int) -> nn.Sequential:
             return nn.Sequential(
-                _conv(inputs, outputs, 3, activation=nn.ReLU),
-                _conv(outputs, outputs, 3, activation=nn.ReLU),
+                conv_unit(inputs, outputs, 3, activation=nn.ReLU),
+                conv_unit(outputs, outputs, 3, activation=nn.ReLU),
             )
 
         steps = list(pairwise(width << level for level in range(depth + 1)))

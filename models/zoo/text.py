@@ -48,6 +48,8 @@ def text_feeds(text: Text, batch: int, length: int | None, tokenizer: Path | Non
     random = np.random.default_rng(0)
     if length is None:
         sizes = [len(SENTENCES[row % len(SENTENCES)].split()) + 2 for row in range(batch)]
+    elif MASK not in text.inputs:  # Nothing could hide the padding.
+        sizes = [length] * batch
     else:
         sizes = random.integers((length + 1) // 2, length + 1, batch).tolist()
         sizes[1:2] = [length] * (batch > 1)

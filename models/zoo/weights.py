@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -13,9 +14,12 @@ from .catalog import ZooModel
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
 
+_BATCH_NORM = nn.BatchNorm2d | nn.BatchNorm3d
 _CALIBRATION_BATCH = 4
 _BRANCH_SCALE = 0.25
 """For the scales that training starts at or near zero, which would hide their whole branch."""
+_STEERING_SCALE = 0.02
+"""For the matrices that it starts at zero. They say where to sample, which magnifies errors."""
 
 
 def build(model: ZooModel) -> nn.Module:
@@ -42,9 +46,15 @@ def seed(module: nn.Module, sample_shape: Sequence[int]) -> nn.Module:
     for layer in module.modules():
         for name, parameter in layer.named_parameters(recurse=False):
             _draw(layer, name, parameter, random)
+    for layer in module.modules():
+        if head_size := getattr(layer, "key_value_proj_dim", None):
+            layer.get_parameter("q.weight").mul_(head_size**-0.5)  # T5 does not scale its scores.
+    for buffer in module.buffers():
+        if buffer.is_floating_point():  # Far positions magnify the rounding of a rotary frequency.
+            buffer.copy_(buffer.half())
 
     module.eval()
-    norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)]
+    norms = [layer for layer in module.modules() if isinstance(layer, _BATCH_NORM)]
     for norm in norms:
         norm.momentum = 1.0
         norm.train()
@@ -54,17 +64,18 @@ def seed(module: nn.Module, sample_shape: Sequence[int]) -> nn.Module:
 
 
 def _draw(layer: nn.Module, name: str, parameter: torch.Tensor, random: torch.Generator) -> None:
-    if name == "bias" and isinstance(layer, nn.BatchNorm2d):
+    if name == "bias" and isinstance(layer, _BATCH_NORM):
         # With activations centred on the ReLU's kink, each random layer amplifies the rounding
         # errors before it by a fifth, which a trained layer does not.
         parameter.uniform_(0.5, 1.5, generator=random).mul_(layer.weight)
-    elif name == "bias":
+    elif name.startswith("bias"):
         parameter.normal_(0, 0.1, generator=random)
-    elif isinstance(layer, nn.ConvTranspose2d):
-        fan_in = parameter[:, 0].numel() / (layer.stride[0] * layer.stride[1])
+    elif isinstance(layer, nn.ConvTranspose1d | nn.ConvTranspose2d):
+        fan_in = parameter[:, 0].numel() / math.prod(layer.stride)
         parameter.normal_(0, fan_in**-0.5, generator=random)
-    elif isinstance(layer, nn.Conv2d | nn.Linear):
-        parameter.normal_(0, parameter[0].numel() ** -0.5, generator=random)
+    elif isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear):
+        scale = 1.0 if parameter.any() else _STEERING_SCALE
+        parameter.normal_(0, scale * parameter[0].numel() ** -0.5, generator=random)
     elif parameter.ndim > 1 and parameter.shape[-1] > 1:  # Embeddings, and GPT-2's projections.
         parameter.normal_(0, max(parameter.shape) ** -0.5, generator=random)
     else:

@@ -81,12 +81,13 @@ def _case_of_module(model: ZooModel, files: ModelFiles, feeds: Feeds) -> Case:
     from ...zoo.weights import build
 
     batch = len(next(iter(feeds.values())))
-    samples = sorted({0, batch // 3, 2 * batch // 3, batch - 1})
-    inputs = [torch.from_numpy(array[samples]) for array in feeds.values()]
+    few = sorted({0, batch // 3, 2 * batch // 3, batch - 1})
+    samples = None if model.architecture.batch else few  # The field's batch is not always axis 0.
+    inputs = [torch.from_numpy(array[samples or slice(None)]) for array in feeds.values()]
     with torch.no_grad():
         outputs = build(model)(*(x.float() if x.is_floating_point() else x for x in inputs))
     reference = [each.numpy() for each in (outputs if isinstance(outputs, tuple) else [outputs])]
-    shapes = [(batch, *each.shape[1:]) for each in reference]
+    shapes = [(batch, *each.shape[1:]) if samples else each.shape for each in reference]
     return Case(model, files, _op_types(files), feeds, shapes, reference, samples)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from ....ops.files import replacing
 from ...zoo.catalog import require_extra
 from ..results import Figures, Results
-from .standings import Standing, ratio, standings
+from .standings import MOST_GAIN, Standing, ratio, standings
 
 _INK, _FAINT = "#1f2933", "#616e7c"
 
@@ -83,7 +83,7 @@ def _draw_panel(
         for row in rows:
             if not (speed := ratio(base.pick(row), timing := each.pick(row))):
                 continue
-            speeds.append(speed)
+            speeds.append(min(speed, MOST_GAIN))
             bar = axes.barh(
                 titles.index(row.title) + offset, speed, height * 0.92, color=each.colour
             )

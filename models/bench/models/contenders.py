@@ -18,7 +18,7 @@ class Contender:
     cuda_options: Mapping[str, str] = field(default_factory=dict)
     tuned: bool = False
     form: str = USUAL
-    """Which of `forms.FORMS` makes its file."""
+    """Its file, as `forms.make_form` calls it."""
 
     @property
     def is_for_convolutions(self) -> bool:
@@ -56,6 +56,9 @@ CONTENDERS = {
 
 ORT_BEST = tuple(contender.name for contender in _ORT_VARIANTS)
 """ORT best is the fastest of these."""
+
+FOR_THE_FIELD = ("untuned-graph", "ort-default", "ort-best", TORCH_USUAL)
+"""Who runs a field model, unless others are named."""
 
 
 def choose(names: Collection[str], nodes: bool = False) -> list[Contender]:

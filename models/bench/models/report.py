@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean
+from typing import NamedTuple
 
 from ...table import NOTHING, Line, escape, format_table, number
-from ..results import NOT_REACHED, Figures, Results, Row
+from ...workers.process import NOT_REACHED
+from ..results import Figures, Results, Row
 from .contenders import NODES
-from .standings import Standing, judged, ratio, standings
+from .standings import MOST_GAIN, Standing, judged, ratio, standings
+
+
+class _Ratio(NamedTuple):
+    of: Callable[[Standing], float | None]
+    most: float = math.inf
+    """The most that a row counts as in the mean."""
+    worst: Callable[[list[float]], float] = min
+
 
 _RATIOS = {
-    ">vs ORT best": (lambda row: ratio(row.ort_best, row.ours), min),
-    ">vs torch.compile": (lambda row: ratio(row.torch, row.ours), min),
-    ">No graph vs ORT default": (lambda row: ratio(row.ort_default, row.without_graph), min),
-    ">Untuned / tuned": (lambda row: ratio(row.untuned, row.tuned), max),
+    ">vs ORT best": _Ratio(lambda row: ratio(row.ort_best, row.ours), MOST_GAIN),
+    ">vs torch.compile": _Ratio(lambda row: ratio(row.torch, row.ours), MOST_GAIN),
+    ">No graph vs ORT default": _Ratio(lambda row: ratio(row.ort_default, row.without_graph)),
+    ">Untuned / tuned": _Ratio(lambda row: ratio(row.untuned, row.tuned), worst=max),
 }
-"""Each with what picks its worst row."""
 
 
 def summarise(results: Results) -> str:
@@ -26,15 +36,16 @@ def summarise(results: Results) -> str:
     for precision, cases in _by_precision(results):
         if any(case.ours or case.without_graph for case in cases):
             sections += [escape(f"{precision}. {_legend(cases)}"), _speed(cases, markdown=False)]
+        sections.append(_leftovers(cases, markdown=False))
     return judged(results).report(sections)
 
 
 def format_markdown(results: Results) -> str:
-    """For each precision, a table of speed and one of error and memory."""
+    """For each precision, tables of speed, of error and memory, and of what is left."""
     sections = []
     for precision, cases in _by_precision(results):
         sections += [f"### {escape(precision, markdown=True)}", _legend(cases)]
-        sections += [_speed(cases, markdown=True), _costs(cases)]
+        sections += [_speed(cases, markdown=True), _costs(cases), _leftovers(cases, markdown=True)]
     return judged(results).report(sections, markdown=True)
 
 
@@ -95,16 +106,21 @@ def _legend(rows: Sequence[Standing]) -> str:
         legend += " In the rows marked †, ours is untuned."
     elif any(row.is_untuned for row in rows):
         legend += " Ours is untuned throughout."
+    if any((each.of(row) or 0) > each.most for each in _RATIOS.values() for row in rows):
+        legend += (
+            f" In the means against ORT best and torch.compile, none counts as over {MOST_GAIN:g}x."
+        )
     return legend
 
 
 def _speed(rows: Sequence[Standing], markdown: bool) -> str:
     means, worst = {"Model": "Geometric mean"}, {"Model": "Worst row"}
-    for heading, (ratio_of, pick_worst) in _RATIOS.items():
-        if known := list(filter(None, map(ratio_of, rows))):
+    for heading, column in _RATIOS.items():
+        if known := list(filter(None, map(column.of, rows))):
             share = f" ({len(known)} of {len(rows)})" if len(known) < len(rows) else ""
-            means[heading] = f"{geometric_mean(known):.2f}x{share}"
-            worst[heading] = f"{pick_worst(known):.2f}x"
+            mean = geometric_mean(min(each, column.most) for each in known)
+            means[heading] = f"{mean:.2f}x{share}"
+            worst[heading] = f"{column.worst(known):.2f}x"
     lines = (
         {
             **_label(row, rows),
@@ -114,7 +130,7 @@ def _speed(rows: Sequence[Standing], markdown: bool) -> str:
             ">ORT best": _milliseconds(row.ort_best),
             ">ORT default": _milliseconds(row.ort_default),
             ">torch.compile": _milliseconds(row.torch),
-            **{heading: number(of(row), ".2f", "x") for heading, (of, _) in _RATIOS.items()},
+            **{heading: number(each.of(row), ".2f", "x") for heading, each in _RATIOS.items()},
         }
         for row in rows
     )
@@ -136,6 +152,20 @@ def _costs(rows: Sequence[Standing]) -> str:
         for row in rows
     )
     return format_table(lines, markdown=True)
+
+
+def _leftovers(rows: Sequence[Standing], markdown: bool) -> str:
+    lines = (
+        {
+            **_label(row, rows),
+            ">Nodes left on ORT": str(sum(facts["left"].values())),
+            ">Movement, Softmax, MatMul": str(facts["core_left"]),
+            "By op": ", ".join(f"{count} {op}" for op, count in facts["left"].items()) or NOTHING,
+        }
+        for row in rows
+        if (facts := row.rewrite)
+    )
+    return format_table(lines, markdown=markdown)
 
 
 def _label(row: Standing, among: Sequence[Standing]) -> Line:

@@ -81,21 +81,28 @@ class CompiledModule:
         if device == "cuda":
             torch.set_float32_matmul_precision("high")  # TF32, as ONNX Runtime uses.
         # Channels-last can slow a patch embedding down, and helps nothing else in a transformer.
-        layout = torch.contiguous_format if model.attention == LEAN else torch.channels_last
-        torch._inductor.config.layout_optimization = layout == torch.channels_last
+        torch._inductor.config.layout_optimization = model.attention != LEAN
+        rank = 1 + len(model.architecture.sample_shape)
+        layout = torch.channels_last_3d if rank == 5 else torch.channels_last
+        layout = torch.contiguous_format if model.attention == LEAN else layout
         module = build(model).to(device, DTYPES[precision]).to(memory_format=layout)
 
         def placed(array: np.ndarray) -> torch.Tensor:
             tensor = torch.tensor(array, device=device)
-            if tensor.is_floating_point():
-                return tensor.to(DTYPES[precision], memory_format=layout)
-            return tensor
+            tensor = tensor.to(DTYPES[precision]) if tensor.is_floating_point() else tensor
+            return tensor.to(memory_format=layout) if rank >= 4 else tensor
 
         self._inputs = {name: placed(array) for name, array in feeds.items()}
         self._synchronize = torch.cuda.synchronize if device == "cuda" else torch.cpu.synchronize
 
+        if model.architecture.batch:  # Dynamo cannot trace the hooks that a first call installs.
+            with holding(Need.WHOLE_GPU):
+                module(*self._inputs.values())
+                self._synchronize()
+        whole = not any(isinstance(layer, torch.nn.RNNBase) for layer in module.modules())
+
         start = clock()
-        self._compiled = torch.compile(module, backend=self._inductor_in_turns(), fullgraph=True)
+        self._compiled = torch.compile(module, backend=self._inductor_in_turns(), fullgraph=whole)
         self._step: Callable[[], None] = self._call
         alone = holding(Need.WHOLE_GPU)(benchmarker.benchmark_gpu)
         self._synchronize()

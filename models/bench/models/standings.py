@@ -6,9 +6,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ...validate.accuracy import ROUNDOFF, cosine_problem, error_limit
-from ...zoo.catalog import ZOO
-from ..results import NOT_REACHED, CaseName, Figures, Results, Row
+from ...workers.process import NOT_REACHED
+from ...zoo.catalog import ARCHITECTURES
+from ..results import CaseName, Figures, Results, Row
 from .contenders import CONTENDERS, ORT_BEST, TORCH_BEST
+
+MOST_GAIN = 5.0
+"""What a greater gain over a peer counts as in a mean, so that one accident cannot carry it."""
 
 _OURS = [name for name, contender in CONTENDERS.items() if contender.runtime == "ours"]
 
@@ -24,16 +28,20 @@ class Standing:
         self.without_graph = self._fastest(["ours"]) or self._fastest(["untuned"])
         self.ort_default = self._fastest(["ort-default"])
         self.ort_best = self._fastest(ORT_BEST)
+        variants = [row for name, row in rows.items() if name in ORT_BEST]
+        if variants and all(row.failure not in (None, NOT_REACHED) for row in variants):
+            self.ort_best = self.ort_default  # A node on the CPU, for one, rules out every graph.
         self.stock = self.ort_default or self.ort_best
         self.torch = self._fastest(TORCH_BEST)
+        self.rewrite = next((row.figures for row in rows.values() if "left" in row.figures), None)
         self.is_untuned = bool(self.untuned and not self.tuned)
 
     @property
     def title(self) -> str:
         name, at, length = self.case.model.partition("@")
-        if name not in ZOO:
+        if name not in ARCHITECTURES:
             return self.case.model
-        return f"{ZOO[name].title}, length {length}" if at else ZOO[name].title
+        return ARCHITECTURES[name].title + f", length {length}" * bool(at)
 
     def inaccuracy(self, row: Row) -> str | None:
         """Our error may not be far above stock ONNX Runtime's."""
@@ -75,7 +83,7 @@ def judged(results: Results) -> Results:
 
 
 def has_failed(results: Results) -> bool:
-    """Not every variant of ORT best runs every model, so one of them is enough."""
+    """Not every variant of ORT best runs every model, so one of them, or the default, is enough."""
     return any(
         row.failure and not (row.contender in ORT_BEST and standing.ort_best)
         for standing in standings(judged(results))

@@ -19,11 +19,11 @@ from ...workers.gpu_memory import open_gauge
 from ...workers.process import Job
 from ...workers.run import Settings
 from ...zoo.catalog import name_and_weights, slow_imports
-from ..results import CaseName, Results
+from ..results import CaseName, Figures, Results
 from ..steps import Benchmark, Step
 from .cases import Case, prepare_case
 from .contenders import NODES, USUAL, Contender
-from .forms import FORMS, applies
+from .forms import applies, make_form
 from .measure import profile_case, time_contender, tune_case
 
 _NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -94,34 +94,37 @@ class _Chain:
         for form, group in itertools.groupby(entered, lambda contender: contender.form):
             who = list(group)
             if form == USUAL:
-                yield from self._tune_and_time(who, case.files.stock)
+                yield from self._tune_and_time(who, (case.files.stock, {}))
             else:
-                work = partial(FORMS[form], case, self.run.new_folder() / f"{form}.onnx")
+                work = partial(make_form, form, case, self.run.new_folder() / f"{form}.onnx")
                 job, then = self._job(work, _NO_GPU), partial(self._tune_and_time, who)
                 yield Step(self.name, f"making the {form} model", job, then, _names(who))
 
-    def _tune_and_time(self, contenders: Sequence[Contender], model: Path) -> list[Step]:
-        untuned = [self._time(c, model, self._caches(False)) for c in contenders if not c.tuned]
-        if not (tuned := [contender for contender in contenders if contender.tuned]):
+    def _tune_and_time(self, who: Sequence[Contender], form: tuple[Path, Figures]) -> list[Step]:
+        model, facts = form
+        untuned = [self._time(c, model, self._caches(False), facts) for c in who if not c.tuned]
+        if not (tuned := [contender for contender in who if contender.tuned]):
             return untuned
         caches = self._caches(True)
 
         def time_tuned(seconds: float) -> list[Step]:
-            return [self._time(each, model, caches, tuning_seconds=seconds) for each in tuned]
+            return [
+                self._time(c, model, caches, facts | {"tuning_seconds": seconds}) for c in tuned
+            ]
 
         # Tuning goes first, so that with kept caches each kernel is compiled once.
         job = self._job(partial(tune_case, self.case, model, self.method.device), caches)
         job = replace(job, cores=_CORES_FOR_TUNING)
-        return [Step(self.name, "tuning", job, time_tuned, _names(tuned), regardless=untuned)]
+        return [Step(self.name, "tuning", job, time_tuned, _names(tuned), untuned, facts)]
 
-    def _time(self, who: Contender, model: Path, caches: Mapping[str, str], **facts: Any) -> Step:
+    def _time(self, who: Contender, model: Path, caches: Mapping[str, str], facts: Figures) -> Step:
         trial = who, self.case, model, self.method.device
         work = partial(time_contender, *trial, self.method.runs)
         if who.name == NODES:
             work = partial(profile_case, *trial)
         kind = _SLOW_CONTENDERS if who.runtime == "torch" else _QUICK_CONTENDERS
         if self.method.keep_caches:  # They would depend on what ran before.
-            facts |= {"first_run_seconds": None, "tuning_seconds": None}
+            facts = facts | {"first_run_seconds": None, "tuning_seconds": None}
         return Step(self.name, who.name, self._job(work, caches, kind), facts=facts)
 
     def _job(

@@ -16,15 +16,17 @@ from ort_triton.models.bench.host import measure_ceilings
 from ort_triton.models.bench.models import measure, runners
 from ort_triton.models.bench.models.cases import prepare_case
 from ort_triton.models.bench.models.contenders import CONTENDERS
-from ort_triton.models.bench.models.forms import FORMS, applies
+from ort_triton.models.bench.models.forms import applies, make_form
 from ort_triton.models.bench.models.report import format_profile, summarise
 from ort_triton.models.bench.models.standings import has_failed, judged
-from ort_triton.models.bench.results import NOT_REACHED, CaseName, Results, Row
+from ort_triton.models.bench.results import CaseName, Results, Row
 from ort_triton.models.validate.requests import Request
 from ort_triton.models.workers import turns
+from ort_triton.models.workers.process import NOT_REACHED
 from ort_triton.models.workers.run import usable_cores
 from ort_triton.models.zoo.catalog import ZooModel
 
+from support.graphs import parse_model
 from support.hand_made import ROOT
 from support.models.commands import run_command, small_resnet_file
 from support.models.small_zoo import shrink_transformers
@@ -110,6 +112,7 @@ def test_suites_share_a_run_and_kept_caches_report_no_first_run(tmp_path, monkey
         *(("fp32", 5, f"ort-graph{suffix}") for suffix in ("", "-nhwc", "-nhwc-fused")),
     ]
     assert all(row.figures["median_ms"] and not row.figures["first_run_seconds"] for row in timings)
+    assert ["left" in row.figures for row in timings] == [True] * 2 + [False] * 3
 
 
 @pytest.fixture
@@ -141,7 +144,7 @@ def test_text_models_meet_fully_fused_baselines(
     case = prepare_case(Request(ZooModel(name, length=16), exporter="torchscript"), 1, tmp_path)
     assert not applies(CONTENDERS["ort-graph-nhwc"], case)
     assert applies(CONTENDERS["ort-graph-plain"], case)
-    plain = FORMS["plain"](case, tmp_path / "plain.onnx")
+    plain, _ = make_form("plain", case, tmp_path / "plain.onnx")
     ops = Counter(node.op_type for node in onnx.load(plain).graph.node)
     assert (ops[attention], ops["SkipLayerNormalization"], ops["GatherND"]) == (2, 5, 0)
     for contender in ("ort-graph-plain", "torch-compile", "torch-compile-lean"):
@@ -170,12 +173,12 @@ def test_torch_has_the_gpu_for_its_first_run_but_not_to_compile(turns_taken, tmp
 def test_ratios_use_the_best_ort_variant_that_worked():
     results = results_of(
         *[(A, "ours-graph", 1.0), (A, "ort-graph", 3.0), (A, "ort-graph-nhwc", 2.0)],
-        *[(B, "ours-graph", 1.0), (B, "ort-graph", 8.0), (B, "torch-compile", 1.5)],
+        *[(B, "ours-graph", 1.0), (B, "ort-graph", 4.5), (B, "torch-compile", 1.5)],
     )
     results.timings.append(Row(B, "ort-graph-nhwc", failure="it faulted"))
     summary = summarise(results)
     assert line_of(summary.partition("Model")[2], "a ")[-2:] == ["2.00x", "-"]
-    assert line_of(summary, "Geometric mean")[2:] == ["4.00x", "1.50x", "(1", "of", "2)"]
+    assert line_of(summary, "Geometric mean")[2:] == ["3.00x", "1.50x", "(1", "of", "2)"]
     assert judged(results).problems() == ["b fp16 batch 1, ort-graph-nhwc: it faulted"]
 
 
@@ -188,6 +191,31 @@ def test_one_working_variant_of_ort_best_is_enough(case, contender, fails):
     results.timings.append(Row(case, contender, failure="unsupported"))
     assert has_failed(results) == fails
     assert f"{contender}: unsupported" in summarise(results)
+
+
+def test_ort_default_stands_in_where_no_graph_runs_and_a_huge_ratio_is_capped():
+    results = results_of((A, "untuned-graph", 1.0), (A, "ort-default", 40.0))
+    results.timings += [Row(A, "ort-graph", failure="a node is on the CPU")]
+    results.timings += results_of((B, "untuned-graph", 1.0), (B, "ort-graph", 1.8)).timings
+    summary = summarise(results)
+    assert "40.00x" in summary and "over 5x" in summary
+    assert line_of(summary, "Geometric mean")[2:] == ["3.00x"]
+    assert not has_failed(results)
+
+
+def test_the_nodes_left_to_ort_are_counted_even_if_our_run_failed(tmp_path):
+    text = """(float[N,2,2] x) => (float[?] y) {
+        a = Det(x)  b = Relu(x)  c = Det(b)  u = Unique(a)  order = ArgMax(a)
+        y = ScatterElements(c, order, u)
+    }"""
+    onnx.save(parse_model(text), path := tmp_path / "model.onnx")
+    case = prepare_case(Request(path), 1, tmp_path)
+    _, facts = make_form(CONTENDERS["untuned"].form, case, tmp_path / "rewritten.onnx")
+    left = {"Det": 2, "Unique": 1, "ArgMax": 1, "ScatterElements": 1}
+    assert facts == {"left": left, "core_left": 1}
+    results = results_of()
+    results.timings.append(Row(A, "untuned-graph", facts, "it cannot be captured"))
+    assert re.search(r" 5 +1  2 Det, 1 ", summarise(results))
 
 
 def test_our_error_is_held_to_stock_error():
@@ -238,7 +266,7 @@ def test_markdown_takes_each_case_whole_from_the_last_run_that_finished_it(tmp_p
         "| --- | ---: | ---: | ---: | ---: | ---: | ---: |\n"
         "| a | 1 | 1.000 | 1.100 | 2.000 | 2.00x | 1.10x |\n"
         "| b † | 1 | 1.000 | - | 8.000 | 8.00x | - |\n"
-        "| **Geometric mean** |  |  |  |  | **4.00x** | **1.10x (1 of 2)** |\n"
+        "| **Geometric mean** |  |  |  |  | **3.16x** | **1.10x (1 of 2)** |\n"
         "| **Worst row** |  |  |  |  | **2.00x** | **1.10x** |\n"
     ) in text
     run_command("bench", "b", "--from", *files)

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import signal
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from ort_triton.models.workers.lock import Need
-from ort_triton.models.workers.process import Job
+from ort_triton.models.workers.process import NOT_REACHED, Job
 from ort_triton.models.workers.run import Run, Settings
 
 from support.models import jobs
@@ -101,7 +102,22 @@ def test_a_silent_worker_is_given_up_but_not_one_that_waits_for_it(tmp_path):
 
 
 def test_the_time_limit_ends_the_run(tmp_path):
-    assert not outcomes_of([partial(jobs.hang, tmp_path / "pids")] * 3, jobs=2, time_limit=0.3)
+    outcomes = outcomes_of([partial(jobs.hang, tmp_path / "pids")] * 3, jobs=2, time_limit=0.3)
+    assert {outcome.failure for outcome in outcomes.values()} <= {NOT_REACHED}
+
+
+def test_near_the_time_limit_those_that_are_ready_measure(tmp_path):
+    ready = partial(jobs.note, tmp_path / "journal", Need.WHOLE_MACHINE)
+    slow, outcomes = partial(time.sleep, 600), []
+
+    async def task():
+        await run.do("starting the server", Job(os.getpid))
+        run._last_call = time.monotonic() + 2
+        outcomes.extend(await asyncio.gather(*(run.do("", Job(w)) for w in (ready, slow, ready))))
+
+    with Run(Settings(jobs=3, time_limit=60)) as run:
+        run.complete([task()], IMPORTS)
+    assert [outcome.failure for outcome in outcomes] == [None, NOT_REACHED, None]
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])

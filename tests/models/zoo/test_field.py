@@ -1,0 +1,83 @@
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from ort_triton.cli.commands import _parser
+from ort_triton.cli.model_commands import _entries
+from ort_triton.models.bench.models.cases import prepare_case
+from ort_triton.models.bench.models.contenders import ORT_BEST, TORCH_BEST
+from ort_triton.models.validate.accuracy import relative_error
+from ort_triton.models.validate.requests import Request
+from ort_triton.models.validate.suite import validate
+from ort_triton.models.zoo import field_networks, hugging_face
+from ort_triton.models.zoo.catalog import FIELD, ZooModel
+from ort_triton.models.zoo.weights import build
+
+T5 = {"d_model": 64, "d_ff": 64, "num_layers": 4, "num_heads": 2}
+
+
+@pytest.fixture
+def shrunk(monkeypatch, tmp_path):
+    def shrink(name, shape, create):
+        monkeypatch.setitem(FIELD, name, replace(FIELD[name], create=create, sample_shape=shape))
+        return ZooModel(name)
+
+    monkeypatch.setenv("ORT_TRITON_ZOO", str(tmp_path))
+    return shrink
+
+
+def entries(*words):
+    return _entries(_parser().parse_args(["bench", *words]))
+
+
+def test_the_field_has_its_own_batches_and_contenders():
+    *field, (zoo, all_contenders) = entries("field", "swin_t", "unet")
+    assert [(request.model.name, *request.batches) for request, _ in field] == [
+        (name, architecture.batch) for name, architecture in FIELD.items()
+    ]
+    names = [contender.name for contender in field[0][1]]
+    assert names == ["untuned-graph", "ort-default", *ORT_BEST, *TORCH_BEST]
+    assert zoo.batches == (1, 32) and len(all_contenders) > len(names)
+
+    chosen = entries("swin_t", "--batch", "2", "3", "--contenders", "ours")
+    assert [(request.fixed_batch, who.name) for request, (who,) in chosen] == [
+        (2, "ours"),
+        (3, "ours"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "sizes", "result"),
+    [
+        ("SplitDetector", (3, 64, 64), {"width": 4}, (2, 84, 84)),
+        ("latent_decoder", (4, 2, 2), {"width": 32}, (2, 3, 16, 16)),
+        ("stylizer", (3, 16, 16), {"width": 4, "depth": 1}, (2, 3, 16, 16)),
+        ("upscaler", (3, 4, 6), {"width": 4, "depth": 1}, (2, 3, 16, 24)),
+    ],
+)
+def test_our_networks_give_what_their_kind_does(name, shape, sizes, result):
+    assert getattr(field_networks, name)(**sizes)(torch.randn(2, *shape)).shape == result
+
+
+def test_a_result_whose_batch_is_not_first_is_checked_whole(shrunk, tmp_path):
+    model = shrunk("line_reader", (1, 32, 16), partial(field_networks.LineReader, 2, 10))
+    case = prepare_case(Request(model, exporter="torchscript"), 6, tmp_path)
+    assert case.output_shapes == [(4, 6, 10)]
+    assert case.error_of(case.reference) == 0 < case.error_of([case.reference[0][:, ::-1]])
+
+
+def test_a_field_model_is_validated_with_static_shapes(shrunk, tmp_path):
+    model = shrunk("upscaler", (3, 4, 6), partial(field_networks.upscaler, 4, 1))
+    (row,) = validate(Request(model, batches=[2], exporter="torchscript"))
+    assert (row.inputs, row.problem) == ("2x3x4x6", None)
+    assert [path.name.split("-")[2] for path in tmp_path.glob("*.onnx")] == ["2"]
+
+
+def test_seeded_scores_are_scaled_where_the_model_leaves_that_to_its_weights(shrunk):
+    create = partial(hugging_face.create, "T5EncoderModel", T5 | {"vocab_size": 99})
+    module, ids = build(shrunk("t5_encoder", (64,), create)), torch.arange(64)[None]
+    with torch.no_grad():
+        exact, rounded = module(ids), module.half().float()(ids)
+    assert relative_error(rounded.numpy(), exact.numpy()) < 2e-3
