@@ -7,7 +7,7 @@ import onnx_ir as ir
 from ...ops.kernels.attention import ATTENTION
 from ...ops.spec.node_format import DOMAIN
 from ..attention.fuse import attention_anchors
-from ..graph.values import unique_name
+from ..graph.values import given_inputs, unique_name
 from ..nodes.anchor import Anchor
 from ..nodes.anchors import anchor_for, is_anchor
 from ..nodes.description import OLDEST_OPSET, Fusions
@@ -48,10 +48,10 @@ def _fuse(model: ir.Model, report: Report) -> None:
         return
     layouts = choose_layouts(flow, groups)
     fusions: Fusions = {}
-    labels, successors = {}, {}
+    labels, successors = {}, dict[ir.Value, ir.Value]()
     for group in groups:
         node = _add_node(group, flow, fusions)
-        labels[node] = label(_anchor_type(group), fusions[node].attributes, node.inputs)
+        labels[node] = label(_anchor_type(group), fusions[node].attributes, given_inputs(node))
         successors.update(zip(group.results, node.outputs, strict=True))
     for old, new in successors.items():
         old.replace_all_uses_with(new, replace_graph_outputs=True)

@@ -10,11 +10,11 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import onnx_ir as ir
 
 from ...ops.spec.program import MAX_STEPS
-from ..graph.dims import dims_of
 from ..graph.values import FLOATS, RESHAPES, given_inputs, is_op
 from ..nodes.anchor import Anchor
 from ..nodes.movements import INVERTIBLE, REPEATING
@@ -25,8 +25,8 @@ from .gated_units import is_gate
 _MAX_SIDE_STEPS = 8
 """A side computation on a broadcast operand is repeated for every element of the result."""
 
-_MAX_READS = 16
-"""At how many places a tensor may be read for one element of the result."""
+_MAX_READS, _MAX_READS_BY_ANCHOR = 16, 2
+"""At how many places a tensor may be read for one element. An anchor has few registers to spare."""
 
 _MAX_RESULTS = 4
 _RANGES = ("Slice", "Split")
@@ -93,11 +93,10 @@ class _Grouper:
             )
             if value not in self.free or not (is_stored or value in stored):
                 continue
-            group = Group([value], epilogue=self.with_feeders([value]))
+            group = Group([value], epilogue=self.with_feeders([value], most_reads=_MAX_READS))
             if all(self.flow.op_of(step) in (*RESHAPES, "Identity") for step in group.epilogue):
-                stored.update(
-                    given_inputs(value.producer())
-                )  # ONNX Runtime does these for nothing.
+                # ONNX Runtime does these for nothing.
+                stored.update(given_inputs(cast(ir.Node, value.producer())))
             else:
                 groups.append(group)
                 stored |= group.inputs(self.flow)
@@ -165,14 +164,16 @@ class _Grouper:
     def feed(self, group: Group, anchors: Mapping[ir.Node, Anchor]) -> None:
         assert group.anchor is not None
         anchor = group.anchor
-        group.epilogue = self.with_feeders(group.epilogue, _MAX_SIDE_STEPS, most_reads=2)
+        group.epilogue = self.with_feeders(group.epilogue, _MAX_SIDE_STEPS)
         for index in anchor.loaded_operands:
             x, steps = group.operand(index), set[ir.Value]()
+            taps = self.flow.movements[x].taps if x in self.flow.movements else 1
             is_own = x in self.free and len(self.flow.readers[x]) == 1
+            is_own = is_own and taps <= _MAX_READS_BY_ANCHOR
             if index == 0 and (joining := joining_steps(x, self.flow, anchors, self.free)):
                 steps = joining
             elif is_own and index in anchor.read_once:
-                steps = self.with_feeders([x], _MAX_SIDE_STEPS, most_reads=2)
+                steps = self.with_feeders([x], _MAX_SIDE_STEPS)
             elif anchor.op.takes_any_view:
                 steps = self.all_views_before(x)
             elif is_own and index == 0 and anchor.takes_prologue:
@@ -215,7 +216,10 @@ class _Grouper:
         return steps
 
     def with_feeders(
-        self, members: Iterable[ir.Value], room: int = MAX_STEPS, most_reads: int = _MAX_READS
+        self,
+        members: Iterable[ir.Value],
+        room: int = MAX_STEPS,
+        most_reads: int = _MAX_READS_BY_ANCHOR,
     ) -> set[ir.Value]:
         """Add the views that these steps read, and the steps that feed nothing else.
 
@@ -293,9 +297,7 @@ class _Grouper:
             if movements:
                 is_reordered = all(each.op in _REORDERINGS for each in movements)
                 return is_reordered and len(movements) == len(group.epilogue) and bool(host.anchor)
-            shapes = {dims_of(value) for value in (*read, *group.results)} - {None}
-            is_light = all(x in read or x.is_initializer() for x in inputs)
-            return is_light and len(read) == len(shapes) == 1
+            return len(read) == 1 and not _grows(*read, *group.results)
         return not host.anchor and not inputs.isdisjoint(host.inputs(flow))
 
 

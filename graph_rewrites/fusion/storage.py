@@ -21,10 +21,10 @@ def store_in_layouts(graph: ir.Graph, fusions: Fusions, layouts: Mapping[ir.Valu
         for index, value in enumerate(node.outputs):
             if value in layouts:
                 fusions[node].output_views[index] = layouts[value]
-                _redirect_readers(value, layouts[value], fusions)
+                _redirect_readers(node, value, layouts[value], fusions)
 
 
-def _redirect_readers(value: ir.Value, layout: Layout, fusions: Fusions) -> None:
+def _redirect_readers(writer: ir.Node, value: ir.Value, layout: Layout, fusions: Fusions) -> None:
     assert value.shape is not None and value.graph is not None
     graph, shape, copy = value.graph, value.shape, None
     value.shape = ir.Shape(stored_through(layout, shape.dims))
@@ -42,7 +42,7 @@ def _redirect_readers(value: ir.Value, layout: Layout, fusions: Fusions) -> None
                     name=unique_name(graph, f"{value.name}_permuted"), type=value.type, shape=shape
                 )
                 node = ir.Node(DOMAIN, ELEMENTWISE.name, [value], outputs=[copy])
-                graph.insert_after(value.producer(), node)
+                writer.append(node)
                 fusions[node] = _copy(layout)
             reader.replace_input_with(index, copy)
 

@@ -6,12 +6,12 @@ A node saves a layout as a view, which may also add axes of size 1.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
 import onnx_ir as ir
 
 from ...ops.spec.node_format import View
-from .dims import Dims, product, rank_of
+from .dims import rank_of
 from .values import is_op
 
 Layout: TypeAlias = tuple[int, ...]
@@ -45,11 +45,6 @@ def compose(view: View, inner: View) -> View:
     return tuple(None if axis is None else inner[axis] for axis in view)
 
 
-def chain(layout: Sequence[int], inner: Layout) -> Layout:
-    """`compose`, for layouts."""
-    return cast(Layout, compose(tuple(layout), inner))
-
-
 def follow(view: View, frame: View) -> Layout:
     """The layout that orders a tensor's axes in memory as `frame` orders the axes that see them.
 
@@ -72,15 +67,3 @@ def permutation_of(node: ir.Node) -> Layout | None:
 def moves_data(layout: Layout, shape: Sequence[object]) -> bool:
     places = [place for place, dim in zip(layout, shape, strict=True) if dim != 1]
     return places != sorted(places)
-
-
-def across_reshape(layout: Layout, before: Dims, after: Dims) -> Layout:
-    """The layout of a reshaped tensor in which each axis lies where its innermost part did."""
-    ends = {product(before[:count]): count for count in range(len(before), 0, -1)}
-    rests = {product(before[count:]): count for count in range(len(before), 0, -1)}
-    places, end = [], len(before)
-    for axis in reversed(range(len(after))):
-        end = ends.get(product(after[: axis + 1])) or rests.get(product(after[axis + 1 :])) or end
-        parts = [place for place, dim in zip(layout[:end], before, strict=False) if dim != 1]
-        places.append((parts[-1] if parts else -1, axis))
-    return inverse([axis for _, axis in sorted(places)])

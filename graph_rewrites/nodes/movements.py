@@ -92,7 +92,7 @@ class _Given:
     result: Dims
     formulas: SizeFormulas
 
-    def moved(self, op: str = "", **attributes: Any) -> Movement:
+    def moved(self, op: str = "", /, **attributes: Any) -> Movement:
         return Movement(op or self.node.op_type, [self.x], attributes)
 
     def attributes(self, *names: str) -> dict[str, Any]:
@@ -256,7 +256,7 @@ def _resize(given: _Given) -> Movement:
     require(min(axes, default=-1) >= 0, "ONNX Runtime and ONNX disagree on negative axes")
     axes = given.axes(axes)
     if (sizes := input_of(node, 3)) and sizes.shape != [0]:
-        kept = [
+        kept: list[float | Measure] = [
             dim if isinstance(dim, int) else Measure(given.x, axis, dim)
             for axis, dim in enumerate(given.dims)
         ]

@@ -114,7 +114,7 @@ class Evaluation:
         code, leaves = self._traced(
             list(zip(self.results, frames, strict=True)), follows_anchor=True
         )
-        operands = [frame and frame.as_anchor(self[name]) for name, frame in leaves]
+        operands = [frame.as_anchor(self[name]) if frame else None for name, frame in leaves]
         return Lowered(code, tuple(filter(None, operands))) if all(operands) else None
 
     def _traced(

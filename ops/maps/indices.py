@@ -70,10 +70,15 @@ Atom: TypeAlias = Variable | Digit
 class Index:
     def __init__(self, terms: Mapping[Atom, int], constant: int = 0) -> None:
         self.terms, self.constant = {atom: n for atom, n in terms.items() if n}, constant
-        ends = [(int(n) * atom.low, int(n) * atom.high) for atom, n in self.terms.items()]
-        self.low = int(constant) + sum(map(min, ends))
-        self.high = int(constant) + sum(map(max, ends))
-        largest = abs(int(constant)) + sum(max(map(abs, pair)) for pair in ends)
+        self.low = self.high = int(constant)
+        largest = abs(self.low)
+        for atom, n in self.terms.items():
+            low, high = sorted((int(n) * atom.low, int(n) * atom.high))
+            self.low, self.high, largest = (
+                self.low + low,
+                self.high + high,
+                largest + max(-low, high),
+            )
         self.type = "int32" if largest <= INT32_LIMIT else "int64"
         self._key = frozenset(self.terms.items()), int(constant)
 

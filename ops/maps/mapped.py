@@ -79,10 +79,14 @@ class Mapped:
         return largest.memory_order if largest else tuple(range(self.ndim))
 
     def view(self, *axes: int | None) -> Source:
+        if axes == tuple(range(self.ndim)):
+            return self
         shape = seen_through(axes, self.shape, 1)
         return moved(self, shape, lambda at: stored_through(axes, at))
 
     def broadcast_to(self, shape: Shape) -> Source:
+        if shape == self.shape:
+            return self
         if broadcast_shapes(shape, self.shape) != shape:
             raise ValueError(f"shape {list(self.shape)} does not broadcast to {list(shape)}")
         return moved(self, shape, lambda at: broadcast_position(at, self.shape))
@@ -100,6 +104,11 @@ class Mapped:
         """A variable for each axis, and the element that they name."""
         variables = [Expr("given") for _ in self.shape]
         return variables, self.element(tuple(map(Index.within, self.shape, variables)), True)
+
+    @functools.cached_property
+    def _reads(self) -> dict[Expr, set[Expr]]:
+        variables, element = self._probe
+        return _dependencies([element], variables)
 
     def simplified(self) -> Source:
         if not self.size:
@@ -127,8 +136,7 @@ class Mapped:
 
         They guide a planner's choices, and must never be addressed.
         """
-        variables, element = self._probe
-        reads = _dependencies([element], variables)
+        variables, reads = self._probe[0], self._reads
         footprints = []
         for load in (expr for expr in reads if isinstance(expr, Load)):
             terms = [(reads[atom.expr], abs(n)) for atom, n in load.offset.terms.items()]
@@ -139,8 +147,7 @@ class Mapped:
     @functools.cached_property
     def irregular_axes(self) -> set[int]:
         """Those along which its loads do more than take even steps."""
-        variables, element = self._probe
-        reads = _dependencies([element], variables)
+        variables, reads = self._probe[0], self._reads
         uneven = [expr for expr in reads if isinstance(expr, Comparison)] + [
             atom.expr
             for load in reads
@@ -151,15 +158,13 @@ class Mapped:
         return {axis for axis, v in enumerate(variables) if any(v in reads[e] for e in uneven)}
 
     def pieces(self, axis: int) -> list[Source]:
-        """Its ranges along an axis, cut wherever one tensor ends and the next begins."""
-        variables, element = self._probe
-        seams = {
-            expr.limit
-            for expr in in_order([element])
-            if isinstance(expr, Comparison) and expr.index.expr is variables[axis]
-        }
-        edges = [0, *sorted(seams), self.shape[axis]]
-        return [self.narrow(axis % self.ndim, a, b) for a, b in itertools.pairwise(edges)]
+        return [self.narrow(axis % self.ndim, *bounds) for bounds in self.ranges(axis)]
+
+    def ranges(self, axis: int) -> list[tuple[int, int]]:
+        """An axis, cut wherever one tensor ends and the next begins."""
+        comparisons = (expr for expr in self._reads if isinstance(expr, Comparison))
+        seams = {each.limit for each in comparisons if each.index.expr is self._probe[0][axis]}
+        return list(itertools.pairwise([0, *sorted(seams), self.shape[axis]]))
 
     @property
     def is_writable(self) -> bool:

@@ -158,7 +158,9 @@ def _resize(
     for axis in reversed(range(x.ndim)):
         scale = scales[axis] if scales else None
         along = _Axis(x.shape[axis], shape[axis], scale, coordinate_transformation_mode)
-        if along.factor != 1 and mode == "nearest":
+        if along.size == 1 and mode != "cubic":
+            x = x.broadcast_to(with_item(x.shape, axis, along.resized))
+        elif along.factor != 1 and mode == "nearest":
             x = _nearest(x, axis, along, nearest_mode)
         elif along.factor != 1:
             x = _interpolated(x, axis, along, mode, cubic_coeff_a, exclude_outside)

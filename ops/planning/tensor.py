@@ -6,6 +6,7 @@ import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import ml_dtypes
 import numpy as np
@@ -79,6 +80,11 @@ class Tensor:
 
         return tuple(sorted(range(self.ndim), key=step, reverse=True))
 
+    @property
+    def footprints(self) -> list[Tensor]:
+        """The tensors that reading it touches. An index map may have several."""
+        return [self]
+
     def loads_wide_along(self, axis: int) -> bool:
         """Whether every run along `axis` consists of whole, aligned 16-byte vectors."""
         axis %= self.ndim
@@ -144,6 +150,11 @@ class TensorMap:
         return tensor.loads_wide_along(-1) and all(n and n % VECTOR_BYTES == 0 for n in pitches)
 
 
+class _Typed(Protocol):
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """NumPy's rule, but it returns the given size objects, so dynamic ones stay marked."""
     rank = max(map(len, shapes), default=0)
@@ -156,6 +167,6 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-def require_dtype(name: str, tensor: Tensor, allowed: Sequence[np.dtype]) -> None:
+def require_dtype(name: str, tensor: _Typed, allowed: Sequence[np.dtype]) -> None:
     if tensor.dtype not in allowed:
         raise ValueError(f"{name} is {tensor.dtype}, not one of {', '.join(map(str, allowed))}")

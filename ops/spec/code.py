@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -28,7 +29,7 @@ class Expr:
         self.primitive = primitive
         self.args = args
 
-    @property
+    @functools.cached_property
     def operands(self) -> list[Expr]:
         return [arg for arg in self.args if isinstance(arg, Expr)]
 
@@ -106,14 +107,16 @@ NO_CODE = Code()
 def in_order(results: Iterable[Expr]) -> Iterator[Expr]:
     """Each expression once, after its operands."""
     seen: set[Expr] = set()
-    waiting = [(expr, False) for expr in results][::-1]
-    while waiting:
-        expr, is_ready = waiting.pop()
-        if is_ready:
-            yield expr
-        elif expr not in seen:
-            seen.add(expr)
-            waiting += [(expr, True), *((arg, False) for arg in reversed(expr.operands))]
+    path: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(results))]
+    while path:
+        for expr in path[-1][1]:
+            if expr not in seen:
+                seen.add(expr)
+                path.append((expr, iter(expr.operands)))
+                break
+        else:
+            if finished := path.pop()[0]:
+                yield finished
 
 
 def assemble(given: Sequence[Expr], results: Sequence[Expr]) -> Code:

@@ -78,6 +78,10 @@ def operand(tensor: Source, row_axes: int, *, to_store: bool = False) -> Operand
     """Address `tensor` with its first `row_axes` axes as the rows and the others as columns."""
     if isinstance(tensor, Mapped):
         return lookup(tensor, row_axes, to_store=to_store)
+    return strided(tensor, row_axes)
+
+
+def strided(tensor: Tensor, row_axes: int) -> Operand:
     rows = axes_of(tensor.shape[:row_axes], tensor.strides[:row_axes])
     return Operand(tensor, rows, axes_of(tensor.shape[row_axes:], tensor.strides[row_axes:]))
 
@@ -176,13 +180,13 @@ def _is_lookup(fields: int) -> bool:
 
 @triton.jit
 def load_tile(
-    source: "Operand | Lookup",
+    source: "Any",
     rows: tl.tensor,
     cols: tl.tensor,
     row_mask: tl.tensor,
     col_mask: tl.tensor,
 ) -> tl.tensor:
-    """Load at [R, 1] rows and [1, C] columns. A broadcast side keeps size 1 and is read once."""
+    """Load an `operand` at [R, 1] rows and [1, C] columns. A broadcast side keeps size 1."""
     if _is_lookup(len(source)):
         values = run(source.code, _given(source, rows, cols, row_mask, col_mask))
         tile = values[len(values) - 1]
@@ -199,7 +203,7 @@ def load_tile(
 
 @triton.jit
 def store_tile(
-    target: "Operand | Lookup", tile: tl.tensor, rows: tl.tensor, cols: tl.tensor, mask: tl.tensor
+    target: "Any", tile: tl.tensor, rows: tl.tensor, cols: tl.tensor, mask: tl.tensor
 ) -> None:
     if _is_lookup(len(target)):
         values = run(target.code, _given(target, rows, cols, mask, mask))

@@ -28,6 +28,8 @@ from .epilogue import EpilogueArgs, Result, load_operands, store_result
 _WIDEST_TILE = 64
 """Of a tile with several rows. It spans a cache line, and stays nearly square."""
 
+_FEW_LOADS = 4
+
 
 class _Extent(NamedTuple):
     rows: int
@@ -118,7 +120,18 @@ def block_candidates(output: Source) -> list[Block]:
 def launch_elementwise(plan: Plan, *results: Result, tuned: bool = False) -> None:
     blocks = block_candidates(results[0].output)
     block = plan.choose(blocks) if tuned else blocks[0]
-    _launch(plan, [_job(result, block) for result in results], block)
+    _launch(plan, [_job(part, block) for result in results for part in _parts(result)], block)
+
+
+def _parts(result: Result) -> list[Result]:
+    """Give each piece of a Concat its own programs, or every lane would interpolate them all."""
+    for x in result.operands:
+        if isinstance(x, Mapped) and x.is_computed and (loads := len(x.footprints)) > _FEW_LOADS:
+            for axis in range(x.ndim):
+                ranges = x.ranges(axis)
+                if len(ranges) > 1 and all(len(each.footprints) < loads for each in x.pieces(axis)):
+                    return [result.narrow(axis, *bounds) for bounds in ranges]
+    return [result]
 
 
 def _job(result: Result, block: Block) -> _Job:

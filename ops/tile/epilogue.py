@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..maps.mapped import Lookup, Mapped, Source
+from ..maps.mapped import Lookup, Source
 from ..planning.product import Gate
 from ..planning.tensor import Tensor
 from ..spec.code import NO_CODE, Code
@@ -45,8 +45,7 @@ class Result:
     @property
     def full_operands(self) -> int:
         """How many operands vary along both rows and columns."""
-        read = (t for x in self.operands for t in (x.footprints if isinstance(x, Mapped) else [x]))
-        return sum(map(_is_full, read))
+        return sum(_is_full(tensor) for x in self.operands for tensor in x.footprints)
 
     def map(self, change: Callable[[Source], Source]) -> Result:
         operands, more = (tuple(map(change, each)) for each in (self.operands, self.more_outputs))
@@ -54,6 +53,9 @@ class Result:
 
     def view(self, *axes: int | None) -> Result:
         return self.map(lambda tensor: tensor.view(*axes))
+
+    def narrow(self, axis: int, start: int, stop: int) -> Result:
+        return self.map(lambda tensor: tensor.narrow(axis, start, stop))
 
     def epilogue_args(self, row_axes: int) -> EpilogueArgs:
         return EpilogueArgs(

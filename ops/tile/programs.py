@@ -57,9 +57,9 @@ def in_memory(
     """For a kernel that needs strides. A mapped tensor is copied, with its axes in `order`."""
     if isinstance(source, Tensor):
         return source
-    is_rounded = source.is_computed and dtype is not None
     order = range(source.ndim) if order is None else order
-    return computed(plan, NO_CODE, [source], order, dtype if is_rounded else source.dtype)
+    dtype = dtype if dtype is not None and source.is_computed else source.dtype
+    return computed(plan, NO_CODE, [source], order, dtype)
 
 
 @contextmanager
@@ -95,7 +95,7 @@ def _after_anchor(evaluation: Evaluation, outputs: Sequence[Tensor]) -> Result |
         return None
     targets = []
     for name, output in zip(evaluation.results, outputs, strict=True):
-        target = (frame := evaluation.frames[name]) and frame.as_anchor(output)
+        target = frame.as_anchor(output) if (frame := evaluation.frames[name]) else None
         if target is None or (isinstance(target, Mapped) and not target.is_writable):
             return None
         targets.append(target)

@@ -12,7 +12,7 @@ import triton.language as tl
 from ..planning.plan import Plan
 from ..planning.tensor import BYTES, FLOATS, Shape, Tensor, require_dtype
 from ..spec.program import Program
-from .addressing import Operand, load_tile, operand
+from .addressing import Operand, load_tile, strided
 
 Sums = tuple[tl.tensor, tl.tensor, tl.tensor]
 """The products' sum and, for integers, the sums of A's rows and of B's columns."""
@@ -70,7 +70,7 @@ def zero_points_of(plan: Plan, indices: Sequence[int | None] | None, shape: Shap
 def arithmetic_for(
     plan: Plan, a: Tensor, b: Tensor, zero_points: ZeroPoints = (None, None), row_axes: int = 0
 ) -> Arithmetic:
-    a_zero, b_zero = (() if t is None else (operand(t, row_axes),) for t in zero_points)
+    a_zero, b_zero = (() if t is None else (strided(t, row_axes),) for t in zero_points)
     if a_zero and a_zero[0].cols:
         raise ValueError("the first input's zero point varies along the output's columns")
     tf32 = b.dtype == np.float32 and plan.device.tf32

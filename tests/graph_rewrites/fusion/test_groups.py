@@ -114,3 +114,54 @@ def test_a_ladder_of_shifts_is_cut_before_its_loads_multiply():
     assert set(fused(f"(float[20] x0) => (x12) {{ {rungs} }}", shift=ints(1, -1))) == {
         "Elementwise"
     }
+
+
+def stored_shape(model, node):
+    """Of the first result of the rewritten model's node at this index."""
+    graph = rewrite_model(model).model.graph
+    (value,) = (v for v in graph.value_info if v.name == graph.node[node].output[0])
+    return [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+
+
+def test_channels_stay_innermost_through_a_chain_that_merges_them_with_the_batch():
+    text = """(float[2,3,4,4] x) => (y) {
+        grid = Conv(x, w)  cut = Reshape(grid, halves)  swapped = Transpose<perm=[0,2,1,3]>(cut)
+        patches = Reshape(swapped, by_patch)  turned = Transpose<perm=[0,3,2,1]>(patches)
+        tokens = Reshape(turned, rows)  y = MatMul(tokens, v)
+    }"""
+    shapes = {"halves": ints(20, 2, 2, 2), "by_patch": ints(2, 5, 4, 4), "rows": ints(8, 4, 5)}
+    constants = {"w": (5, 3, 1, 1), "v": (5, 3), **shapes}
+    assert fused(text, **constants) == ["Conv", "MatMul"]
+    assert stored_shape(parse_model(text, **constants), 0) == [8, 4, 5]
+
+
+def test_an_image_takes_the_models_layout_before_it_is_enlarged():
+    text = """(float[1,3,4,6] x) => (y) {
+        scores = Conv(x, w)  y = Resize<mode="linear">(scores, , , sizes)
+    }"""
+    constants = {"w": (5, 3, 1, 1), "sizes": ints(1, 5, 9, 13)}
+    assert fused(text, **constants) == ["Conv", "Elementwise"]
+    assert stored_shape(parse_model(text, **constants), 0) == [1, 5, 4, 6]
+
+
+def test_an_anchor_does_not_interpolate():
+    text = """(float[1,3,4,6] x) => (y) {
+        large = Resize<mode="linear">(x, , , sizes)  y = Softmax<axis=1>(large)
+    }"""
+    assert fused(text, sizes=ints(1, 3, 9, 13)) == ["Elementwise", "Softmax"]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_resized_pieces_are_joined_in_one_launch(axis):
+    text = f"""(float[1,2,3,4] a, float[1,2,1,1] b, float[1,2,6,9] c) => (y) {{
+        big_a = Resize<mode="linear">(a, , , sizes)  big_b = Resize<mode="linear">(b, , , sizes)
+        all = Concat<axis={axis}>(big_a, c, big_b)  y = Relu(all)
+    }}"""
+    assert fused(text, sizes=ints(1, 2, 6, 9)) == ["Elementwise"]
+
+
+def test_a_second_result_may_read_another_tensor():
+    text = """(float[N,8] x, float[N,8] places) => (y, z) {
+        y = LayerNormalization(x, scale)  z = Add(y, places)
+    }"""
+    assert fused(text, scale=(8,)) == ["LayerNorm"]
