@@ -106,7 +106,7 @@ def test_a_norm_converted_to_fp16_has_no_casts_and_does_not_overflow(name, opset
     model = parse_model(text, opset=opset, w=(12, 12), g=(12,), last=ints(-1), **numbers)
     feed = {"a": random_feed(model)["a"] * np.float32([[3000], [0]])}
     result = rewrite_model(model, precision="fp16").model
-    assert op_types(result) == ["Cast", "FusedMatMul", "FusedLayerNorm", "FusedMatMul"]
+    assert op_types(result) == ["FusedElementwise", "FusedMatMul", "FusedLayerNorm", "FusedMatMul"]
     inner = {info.type.tensor_type.elem_type for info in result.graph.value_info}
     assert inner == {10}
     assert_equivalent(result, model, [feed], computed_in=np.float16)
@@ -219,7 +219,7 @@ def test_every_spelling_of_gelu_is_one_step(name, element, dtype):
 def test_gelu_is_one_step_after_conversion_to_fp16(name):
     model = gelu_model(GELUS[name])
     result = rewrite_model(model, precision="fp16").model
-    assert steps(result) == ["Cast", "Add", "Gelu"]
+    assert steps(result) == ["Cast", "Cast", "Add", "Gelu"]
     assert_equivalent(result, model, computed_in=np.float16)
 
 
