@@ -16,6 +16,7 @@ from triton.runtime import interpreter
 from ...ops.planning.plan import Launch, Plan
 from ...ops.planning.tensor import Tensor, TensorMap
 from ..compile.binding import Constant, Parameter, Path, bind, pointer_to
+from .stand_ins import stand_ins
 
 launch_count = 0
 _running = threading.Lock()
@@ -51,7 +52,7 @@ def _interpret(launch: Launch, addresses: Sequence[Sequence[int]]) -> None:
     executor = interpreter.GridExecutor(kernel.rewrite(), kernel.arg_names, launch.grid)
     executor.constexprs = kernel.arg_names  # Leave the arguments as `convert` made them.
     try:
-        with _without_wasted_work():
+        with _without_wasted_work(), stand_ins():
             executor(**bind(launch, convert))
     except interpreter.InterpreterError as error:
         cause: BaseException = error

@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeAlias
 import onnx_ir as ir
 
 from ...ops.spec.program import ANCHOR
+from ...ops.spec.typed_steps import TYPE
 from ..contents.triangles import Triangles
 from ..graph.dims import Dims, broadcast, dims_of, product
 from ..graph.values import HALVES, RESHAPES, given_inputs, is_op
@@ -61,12 +62,12 @@ def apply(op: str, *args: Term, **attributes: float | str) -> Term:
             return x
         case "Cast", float(number) if number == -math.inf and attributes["to"] in HALVES:
             return number
-        case "Div", x, float(divisor) if is_ordinary(divisor):
+        case "Div", x, float(divisor) if is_ordinary(divisor) and TYPE not in attributes:
             return apply("Mul", x, 1 / divisor)
         case "LessOrEqual", float(left), float(right):
             return float(left <= right)
         case "Mul", Applied("Mul", (x, float(first))), float(second) if x == ANCHOR:
-            if all(map(is_ordinary, (first, second, first * second))):
+            if TYPE not in attributes and all(map(is_ordinary, (first, second, first * second))):
                 return apply("Mul", x, first * second)
         case "Not", float(truth):
             return 1.0 - truth

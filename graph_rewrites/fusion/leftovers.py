@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import onnx_ir as ir
 
 from ...ops.planning.registry import users_op
-from ...ops.spec.formulas import FORMULAS
 from ...ops.spec.node_format import DOMAIN
+from ...ops.spec.typed_steps import ELEMENTWISE_OPS
 from ..contents.intended_rounding import rounds_on_purpose
 from ..graph.dims import rank_of
 from ..graph.values import RESHAPES, given_inputs, is_op
@@ -53,11 +53,11 @@ def _reason(node: ir.Node, main: ir.Graph, reserved: Mapping[ir.Node, str]) -> s
         return "it is inside a subgraph"
     if node.domain:
         return f"it is an op of the domain {node.domain}"
-    if not (node.op_type in FORMULAS or moves_data(node) or is_anchor(node)):
+    if not (node.op_type in ELEMENTWISE_OPS or moves_data(node) or is_anchor(node)):
         return "there is no kernel for this op"
     if node in reserved:
         return reserved[node]
-    if node.op_type in FORMULAS and not is_step(node):
+    if node.op_type in ELEMENTWISE_OPS and not is_step(node):
         return _why_no_step(node)
     return "it is not part of any fused node"
 

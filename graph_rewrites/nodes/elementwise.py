@@ -9,28 +9,34 @@ import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.code import Expr
-from ...ops.spec.formulas import FORMULAS
+from ...ops.spec.formulas import INTEGERS
 from ...ops.spec.program import Argument, Step
+from ...ops.spec.typed_steps import ELEMENTWISE_OPS, TYPE
 from ..contents.intended_rounding import rounds_on_purpose
+from ..contents.jumps import leads_to_a_jump
 from ..graph.dims import rank_of
+from ..graph.operands import widened_from
 from ..graph.values import FLOATS, constant_of, given_inputs, input_of, standard_op
 from .description import Operation, Source
+from .movements import MOVING
 from .stand_ins import TYPE_ATTRIBUTES, is_stand_in
 
-_PROGRAM_TYPES = (*FLOATS, ir.DataType.BOOL)
-_INTEGERS = tuple(ir.DataType[name] for name in ("INT8", "UINT8", "INT16", "INT32", "INT64"))
+_PROGRAM_TYPES = (*FLOATS, *INTEGERS, ir.DataType.BOOL)
+_STEP_OPS = ELEMENTWISE_OPS.union(MOVING)
 
 
 def is_step(node: ir.Node) -> bool:
-    """Whether a program, which computes in fp32, can do what this node does."""
-    if standard_op(node) not in FORMULAS or len(node.outputs) != 1 or rounds_on_purpose(node):
+    """Whether a program can do what this node does."""
+    if (
+        standard_op(node) not in ELEMENTWISE_OPS
+        or len(node.outputs) != 1
+        or TYPE in node.attributes
+    ):
         return False
-    result = node.outputs[0].dtype
     tensors = tensor_inputs(node)
-    allowed = _PROGRAM_TYPES + _INTEGERS * (node.op_type == "Cast")
-    if result not in _PROGRAM_TYPES or not tensors:
+    if node.outputs[0].dtype not in _PROGRAM_TYPES or not tensors or rounds_on_purpose(node):
         return False
-    if any(v.dtype not in allowed or not isinstance(v.type, ir.TensorType) for v in tensors):
+    if any(v.dtype not in _PROGRAM_TYPES or not isinstance(v.type, ir.TensorType) for v in tensors):
         return False
     if node.op_type == "Clip" and any(v in tensors and rank_of(v) != 0 for v in node.inputs[1:]):
         return False
@@ -64,14 +70,35 @@ def translate(
     for name in TYPE_ATTRIBUTES if is_stand_in(node) else ():
         del attributes[name]
     given = (arg for arg in sources if arg is not None)
-    args: list[Argument] = [arg if isinstance(arg, str) else float(arg) for arg in given]
+    args: list[Argument] = [arg if isinstance(arg, str) else _number(arg) for arg in given]
+    x = given_inputs(node)[-1 if node.op_type == "Where" else 0]
+    dtype = x.dtype
+    assert dtype is not None
     if node.op_type == "Clip":
-        assert node.outputs[0].dtype is not None
-        largest = float(ml_dtypes.finfo(node.outputs[0].dtype.numpy()).max)
-        for index, name, default in ((1, "min", -largest), (2, "max", largest)):
+        limits = (ml_dtypes.iinfo if dtype in INTEGERS else ml_dtypes.finfo)(dtype.numpy())
+        for index, name in ((1, "min"), (2, "max")):
             if input_of(node, index) is None:
+                default = _number(np.array(getattr(limits, name), dtype.numpy()))
                 args.insert(index, attributes.pop(name, default))
+    if node.op_type in ("Cos", "Sin") and (widened_from(x) or x).dtype == ir.DataType.FLOAT16:
+        attributes["is_small"] = 1
+    if _needs_its_type(node, dtype):
+        attributes[TYPE] = dtype.numpy().name
     return operation, Step(node.op_type, tuple(args), attributes)
+
+
+def _needs_its_type(node: ir.Node, dtype: ir.DataType) -> bool:
+    """Whether it would not do to compute in fp32, and to round as little as possible."""
+    if dtype in FLOATS:
+        return not is_stand_in(node) and leads_to_a_jump(node, _STEP_OPS)
+    if node.op_type == "Cast":
+        return node.outputs[0].dtype in INTEGERS
+    return dtype in INTEGERS
+
+
+def _number(literal: np.ndarray) -> float:
+    """A config's integers are signed, and wrap around to the step's type."""
+    return int(literal.astype(np.int64)) if literal.dtype.kind in "iu" else float(literal)
 
 
 def _literal(node: ir.Node, value: ir.Value) -> np.ndarray | None:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ...ops.spec.formulas import FORMULAS
 from ...ops.spec.program import RETURN, Argument, Program, Step, input_name, step_name
+from ...ops.spec.typed_steps import TYPE
 from ..graph.dims import rank_of
 from .movements import VIEWS
 
@@ -135,11 +136,12 @@ def _spell(arg: Argument, run: Mapping[str, Step]) -> str:
     """A formula of x, with sorted factors and terms, and three digits as in float16."""
     if not isinstance(arg, str):
         return f"{arg:.3g}" if arg < _LARGEST_FP16 else "inf"
-    if (step := run.get(arg)) is None or not step.is_elementwise:
+    if (step := run.get(arg)) is None or step.op not in FORMULAS:
         return step.op if step else "x"
     args = [_spell(each, run) for each in step.args[:4]]  # Four already match nothing.
     if step.op in ("Add", "Max", "Min", "Mul"):
         args.sort()
     attributes = {**(FORMULAS[step.op].__kwdefaults__ or {}), **step.attributes}
+    attributes.pop(TYPE, None)
     args += [each if isinstance(each, str) else f"{each:.3g}" for each in attributes.values()]
     return f"{step.op}({', '.join(args)})"

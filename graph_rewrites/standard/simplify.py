@@ -61,6 +61,7 @@ def _sweep(model: ir.Model, report: Report) -> None:
     for node in model.graph:
         if _lift_constant(node):
             continue
+        _name_cast_type(node)
         _skip_widening(node)
         _delay_mask_cast(node)
         _make_bounds_scalar(node)
@@ -82,6 +83,14 @@ def _lift_constant(node: ir.Node) -> bool:
         replace_with_constants(node, [tensor])
         return True
     return False
+
+
+def _name_cast_type(node: ir.Node) -> None:
+    """A CastLike becomes a Cast, and no longer needs its second input."""
+    like = input_of(node, 1) if is_op(node, "CastLike") else None
+    if like and like.dtype is not None:
+        node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", int(like.dtype))
+        node.resize_inputs(1)
 
 
 def _skip_widening(node: ir.Node) -> None:

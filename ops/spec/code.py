@@ -80,11 +80,19 @@ def typed(primitive: str, dtype: np.dtype) -> str:
 
 
 def constant(value: float, dtype: np.dtype = np.dtype(np.float32)) -> Expr:  # noqa: B008
+    """An integer wraps around to its type."""
     if dtype.kind in "biu":
-        return Expr(typed("constant", dtype), int(value))
+        if not float(value).is_integer():
+            raise ValueError(f"{value} is not of type {dtype}")
+        return Expr(typed("constant", dtype), int(np.uint64(int(value) % 2**64).astype(dtype)))
     if value == 0 and np.signbit(value):
         return Expr("mul", 0.0, -1.0)  # Triton drops the sign of a constant zero.
     return Expr("constant", float(value))
+
+
+def constant_value(expr: Expr) -> float | None:
+    value = expr.args[0] if expr.primitive.startswith("constant") else None
+    return None if isinstance(value, Expr) else value
 
 
 @dataclass(frozen=True)

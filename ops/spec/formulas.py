@@ -11,7 +11,19 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
-from .code import Expr, Operand
+import ml_dtypes
+import numpy as np
+
+from .code import Expr, Operand, constant_value, typed
+
+INTEGERS: dict[int, np.dtype] = {
+    **{3: np.dtype("i1"), 5: np.dtype("i2"), 6: np.dtype("i4"), 7: np.dtype("i8")},
+    **{2: np.dtype("u1"), 4: np.dtype("u2"), 12: np.dtype("u4"), 13: np.dtype("u8")},
+}
+"""Keyed by TensorProto.DataType."""
+
+PREDICATES = ("Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual")
+"""They take numbers, and give booleans."""
 
 
 def _primitive(name: str) -> Callable[..., Expr]:
@@ -19,16 +31,20 @@ def _primitive(name: str) -> Callable[..., Expr]:
 
 
 where, maximum, minimum, equal = map(_primitive, ("where", "max", "min", "equal"))
-exp, exp2, log, erf, sqrt, floor = map(_primitive, ("exp", "exp2", "log", "erf", "sqrt", "floor"))
+exp, exp2, log, erf, sqrt = map(_primitive, ("exp", "exp2", "log", "erf", "sqrt"))
+floor, rint = map(_primitive, ("floor", "rint"))
 # Correctly rounded, unlike `/`: a model may truncate its own quotients to integers.
 divide = _primitive("div")
 
 
-def rint(x: Expr) -> Expr:
-    """The nearest whole number, or the even one of two."""
-    below = floor(x)
-    is_odd = below - floor(below * 0.5) * 2.0
-    return below + where(equal(x - below, 0.5), is_odd, x - below > 0.5)
+def _floor(x: Expr) -> Expr:
+    """The GPU's own takes a subnormal number for 0."""
+    return where(x < floor(x), -1.0, floor(x))
+
+
+def _sine(name: str, x: Expr, is_small: int) -> Expr:
+    """The angle `is_small` if it is known to stay within 2^20, as one in fp16 does."""
+    return Expr(f"small_{name}" if is_small else name, x)
 
 
 def _series(x: Expr, *coefficients: float) -> Expr:
@@ -71,7 +87,7 @@ def _clip_to_inputs(x: Expr, low: Expr, high: Expr) -> Expr:
 
 
 def _is_number(x: Expr) -> bool:
-    return x.primitive == "constant" and x.args[0] == x.args[0]
+    return (value := constant_value(x)) is not None and not math.isnan(value)
 
 
 def _normal_cdf(x: Expr) -> Expr:
@@ -91,48 +107,90 @@ def _gelu(x: Expr, *, approximate: str = "none") -> Expr:
 
 
 def _power(x: Expr, exponent: Expr) -> Expr:
-    count = exponent.args[0] if exponent.primitive == "constant" else None
-    if not isinstance(count, float) or count not in range(1, 9):
-        raise ValueError("the exponent is not a whole constant from 1 to 8")
-    return reduce(Expr.__mul__, [x] * int(count))
+    """The usual exponents take a few instructions, and any other about a hundred."""
+    count = constant_value(exponent) or 0
+    if abs(count) == 0.5:
+        power = where(equal(x, -math.inf), math.inf, abs(sqrt(x)))
+    elif count in (-1, *range(1, 9)):
+        power = reduce(Expr.__mul__, [x] * int(abs(count)))
+    else:
+        return Expr("pow", x, exponent)
+    return power if count > 0 else divide(1.0, power)
 
 
-def _rounded(x: Expr, dtype: str) -> Expr:
-    return Expr(f"copy.{dtype}", Expr("copy", x))
+def _modulo(a: Expr, b: Expr, *, fmod: int = 0) -> Expr:
+    if not fmod:
+        raise ValueError("the Mod of floats needs fmod=1")
+    return Expr("fmod", a, b)
 
 
-def _cast(x: Expr, *, to: int, saturate: int = 1, round_mode: str = "up") -> Expr:
+def _is_infinite(x: Expr, *, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
+    if detect_negative and detect_positive:
+        return equal(abs(x), math.inf)
+    return equal(x, -math.inf if detect_negative else math.inf if detect_positive else math.nan)
+
+
+def _shrink(x: Expr, *, bias: float = 0.0, lambd: float = 0.5) -> Expr:
+    return where(x < -lambd, x + bias, where(x > lambd, x - bias, 0.0))
+
+
+def rounded(x: Expr, dtype: np.dtype) -> Expr:
+    return Expr(typed("copy", dtype), Expr("copy", x))
+
+
+def _truncated(x: Expr, dtype: np.dtype) -> Expr:
+    """It saturates at 32 or 64 bits, and then wraps to fewer. NaN gives 0."""
+    wide = dtype if dtype.itemsize >= 4 else np.dtype(np.int32)
+    least, most = np.iinfo(wide).min, np.iinfo(wide).max
+    is_over = x >= float(most + 1)
+    held = where(is_over, 0.0, where(equal(x, x), maximum(x, float(least)), 0.0))
+    return Expr(typed("copy", dtype), Expr(typed("where", wide), is_over, most, held))
+
+
+def cast(x: Expr, *, to: int, saturate: int = 1, round_mode: str = "up") -> Expr:
     # Keyed by TensorProto.DataType. The other two attributes only concern 8-bit floats.
     casts = {
         1: Expr("copy", x),
         9: 1.0 - equal(x, 0.0),
-        10: _rounded(x, "fp16"),
-        16: _rounded(x, "bf16"),
+        10: rounded(x, np.dtype(np.float16)),
+        16: rounded(x, np.dtype(ml_dtypes.bfloat16)),
     }
-    if to not in casts:
-        raise ValueError("the target type is not float32, float16, bfloat16 or bool")
-    return casts[to]
+    if to not in casts and to not in INTEGERS:
+        raise ValueError("the target type is not float32, float16, bfloat16, an integer or bool")
+    return casts[to] if to in casts else _truncated(x, INTEGERS[to])
 
 
 _SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
 
 FORMULAS: dict[str, Callable[..., Expr]] = {
     "Abs": lambda x: abs(x),
+    "Acos": lambda x: Expr("acos", x),
+    "Acosh": lambda x: Expr("acosh", x),
     "Add": lambda a, b: a + b,
     "And": lambda a, b: a * b,
-    "Cast": _cast,
+    "Asin": lambda x: Expr("asin", x),
+    "Asinh": lambda x: Expr("asinh", x),
+    "Atan": lambda x: Expr("atan", x),
+    "Atanh": lambda x: Expr("atanh", x),
+    "Cast": cast,
+    "Ceil": lambda x: -_floor(-x),
     "Celu": lambda x, *, alpha=1.0: maximum(x, 0.0) + minimum(alpha * _expm1(x / alpha), 0.0),
     "Clip": _clip_to_inputs,
+    "Cos": lambda x, *, is_small=0: _sine("cos", x, is_small),
+    "Cosh": lambda x: Expr("cosh", x),
     "Div": lambda a, b: divide(a, b),
     "Elu": lambda x, *, alpha=1.0: where(x < 0.0, alpha * _expm1(x), x),
+    "Equal": lambda a, b: equal(a, b),
     "Erf": lambda x: erf(x),
     "Exp": lambda x: exp(x),
+    "Floor": _floor,
     "Gelu": _gelu,
     "Greater": lambda a, b: a > b,
     "GreaterOrEqual": lambda a, b: a >= b,
     "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: _clip(alpha * x + beta, 0.0, 1.0),
     "HardSwish": lambda x: x * _clip(x * (1 / 6) + 0.5, 0.0, 1.0),
     "Identity": lambda x: x,
+    "IsInf": _is_infinite,
     "IsNaN": lambda x: 1.0 - equal(x, x),
     "LeakyRelu": lambda x, *, alpha=0.01: where(x < 0.0, alpha * x, x),
     "Less": lambda a, b: a < b,
@@ -142,6 +200,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "Mean": lambda *xs: divide(reduce(Expr.__add__, xs), float(len(xs))),
     "Min": lambda *xs: reduce(minimum, xs),
     "Mish": _mish,
+    "Mod": _modulo,
     "Mul": lambda a, b: a * b,
     "Neg": lambda x: -x,
     "Not": lambda x: 1.0 - x,
@@ -150,18 +209,24 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "PRelu": lambda x, slope: where(x > 0.0, x, slope * x),
     "Reciprocal": lambda x: divide(1.0, x),
     "Relu": lambda x: maximum(x, 0.0),
+    "Round": lambda x: rint(x),
     "Selu": lambda x, *, alpha=_SELU_ALPHA, gamma=_SELU_GAMMA: (
         gamma * where(x > 0.0, x, alpha * _expm1(x))
     ),
+    "Shrink": _shrink,
     "Sigmoid": _sigmoid,
     "Sign": lambda x: where(x > 0.0, 1.0, where(x < 0.0, -1.0, x)),
+    "Sin": lambda x, *, is_small=0: _sine("sin", x, is_small),
+    "Sinh": lambda x: Expr("sinh", x),
     "Softplus": lambda x: maximum(x, 0.0) + _log1p(exp(-abs(x))),
     "Softsign": lambda x: x / (1.0 + abs(x)),
     "Sqrt": lambda x: sqrt(x),
     "Sub": lambda a, b: a - b,
     "Sum": lambda *xs: reduce(Expr.__add__, xs),
     "Swish": lambda x, *, alpha=1.0: x * _sigmoid(alpha * x),
+    "Tan": lambda x: divide(Expr("sin", x), Expr("cos", x)),
     "Tanh": _tanh,
     "ThresholdedRelu": lambda x, *, alpha=1.0: where(x > alpha, x, 0.0),
     "Where": lambda condition, a, b: where(condition, a, b),
+    "Xor": lambda a, b: 1.0 - equal(a, b),
 }

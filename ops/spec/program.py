@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .code import Expr, constant
-from .formulas import FORMULAS
+from .code import Expr
+from .typed_steps import ELEMENTWISE_OPS, result_type, traced
 
 MAX_STEPS = 64
 """Compile time grows with a program's length, so longer chains become several nodes."""
@@ -59,7 +59,7 @@ class Size:
 class Step:
     """An ONNX op, applied to named values and scalar constants.
 
-    It is one of `FORMULAS`, or else it moves data, and has its sizes and axes as attributes.
+    It is one of `ELEMENTWISE_OPS`, or else it moves data, and has its sizes and axes as attributes.
     """
 
     op: str
@@ -72,7 +72,7 @@ class Step:
 
     @property
     def is_elementwise(self) -> bool:
-        return self.op in FORMULAS
+        return self.op in ELEMENTWISE_OPS
 
     @property
     def names(self) -> list[str]:
@@ -82,20 +82,12 @@ class Step:
     @property
     def dtype(self) -> np.dtype:
         """A type that holds the result of an elementwise step exactly."""
-        return np.dtype(np.float32)
+        return result_type(self.op, self.attributes)
 
     def trace(self, values: Mapping[str, Expr]) -> Expr:
         """Expand an elementwise step. Raises ValueError if no formula can express it."""
-        defaults = FORMULAS[self.op].__kwdefaults__ or {}
-        for name, value in self.attributes.items():
-            wants_text = isinstance(defaults.get(name), str)
-            if name in defaults and not wants_text and not isinstance(value, int | float):
-                raise ValueError(f"attribute {name!r} of {self.op} must be a number")
-        try:
-            args = [values[a] if isinstance(a, str) else constant(float(a)) for a in self.args]
-            return FORMULAS[self.op](*args, **self.attributes)
-        except TypeError as error:
-            raise ValueError(f"{self.op} has the wrong inputs or attributes: {error}") from None
+        args = [values[arg] if isinstance(arg, str) else arg for arg in self.args]
+        return traced(self.op, args, self.attributes)
 
 
 @dataclass(frozen=True)
@@ -183,6 +175,8 @@ def is_monotone(program: Program) -> bool:
 
 
 def _keeps_direction(step: Step, varying: list[int]) -> bool:
+    if step.dtype.kind != "f":  # Integers wrap around.
+        return False
     if step.op == "Where":
         return 0 not in varying
     if step.op in ("Cast", "Clip", "Div"):

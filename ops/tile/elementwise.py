@@ -20,7 +20,7 @@ from ..planning.sizes import (
     round_up,
     rounded,
 )
-from ..planning.tensor import FLOATS, Tensor, require_dtype
+from ..planning.tensor import FLOATS, Tensor
 from ..spec.code import NO_CODE, Code
 from .addressing import Axis, Mode, Operand, await_inputs, axes_of, launch, program_index
 from .epilogue import EpilogueArgs, Result, load_operands, store_result
@@ -184,7 +184,4 @@ def _launch(plan: Plan, jobs: Sequence[_Job], block: Block) -> None:
 
 def bind(outputs: Sequence[Source], code: Code, operands: Sequence[Source]) -> Result:
     first, *others = outputs
-    if any(name != "copy.any" for name, *_ in code.instructions):
-        for output in outputs:
-            require_dtype("the output of an elementwise program", output, (*FLOATS, np.dtype(bool)))
     return Result(first, code, tuple(x.broadcast_to(first.shape) for x in operands), tuple(others))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from ..spec.code import Code
+from .trigonometry import sine
 
 
 @triton.constexpr_function
@@ -57,6 +59,28 @@ def _unary(PRIMITIVE: tl.constexpr, a: tl.tensor) -> tl.tensor:
         result = tl.erf(a)
     elif PRIMITIVE == "sqrt":
         result = tl.sqrt_rn(a)
+    elif PRIMITIVE == "sin" or PRIMITIVE == "small_sin":
+        result = sine(a, 0, PRIMITIVE == "small_sin")
+    elif PRIMITIVE == "cos" or PRIMITIVE == "small_cos":
+        result = sine(a, 1, PRIMITIVE == "small_cos")
+    elif PRIMITIVE == "rint":
+        result = libdevice.rint(a)
+    elif PRIMITIVE == "asin":
+        result = libdevice.asin(a)
+    elif PRIMITIVE == "acos":
+        result = libdevice.acos(a)
+    elif PRIMITIVE == "atan":
+        result = libdevice.atan(a)
+    elif PRIMITIVE == "sinh":
+        result = libdevice.sinh(a)
+    elif PRIMITIVE == "cosh":
+        result = libdevice.cosh(a)
+    elif PRIMITIVE == "asinh":
+        result = libdevice.asinh(a)
+    elif PRIMITIVE == "acosh":
+        result = libdevice.acosh(a)
+    elif PRIMITIVE == "atanh":
+        result = libdevice.atanh(a)
     else:
         tl.static_assert(PRIMITIVE == "copy")
         result = a
@@ -86,6 +110,18 @@ def _binary(PRIMITIVE: tl.constexpr, a: tl.tensor, b: tl.tensor) -> tl.tensor:
         result = tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
     elif PRIMITIVE == "and":
         result = a & b
+    elif PRIMITIVE == "or":
+        result = a | b
+    elif PRIMITIVE == "xor":
+        result = a ^ b
+    elif PRIMITIVE == "shift_left":
+        result = a << b
+    elif PRIMITIVE == "shift_right":
+        result = a >> b
+    elif PRIMITIVE == "pow":
+        result = libdevice.pow(a, b)
+    elif PRIMITIVE == "fmod":  # Unlike `%`, it is exact.
+        result = libdevice.fmod(a, b)
     elif PRIMITIVE == "less":
         result = a < b
     elif PRIMITIVE == "less_equal":

@@ -79,7 +79,8 @@ def fused_epilogue(
     held = np.dtype(np.int32 if dtype == np.int32 else np.float32)
     anchor = Tensor.contiguous(Buffer(Role.SCRATCH), held, shape)  # Only its shape is read.
     evaluation = Evaluation(epilogue, plan.inputs, anchor)
-    outputs = [plan.output(evaluation[name].shape, dtype) for name in evaluation.results]
+    stored = None if epilogue else dtype
+    outputs = [plan.output(evaluation[name].shape, stored) for name in evaluation.results]
     if result := _after_anchor(evaluation, outputs):
         yield result
     elif gated_axis is not None and (found := gated(evaluation, outputs, gated_axis)):

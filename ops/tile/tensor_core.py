@@ -11,7 +11,6 @@ import triton.language as tl
 
 from ..planning.plan import Plan
 from ..planning.tensor import BYTES, FLOATS, Shape, Tensor, require_dtype
-from ..spec.program import Program
 from .addressing import Operand, load_tile, strided
 
 Sums = tuple[tl.tensor, tl.tensor, tl.tensor]
@@ -45,12 +44,12 @@ class Prefetch(NamedTuple):
     line: int
 
 
-def result_dtype(a: Tensor, b: Tensor, epilogue: Program) -> np.dtype | None:
-    """Check the factors' types, and return the output's if they determine it."""
+def result_dtype(a: Tensor, b: Tensor) -> np.dtype | None:
+    """Check the factors' types, and return that of their product if it is exact."""
     family = BYTES if b.dtype in BYTES else FLOATS
     require_dtype("the second input", b, (*FLOATS, *BYTES))
     require_dtype("the first input", a, family)
-    return np.dtype(np.int32) if family is BYTES and not epilogue else None
+    return np.dtype(np.int32) if family is BYTES else None
 
 
 def zero_points_of(plan: Plan, indices: Sequence[int | None] | None, shape: Shape) -> ZeroPoints:

@@ -17,12 +17,12 @@ from ort_triton.graph_rewrites.fusion.decompositions import _DECOMPOSITIONS
 from ort_triton.graph_rewrites.graph.values import RESHAPES
 from ort_triton.graph_rewrites.nodes.anchors import ANCHORS
 from ort_triton.graph_rewrites.nodes.movements import MOVING
-from ort_triton.ops.spec.formulas import FORMULAS
+from ort_triton.ops.spec.typed_steps import ELEMENTWISE_OPS
 
 from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
 from support.sessions import assert_kernels_agree, custom_nodes
 
-ONLY_FUSED_WITH_OTHERS = {"And", "Identity", "Not", "Or", *RESHAPES}
+ONLY_FUSED_WITH_OTHERS = {"And", "Identity", "Not", "Or", "Xor", *RESHAPES}
 
 
 @functools.cache
@@ -77,7 +77,15 @@ def forms_of(case):
 
 
 @pytest.mark.parametrize(
-    "op_type", [*ANCHORS, *_DECOMPOSITIONS, *FORMULAS, *MOVING, "BatchNormalization"]
+    "op_type",
+    [
+        *ANCHORS,
+        *_DECOMPOSITIONS,
+        *sorted(ELEMENTWISE_OPS),
+        *MOVING,
+        "BatchNormalization",
+        "CastLike",
+    ],
 )
 def test_node_cases(op_type):
     compared = fused = 0

@@ -22,7 +22,7 @@ def small_cnn():
     text = """(float[N,3,8,8] x) => (y) {
         c = Conv<pads=[1,1,1,1]>(x, w, b)  r = Relu(c)
         p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r)
-        s = Sin(p)
+        last = Constant<value_int=3>()  s = CumSum(p, last)
         d = Conv(s, u)  g = GlobalAveragePool(d)  f = Flatten(g)
         y = Gemm(f, v)
     }"""

@@ -61,7 +61,7 @@ def conv(
         is_fused = is_pointwise and is_computed(image)
         code, inputs = _prologue(plan, prologues) if is_fused else (code, pieces_of(image, 1, w))
     inputs = inputs or (_image(plan, image, w.dtype),)
-    dtype = result_dtype(w if is_computed(image) else inputs[0], w, epilogue)
+    dtype = result_dtype(w if is_computed(image) else inputs[0], w)
     gated_axis = 1 if is_pointwise and w.dtype in FLOATS else None
     with fused_epilogue(plan, shape, epilogue, dtype, gated_axis) as result:
         order = _channels_last(image.ndim)
@@ -126,7 +126,7 @@ def conv_transpose(
     )
     _check_groups(x, w, group, channels=w.shape[0])
     shape = (x.shape[0], w.shape[1] * group, *(window.size for window in windows))
-    with fused_epilogue(plan, shape, epilogue, result_dtype(x, w, epilogue)) as result:
+    with fused_epilogue(plan, shape, epilogue, result_dtype(x, w)) as result:
         filters_first = w.split(0, group).view(0, 2, 1, *range(3, w.ndim + 1))
         walks = [transposed_walk(window) for window in windows]
         launch_implicit_gemm(plan, x, filters_first, walks, result.view(*_channels_last(x.ndim)))

@@ -46,7 +46,7 @@ def matmul(
     is_plain = whole.ndim > 1 and b.ndim == 2
     pieces = (is_plain and pieces_of(whole, whole.ndim - 1, b)) or ()
     a = pieces[0] if pieces else in_memory(plan, whole, dtype=b.dtype)
-    dtype = result_dtype(a, b, epilogue)
+    dtype = result_dtype(a, b)
     if not a.ndim or not b.ndim or whole.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ValueError(f"shapes {list(whole.shape)} and {list(b.shape)} cannot be multiplied")
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])

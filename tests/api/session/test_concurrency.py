@@ -22,7 +22,9 @@ THREADS = 8
 
 def two_layers():
     """On a GPU the first product is long enough to be split, which takes scratch memory."""
-    text = "(float[N,K] x) => (y) { p = MatMul(x, w)  r = Relu(p)  s = Sin(r)  y = MatMul(s, u) }"
+    text = """(float[N,K] x) => (y) <int64 last = {1}> {
+        p = MatMul(x, w)  r = Relu(p)  s = CumSum(r, last)  y = MatMul(s, u)
+    }"""
     depth = 4096 if ON_GPU else 16
     return parse_model(text.replace("K", str(depth)), w=(depth, 16), u=(16, 8))
 

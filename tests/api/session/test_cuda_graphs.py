@@ -193,7 +193,10 @@ OBSTACLES = {
         "reads 'e' on the host",
     ),
     "RandomNormalLike": ("r = RandomNormalLike(x)  y = Mul(r, zero)", "same random numbers"),
-    "GatherND": ("y = GatherND(x, rows)", "freed host memory"),
+    "GatherND": (
+        "d = Cast<to=11>(x)  g = GatherND(d, rows)  y = Cast<to=1>(g)",
+        "freed host memory",
+    ),
 }
 
 

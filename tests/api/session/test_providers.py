@@ -16,14 +16,15 @@ CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
 @pytest.mark.fake_cuda(90, 90)
 def test_our_kernels_and_onnx_runtimes_are_launched_on_the_chosen_gpu():
-    model = parse_model("(float[2,16] x) => (y) { p = MatMul(x, w)  y = Sin(p) }", w=(16, 8))
+    text = "(float[2,16] x) => (y) <int64 last = {1}> { p = MatMul(x, w)  y = CumSum(p, last) }"
+    model = parse_model(text, w=(16, 8))
     session, waits = InferenceSession(model, providers=[(CUDA, {"device_id": 1})]), []
     with recorded_launches(waits.append) as launches:
         session.run(None, random_feed(model))
-    product, sine = launches
+    product, sums = launches
     assert product.is_ours and product.gpu == 1 and product.stream in waits
     assert len({word for word in product.arguments if memory_at(word) == "device"}) == 3
-    assert not sine.is_ours and "Sin" in sine.kernel
+    assert not sums.is_ours and "CumSum" in sums.kernel
 
 
 def ours_and_others(session):

@@ -51,8 +51,9 @@ def test_the_calls_are_those_of_a_session(name, precision, tmp_path):
 
 @pytest.mark.parametrize(("dtype", "number"), [("float16", 10), ("bfloat16", 16)])
 def test_narrow_types_survive_ops_that_the_cpu_lacks_for_them(dtype, number, tmp_path):
-    text = f"""(float[N,8] x) => ({dtype}[N,8] y) {{
-        narrow = Cast<to={number}>(x)  a = Sin(narrow)  p = MatMul(a, w)  y = Cos(p)
+    text = f"""(float[N,8] x) => ({dtype}[N,8] y) <int64 last = {{1}}> {{
+        narrow = Cast<to={number}>(x)  a = CumSum(narrow, last)
+        p = MatMul(a, w)  y = CumSum(p, last)
     }}"""
     model = rewrite_model(parse_model(text, opset=22, ir_version=10, dtype=dtype, w=(8, 8))).model
     calls = foreseen(model, [{"x": [[0.0] * 8] * 3}], tmp_path)

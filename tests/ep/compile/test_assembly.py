@@ -191,13 +191,12 @@ def test_no_alignment_is_assumed_of_unaligned_tensors(compiling):
 @devices
 def test_every_primitive(compiling, device):
     """One program of all the formulas, each reading the one before so that none is dropped."""
-    others = dict.fromkeys(["Clip", "Where"], ("input0", "input1")) | {"Pow": (3.0,)}
+    others = dict.fromkeys(["Clip", "Where"], ("input0", "input1"))
+    attributes = {"Cast": {"to": 9}, "Mod": {"fmod": 1}}
     epilogue = [step("Cast", "input0", to=10), step("Cast", "step0", to=16)]
     for op, formula in FORMULAS.items():
         args = others.get(op, ["input1"] * (formula.__code__.co_argcount != 1))
-        epilogue.append(
-            step(op, f"step{len(epilogue) - 1}", *args, **({"to": 9} if op == "Cast" else {}))
-        )
+        epilogue.append(step(op, f"step{len(epilogue) - 1}", *args, **attributes.get(op, {})))
     ptx = ptx_of(
         compiling, trial("FusedElementwise", [(64,), (64,)], FLOAT, epilogue=epilogue), device
     )

@@ -24,9 +24,9 @@ def small_encoder():
     """Its nodes meet sizes that are products, broadcasts, and not derived from the first node's."""
     text = """(float[B,S,16] x, float[64,16] table, float[B,S] mask) => (float[A,C] y) {
         length = Shape<start=1, end=2>(x)  positions = Slice(table, zero, length)
-        q = MatMul(x, w)  h = Sin(q)  e = Add(h, positions)  r = Relu(e)
-        t = Sin(r)  m = Unsqueeze(mask, two)  masked = Mul(t, m)  g = Tanh(masked)
-        u = Sin(g)  rows = Reshape(u, flat)  y = MatMul(rows, v)
+        q = MatMul(x, w)  h = Hardmax(q)  e = Add(h, positions)  r = Relu(e)
+        t = Hardmax(r)  m = Unsqueeze(mask, two)  masked = Mul(t, m)  g = Tanh(masked)
+        u = Hardmax(g)  rows = Reshape(u, flat)  y = MatMul(rows, v)
     }"""
     return parse_model(text, w=(16, 16), v=(16, 8), zero=ints(0), two=ints(2), flat=ints(-1, 16))
 

@@ -303,7 +303,7 @@ REFUSALS = {
     "not over the last axis": (PLAIN.replace("axis=3", "axis=2"), None),
     "go to a Relu": (PLAIN.replace("o = MatMul(p", "r = Relu(p)  o = MatMul(r"), None),
     "have another reader": (SPELLINGS["script SDPA"].replace("nan, zero", "nan, one"), None),
-    "not a product": (PLAIN.replace("Identity", "Sin"), None),
+    "not a product": (PLAIN.replace("Identity", "Hardmax"), None),
     "scores are reshaped": (
         PLAIN.replace(
             "masked = Identity(s)", "t = Reshape(s, keys)  u = Abs(t)  z = Shape(s)"

@@ -42,7 +42,7 @@ def test_gemms_merge_however_their_weights_are_stored():
     [
         ("a, c", "a = MatMul(x, u)  c = MatMul(x, w)"),
         ("r, b, c", f"{THREE}  r = Relu(a)"),
-        ("a, b, c, d", f"{THREE}  s = Sin(x)  d = MatMul(s, u)"),
+        ("a, b, c, d", f"{THREE}  s = Hardmax(x)  d = MatMul(s, u)"),
         ("a, b, c", THREE.replace("MatMul(x, w)", "MatMul(x, u)")),
         ("a, b, c", THREE.replace("MatMul(x, w)", "Gemm<alpha=2.0>(x, w)")),
     ],

@@ -83,7 +83,7 @@ def in_latin_1(model):
 
 def test_names_and_docs_that_are_not_utf8(tmp_path):
     text = """(float[N,40] x) => (y) {
-        ["dense~"] "p~" = MatMul(x, w)  ["sine~"] "s~" = Sin("p~")  y = MatMul("s~", u)
+        ["dense~"] "p~" = MatMul(x, w)  ["best~"] "s~" = Hardmax("p~")  y = MatMul("s~", u)
     }"""
     model = parse_model(text, w=(40, 40), u=(40, 40))
     model.doc_string = model.graph.node[1].doc_string = "caf~"
@@ -95,7 +95,7 @@ def test_names_and_docs_that_are_not_utf8(tmp_path):
     original = onnx.ModelProto.FromString(content)
     result = rewrite_model(content, tmp_path / "out.onnx")
     assert result.model == rewrite_model(original).model == onnx.load(tmp_path / "out.onnx")
-    assert op_types(result.model) == ["FusedMatMul", "Sin", "FusedMatMul"]
+    assert op_types(result.model) == ["FusedMatMul", "Hardmax", "FusedMatMul"]
     assert result.model.doc_string == b"caf\xe9"
     assert result.model.metadata_props == original.metadata_props
     assert result.model.graph.input == original.graph.input

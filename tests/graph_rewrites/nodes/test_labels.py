@@ -2,8 +2,6 @@ import numpy as np
 import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
-from ort_triton.ops.spec.code import Expr
-from ort_triton.ops.spec.formulas import FORMULAS
 
 from support.fused import op_types, rewritten
 from support.graphs import assert_equivalent, parse_model
@@ -108,8 +106,7 @@ def test_exported_loss_is_one_node(reduction, spelling):
     assert next(iter(result.report.fused)).startswith("Sub + Abs + ")
 
 
-def test_a_new_formula_is_named_after_its_op(monkeypatch):
-    monkeypatch.setitem(FORMULAS, "Sin", lambda x: Expr("sin", x))
+def test_a_step_is_named_after_its_op():
     result = rewritten(
         "(float[3,4] x) => (y) { p = MatMul(x, w)  s = Sin(p)  y = Relu(s) }", w=(4, 5)
     )

@@ -84,9 +84,8 @@ def test_a_tensor_reshaped_by_computed_sizes_is_not_a_size():
 @pytest.mark.parametrize(
     "nodes",
     [
-        "i = Cast<to=7>(p) y = Cast<to=1>(i)",
+        "i = Cast<to=11>(p) y = Cast<to=1>(i)",
         "y = Cast<to=11>(p)",
-        "a = Pow(p, x) y = IsInf(a)",
     ],
 )
 def test_steps_that_float32_cannot_express_stay_outside(nodes):

@@ -143,7 +143,9 @@ def test_a_size_that_no_trial_can_tell_is_veiled(shape):
 
 def test_a_veil_survives_the_optimiser(monkeypatch):
     monkeypatch.setattr(trial_runs, "_MAX_TRIAL_ELEMENTS", 0)
-    text = f"(float[1,1,5,2] x) => (float[?,?,?,?] y) {{ p = MaxPool<{DILATED}>(x)  y = Sin(p) }}"
+    text = f"""(float[1,1,5,2] x) => (float[?,?,?,?] y) {{
+        p = MaxPool<{DILATED}>(x)  y = LRN<size=1>(p)
+    }}"""
     model = parse_model(text)
     result, feed = assert_opens_and_agrees(model), random_feed(model)
     assert "result hidden from ONNX's shape inference" in result.report.simplified

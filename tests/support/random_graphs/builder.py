@@ -180,7 +180,10 @@ class Builder(random.Random):
     def _random(self, shape, dtype, scale):
         if dtype == np.float32:
             return np.asarray(self.numbers.normal(0, scale, shape), dtype)
-        return np.asarray(self.numbers.integers(0, 2 if dtype is bool else 256, shape), dtype)
+        if dtype in (bool, np.uint8):
+            return np.asarray(self.numbers.integers(0, 2 if dtype is bool else 256, shape), dtype)
+        bits = self.numbers.integers(-(2**63), 2**63, shape)
+        return np.asarray(bits >> self.numbers.integers(0, 64, shape)).astype(dtype)  # Any size.
 
     def _run(self, node):
         fed = list(dict.fromkeys(x for x in node.inputs if x and not x.is_constant))

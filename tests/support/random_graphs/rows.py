@@ -9,13 +9,14 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto
 
-from . import movement
+from . import exact, movement
 from .builder import require
 
 _ACTIVATIONS = (
     *("Abs", "Celu", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "Identity"),
     *("LeakyRelu", "Mish", "Neg", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh"),
 )
+_TRIGONOMETRY = ("Asinh", "Atan", "Cos", "Cosh", "Sin", "Sinh", "Tan")
 
 
 def _partner(g, x):
@@ -190,6 +191,8 @@ def _batch_norm(g, x):
 
 def _group_norm(op_type, g, x):
     _over_something(x, range(2, x.rank))
+    # ONNX Runtime scales before it subtracts the mean, and so loses the digits of a large one.
+    require(all((abs(array) < 10).all() for array in x.arrays))
     if op_type == "InstanceNormalization" and g.chance(0.4):  # As exporters write GroupNorm.
         rows = g.op("Reshape", x, [0, movement.divisor(g, x.size(1)), -1])
         _over_something(x, [0])
@@ -270,13 +273,17 @@ ROWS = {
     # Elementwise
     "Add": partial(_binary, ["Add"]),
     "Clip": lambda g, x: g.op("Clip", x, min=g.choice([None, -0.5]), max=g.choice([None, 1.0])),
+    "Floor": exact.whole_number,
     "Max": partial(_binary, ["Max", "Min", "Mean", "Sum"]),
+    "Mod": exact.integers,
     "Mul": partial(_binary, ["Mul"]),
     "PRelu": lambda g, x: g.op("PRelu", x, g.weight([g.choice([dim, 1]) for dim in x.dims])),
     "Relu": lambda g, x: g.op("Relu", x),
+    "Sin": lambda g, x: g.op(g.choice(_TRIGONOMETRY), x),
     "Sub": partial(_binary, ["Sub", "Div"]),
     "Tanh": lambda g, x: g.op(g.choice(_ACTIVATIONS), x),
     "Where": _where,
+    "Xor": exact.logic,
     # Data movement
     "Concat": movement.concat,
     "DepthToSpace": movement.depth_to_space,
@@ -299,5 +306,5 @@ ROWS = {
     "Unsqueeze": lambda g, x: g.op("Unsqueeze", x, axes=[g.randint(0, x.rank)]),
     "Upsample": lambda g, x: g.op("Upsample", x, scales=movement.whole_factors(g, x)),
     # Left to ONNX Runtime
-    "Sin": lambda g, x: g.op("Sin", x),
+    "CumSum": lambda g, x: g.op("CumSum", x, np.int64(g.axis(x))),
 }

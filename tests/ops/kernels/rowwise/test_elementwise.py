@@ -21,6 +21,14 @@ def nary(op, count, reference):
 
 FORMULA_CASES = [
     unary("Abs", torch.abs),
+    *(
+        unary(name, getattr(torch, name.lower()))
+        for name in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh")
+    ),
+    *(
+        unary(name, getattr(torch, name.lower()))
+        for name in ("Ceil", "Cos", "Floor", "Round", "Sin", "Tan")
+    ),
     unary("Cast", lambda x: x, to=1),
     unary("Cast", lambda x: x != 0, to=9),
     unary("Cast", lambda x: x.half(), to=10),
@@ -37,16 +45,24 @@ FORMULA_CASES = [
     unary("HardSigmoid", F.hardsigmoid, alpha=1 / 6, beta=0.5),
     unary("HardSwish", F.hardswish),
     unary("Identity", lambda x: x),
+    unary("IsInf", torch.isinf),
+    unary("IsInf", torch.isposinf, detect_negative=0),
+    unary("IsInf", torch.isneginf, detect_positive=0),
+    unary("IsInf", torch.zeros_like, detect_negative=0, detect_positive=0),
     unary("IsNaN", torch.isnan),
     unary("LeakyRelu", F.leaky_relu),
     *(unary("LeakyRelu", lambda x, a=a: F.leaky_relu(x, a), alpha=a) for a in (0.0, -0.5, 2.5)),
     unary("Log", torch.log),
     unary("Mish", F.mish),
     unary("Neg", torch.neg),
-    unary("Pow", lambda x: x**3, 3.0),
+    *(
+        unary("Pow", lambda x, n=n: x ** torch.full_like(x, n), n)
+        for n in (3.0, 0.0, 0.5, -0.5, -1.0, -3.0, 1.5)
+    ),
     unary("Reciprocal", torch.reciprocal),
     unary("Relu", torch.relu),
     unary("Selu", F.selu),
+    unary("Shrink", lambda x: F.softshrink(x.nan_to_num(0, math.inf, -math.inf)), bias=0.5),
     unary("Sigmoid", torch.sigmoid),
     unary("Sign", lambda x: x.sign().where(~x.isnan(), x)),
     unary("Softplus", lambda x: F.softplus(x, threshold=50)),
@@ -57,6 +73,9 @@ FORMULA_CASES = [
     unary("ThresholdedRelu", lambda x: x.where(x > 1, 0)),
     nary("Add", 2, torch.add),
     nary("Div", 2, torch.div),
+    nary("Equal", 2, torch.eq),
+    pytest.param(step("Mod", "input0", "input1", fmod=1), torch.fmod, id="Mod"),
+    nary("Pow", 2, torch.pow),
     nary("Greater", 2, torch.gt),
     nary("GreaterOrEqual", 2, torch.ge),
     nary("Less", 2, torch.lt),
@@ -74,6 +93,7 @@ LOGIC_CASES = [
     nary("Or", 2, torch.logical_or),
     nary("Not", 1, torch.logical_not),
     nary("Where", 3, torch.where),
+    nary("Xor", 2, torch.logical_xor),
 ]
 
 
@@ -101,6 +121,46 @@ def test_formula(formula, reference):
 def test_formula_on_booleans(formula, reference):
     inputs = [random(70, seed=i) > 0 for i in range(len(formula["args"]))]
     Trial("FusedElementwise", inputs, {"epilogue": [formula]}, reference(*inputs)).check()
+
+
+def run_step(op, x, *args, **attributes):
+    return Trial(
+        "FusedElementwise", [x], {"epilogue": [step(op, "input0", *args, **attributes)]}
+    ).run()
+
+
+@pytest.mark.parametrize("op", ["Sin", "Cos", "Tan"])
+def test_angles_of_every_size(op):
+    powers = 2.0 ** torch.arange(-100, 127.0)[:, None]
+    x = (random(227, 64).clamp(-1.9, 1.9) * powers).flatten()
+    expected = getattr(torch, op.lower())(x.double())
+    is_sound = expected.abs() < 100  # A large angle is reduced to within 3e-9.
+    torch.testing.assert_close(
+        run_step(op, x).double()[is_sound], expected[is_sound], rtol=6e-7, atol=4e-9
+    )
+
+
+@pytest.mark.parametrize("is_small", [0, 1])
+@pytest.mark.parametrize("op", ["Sin", "Cos"])
+def test_angles_next_to_the_zeros_keep_their_digits(op, is_small):
+    x = (torch.arange(-600_000, 600_000, 125).double() * math.pi / 2).float()
+    actual = run_step(op, x, is_small=is_small)
+    torch.testing.assert_close(
+        actual, getattr(torch, op.lower())(x.double()).float(), rtol=3e-7, atol=0
+    )
+    assert actual.abs().max() == 1
+
+
+@pytest.mark.parametrize("op", ["Ceil", "Floor", "Round", "Sin", "Tan"])
+def test_zeros_keep_their_signs(op):
+    x = torch.tensor([0.0, -0.0, 0.25, -0.25, 0.5, -0.5, 1e-30, -1e-30])
+    assert torch.equal(run_step(op, x).signbit(), x.signbit())
+
+
+def test_whole_numbers_at_the_edges():
+    x = torch.tensor([1e-40, -1e-40, 0.49999997, 1.5, 2.5, -3.5, 8388607.5, 8388609.0, 3e38])
+    for op in ("Ceil", "Floor", "Round"):
+        assert torch.equal(run_step(op, x), getattr(torch, op.lower())(x))
 
 
 @pytest.mark.gpu  # The interpreter's conversion to bf16 does not round to nearest even.

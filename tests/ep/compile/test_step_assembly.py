@@ -1,0 +1,48 @@
+"""What the interpreter cannot show of typed steps and of sines: their machine code."""
+
+import re
+
+import pytest
+import torch
+
+from ort_triton.ops.planning.plan import Device
+
+from support import assembly
+from support.kernels import numpy_dtype, step
+from support.kernels import trial_of_shapes as trial
+
+HOPPER = Device("H100", 90, 132, 227 * 1024, tf32=False)
+
+
+def ptx_of(compiling, op, shapes, dtype, **attributes):
+    use = trial(op, shapes, dtype, **attributes)
+    use.dtype = dtype
+    return "\n".join(ptx for ptx, _, _ in compiling(assembly.assemble, use.call(HOPPER)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_a_typed_product_is_rounded_before_it_is_added(compiling, dtype):
+    """ptxas fuses a sum with a product that it reads directly, even where LLVM has not."""
+    name = numpy_dtype(dtype).name
+    epilogue = [step("Mul", "input0", "input1", type=name), step("Add", "step0", 0.5, type=name)]
+    ptx = ptx_of(compiling, "FusedElementwise", [(64, 64)] * 2, dtype, epilogue=epilogue)
+    products = set(re.findall(r"\bmul[.\w]*\.f\w+\s+(%\w+)", ptx))
+    terms = set(re.findall(r"\badd[.\w]*\.f\w+\s+%\w+, (%\w+)", ptx))
+    assert products and terms and products.isdisjoint(terms) and "fma." not in ptx
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int64], ids=str)
+def test_integer_steps(compiling, dtype):
+    name = numpy_dtype(dtype).name
+    epilogue = [step("Neg", "input0", type=name)]
+    for op in ("Add", "Mul", "Div", "BitwiseXor", "Max", "Mod", "BitwiseOr", "Min", "Sub"):
+        epilogue.append(step(op, f"step{len(epilogue) - 1}", "input1", type=name))
+    ptx = ptx_of(compiling, "FusedElementwise", [(64, 64)] * 2, dtype, epilogue=epilogue)
+    assert not re.search(r"\.f(16|32|64)\b", ptx)
+
+
+def test_a_sine_needs_no_local_memory(compiling):
+    epilogue = [step("Sin", "anchor"), step("Cos", "step0", is_small=1)]
+    shapes = [(33, 64, 14, 14), (64, 64, 3, 3)]
+    ptx = ptx_of(compiling, "FusedConv", shapes, torch.float16, epilogue=epilogue)
+    assert "fma.rn.ftz.f32" in ptx and ".local" not in ptx
