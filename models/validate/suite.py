@@ -90,9 +90,10 @@ def validate(request: Request) -> list[Row]:
             nodes_before=nodes_before,
             nodes_after=len(domains),
         )
-        whole = Versions(reference, files.stock, rewritten, Path(scratch)).with_fixed_draws()
+        given = Versions(reference, files.stock, rewritten, Path(scratch))
+        whole = given.with_fixed_draws()
         rows = [_judge(whole, feeds, floor, base) for feeds in feed_sets]
-        if any(row.problem for row in rows) and (pieces := whole.in_pieces()):
+        if any(row.problem for row in rows) and (pieces := _in_pieces(given, files, request)):
             rows = [
                 _judge(pieces, feeds, floor, base) if row.problem else row
                 for row, feeds in zip(rows, feed_sets, strict=True)
@@ -101,6 +102,16 @@ def validate(request: Request) -> list[Row]:
             idle = "it has fused nodes, yet no kernel of ours ran"
             rows = [row if row.launches else replace(row, problem=idle) for row in rows]
         return rows
+
+
+def _in_pieces(given: Versions, files: ModelFiles, request: Request) -> Versions | None:
+    """A fused node cannot be cut, so a model that we rewrite ourselves is cut first."""
+    (folder := given.scratch / "pieces").mkdir()
+    uncut = replace(given, ours=request.rewritten or files.original, scratch=folder)
+    pieces = uncut.with_fixed_draws().in_pieces()
+    if pieces and not request.rewritten:
+        rewrite_model(pieces.ours, pieces.ours, precision=files.conversion)
+    return pieces
 
 
 def _judge(versions: Versions, feeds: Feeds, floor: float, base: Row) -> Row:

@@ -195,8 +195,21 @@ def test_a_random_node_takes_the_type_and_shape_of_its_input(tmp_path, like):
     assert validated(tmp_path, model).problem is None
 
 
+def test_a_floor_that_would_be_fused_is_cut_first(tmp_path):
+    """Probabilities add up to 1 or just under, as the last bits fall."""
+    text = """(float[64,50] x) => (y) {
+        p = Softmax(x)  s = ReduceSum(p, last)  n = Mul(s, c)  f = Floor(n)  y = Neg(f)
+    }"""
+    row = validated(tmp_path, parse_model(text, last=ints(1), c=[1, 1.5, 1.5, 1.5, 1.5]))
+    assert row.problem is None and row.launches
+    assert "its nodes that round (1)" in format_rows([row])
+
+
 def test_too_many_results_that_round_the_other_way_fail(tmp_path):
-    text = "(float[4,16] x) => (y) { o = Div(x, x)  n = Mul(o, c)  f = Floor(n)  y = Mul(x, f) }"
+    text = """(float[4,16] x) => (y) {
+        o = Div(x, x)  n = Mul(o, c)  d = Cast<to=11>(n)
+        f = Floor(d)  g = Cast<to=1>(f)  y = Mul(x, g)
+    }"""
     original, candidate = (parse_model(text, c=c) for c in (3, 3 - 2**-22))
     assert "differs in 100% of its elements" in validated(tmp_path, original, candidate).problem
 
