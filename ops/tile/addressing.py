@@ -173,7 +173,7 @@ def within(first: tl.tensor, shift: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.constexpr_function
-def _is_lookup(fields: int) -> bool:
+def is_lookup(fields: int) -> bool:
     """A compiled tuple has lost its class, and `hasattr` raises for it in Triton 3.6."""
     return fields == 2
 
@@ -187,8 +187,8 @@ def load_tile(
     col_mask: tl.tensor,
 ) -> tl.tensor:
     """Load an `operand` at [R, 1] rows and [1, C] columns. A broadcast side keeps size 1."""
-    if _is_lookup(len(source)):
-        values = run(source.code, _given(source, rows, cols, row_mask, col_mask))
+    if is_lookup(len(source)):
+        values = look_up(source, (rows, cols, row_mask, col_mask))
         tile = values[len(values) - 1]
     else:
         pointers = source.pointer + tl.zeros((1, 1), tl.int32)
@@ -205,8 +205,8 @@ def load_tile(
 def store_tile(
     target: "Any", tile: tl.tensor, rows: tl.tensor, cols: tl.tensor, mask: tl.tensor
 ) -> None:
-    if _is_lookup(len(target)):
-        values = run(target.code, _given(target, rows, cols, mask, mask))
+    if is_lookup(len(target)):
+        values = look_up(target, (rows, cols, mask, mask))
         pointers = values[len(values) - 2] + tl.zeros_like(rows + cols)
         mask &= values[len(values) - 1]
     else:
@@ -215,10 +215,8 @@ def store_tile(
 
 
 @triton.jit
-def _given(
-    source: Lookup, rows: tl.tensor, cols: tl.tensor, row_mask: tl.tensor, col_mask: tl.tensor
-) -> "tuple[tl.tensor, ...]":
-    given: "tuple[tl.tensor, ...]" = (rows, cols, row_mask, col_mask)
+def look_up(source: Lookup, given: "tuple[tl.tensor, ...]") -> "tuple[tl.tensor, ...]":
+    """Every value of its code, which is given these before its own arguments."""
     for i in tl.static_range(len(source.arguments)):
         given = given + (source.arguments[i],)
-    return given
+    return run(source.code, given)

@@ -189,6 +189,9 @@ def _block_candidates(
         crowded, sparse = [crowded[1]], [sparse[1], sparse[0], sparse[3]]
     elif keys <= 64:
         sparse = sparse[1::2]
+    if any(isinstance(x, Mapped) and x.ndim - 1 in x.irregular_axes for x in operands):
+        # Each score has an address of its own, and its load is hidden only by other programs.
+        crowded, sparse = [], [Block(64, 16, 4, 3), Block(64, 32, 4, 2), Block(16, 128, 4, 2)]
     fills = rounded(count) * ceil_div(rounded(queries), 128) >= 2 * plan.device.multiprocessors
     blocks = crowded + sparse if fills and queries > 64 else sparse + crowded
     itemsize = max(k.dtype.itemsize, v.dtype.itemsize)

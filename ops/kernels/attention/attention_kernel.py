@@ -16,14 +16,16 @@ from ...tile.addressing import (
     Mode,
     Operand,
     await_inputs,
+    is_lookup,
     load_tile,
+    look_up,
     offsets,
     program_index,
     release_successor,
     widen,
 )
 from ...tile.epilogue import EpilogueArgs, finish
-from ...tile.primitives import evaluate, length_of, run
+from ...tile.primitives import evaluate, length_of
 from ...tile.tensor_core import Arithmetic, float_dot
 
 _Running = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
@@ -109,21 +111,30 @@ def _rows_at_once(width: int, bits: int, warps: int) -> int:
 
 
 @triton.jit
-def _one_of(source: "Matrices | Lookup", matrix: tl.tensor) -> "Operand | Lookup":
-    if hasattr(source, "code"):
-        one = Lookup(source.code, (matrix,) + source.arguments)
+def _load_scores(
+    source: "Matrices | Lookup",
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    row_mask: tl.tensor,
+    col_mask: tl.tensor,
+) -> tl.tensor:
+    if is_lookup(len(source)):
+        values = look_up(source, (rows, cols, row_mask, col_mask, matrix))
+        tile = values[len(values) - 1]
     else:
         one = Operand(source.pointer + offsets(matrix, source.batch), source.rows, source.cols)
-    return one
+        tile = load_tile(one, rows, cols, row_mask, col_mask)
+    return tile
 
 
 @triton.jit
 def _addresses(
     source: "Matrices | Lookup", matrix: tl.tensor, rows: tl.tensor, cols: tl.tensor
 ) -> tl.tensor:
-    if hasattr(source, "code"):
+    if is_lookup(len(source)):
         everywhere = tl.full((1, 1), True, tl.int1)
-        values = run(source.code, (rows, cols, everywhere, everywhere, matrix) + source.arguments)
+        values = look_up(source, (rows, cols, everywhere, everywhere, matrix))
         pointers = values[len(values) - 2] + tl.zeros_like(rows + cols)
     else:
         at = offsets(matrix, source.batch) + offsets(rows, source.rows) + offsets(cols, source.cols)
@@ -156,8 +167,10 @@ def _apply(
 ) -> tl.tensor:
     given: "tuple[tl.tensor, ...]" = (products,)
     for i in tl.static_range(len(formula.operands)):
-        one = _one_of(formula.operands[i], matrix)
-        given = given + (load_tile(one, rows, keys[None, :], row_mask, exists[None, :]),)
+        tile = _load_scores(
+            formula.operands[i], matrix, rows, keys[None, :], row_mask, exists[None, :]
+        )
+        given = given + (tile,)
     return evaluate(formula.code, given)
 
 

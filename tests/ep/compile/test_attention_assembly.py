@@ -38,3 +38,15 @@ def test_it_assembles_and_fits(compiling, name, dtype, head_size, device):
     assert shared_bytes <= device.shared_memory
     # The interpreter propagates NaN whether or not it is asked to.
     assert "max.NaN" in ptx
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=["sm_80", "sm_90"])
+def test_shared_heads_and_a_gathered_bias_keep_the_wide_loads(compiling, device):
+    shapes = [(3, 8, 256, 64), (3, 2, 256, 64), (3, 2, 256, 64), (3, 8, 256, 32), (3, 8, 256, 256)]
+    prologues = [[], [], [], [step("GatherElements", "input3", "input4", axis=3)]]
+    attributes = {"scores": BIASED, "prologues": prologues, "causal": True}
+    trial = trial_of_shapes("FusedAttention", shapes, torch.float16, **attributes)
+    trial.inputs[4] = trial.inputs[4].long()
+    [(ptx, shared_bytes, _)] = compiling(assembly.assemble, trial.call(device))
+    assert "cp.async.cg" in ptx
+    assert shared_bytes <= device.shared_memory
