@@ -49,6 +49,8 @@ class Group:
     """The steps before each of the anchor's operands."""
     narrowing: ir.Node | None = None
     """A Cast of the first operand that the kernel does by itself."""
+    is_gated: bool = False
+    """Its results have half the anchor's columns, and its kernel cannot move them."""
 
     def operand(self, index: int) -> ir.Value:
         assert self.anchor is not None
@@ -149,7 +151,8 @@ class _Grouper:
                     del unread[source]
         first, *steps = spine = dict(list(spine.items())[:best])
         self.free.difference_update(steps)
-        return Group([[first, *steps][-1]], root, anchor, spine, set(steps))
+        is_gated = bool(gate) and gate <= spine.keys()
+        return Group([[first, *steps][-1]], root, anchor, spine, set(steps), is_gated=is_gated)
 
     def frames_of(self, value: ir.Value, spine: Mapping[ir.Value, ir.Value]) -> list[ir.Value]:
         """The values that last moved the anchor's result on its ways to this step, if it may."""
@@ -296,7 +299,8 @@ class _Grouper:
         if read := inputs.intersection(host.results):  # It goes on from the host's registers.
             if movements:
                 is_reordered = all(each.op in _REORDERINGS for each in movements)
-                return is_reordered and len(movements) == len(group.epilogue) and bool(host.anchor)
+                can_move = bool(host.anchor) and not host.is_gated
+                return can_move and is_reordered and len(movements) == len(group.epilogue)
             return len(read) == 1 and not _grows(*read, *group.results)
         return not host.anchor and not inputs.isdisjoint(host.inputs(flow))
 

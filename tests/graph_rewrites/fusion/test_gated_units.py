@@ -65,8 +65,9 @@ def test_a_convolution_and_a_glu():
         (f"{SPLIT} {SWIGLU}", "y, u"),
         (f"{PACKED} r = Reshape(h, heads) g, u = Split<axis=3, num_outputs=2>(r) {SWIGLU}", "y"),
         (f"{PACKED} g = Slice(h, zero, end, last, two) y = Relu(g)", "y"),
+        (f"{SPLIT} {SWIGLU} t = Transpose(y)", "t"),
     ],
-    ids=["a part is an output", "halves of each head", "no gate follows"],
+    ids=["a part is an output", "halves of each head", "no gate follows", "a move follows"],
 )
 def test_what_the_kernel_cannot_gate_is_a_node_of_its_own(body, outputs):
     assert run(body, outputs) == (["FusedMatMul", "FusedElementwise"], 2)
