@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...ops.planning.plan import Launch
-from ...ops.planning.sizes import INT32_LIMIT, VECTOR_BYTES, Dynamic
+from ...ops.planning.sizes import INT32_LIMIT, Dynamic
 from ...ops.planning.tensor import Tensor, TensorMap
 
 Path = tuple[int, ...]
@@ -64,7 +64,7 @@ def bind(launch: Launch, visit: Callable[[Path, Parameter | Constant], Any]) -> 
 
 
 def pointer_to(tensor: Tensor) -> Parameter:
-    return Parameter(tensor, _pointer_type(tensor.dtype), VECTOR_BYTES if tensor.aligned else 1)
+    return Parameter(tensor, _pointer_type(tensor.dtype), tensor.alignment)
 
 
 @functools.cache

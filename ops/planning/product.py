@@ -80,8 +80,10 @@ class Product:
     splittable: bool
     gathers: bool
     """An operand cannot be read in whole vectors as it is stored."""
+    short_loads: tuple[int, int] | None = None
+    """If its loads are asynchronous all the same, how many of them make a vector of A, and of B."""
     few_channels: bool = False
-    """Repacking would not help either, as in a network's first convolution."""
+    """It gathers, and repacking would not help, as in a network's first convolution."""
     tma: TmaGeometry | None = None
     """If TMA can read both operands."""
     tf32x3: bool = False

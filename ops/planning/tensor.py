@@ -72,6 +72,12 @@ class Tensor:
         return self.buffer.aligned and self.byte_offset % VECTOR_BYTES == 0
 
     @property
+    def alignment(self) -> int:
+        """What is known to divide its address, up to a whole vector."""
+        partial = math.gcd(known_multiple(self.byte_offset), VECTOR_BYTES)
+        return VECTOR_BYTES if self.aligned else partial if self.buffer.aligned else 1
+
+    @property
     def memory_order(self) -> tuple[int, ...]:
         """The axes from outermost to innermost. Those with nothing to step over come first."""
 
@@ -85,12 +91,15 @@ class Tensor:
         """The tensors that reading it touches. An index map may have several."""
         return [self]
 
-    def loads_wide_along(self, axis: int) -> bool:
-        """Whether every run along `axis` consists of whole, aligned 16-byte vectors."""
+    def load_bytes(self, axis: int) -> int:
+        """The widest aligned loads that make up every run along `axis`, or 0 if it has gaps."""
         axis %= self.ndim
         others = [s for a, s in enumerate(self.strides) if a != axis and self.shape[a] != 1]
         step = math.gcd(*map(known_multiple, [self.shape[axis], *others])) * self.dtype.itemsize
-        return self.aligned and self.strides[axis] == 1 and step % VECTOR_BYTES == 0
+        return math.gcd(step, self.alignment) if self.strides[axis] == 1 else 0
+
+    def loads_wide_along(self, axis: int) -> bool:
+        return self.load_bytes(axis) == VECTOR_BYTES
 
     def view(self, *axes: int | None) -> Tensor:
         """Permute the axes, adding a unit axis for each None."""

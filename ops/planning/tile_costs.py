@@ -58,7 +58,17 @@ def predicted_times(product: Product, tiles: Sequence[Tile], device: Device) -> 
 def joining_time(product: Product) -> float:
     """That of a launch which copies the pieces of A into one tensor."""
     channels = product.k // (product.tma.taps if product.tma else 1)
-    return _LAUNCH + _COPIED_BYTE * product.m * channels * product.count * product.itemsize
+    return _copying_time(product, product.m * channels)
+
+
+def repacking_time(product: Product) -> float:
+    """That of the launches which copy the factors that have short loads."""
+    sides = zip((product.m, product.n), product.short_loads or (1, 1), strict=True)
+    return sum(_copying_time(product, side * product.k) for side, loads in sides if loads > 1)
+
+
+def _copying_time(product: Product, elements: int) -> float:
+    return _LAUNCH + _COPIED_BYTE * elements * product.count * product.itemsize
 
 
 def _shared_bytes(product: Product, tile: Any) -> np.ndarray:
@@ -88,7 +98,9 @@ def _time(product: Product, tile: Any, device: Device, room: np.ndarray) -> np.n
     width = _paid_width(tile.n) if tile.tma else tile.n
     multiplying = costs.multiply_add_byte * tile.m * width * depth_bytes * (1 + 2 * product.tf32x3)
     multiplying *= np.where(tile.m < 64, _SMALL_MMA_FACTOR, 1)
-    loading = costs.loaded_byte * (np.minimum(tile.m, rows) + tile.n) * depth_bytes
+    a_cost, b_cost = product.short_loads or (1, 1)  # A short load costs what a whole vector does.
+    loading = np.minimum(tile.m, rows) * a_cost + tile.n * b_cost
+    loading = costs.loaded_byte * loading * depth_bytes
     element = costs.stored_element + costs.read_element * product.full_operands
     element += costs.instruction * product.instructions
     outputs = area / (1 + product.gated)

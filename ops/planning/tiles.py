@@ -11,7 +11,7 @@ from dataclasses import replace
 from .plan import Device, Plan
 from .product import Product, Tile
 from .sizes import ceil_div, next_power_of_2, rounded
-from .tile_costs import joining_time, predicted_times
+from .tile_costs import joining_time, predicted_times, repacking_time
 
 _CANDIDATES = 12
 
@@ -67,27 +67,32 @@ def _frugal_tiles(product: Product) -> list[Tile]:
 
 
 def _times(product: Product, device: Device) -> dict[Tile, float]:
+    """The quickest first."""
     times: dict[Tile, float] = {}
     for menu in (dict(_menu(product, device)), dict(_tma_menu(product, device))):
         predicted = predicted_times(product, [*menu], device)
         for (tile, usual), time in zip(menu.items(), predicted, strict=True):
             if time < math.inf:
                 times[tile] = time if usual else time * _UNUSUAL_FACTOR
-    return times
+    return dict(sorted(times.items(), key=lambda item: item[1]))
+
+
+def _ranked(times: dict[Tile, float]) -> list[Tile]:
+    """The best three of each shape."""
+    by_shape: dict[tuple[int, int], list[Tile]] = {}
+    for tile in times:
+        by_shape.setdefault((tile.m, tile.n), []).append(tile)
+    return sorted((t for tiles in by_shape.values() for t in tiles[:3]), key=times.__getitem__)
 
 
 @functools.lru_cache(4096)
 def _candidates(product: Product, device: Device) -> tuple[Tile, ...]:
-    if not (times := _times(product, device)):
+    if not (times := _times(replace(product, short_loads=None), device)):
         return ()
-    by_time = sorted(times, key=times.__getitem__)
-    by_shape: dict[tuple[int, int], list[Tile]] = {}
-    for tile in by_time:
-        by_shape.setdefault((tile.m, tile.n), []).append(tile)
-    ranked = sorted((t for tiles in by_shape.values() for t in tiles[:3]), key=times.__getitem__)
+    ranked = _ranked(times)
     if not product.gathers:
         # A split's second launch is hard to predict, so some TMA tiles without one get a try.
-        whole = [tile for tile in by_time if tile.tma and tile.splits == 1]
+        whole = [tile for tile in times if tile.tma and tile.splits == 1]
         return (*dict.fromkeys([*ranked[:_CANDIDATES], *whole[: 2 * (ranked[0].splits > 1)]]),)
     repacked = [tile._replace(repack=True) for tile in ranked[: _CANDIDATES // 2]]
     if product.few_channels:
@@ -95,8 +100,18 @@ def _candidates(product: Product, device: Device) -> tuple[Tile, ...]:
         n, k = min(64, max(16, next_power_of_2(product.n))), max(16, 32 // product.itemsize)
         stems = [Tile(32 * warps, n, depth, warps, 1) for depth in (2 * k, k) for warps in (4, 8)]
         return (*stems, *repacked[:2])
-    direct = [tile for tile in ranked if tile.m * tile.k <= 4096][: _CANDIDATES // 2]
-    return (*repacked, *direct) if product.flops > 2e7 else (*direct, *repacked)
+    direct, copies_pay = _gathering(ranked), product.flops > 2e7
+    if copies_pay and product.short_loads:
+        slowed = _times(product, device)
+        direct = _gathering(_ranked(slowed))
+        with_copies = times[ranked[0]] + repacking_time(product)
+        copies_pay = all(with_copies < slowed[tile] for tile in direct)
+    return (*repacked, *direct) if copies_pay else (*direct, *repacked)
+
+
+def _gathering(ranked: list[Tile]) -> list[Tile]:
+    """The best tiles whose threads have the registers for an address of every element."""
+    return [tile for tile in ranked if tile.m * tile.k <= 4096][: _CANDIDATES // 2]
 
 
 def _is_too_large(product: Product, m: int, n: int) -> bool:

@@ -23,6 +23,9 @@ ORDINAL = 0 if ON_GPU else INTERPRETER
 DEVICE = torch_device(ORDINAL)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 every_float = pytest.mark.parametrize("dtype", FLOATS, ids=["fp16", "bf16", "fp32"])
+needs_tma = pytest.mark.skipif(
+    ON_GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
+)
 
 _MARGIN = 256
 _POISON = 113
@@ -111,6 +114,10 @@ class Trial:
 
     def check(self, choice=None):
         assert_close(self.run(choice), self.expected)
+
+    def check_launches(self, count, choice=None):
+        assert len(plan_with(self.call(), choice).launches) == count
+        self.check(choice)
 
     def check_every_path(self):
         """Check one tile for each way through the planner, or else every candidate."""

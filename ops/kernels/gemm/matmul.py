@@ -9,19 +9,14 @@ from dataclasses import replace
 from ...planning.plan import Plan
 from ...planning.product import Product
 from ...planning.registry import register_op
-from ...planning.sizes import known_multiple
+from ...planning.sizes import VECTOR_BYTES, known_multiple
 from ...planning.tensor import FLOATS, Tensor, broadcast_shapes
 from ...planning.tiles import reads_pieces, tile_candidates
 from ...spec.program import NO_STEPS, Program
 from ...tile.epilogue import Result
 from ...tile.pieces import joined, pieces_of, seam_spacing
 from ...tile.programs import fused_epilogue, in_memory, loaded
-from ...tile.tensor_core import (
-    ZeroPoints,
-    arithmetic_for,
-    result_dtype,
-    zero_points_of,
-)
+from ...tile.tensor_core import ZeroPoints, arithmetic_for, result_dtype, zero_points_of
 from ...tile.tma import as_matrix, pointwise_terms, tma_geometry
 from . import MATMUL
 from .strided_matmul import Term, launch_strided
@@ -29,6 +24,7 @@ from .tma_matmul import launch_tma
 
 _TF32_DEPTH = 8
 """The terms that one tensor-core instruction adds up."""
+_SHORTEST_ASYNC_LOAD = 4
 
 
 @register_op(MATMUL.name)
@@ -55,9 +51,8 @@ def matmul(
     rows, cols = len(batch) if a.ndim > 1 else None, len(shape) - 1 if b.ndim > 1 else None
     as_matrices = (*range(len(batch)), rows, cols)
     a, b = a if a.ndim > 1 else a.view(None, 0), b if b.ndim > 1 else b.view(0, None)
-    with fused_epilogue(
-        plan, shape, epilogue, dtype, cols if b.dtype in FLOATS else None
-    ) as result:
+    gated_axis = cols if b.dtype in FLOATS else None
+    with fused_epilogue(plan, shape, epilogue, dtype, gated_axis) as result:
         a_zero, b_zero = (
             p and p.view(*as_matrices) for p in zero_points_of(plan, zero_points, shape)
         )
@@ -83,10 +78,12 @@ def launch_matmul(
     arithmetic = arithmetic_for(plan, a[0], b, zero_points, len(outer))
     k = sum(term.b.shape[-2] for term in terms)
     tma_terms = pointwise_terms([(term.a, term.b) for term in terms]) if pieces else []
+    loads = [min(each) for each in zip(*map(_load_bytes, terms), strict=True)]
     product = Product(
         *(m, n, k, batches, b.dtype.itemsize),
         splittable=not arithmetic.integer,
-        gathers=not all(map(_suits_tensor_cores, terms)),
+        gathers=min(loads) < VECTOR_BYTES,
+        short_loads=_short_loads(*loads) if pieces else None,
         tma=tma_geometry(plan.device, tma_terms),
         a_loads=sum(_share_loaded(x, batch_axes) for x in pieces[:1] or a) / b.dtype.itemsize,
         instructions=result.instructions,
@@ -124,11 +121,16 @@ def _is_per_image(x: Tensor) -> bool:
     return x.shape[0] > 1 and x.strides[0] != 0 and not any(x.strides[1:-1])
 
 
-def _suits_tensor_cores(term: Term) -> bool:
-    """Tensor cores can transpose an operand on the way in only if it is 16 bits wide."""
+def _load_bytes(term: Term) -> tuple[int, int]:
+    """Of A and of B. Tensor cores can transpose one on the way in only if it is 16 bits wide."""
 
-    def suits(factor: Tensor, depth_axis: int, outer_axis: int) -> bool:
-        transposable = factor.dtype.itemsize == 2 and factor.loads_wide_along(outer_axis)
-        return factor.loads_wide_along(depth_axis) or transposable
+    def widest(factor: Tensor, depth_axis: int, outer_axis: int) -> int:
+        transposed = factor.load_bytes(outer_axis) if factor.dtype.itemsize == 2 else 0
+        return max(factor.load_bytes(depth_axis), transposed)
 
-    return suits(max(term.a, key=lambda x: x.span), -1, -2) and suits(term.b, -2, -1)
+    return widest(max(term.a, key=lambda x: x.span), -1, -2), widest(term.b, -2, -1)
+
+
+def _short_loads(a_bytes: int, b_bytes: int) -> tuple[int, int] | None:
+    is_short = _SHORTEST_ASYNC_LOAD <= min(a_bytes, b_bytes) < VECTOR_BYTES
+    return (VECTOR_BYTES // a_bytes, VECTOR_BYTES // b_bytes) if is_short else None

@@ -1,4 +1,4 @@
-"""Gates and pieces must cost a product none of its wide, asynchronous loads."""
+"""Gates, pieces and offsets must cost a product none of its wide, asynchronous loads."""
 
 import re
 
@@ -41,3 +41,13 @@ def test_a_gated_product_of_pieces(compiling, way):
         assert not re.search(r"ld\.shared|ldmatrix", ptx), "the halves pass through shared memory"
     else:
         assert set(re.findall(r"st\.global\S*", ptx)) == {"st.global.v4.b32"}
+
+
+@pytest.mark.parametrize(("width", "load_bytes"), [(116, 8), (58, 4)])
+def test_a_misaligned_half_is_loaded_asynchronously(compiling, width, load_bytes):
+    half = step("Split", "input0", axis=1, part=1, parts=2)
+    shapes = [(8, 2 * width, 14, 14), (64, width, 1, 1)]
+    trial = trial_of_shapes("FusedConv", shapes, torch.float16, prologues=[[half]])
+    [(ptx, _, _)] = compiling(assembly.assemble, trial.call(HOPPER), Tile(64, 64, 32, 4, 3))
+    assert "ld.global" not in ptx
+    assert set(re.findall(r"cp\.async\.c.*?\], (0x\w+)", ptx)) == {hex(load_bytes)}

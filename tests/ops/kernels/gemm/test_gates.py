@@ -5,24 +5,15 @@ import torch
 
 from ort_triton.ops.planning.product import Tile
 
-from support.candidates import TMA_TILES, plan_with
-from support.kernels import ON_GPU, every_float, step
+from support.candidates import TMA_TILES
+from support.kernels import every_float, needs_tma, step
 from support.trials import GATES, conv, gated_matmul, matmul
-
-needs_tma = pytest.mark.skipif(
-    ON_GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
-)
-
-
-def check(trial, launches, tile=None):
-    assert len(plan_with(trial.call(), tile).launches) == launches
-    trial.check(tile)
 
 
 @every_float
 @pytest.mark.parametrize("gate", GATES)
 def test_each_spelling_is_one_launch(gate, dtype):
-    check(gated_matmul((2, 35, 40), (40, 2 * 43), gate, dtype), 1)
+    gated_matmul((2, 35, 40), (40, 2 * 43), gate, dtype).check_launches(1)
 
 
 @pytest.mark.parametrize(
@@ -31,23 +22,23 @@ def test_each_spelling_is_one_launch(gate, dtype):
     ids=["one output", "a vector", "batched", "odd depth"],
 )
 def test_odd_shapes(a, b):
-    check(gated_matmul(a, b), 1)
+    gated_matmul(a, b).check_launches(1)
 
 
 @needs_tma
 @pytest.mark.parametrize("tile", TMA_TILES)
 @pytest.mark.parametrize(("gate", "width"), [("halves", 104), ("pairs", 104), ("halves", 35)])
 def test_through_tma(gate, width, tile):
-    check(gated_matmul((2, 67, 136), (136, 2 * width), gate), 1, TMA_TILES[tile])
+    gated_matmul((2, 67, 136), (136, 2 * width), gate).check_launches(1, TMA_TILES[tile])
 
 
 @pytest.mark.parametrize("gate", GATES)
 def test_a_split_product_is_gated_as_its_parts_are_added(gate):
-    check(gated_matmul((3, 200), (200, 2 * 21), gate), 2, Tile(16, 32, 32, 4, 3, splits=3))
+    gated_matmul((3, 200), (200, 2 * 21), gate).check_launches(2, Tile(16, 32, 32, 4, 3, splits=3))
 
 
 def test_repacked_factors():
-    check(gated_matmul((20, 21), (21, 2 * 24)), 3, Tile(16, 32, 32, 4, 1, repack=True))
+    gated_matmul((20, 21), (21, 2 * 24)).check_launches(3, Tile(16, 32, 32, 4, 1, repack=True))
 
 
 @pytest.mark.parametrize("nhwc", [False, True])
@@ -58,7 +49,7 @@ def test_a_convolution_and_a_glu(taps, launches, nhwc):
     gate = [step("Sigmoid", "step1"), step("Mul", "step0", "step2")]
     trial.attributes["epilogue"] = [*halves, *gate]
     trial.expected = torch.nn.functional.glu(trial.expected, 1)
-    check(trial, launches)
+    trial.check_launches(launches)
 
 
 def _slice(start, end, axis=1):
@@ -79,4 +70,4 @@ def test_a_look_alike_takes_a_second_launch(parts, expected):
     trial = matmul((8, 16), (16, 8))
     trial.attributes["epilogue"] = [*parts, step("Sub", "step0", "step1")]
     trial.expected = expected(trial.expected)
-    check(trial, 2)
+    trial.check_launches(2)

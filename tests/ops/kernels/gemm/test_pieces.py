@@ -9,37 +9,28 @@ from ort_triton.ops.kernels.conv import implicit_gemm
 from ort_triton.ops.planning.plan import Device
 from ort_triton.ops.planning.product import Tile
 
-from support.candidates import TMA_TILES, plan_with
-from support.kernels import ON_GPU, every_float, step, trial_of_shapes
+from support.candidates import TMA_TILES
+from support.kernels import every_float, needs_tma, step, trial_of_shapes
 from support.trials import conv, gated_matmul, in_pieces, matmul
 
 HOPPER = Device("H100", 90, 132, 227 * 1024, tf32=False)
 AMPERE = Device("A100", 80, 108, 163 * 1024, tf32=False)
-
-needs_tma = pytest.mark.skipif(
-    ON_GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
-)
-
-
-def check(trial, launches, tile=None):
-    assert len(plan_with(trial.call(), tile).launches) == launches
-    trial.check(tile)
 
 
 @every_float
 @pytest.mark.parametrize("rows", [1, 37])
 def test_a_block_spans_several_pieces(rows, dtype):
     trial = matmul((1, rows, 88), (88, 24), dtype=dtype, transposed="b", epilogue=True)
-    check(in_pieces(trial, [8, 40, 16, 24]), 1, Tile(64, 32, 32, 4, 3))
+    in_pieces(trial, [8, 40, 16, 24]).check_launches(1, Tile(64, 32, 32, 4, 3))
 
 
 def test_split_and_repacked():
     trial = in_pieces(matmul((5, 200), (200, 21), dtype=torch.float16), [72, 128])
-    check(trial, 3, Tile(16, 32, 32, 4, 3, splits=3, repack=True))
+    trial.check_launches(3, Tile(16, 32, 32, 4, 3, splits=3, repack=True))
 
 
 def test_with_a_gate():
-    check(in_pieces(gated_matmul((2, 9, 48), (48, 40)), [32, 16]), 1)
+    in_pieces(gated_matmul((2, 9, 48), (48, 40)), [32, 16]).check_launches(1)
 
 
 @pytest.mark.parametrize(
@@ -54,24 +45,24 @@ def test_with_a_gate():
     ids=["in place", "misaligned", "planes", "skipping pixels", "too many"],
 )
 def test_a_1x1_convolution(widths, options, launches):
-    check(in_pieces(conv((2, 48, 5, 5), (24, 48, 1, 1), **options), widths), launches)
+    in_pieces(conv((2, 48, 5, 5), (24, 48, 1, 1), **options), widths).check_launches(launches)
 
 
 def test_neighbours_in_one_tensor_are_one_piece():
     trial = conv((2, 48, 5, 5), (24, 48, 3, 3))
     parts = [step("Split", "input0", axis=1, part=part, parts=2) for part in (0, 1)]
     trial.attributes["prologues"] = [[*parts, step("Concat", "step0", "step1", axis=1)]]
-    check(trial, 1)
+    trial.check_launches(1)
     trial.attributes["prologues"] = [[*parts, step("Concat", "step1", "step0", axis=1)]]
     trial.inputs[0] = trial.inputs[0].roll(24, 1).contiguous(memory_format=torch.channels_last)
-    check(trial, 2)
+    trial.check_launches(2)
 
 
 @needs_tma
 @pytest.mark.parametrize("tile", TMA_TILES)
 def test_through_tma(tile):
     trial = matmul((2, 67, 424), (424, 72), dtype=torch.float16, transposed="b", epilogue=True)
-    check(in_pieces(trial, [128, 256, 40]), 1, TMA_TILES[tile])
+    in_pieces(trial, [128, 256, 40]).check_launches(1, TMA_TILES[tile])
 
 
 @needs_tma
@@ -80,7 +71,7 @@ def test_tma_slides_over_pieces(tile):
     trial = conv((2, 192, 7, 6), (40, 192, 3, 3), dtype=torch.float16, epilogue=True, pads=[1] * 4)
     geometry = implicit_gemm.tma_geometry
     with mock.patch.object(implicit_gemm, "tma_geometry", lambda _, x: geometry(HOPPER, x)):
-        check(in_pieces(trial, [128, 64]), 1 + (tile.splits > 1), tile)
+        in_pieces(trial, [128, 64]).check_launches(1 + (tile.splits > 1), tile)
 
 
 def planned(widths, filters, taps, device=HOPPER):

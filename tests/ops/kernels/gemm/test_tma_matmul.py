@@ -7,14 +7,12 @@ from ort_triton.ops.planning.plan import Device
 from ort_triton.ops.planning.product import Tile
 
 from support.candidates import TMA_TILES
-from support.kernels import ON_GPU, Trial, assert_close, channels_last, random, step
+from support.kernels import Trial, assert_close, channels_last, needs_tma, random, step
 from support.trials import conv, convolve, matmul
 
 HOPPER = Device("H100", 90, 132, 227 * 1024, tf32=False)
 
-pytestmark = pytest.mark.skipif(
-    ON_GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
-)
+pytestmark = needs_tma
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
