@@ -44,7 +44,7 @@ def each_op(dtype=HALF, batch=33):
         "stem": replace(stem, inputs=[tensor.contiguous() for tensor in stem.inputs]),
         "attention": trial(
             "FusedAttention",
-            [(batch, 3, 197, 64)] * 3 + [(batch, 1, 1, 197)],
+            [(batch, 577, 64)] * 3 + [(batch, 1, 577)],
             dtype,
             scores=[step("Add", "anchor", "input3")],
             causal=True,

@@ -46,7 +46,7 @@ def test_shared_heads_and_a_gathered_bias_keep_the_wide_loads(compiling, device)
     prologues = [[], [], [], [step("GatherElements", "input3", "input4", axis=3)]]
     attributes = {"scores": BIASED, "prologues": prologues, "causal": True}
     trial = trial_of_shapes("FusedAttention", shapes, torch.float16, **attributes)
-    trial.inputs[4] = trial.inputs[4].long()
+    trial.inputs[:] = (x.contiguous() for x in (*trial.inputs[:4], trial.inputs[4].long()))
     [(ptx, shared_bytes, _)] = compiling(assembly.assemble, trial.call(device))
     assert "cp.async.cg" in ptx
     assert shared_bytes <= device.shared_memory
