@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from .plan import Device, Plan
 from .product import Product, Tile
-from .sizes import ceil_div, next_power_of_2, rounded
+from .sizes import VECTOR_BYTES, ceil_div, next_power_of_2, rounded
 from .tile_costs import joining_time, predicted_times, repacking_time
 
 _CANDIDATES = 12
@@ -32,6 +32,8 @@ _SLIDING_SHAPES = ((64, 256, 4), (128, 32, 4))
 _SPLITS = (2, 3, 4, 5, 6, 9, 12, 16, 24, 32, 48, 64, 128, 256)
 _GATED_SPLITS = 12
 """The launch that adds these up has a load for each."""
+_MOST_LOADS = 32
+"""For a thread in one step. The addresses of more spill from its registers."""
 _UNUSUAL_FACTOR = 1.3
 """The model flatters tiles that seldom win, so they are tried in tuning but rarely come first."""
 
@@ -103,7 +105,7 @@ def _candidates(product: Product, device: Device) -> tuple[Tile, ...]:
     direct, copies_pay = _gathering(ranked), product.flops > 2e7
     if copies_pay and product.short_loads:
         slowed = _times(product, device)
-        direct = _gathering(_ranked(slowed))
+        direct = _gathering([t for t in _ranked(slowed) if _loads(product, t) <= _MOST_LOADS])
         with_copies = times[ranked[0]] + repacking_time(product)
         copies_pay = all(with_copies < slowed[tile] for tile in direct)
     return (*repacked, *direct) if copies_pay else (*direct, *repacked)
@@ -112,6 +114,12 @@ def _candidates(product: Product, device: Device) -> tuple[Tile, ...]:
 def _gathering(ranked: list[Tile]) -> list[Tile]:
     """The best tiles whose threads have the registers for an address of every element."""
     return [tile for tile in ranked if tile.m * tile.k <= 4096][: _CANDIDATES // 2]
+
+
+def _loads(product: Product, tile: Tile) -> int:
+    of_a, of_b = product.short_loads or (1, 1)
+    vectors = tile.k * product.itemsize // VECTOR_BYTES
+    return (tile.m * of_a + tile.n * of_b) * vectors // (32 * tile.warps)
 
 
 def _is_too_large(product: Product, m: int, n: int) -> bool:
