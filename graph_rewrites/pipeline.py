@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from .attention.fuse import fused_guards
 from .attention.op_spelling import split_heads
+from .attention.rotary import spell_rotations
 from .attention.siblings import merge_siblings
 from .files.loading import ModelSource, load_model
 from .files.saving import check_destination, needs_external_data, save_model, to_proto
@@ -77,6 +78,7 @@ def passes(
         *([fp16.convert] if fp16 else []),  # It takes a spelled-out norm or GELU as one op.
         *([partial(_add_alarm, fp16)] if fp16 and fp16.wants_alarm else []),
         decompose_norms,  # After the conversion, which takes each of them as one op.
+        spell_rotations,
         split_heads,
         merge_siblings,
         merge_gates,
