@@ -118,7 +118,7 @@ def _broadcast_pair(left: Dim, right: Dim) -> Dim:
     if isinstance(right, int):
         return left if right == 1 else right
     if never_one := [dim for dim in (left, right) if _factors(dim)[0] > 1]:
-        return min(never_one)
+        return min(never_one, key=lambda dim: ("?" in dim, dim))  # Others may know a named one.
     # "a|b" is whichever is not 1. As a set, it stays the same along a chain of residual adds.
     members = {symbol(dim) if "*" in dim else dim for dim in (left, right)}
     return _bounded("|".join(sorted({part for name in members for part in name.split("|")})))

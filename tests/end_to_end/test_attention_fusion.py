@@ -5,8 +5,9 @@ import pytest
 
 import ort_triton
 
-from support.attention import SPELLINGS, layer, model_of, padded_feeds
+from support.attention import PRODUCT, SPELLINGS, WEIGH, layer, model_of, padded_feeds
 from support.fused import op_types
+from support.graphs import assert_equivalent, ints, random_feed
 from support.sessions import assert_kernels_agree
 
 OTHERS = {
@@ -35,3 +36,40 @@ def test_each_spelling(name):
 def test_other_arrangements(name):
     constants = {"a": (32, 16), "b": (32, 16), "axis": np.array([1])}
     assert_kernels_give_the_original(model_of(OTHERS[name], **constants))
+
+
+def assert_fused_into(model, *nodes):
+    rewritten, feeds = ort_triton.rewrite_model(model).model, [random_feed(model, B=4)]
+    assert op_types(rewritten) == [f"Fused{name}" for name in nodes]
+    assert_equivalent(rewritten, model, feeds)
+    assert_kernels_agree(rewritten, model, feeds)
+    return rewritten
+
+
+def test_each_window_has_a_mask_of_its_own():
+    core = f"""{PRODUCT}  placed = Add(s, table)  apart = Reshape(placed, windows)
+        shifted = Add(apart, seams)  masked = Reshape(shifted, together)  {WEIGH}"""
+    shapes = {"windows": ints(-1, 2, 4, 5, 5), "together": ints(-1, 4, 5, 5)}
+    inputs = "float[B,5,32] x, int64[B,5] mask"
+    model = layer(core, inputs=inputs, table=(4, 5, 5), seams=(2, 1, 5, 5), **shapes)
+    assert_fused_into(model, "MatMul", "Attention")
+
+
+def test_relative_terms_are_gathered_as_they_are_loaded():
+    core = f"""{PRODUCT}  a = MatMul(q, wa)  b = MatMul(k, wb)  all = Expand(distances, scores)
+        ahead = GatherElements<axis=3>(a, all)  back = GatherElements<axis=3>(b, all)
+        turned = Transpose<perm=[0,1,3,2]>(back)  both = Add(ahead, turned)
+        masked = Add(s, both)  {WEIGH}"""
+    distances = np.subtract.outer(range(5), range(5)).clip(-3, 3) + 3
+    constants = {"wa": (4, 8, 7), "wb": (4, 8, 7), "scores": ints(4, 4, 5, 5)}
+    inputs = "float[4,5,32] x, int64[4,5] mask"
+    model = layer(core, inputs=inputs, distances=distances, **constants)
+    assert_fused_into(model, "MatMul", "MatMul", "MatMul", "Attention")
+
+
+def test_values_that_are_cast_to_fp32_are_read_in_fp16():
+    core = f"""{PRODUCT}  wide = Cast<to=1>(s)  p = Softmax(wide)  values = Cast<to=1>(v)
+        mean = MatMul(p, values)  o = Cast<to=10>(mean)"""
+    model = layer(core, inputs="float[B,5,32] x, int64[B,5] mask", dtype=np.float16)
+    product, attention = assert_fused_into(model, "MatMul", "Attention").graph.node
+    assert attention.input == [*product.output] * 3

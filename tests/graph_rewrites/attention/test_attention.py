@@ -160,6 +160,17 @@ def test_heads_folded_into_the_batch(masking):
     assert_reads_in_place(checked(model, [random_feed(model)]).model)
 
 
+def test_a_folded_bias_may_take_its_sizes_from_another_input():
+    """As BLOOM's slopes do. Neither of two multiples of 4 can be broadcast, so they are equal."""
+    masking = """
+        own = Shape<end=1>(slopes)  each = Mul(own, four)  flat = Concat<axis=0>(each, single, any)
+        row = Reshape(slopes, flat)  sloped = Add(s, row)  open = Concat<axis=0>(b, four, n, any)
+        s4 = Reshape(sloped, open)  sum = Add(s4, bias)  masked = Reshape(sum, square)"""
+    inputs = "float[B,S,32] x, int64[B,S] mask, float[B,4,S] slopes"
+    sizes = {"four": ints(4), "eight": ints(8), "single": ints(1)}
+    assert_reads_in_place(checked(layer(FOLDED.format(masking), inputs=inputs, **sizes)).model)
+
+
 def test_one_head_in_three_dimensions():
     body = f"""{PROJECTIONS}  kt = Transpose<perm=[0,2,1]>(k1)
         s = MatMul(q1, kt)  p = Softmax(s)  y = MatMul(p, v1)"""
