@@ -99,15 +99,20 @@ class LineReader(nn.Module):
 
     def __init__(self, width: int = 64, letters: int = 6625) -> None:
         super().__init__()
-        channels, strides = (1, width, 2 * width, 4 * width, 4 * width), (2, 2, (2, 1), (2, 1))
+        channels = 1, width, 2 * width, 4 * width, 4 * width
+        strides = (2, 2), (2, 2), (2, 1), (2, 1)
         layers = zip(pairwise(channels), strides, strict=True)
         self.look = nn.Sequential(*(conv_unit(*sizes, 3, stride) for sizes, stride in layers))
         self.read = nn.LSTM(8 * width, 4 * width, num_layers=2, bidirectional=True)
         self.name = nn.Linear(8 * width, letters)
 
     def forward(self, x: Tensor) -> Tensor:
-        states, _ = self.read(self.look(x).flatten(1, 2).permute(2, 0, 1))
+        states = self._states(self.look(x).flatten(1, 2).permute(2, 0, 1))
         return self.name(states).softmax(-1)
+
+    def _states(self, columns: Tensor) -> Tensor:
+        """Dynamo compiles nothing of a function that names an LSTM, so this is one by itself."""
+        return self.read(columns)[0]
 
 
 class _SpatialAttention(nn.Module):

@@ -85,7 +85,9 @@ class CompiledModule:
         rank = 1 + len(model.architecture.sample_shape)
         layout = torch.channels_last_3d if rank == 5 else torch.channels_last
         layout = torch.contiguous_format if model.attention == LEAN else layout
-        module = build(model).to(device, DTYPES[precision]).to(memory_format=layout)
+        with holding(Need.CPU):  # Seeding runs the model, which can take many seconds.
+            module = build(model)
+        module = module.to(device, DTYPES[precision]).to(memory_format=layout)
 
         def placed(array: np.ndarray) -> torch.Tensor:
             tensor = torch.tensor(array, device=device)

@@ -161,7 +161,8 @@ def test_torch_has_the_gpu_for_its_first_run_but_not_to_compile(turns_taken, tmp
     case = prepare_case(Request(ZooModel("dcgan"), exporter="torchscript"), 8, tmp_path)
     assert not applies(CONTENDERS["ort-graph-optimized"], case)
     assert time_on_cpu("torch-compile", case)["error"] < 1e-5
-    assert turns_taken[:6] == ["SHARED_GPU", "CPU", "compile", "WHOLE_GPU", "run", "CPU"]
+    building, compiling = ["SHARED_GPU", "CPU"], ["SHARED_GPU", "CPU", "compile"]
+    assert turns_taken[:8] == [*building, *compiling, "WHOLE_GPU", "run", "CPU"]
 
     assert time_on_cpu("ort-default", case)["error"] < 1e-5
     outputs = np.zeros(case.output_shapes[0])

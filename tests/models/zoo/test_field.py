@@ -68,6 +68,15 @@ def test_a_result_whose_batch_is_not_first_is_checked_whole(shrunk, tmp_path):
     assert case.error_of(case.reference) == 0 < case.error_of([case.reference[0][:, ::-1]])
 
 
+@torch.no_grad()
+def test_what_is_around_an_lstm_is_compiled():
+    graphs, reader = [], field_networks.LineReader(2, 10).eval()
+    compiled = torch.compile(reader, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    compiled(torch.randn(2, 1, 32, 16))
+    before, after = graphs
+    assert "conv2d" in before and "softmax" in after
+
+
 def test_a_field_model_is_validated_with_static_shapes(shrunk, tmp_path):
     model = shrunk("upscaler", (3, 4, 6), partial(field_networks.upscaler, 4, 1))
     (row,) = validate(Request(model, batches=[2], exporter="torchscript"))
