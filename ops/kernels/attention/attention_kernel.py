@@ -22,6 +22,7 @@ from ...tile.addressing import (
     offsets,
     program_index,
     release_successor,
+    tile_at,
     widen,
 )
 from ...tile.epilogue import EpilogueArgs, finish
@@ -37,6 +38,9 @@ _WEIGHTLESS = tl.constexpr(128.0)
 """A score this far below another has a weight of exactly 0 in fp32."""
 _FEW = tl.constexpr(16)
 """The keys in a step of a rare path, which must not add to the kernel's registers."""
+_BAND = tl.constexpr(16)
+"""Under a causal mask the last rows have the most work. Those of this many matrices start first,
+which gives each multiprocessor its share of long and short programs."""
 _COARSE = tl.constexpr(2.0**27)
 """From here on floats are 16 apart. Below it, a rounded exponent still gives a weight in fp16."""
 _SLACK = tl.constexpr(1.01)
@@ -336,8 +340,13 @@ def _with_rows_zeroed(
 def attention_kernel(p: Problem, epilogue: EpilogueArgs, block: Block, mode: Mode) -> None:
     program = program_index(mode)
     row_tiles = (p.queries + block.queries - 1) // block.queries
-    # Under a causal mask the last rows have the most work, so they start first.
-    matrix, first = program // row_tiles, (row_tiles - 1 - program % row_tiles) * block.queries
+    if p.causal:
+        matrix, turn = tile_at(program, tl.num_programs(0) // row_tiles, row_tiles, _BAND)
+        # Or else the loops compute their addresses anew.
+        tl.assume((matrix >= 0) & (turn >= 0) & (turn < row_tiles))
+    else:
+        matrix, turn = program // row_tiles, program % row_tiles
+    first = (row_tiles - 1 - turn) * block.queries
     rows = first + tl.arange(0, block.queries)[:, None]
     row_mask = rows < p.queries
     running = (

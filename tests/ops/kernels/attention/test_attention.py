@@ -57,6 +57,11 @@ def test_every_block(causal):
     trial(inputs, attend(*inputs, bias), causal=causal).check_every_path()
 
 
+def test_causal_programs_cover_a_last_band_of_fewer_matrices():
+    inputs = factors((19, 40, 8))
+    trial(inputs, attend(*inputs, torch.full((40, 40), -torch.inf).triu(1)), causal=True).check()
+
+
 FINITE_FUTURE = {"causal": True, "future": [*SCALED, step("Add", "step0", -1e4)]}
 
 
