@@ -59,7 +59,8 @@ class ConstantFolder:
         growth = max(0, sum(map(_bytes, node.outputs)) - sum(map(_bytes, freed)))
         limit = MAX_GENERATED_WEIGHTS if _generates_weight(node) else MAX_GROWTH
         spent = self._spent.get(limit, 0) + growth
-        if spent > limit or (limit == MAX_GROWTH and growth > MAX_GROWTH_PER_NODE):
+        is_large = growth > MAX_GROWTH_PER_NODE and not _sums_up(node)
+        if spent > limit or (limit == MAX_GROWTH and is_large):
             return False
         self._spent[limit] = spent
         return True
@@ -98,6 +99,12 @@ def _transposes_tied_weight(node: ir.Node) -> bool:
     table = node.inputs[0] if is_op(node, "Transpose") else None
     is_tied = table is not None and any(is_op(reader, "Gather") for reader in table.consumers())
     return is_tied and all(is_op(reader, "MatMul") for reader in node.outputs[0].consumers())
+
+
+def _sums_up(node: ir.Node) -> bool:
+    """Whether it is a product that is cheaper to read than its factors, let alone to compute."""
+    factors = sum(map(_bytes, given_inputs(node)))
+    return is_op(node, "Gemm", "MatMul") and _bytes(node.outputs[0]) <= factors
 
 
 def _generates_weight(node: ir.Node) -> bool:

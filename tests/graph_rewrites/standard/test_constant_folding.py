@@ -66,6 +66,14 @@ def test_a_large_shared_weight_is_not_copied():
     check_normalised(parse_model(text, w=(1024, 300)), "Gather Transpose MatMul")
 
 
+@pytest.mark.parametrize("depth, products", [(400, 1), (8, 2)])
+def test_a_large_product_is_folded_unless_it_outgrows_its_factors(depth, products):
+    text = f"""(float[N,{depth}] x, float[N,600,600] z) => (y, a, float[?,?] t) {{
+        y = MatMul(x, w)  p = MatMul(table, w)  a = Add(z, p)  t = Identity(table) }}"""
+    model = normalise(parse_model(text, table=(600, depth), w=(depth, 600))).model
+    assert op_counts(model)["MatMul"] == products
+
+
 def test_generated_weights_of_an_old_zoo_model_are_folded():
     path = Path(onnx.__file__).parent / "backend/test/data/light/light_squeezenet.onnx"
     left = op_counts(normalise(path).model)
