@@ -11,6 +11,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from .attention.folded_heads import unfold_heads
 from .attention.fuse import fused_guards
 from .attention.op_spelling import split_heads
 from .attention.rotary import spell_rotations
@@ -110,6 +111,7 @@ def _standard_passes(fp16: Fp16Conversion | None, initializers_as_constants: boo
         set_declared_shapes_aside,
         simplify,
         count_heads,
+        unfold_heads,
         move_shape_readers,
         remove_dead_code,
         narrow_broadcasts,

@@ -154,6 +154,8 @@ class _Chooser:
             return order.resized(thin).reshaped(after)
         if op in RESHAPES:
             return order.reshaped(there)
+        if op == "GatherElements" and backwards and source is self.flow.sources[step][0]:
+            return None  # Which of its elements are read together is up to the indices.
         is_grid = op == "GridSample" and source is not self.flow.sources[step][0]
         return order.resized(there) if len(before) == len(after) and not is_grid else None
 

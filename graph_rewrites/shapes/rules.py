@@ -110,6 +110,13 @@ def _expand(node: ir.Node, inferred: Shape) -> Shape:
     return broadcast(dims, tuple(wanted))
 
 
+def _tile(node: ir.Node, inferred: Shape) -> Shape:
+    dims, repeats = dims_of(node.inputs[0]), listed_elements(input_of(node, 1))
+    if dims is None or not repeats or len(dims) != len(repeats) or any(map(is_negative, repeats)):
+        return inferred
+    return [None if n is None else product((dim, n)) for dim, n in zip(dims, repeats, strict=True)]
+
+
 def _concat(node: ir.Node, inferred: Shape) -> Shape:
     shapes = [dims for value in node.inputs if (dims := dims_of(value))]
     if not inferred or len(shapes) != len(node.inputs):
@@ -275,4 +282,5 @@ SHAPE_RULES: dict[str, Callable[[ir.Node, Shape], Shape]] = {
     "Range": _range,
     "Reshape": _reshape,
     "Slice": _slice,
+    "Tile": _tile,
 }

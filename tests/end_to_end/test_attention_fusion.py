@@ -6,7 +6,7 @@ import pytest
 import ort_triton
 
 from support.attention import PRODUCT, SPELLINGS, WEIGH, layer, model_of, padded_feeds
-from support.fused import op_types
+from support.fused import configs, op_types
 from support.graphs import assert_equivalent, ints, random_feed
 from support.sessions import assert_kernels_agree
 
@@ -64,7 +64,8 @@ def test_relative_terms_are_gathered_as_they_are_loaded():
     constants = {"wa": (4, 8, 7), "wb": (4, 8, 7), "scores": ints(4, 4, 5, 5)}
     inputs = "float[4,5,32] x, int64[4,5] mask"
     model = layer(core, inputs=inputs, distances=distances, **constants)
-    assert_fused_into(model, "MatMul", "MatMul", "MatMul", "Attention")
+    rewritten = assert_fused_into(model, "MatMul", "MatMul", "MatMul", "Attention")
+    assert not configs(rewritten)[-1].input_views  # The terms stay in rows, as they are gathered.
 
 
 def test_values_that_are_cast_to_fp32_are_read_in_fp16():
