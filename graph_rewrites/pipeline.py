@@ -22,6 +22,7 @@ from .folding.channel_affines import fold_channel_affines
 from .folding.pad_folding import fold_pads
 from .fusion.composites import collapse_composites
 from .fusion.decompositions import decompose_norms
+from .fusion.flag_reductions import reduce_flags_as_floats
 from .fusion.fuse import fuse
 from .fusion.gated_units import merge_gates
 from .fusion.leftovers import report_leftovers
@@ -80,6 +81,7 @@ def passes(
         *([partial(_add_alarm, fp16)] if fp16 and fp16.wants_alarm else []),
         decompose_norms,  # After the conversion, which takes each of them as one op.
         spell_rotations,
+        reduce_flags_as_floats,
         split_heads,
         merge_siblings,
         merge_gates,
