@@ -231,7 +231,7 @@ def _interpolated(
         spots = [with_item(at, axis, folded(i, along.size, "edge")) for i, _ in taps]
         return _sum([w * read(x, spot, mask) for spot, (_, w) in zip(spots, taps, strict=True)])
 
-    return computed(with_item(x.shape, axis, along.resized), _FP32, element)
+    return computed(with_item(x.shape, axis, along.resized), _FP32, element).simplified()
 
 
 @movement("GridSample")
@@ -280,4 +280,4 @@ def _grid_sample(
 
         return mixed()
 
-    return computed((*x.shape[:2], *grid.shape[1:-1]), _FP32, element)
+    return computed((*x.shape[:2], *grid.shape[1:-1]), _FP32, element).simplified()
