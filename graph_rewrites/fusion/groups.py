@@ -193,10 +193,12 @@ class _Grouper:
 
     def is_narrowing(self, x: ir.Value) -> bool:
         """Whether it is a Cast from float32 that no other step would share a launch with."""
+        if self.flow.op_of(x) != "Cast":
+            return False
         source = self.flow.sources[x][0]
         is_alone = source not in self.free or self.flow.is_view(source)
         narrows = source.dtype == ir.DataType.FLOAT and x.dtype in FLOATS
-        return self.flow.op_of(x) == "Cast" and narrows and is_alone
+        return narrows and is_alone
 
     def views_before(self, x: ir.Value, is_own: bool) -> set[ir.Value]:
         steps: set[ir.Value] = set()

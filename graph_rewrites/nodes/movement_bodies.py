@@ -29,6 +29,11 @@ def spell_movement(
             return op.Where(op("Greater" if size.op == "Max" else "Less", left, right), left, right)
         return op(size.op, left, right)
 
+    def scalar(size: Any, dtype: np.dtype) -> Any:
+        if not isinstance(size, Size):
+            return np.array(size, dtype)
+        return op.Cast(op.Reshape(vector(size), []), to=ir.DataType.from_numpy(dtype))
+
     def argument(value: Any) -> Any:
         is_computed = isinstance(value, tuple) and any(isinstance(each, Size) for each in value)
         return op.Concat(*map(vector, value), axis=0) if is_computed else value
@@ -37,6 +42,13 @@ def spell_movement(
         list(map(read, step.names)),
         {n: argument(v) for n, v in step.attributes.items()},
     )
+    if step.op == "Range":
+        return op.Range(*(scalar(given[name], dtype) for name in ("start", "limit", "delta")))
+    if step.op == "ConstantOfShape":
+        fill = ir.tensor(np.array([given["value"]], dtype))
+        return op.ConstantOfShape(given["shape"], value=fill)
+    if step.op == "Trilu":
+        given["k"] = scalar(given["k"], np.dtype(np.int64))
     if step.op == "Roll":
         ranges = (given["start"], _END), (0, given["start"])
         parts = (op.Slice(*tensors, starts=[a], ends=[b], axes=[given["axis"]]) for a, b in ranges)

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.program import MAX_ARGUMENTS
+from ...ops.spec.typed_steps import TYPE
 from ..graph.dims import Dims, dims_of, static
 from ..graph.layouts import permutation_of
 from ..graph.values import (
@@ -310,8 +311,42 @@ def _gather(given: _Given) -> Movement:
     return Movement(node.op_type, [x, indices], {"axis": given.axis()})
 
 
+def _generated(op: str, result: ir.Value, **attributes: Any) -> Movement:
+    """It reads no tensor, but takes a size from one."""
+    if result.dtype is None or result.dtype not in _MOVABLE:
+        raise Refusal("there is no kernel for its type")
+    movement = Movement(op, [], attributes | {TYPE: result.dtype.numpy().name})
+    require(movement.measures, "its sizes are fixed, so ONNX Runtime can make it as it loads")
+    return movement
+
+
+def _range(given: _Given) -> Movement:
+    require(given.x.dtype not in FLOATS, "it counts in floats")
+    (start,), (limit,) = given.sizes("start", 0), given.sizes("limit", 1)
+    delta = scalar_of(given_inputs(given.node)[2])
+    if delta is None or not delta.item():
+        raise Refusal("its delta is 0, or not constant")
+    return _generated("Range", given.node.outputs[0], start=start, limit=limit, delta=delta.item())
+
+
+def _constant_of_shape(given: _Given) -> Movement:
+    fill, result = attribute_of(given.node, "value"), given.node.outputs[0]
+    array = np.zeros(1) if fill is None else fill.numpy()
+    require(array.size == 1, "its value is not one number")
+    value = int(array.item()) if array.dtype.kind in "biu" else float(array.item())
+    shape = given.sizes("shape", 0, given.static_result)
+    return _generated("ConstantOfShape", result, shape=shape, value=value)
+
+
+def _trilu(given: _Given) -> Movement:
+    k = given.sizes("k", 1) or (0,)
+    require(len(k) == 1 and len(given.dims) > 1, "its diagonal or its rank is invalid")
+    return given.moved(k=k[0], upper=int(attribute_of(given.node, "upper", 1) != 0))
+
+
 MOVING: dict[str, Callable[[_Given], Movement]] = {
     "Concat": _concat,
+    "ConstantOfShape": _constant_of_shape,
     "DepthToSpace": lambda given: given.moved(**given.attributes("blocksize", "mode")),
     "Expand": _expand,
     "Flatten": lambda given: given.moved(**given.attributes("axis")),
@@ -320,6 +355,7 @@ MOVING: dict[str, Callable[[_Given], Movement]] = {
     "GatherND": _gather,
     "GridSample": _grid_sample,
     "Pad": _pad,
+    "Range": _range,
     "Reshape": _reshape,
     "Resize": _resize,
     "Slice": _slice,
@@ -328,6 +364,7 @@ MOVING: dict[str, Callable[[_Given], Movement]] = {
     "Squeeze": _on_unit_axes,
     "Tile": lambda given: given.moved(repeats=given.sizes("repeats", 1)),
     "Transpose": _transpose,
+    "Trilu": _trilu,
     "Unsqueeze": _on_unit_axes,
     "Upsample": _resize,
 }

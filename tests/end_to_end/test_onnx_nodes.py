@@ -23,6 +23,7 @@ from support.graphs import assert_outputs_agree, parse_model, random_feed, run_r
 from support.sessions import assert_kernels_agree, custom_nodes
 
 ONLY_FUSED_WITH_OTHERS = {"And", "Identity", "Not", "Or", "Xor", *RESHAPES}
+ONLY_FUSED_WITH_OTHERS |= {"ConstantOfShape", "Range"}  # They take their sizes from a tensor.
 
 
 @functools.cache
@@ -40,7 +41,7 @@ def newest_versions():
 def cases_of(op_type):
     """The operator's cases, and those that spell it out. Collecting all of ONNX's is slow."""
     for module in pkgutil.iter_modules(node_tests.__path__):
-        if module.name.replace("_", "") == op_type.lower():
+        if module.name.replace("_", "").removesuffix("op") == op_type.lower():
             with warnings.catch_warnings(action="ignore"):
                 importlib.import_module(f"{node_tests.__name__}.{module.name}")
     cases = node_tests._NodeTestCases

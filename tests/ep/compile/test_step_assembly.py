@@ -46,3 +46,16 @@ def test_a_sine_needs_no_local_memory(compiling):
     shapes = [(33, 64, 14, 14), (64, 64, 3, 3)]
     ptx = ptx_of(compiling, "FusedConv", shapes, torch.float16, epilogue=epilogue)
     assert "fma.rn.ftz.f32" in ptx and ".local" not in ptx
+
+
+def test_a_generated_mask_loads_nothing(compiling):
+    length = {"op": "Dim", "args": ["input0", 1]}
+    epilogue = [
+        step("Range", start=0, limit=length, delta=1, type="int64"),
+        step("Mod", "step0", 3, type="int64"),
+        step("ConstantOfShape", shape=[length, length], value=1, type="bool"),
+        step("Trilu", "step2", k=1),
+        step("Where", "step3", "step1", -1.0),
+    ]
+    ptx = ptx_of(compiling, "FusedElementwise", [(2, 64)], torch.float16, epilogue=epilogue)
+    assert "st.global.v4" in ptx and "ld.global" not in ptx

@@ -1,6 +1,7 @@
 """The rows that move data."""
 
 import numpy as np
+from onnx import numpy_helper
 
 from .builder import require
 
@@ -193,3 +194,21 @@ def resize(g, x):
         sizes = [max(int(x.size(axis) * scale), 1) for axis, scale in enumerate(scales)]
         return g.op("Resize", x, sizes=sizes, **rules)
     return g.op("Resize", x, scales=scales, **rules)
+
+
+def positions(g, x):
+    axis = g.axis(x) % x.rank
+    size = g.op("Gather", g.op("Shape", x), axis)
+    steps = g.op("Range", *g.choice([(0, size, 1), (size, 0, -1)]))
+    ramp = g.op("Reshape", g.op("Cast", steps, to=1), [-1, *[1] * (x.rank - 1 - axis)])
+    return g.op(g.choice(["Add", "Mul"]), x, ramp)
+
+
+def constant_of_shape(g, x):
+    fill = numpy_helper.from_array(np.float32([g.choice([0, 1.5])]))
+    return g.op("ConstantOfShape", g.op("Shape", x), value=fill)
+
+
+def trilu(g, x):
+    k = g.randint(-2, 2) if g.chance(0.7) else g.op("Sub", g.op("Gather", g.op("Shape", x), 0), 3)
+    return g.op("Trilu", x, k, upper=g.randint(0, 1))

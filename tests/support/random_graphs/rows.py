@@ -286,6 +286,7 @@ ROWS = {
     "Xor": exact.logic,
     # Data movement
     "Concat": movement.concat,
+    "ConstantOfShape": movement.constant_of_shape,
     "DepthToSpace": movement.depth_to_space,
     "Expand": movement.expand,
     "Gather": movement.gather,
@@ -293,6 +294,7 @@ ROWS = {
     "GatherND": movement.gather_nd,
     "GridSample": movement.grid_sample,
     "Pad": movement.pad,
+    "Range": movement.positions,
     "Reshape": movement.reshape,
     "Resize": movement.resize,
     "Roll": movement.roll,
@@ -303,6 +305,7 @@ ROWS = {
     "Squeeze": movement.squeeze,
     "Tile": lambda g, x: g.op("Tile", x, np.array([g.choice([1, 1, 2, 3]) for _ in x.dims], int)),
     "Transpose": movement.transpose,
+    "Trilu": movement.trilu,
     "Unsqueeze": lambda g, x: g.op("Unsqueeze", x, axes=[g.randint(0, x.rank)]),
     "Upsample": lambda g, x: g.op("Upsample", x, scales=movement.whole_factors(g, x)),
     # Left to ONNX Runtime
