@@ -62,7 +62,7 @@ def test_a_static_padding_mask_is_one_small_launch(lookup):
     result = rewrite_model(model).model
     assert_kernels_agree(result, model, [random_feed(model)])
     working = [op for op in op_types(result) if op not in ("Reshape", "Unsqueeze")]
-    assert working == ["FusedElementwise", *["FusedElementwise", "Softmax"] * 2]
+    assert working == ["FusedElementwise", "FusedSoftmax", "FusedSoftmax"]
     bias = next(node for node in result.graph.node if node.domain).output[0]
     (info,) = (info for info in result.graph.value_info if info.name == bias)
     assert [dim.dim_value for dim in info.type.tensor_type.shape.dim] == [3, 1, 1, 5]
