@@ -111,7 +111,7 @@ def _program_of(result: Term, operands: dict[ir.Value, str]) -> Program:
     def sized(formula: Any) -> Any:
         match formula:
             case Measure(value, axis):
-                return Size("Dim", (name_of(value), axis))
+                return Size("Dim", (str(name_of(value)), axis))
             case Size(op, args):
                 return Size(op, sized(args))
         return tuple(map(sized, formula)) if isinstance(formula, tuple) else formula

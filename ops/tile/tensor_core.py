@@ -9,6 +9,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from ..maps.mapped import Source
 from ..planning.plan import Plan
 from ..planning.tensor import BYTES, FLOATS, Shape, Tensor, require_dtype
 from .addressing import Operand, load_tile, strided
@@ -67,7 +68,7 @@ def zero_points_of(plan: Plan, indices: Sequence[int | None] | None, shape: Shap
 
 
 def arithmetic_for(
-    plan: Plan, a: Tensor, b: Tensor, zero_points: ZeroPoints = (None, None), row_axes: int = 0
+    plan: Plan, a: Source, b: Source, zero_points: ZeroPoints = (None, None), row_axes: int = 0
 ) -> Arithmetic:
     a_zero, b_zero = (() if t is None else (strided(t, row_axes),) for t in zero_points)
     if a_zero and a_zero[0].cols:

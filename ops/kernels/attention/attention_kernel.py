@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -116,13 +116,14 @@ def _rows_at_once(width: int, bits: int, warps: int) -> int:
 
 @triton.jit
 def _load_scores(
-    source: "Matrices | Lookup",
+    source: "Any",
     matrix: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     row_mask: tl.tensor,
     col_mask: tl.tensor,
 ) -> tl.tensor:
+    """As `load_tile`, from one of some `Matrices`, or through a `Lookup`."""
     if is_lookup(len(source)):
         values = look_up(source, (rows, cols, row_mask, col_mask, matrix))
         tile = values[len(values) - 1]
@@ -133,9 +134,7 @@ def _load_scores(
 
 
 @triton.jit
-def _addresses(
-    source: "Matrices | Lookup", matrix: tl.tensor, rows: tl.tensor, cols: tl.tensor
-) -> tl.tensor:
+def _addresses(source: "Any", matrix: tl.tensor, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     if is_lookup(len(source)):
         everywhere = tl.full((1, 1), True, tl.int1)
         values = look_up(source, (rows, cols, everywhere, everywhere, matrix))
