@@ -3,18 +3,20 @@
 Start at `pipeline`, which lists the passes. `report` and `tracing` say what they did.
 Each folder imports only those above it:
 
-graph      values, symbolic sizes and views, and the builder of new nodes
-files      loading and saving
-shapes     shape inference
-contents   what a tensor is known to hold
-standard   passes that clean up, and leave only standard nodes
-folding    passes that fold neighbours into convolutions and products
-runtime    what ONNX Runtime needs to open, run and capture the result
-nodes      what a custom node may hold, and its config and body
-by_hand    the custom nodes that users add themselves
-precision  which values go to fp16, and how an overflow shows
-attention  attention as one node
-fusion     every other custom node, and the layouts between them
+graph       values, symbolic sizes and views, and the builder of new nodes
+files       loading and saving
+shapes      shape inference
+contents    what a tensor is known to hold
+standard    passes that clean up, and leave only standard nodes
+folding     passes that fold neighbours into convolutions and products
+runtime     what ONNX Runtime needs to open, run and capture the result
+nodes       what a custom node may hold, and its config and body
+by_hand     the custom nodes that users add themselves
+precision   which values go to fp16, and how an overflow shows
+composites  norms, softmaxes and GELUs, from any spelling to one
+attention   attention as an anchor
+grouping    which nodes become one
+fusion      each group as a custom node, and the layouts between them
 """
 
 from .files.loading import ModelError, load_model

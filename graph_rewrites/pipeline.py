@@ -16,16 +16,16 @@ from .attention.fuse import fused_guards
 from .attention.op_spelling import split_heads
 from .attention.rotary import spell_rotations
 from .attention.siblings import merge_siblings
+from .composites.collapse import collapse_composites
+from .composites.decompositions import decompose_norms
+from .composites.flag_reductions import reduce_flags_as_floats
 from .files.loading import ModelSource, load_model
 from .files.saving import check_destination, needs_external_data, save_model, to_proto
 from .folding.channel_affines import fold_channel_affines
 from .folding.pad_folding import fold_pads
-from .fusion.composites import collapse_composites
-from .fusion.decompositions import decompose_norms
-from .fusion.flag_reductions import reduce_flags_as_floats
 from .fusion.fuse import fuse
-from .fusion.gated_units import merge_gates
 from .fusion.leftovers import report_leftovers
+from .grouping.gated_units import merge_gates
 from .precision.conversion import Fp16Conversion
 from .precision.peaks import Feeds
 from .report import Report

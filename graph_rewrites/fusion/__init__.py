@@ -1,1 +1,1 @@
-"""Choosing the groups that become custom nodes, and the layouts between them."""
+"""Writing each group as a custom node, and choosing the layouts between them."""

@@ -8,6 +8,10 @@ from ...ops.kernels.attention import ATTENTION
 from ...ops.spec.node_format import DOMAIN
 from ..attention.fuse import attention_anchors
 from ..graph.values import given_inputs, unique_name
+from ..grouping.dataflow import Dataflow
+from ..grouping.groups import Group
+from ..grouping.partition import partition
+from ..grouping.shortcuts import join_shortcuts
 from ..nodes.anchor import Anchor
 from ..nodes.anchors import anchor_for, is_anchor
 from ..nodes.description import OLDEST_OPSET, Fusions
@@ -17,10 +21,7 @@ from ..nodes.reserved import reserved_nodes
 from ..report import Refusal, Report, require
 from ..runtime.disputed_shapes import disputes_guarded
 from ..standard.canonical_form import remove_dead_code
-from .dataflow import Dataflow
-from .groups import Group, find_groups
 from .layout import choose_layouts
-from .shortcuts import join_shortcuts
 from .storage import store_in_layouts
 from .weights import repack_constants
 from .writer import describe
@@ -43,7 +44,7 @@ def _fuse(model: ir.Model, report: Report) -> None:
     anchors |= _find_anchors(graph, reserved, report)
     join_shortcuts(anchors, reserved)
     flow = Dataflow(graph, anchors, reserved, report)
-    groups = find_groups(flow, anchors)
+    groups = partition(flow)
     if not groups:
         return
     layouts = choose_layouts(flow, groups)

@@ -24,8 +24,8 @@ from ..graph.layouts import (
 )
 from ..graph.orders import Order
 from ..graph.values import RESHAPES, is_op
-from .dataflow import Dataflow
-from .groups import Group
+from ..grouping.dataflow import Dataflow
+from ..grouping.groups import Group
 
 
 def choose_layouts(flow: Dataflow, groups: Sequence[Group]) -> dict[ir.Value, Layout]:
@@ -45,7 +45,7 @@ class _Chooser:
     def __init__(self, flow: Dataflow, groups: Sequence[Group]) -> None:
         self.flow, self.groups = flow, groups
         self.results = {value for group in groups for value in group.results}
-        self.anchored = {next(iter(group.spine)): group for group in groups if group.anchor}
+        self.anchored = {group.spine[0]: group for group in groups if group.anchor}
         self.spines = {value for group in groups for value in group.spine}
         steps = (each for group in groups for each in (group.epilogue, *group.prologues.values()))
         self.steps = set[ir.Value]().union(

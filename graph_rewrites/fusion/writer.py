@@ -12,11 +12,11 @@ import onnx_ir as ir
 from ...ops.kernels.rowwise import ELEMENTWISE
 from ...ops.spec.program import NO_STEPS, RETURN, Program, Size, Step, input_name, step_name
 from ..graph.dims import dims_of
+from ..grouping.dataflow import Dataflow
+from ..grouping.groups import Group
 from ..nodes.description import Fusion, Move, Operand, Operation
 from ..nodes.elementwise import translate
 from ..shapes.size_formulas import Measure
-from .dataflow import Dataflow
-from .groups import Group
 
 
 def describe(group: Group, flow: Dataflow) -> tuple[list[ir.Value], Fusion]:

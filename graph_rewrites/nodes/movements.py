@@ -35,6 +35,8 @@ VIEWS = (*RESHAPES, "Expand", "Select", "Slice", "Split", "Transpose")
 INVERTIBLE = (*RESHAPES, "DepthToSpace", "Roll", "Slice", "SpaceToDepth", "Split", "Transpose")
 """Those that use no element twice, so that a kernel can store through them."""
 
+RANGES = ("Slice", "Split")
+
 REPEATING = ("Expand", "Gather", "GatherElements", "GatherND", "GridSample", "Resize", "Tile")
 """Those that may read an element of their first input many times."""
 

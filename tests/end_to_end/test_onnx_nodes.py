@@ -13,7 +13,7 @@ from onnx import TensorProto, defs, helper, numpy_helper
 from onnx.backend.test.case import node as node_tests
 
 from ort_triton import rewrite_model
-from ort_triton.graph_rewrites.fusion.decompositions import _DECOMPOSITIONS
+from ort_triton.graph_rewrites.composites.decompositions import _DECOMPOSITIONS
 from ort_triton.graph_rewrites.graph.values import RESHAPES
 from ort_triton.graph_rewrites.nodes.anchors import ANCHORS
 from ort_triton.graph_rewrites.nodes.movements import MOVING

@@ -1,8 +1,8 @@
 """Run the rewriter without fusion, so that a test sees the standard nodes that its pass made."""
 
 from ort_triton.graph_rewrites import Report, RewriteResult, load_model
+from ort_triton.graph_rewrites.composites.collapse import collapse_composites
 from ort_triton.graph_rewrites.files.saving import to_proto
-from ort_triton.graph_rewrites.fusion.composites import collapse_composites
 from ort_triton.graph_rewrites.fusion.fuse import fuse
 from ort_triton.graph_rewrites.pipeline import conversion_for, passes
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
 from ..graph.dims import dims_of, long_axes
-from ..graph.values import RESHAPES
+from ..graph.values import FLOATS, RESHAPES, is_op
+from ..nodes.anchor import Anchor
 from ..nodes.elementwise import is_step, tensor_inputs
 from ..nodes.movements import VIEWS, Movement, movements_of, moves_data
 from ..report import Refusal, Report
@@ -19,11 +20,12 @@ class Dataflow:
     def __init__(
         self,
         graph: ir.Graph,
-        anchors: Container[ir.Node],
+        anchors: Mapping[ir.Node, Anchor],
         reserved: Mapping[ir.Node, str],
         report: Report,
     ) -> None:
         """The graph must be sorted."""
+        self.anchors = anchors
         self.values = [value for node in graph for value in node.outputs]
         self.position = {value: index for index, value in enumerate(self.values)}
         self.sources: dict[ir.Value, Sequence[ir.Value]] = {}
@@ -55,6 +57,14 @@ class Dataflow:
             for source in self.sources.get(value, ()) if self.readers[value] else ():
                 self.readers[source].append(value)
 
+        self.unclaimed = set(self.sources)
+        """The steps that follow no anchor in its epilogue."""
+        self.awaited: set[ir.Value] = set()
+        """The views that cost their readers nothing, and so are left to them."""
+        for value in filter(self.is_view_or_repeat, reversed(self.values)):
+            if not value.is_graph_output() and all(map(self._awaits, value.consumers())):
+                self.awaited.add(value)
+
     def op_of(self, value: ir.Value) -> str:
         node = value.producer()
         return self.movements[value].op if value in self.movements else node.op_type if node else ""
@@ -73,6 +83,18 @@ class Dataflow:
         before, after = (len(long_axes(dims_of(each) or ())) for each in (source, value))
         merges = self.op_of(value) in RESHAPES and after < before
         return not (merges and self.is_view(source) and self.op_of(source) not in RESHAPES)
+
+    def widens(self, value: ir.Value) -> bool:
+        """Whether it is a Cast to fp32, which a kernel does to every float that it loads."""
+        is_cast = value in self.unclaimed and self.op_of(value) == "Cast"
+        return (
+            is_cast and value.dtype == ir.DataType.FLOAT and self.sources[value][0].dtype in FLOATS
+        )
+
+    def _awaits(self, node: ir.Node) -> bool:
+        if node in self.anchors:
+            return self.anchors[node].op.takes_any_view
+        return is_op(node, "Shape") or self.awaited.issuperset(node.outputs)
 
     def _is_read_by_step(self, value: ir.Value, node: ir.Node) -> bool:
         """As its data. A size counts as read otherwise, since the step may stay a standard node."""

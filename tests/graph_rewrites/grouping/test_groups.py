@@ -165,3 +165,10 @@ def test_a_second_result_may_read_another_tensor():
         y = LayerNormalization(x, scale)  z = Add(y, places)
     }"""
     assert fused(text, scale=(8,)) == ["LayerNorm"]
+
+
+def test_each_reader_of_a_wider_cast_loads_the_narrow_tensor():
+    text = """(float16[N,16] x) => (y) {
+        wide = Cast<to=1>(x)  peak = ReduceMax(wide, last)  y = Div(wide, peak)
+    }"""
+    assert fused(text, last=ints(-1)) == ["Reduce", "Elementwise"]

@@ -5,8 +5,6 @@ A planner may still prefer to join them, so a Concat is only given up where that
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
-
 import onnx_ir as ir
 
 from ...ops.spec.traits import MAX_PIECES, Pieces
@@ -17,13 +15,9 @@ from .dataflow import Dataflow
 _LONGEST_VIEW = 4
 
 
-def joining_steps(
-    x: ir.Value, flow: Dataflow, anchors: Mapping[ir.Node, Anchor], free: Container[ir.Value]
-) -> set[ir.Value]:
-    """The Concat that gives `x` and the views that it reads, or none if it is to be a copy.
-
-    `free` are the steps that no epilogue has taken.
-    """
+def joining_steps(x: ir.Value, flow: Dataflow) -> set[ir.Value]:
+    """The Concat that gives `x` and the views that it reads, or none if it is to be a copy."""
+    anchors, free = flow.anchors, flow.unclaimed
     if x not in free or flow.op_of(x) != "Concat" or x.is_graph_output():
         return set()
     readers = [anchors[use.node] for use in x.uses() if use.node in anchors and use.idx == 0]

@@ -1,0 +1,1 @@
+"""Norms, softmaxes and GELUs, from any spelling to the one that fusion takes."""
