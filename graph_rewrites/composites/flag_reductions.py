@@ -45,7 +45,7 @@ def _reduced(node: ir.Node, flags: ir.Value) -> ir.Value:
     assert dtype is not None
     if node.op_type == "ReduceSum":
         dims = dims_of(flags)
-        sizes = dims and static([dims[axis] for axis in axes])
+        sizes = static(dims[axis] for axis in axes) if dims else None
         require(sizes and math.prod(sizes) <= _LARGEST_EXACT, "it may count beyond 2^24")
     numbers = op.Cast(flags, to=ir.DataType.FLOAT)
     result = op(node.op_type, numbers, axes=axes, keepdims=attribute_of(node, "keepdims", 1))

@@ -23,8 +23,8 @@ ELEMENTWISE_OPS = frozenset((*FORMULAS, *INTEGER_FORMULAS))
 
 _FP32 = np.dtype(np.float32)
 _TYPES = {
-    dtype.name: dtype
-    for dtype in map(np.dtype, (bool, np.float16, ml_dtypes.bfloat16, _FP32, *INTEGERS.values()))
+    np.dtype(each).name: np.dtype(each)
+    for each in (bool, np.float16, ml_dtypes.bfloat16, _FP32, *INTEGERS.values())
 }
 
 
