@@ -20,7 +20,7 @@ from ..spec.code import Code, Expr, assemble
 from ..spec.program import ANCHOR, Program, Size, Step, input_name
 from . import generators, sampling  # noqa: F401 (they register their movements)
 from .indices import Condition
-from .mapped import Mapped, Position, Source, broadcast_position, computed, read
+from .mapped import MOST_POSITIONS, Mapped, Position, Source, broadcast_position, computed, read
 from .movements import MOVEMENTS, UNDO, checked_axis
 
 
@@ -73,6 +73,7 @@ class Evaluation:
         """For each value that depends on the anchor. None if its kernel cannot follow that far."""
         if anchor:
             self.values[ANCHOR], self.frames[ANCHOR] = anchor, Frame(anchor.shape)
+        reads: dict[str, int] = {}  # Moves share no work, so each Concat(x, x) would double it.
         for name, step in self.steps.items():
             args = [self[arg] for arg in step.names]
             attributes = {} if step.is_elementwise else self._attributes(step)
@@ -80,6 +81,10 @@ class Evaluation:
                 self.values[name] = _elementwise(step, args)
             else:
                 self.values[name] = MOVEMENTS[step.op](*args, **attributes)
+                if isinstance(self.values[name], Mapped):
+                    reads[name] = sum(reads.get(arg, 1) for arg in step.names)
+                    if reads[name] > MOST_POSITIONS:
+                        raise ValueError(f"a {step.op} reads at over {MOST_POSITIONS} positions")
             if math.prod(filter(None, self.values[name].shape)) > 2**48:
                 raise ValueError(f"the result of {step.op} has more than 2^48 elements")
             if not self.frames.keys().isdisjoint(step.names):

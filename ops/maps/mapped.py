@@ -28,7 +28,7 @@ from .indices import (
     weighted_sum,
 )
 
-_MOST_POSITIONS = 1024
+MOST_POSITIONS = 1024
 
 Position: TypeAlias = tuple[Index, ...]
 """An index for each axis."""
@@ -192,10 +192,8 @@ def computed(
 
     def shared(at: Position, mask: Condition) -> Expr:
         if (at, mask) not in known:
-            if len(known) == _MOST_POSITIONS:
-                raise ValueError(
-                    f"the program computes a value at over {_MOST_POSITIONS} positions"
-                )
+            if len(known) == MOST_POSITIONS:
+                raise ValueError(f"the program computes a value at over {MOST_POSITIONS} positions")
             known[at, mask] = element(at, mask)
         return known[at, mask]
 

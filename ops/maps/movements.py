@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..planning.sizes import ceil_div, exact_quotient
+from ..planning.sizes import INT32_LIMIT, ceil_div, exact_quotient
 from ..planning.tensor import Shape, broadcast_shapes
 from ..spec.code import Expr, constant
 from .indices import Condition, Index, both, number
@@ -310,7 +310,7 @@ def folded(index: Index, size: int, mode: str) -> Index:
         return index
     if mode == "wrap" or size == 1:
         return index % size
-    last, kind = size - 1, index.type
+    last, kind = size - 1, index.type if 2 * size <= INT32_LIMIT else "int64"
     if mode == "edge":
         raised = Expr(f"max.{kind}", index.expr, 0)
         return Index.within(size, Expr(f"min.{kind}", raised, number(last)))

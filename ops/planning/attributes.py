@@ -47,6 +47,8 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
     origin, options = typing.get_origin(kind) or kind, typing.get_args(kind)
     if origin in (types.UnionType, typing.Union) and options[1:] == (type(None),):
         return None if value is None else _convert(name, value, options[0])
+    if kind == int | float:  # An integer stays exact.
+        return value if isinstance(value, int) else _convert(name, value, float)
     if origin is Program:
         return value if isinstance(value, Program) else Program.from_json(value)
     if origin is Literal:

@@ -76,6 +76,18 @@ def test_a_grid_far_outside_reads_nothing_outside(mode, padding):
     assert_close(sampled, torch.full((1, 2, 1, 3), float(padding != "zeros")))
 
 
+def test_a_reflection_of_a_very_long_axis_stays_inside():
+    """Twice its length does not fit 32 bits."""
+    size = 2**30 + 2**29
+    steps = [
+        step("Range", start=0, limit=size, delta=1, type="int32"),
+        step("Pad", "step0", pads=[3, 0], mode="reflect"),
+        step("Slice", "step1", starts=[0], ends=[6], axes=[0]),
+    ]
+    expected = torch.tensor([3, 2, 1, 0, 1, 2], dtype=torch.int32)
+    Trial("FusedElementwise", [expected], {"epilogue": steps}, expected).check()
+
+
 ROLLED = [
     step("Reshape", "anchor", shape=[2, 3, 4, 8]),
     step("Transpose", "step0", perm=[0, 2, 1, 3]),
@@ -183,6 +195,14 @@ def doubling(count):
         ([step("Gather", "input0", "input0")], "indices must be signed integers"),
         ([step("Tile", "input0", repeats=[2**60])], "more than 2\\^48 elements"),
         (doubling(30), "at over 1024 positions"),
+        (
+            [step("Concat", x, x, axis=0) for x in ("input0", *(f"step{i}" for i in range(40)))],
+            "a Concat reads at over 1024 positions",
+        ),
+        (
+            [step("Pad", "input0", pads=[1, 1], constant_value=[0])],
+            "'constant_value' must be a number",
+        ),
     ],
 )
 def test_an_invalid_step_is_refused(steps, message):
