@@ -90,7 +90,7 @@ def _find_anchors(
 
 
 def _add_node(group: Group, flow: Dataflow, fusions: Fusions) -> ir.Node:
-    """Put a custom node after the group's first result. Nothing reads it yet."""
+    """Put a custom node where the group's first result is made. Nothing reads it yet."""
     inputs, fusion = describe(group, flow)
     outputs = [
         ir.Value(
@@ -107,7 +107,7 @@ def _add_node(group: Group, flow: Dataflow, fusions: Fusions) -> ir.Node:
     node = ir.Node(
         DOMAIN, fusion.op.name, inputs, outputs=outputs, name=(group.root or last).name or None
     )
-    last.append(node)
+    last.prepend(node)  # So the groups that start at one Split keep their order.
     fusions[node] = fusion
     return node
 

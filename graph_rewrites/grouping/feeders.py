@@ -21,6 +21,9 @@ _MAX_SIDE_STEPS = 8
 MAX_READS, _MAX_READS_BY_ANCHOR = 16, 2
 """At how many places a tensor may be read for one element. An anchor has few registers to spare."""
 
+_MAX_MOVES = 256
+"""For one element, over all steps. Each takes some 25 of a kernel's limited instructions."""
+
 Path = tuple[object, ...]
 """The movements between a value and a group's result. Each path takes a load of its own."""
 
@@ -106,6 +109,10 @@ def with_feeders(
     repeated: set[ir.Value] = set()
     waiting: list[int] = []
 
+    def moves_of(step: ir.Value) -> int:
+        movement = flow.movements.get(step)
+        return len(paths[step]) * max(movement.taps, len(movement.tensors)) if movement else 0
+
     def visit(reader: ir.Value) -> None:
         movement = flow.movements.get(reader)
         for index, source in enumerate(flow.sources[reader]):
@@ -119,12 +126,15 @@ def with_feeders(
 
     for member in own:
         visit(member)
+    moves = sum(map(moves_of, own))
     while waiting and len(steps) < MAX_STEPS:
         value = flow.values[-heapq.heappop(waiting)]
         if value in steps:
             continue
         movement, is_own = flow.movements.get(value), own.issuperset(flow.readers[value])
         if len(paths[value]) * (movement.taps if movement else 1) > most_reads:
+            continue
+        if moves + moves_of(value) > _MAX_MOVES:
             continue
         if not (flow.is_view(value) or flow.widens(value)):
             is_cheap = value not in repeated or flow.op_of(value) == "Cast" or movement
@@ -134,6 +144,7 @@ def with_feeders(
         elif not (is_own or flow.widens(value) or flow.is_free_view(value)):
             continue
         steps.add(value)
+        moves += moves_of(value)
         own.update([value] * is_own)
         visit(value)
     return steps

@@ -104,6 +104,22 @@ def test_the_parts_of_a_split_that_must_be_stored_share_a_launch():
     ) == ["Elementwise"]
 
 
+def test_a_node_follows_the_part_of_a_split_whose_size_it_takes():
+    text = """(float[N,M] x) => (b, y) {
+        a, b = Split<axis=1, num_outputs=2>(x)  ends = Shape(a)
+        corner = Slice(x, starts, ends)  y = Relu(corner)
+    }"""
+    assert set(fused(text, starts=ints(0, 0))) == {"Elementwise"}
+
+
+def test_an_interpolation_does_not_search_a_long_concat_for_each_tap():
+    parts = [f"x{n}" for n in range(48)]
+    text = f"""({", ".join(f"float[N,1,H,W] {x}" for x in parts)}) => (y) {{
+        row = Concat<axis=3>({", ".join(parts)})  y = Resize<mode="cubic">(row, , twice)
+    }}"""
+    assert fused(text, twice=[1, 1, 2, 2]) == ["Elementwise", "Elementwise"]
+
+
 def test_a_reshape_alone_stays_with_onnx_runtime_which_copies_nothing():
     text = "(float[N,4,3] x) => (y) { f = Flatten(x)  y = Hardmax(f) }"
     assert op_types(rewrite_model(parse_model(text)).model) == ["Flatten", "Hardmax"]
