@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ...ops.spec.formulas import PREDICATES
 from ...ops.spec.program import ANCHOR, Argument, Program, Step, input_name, step_name
+from ...ops.spec.typed_steps import TYPE, type_named
 from ..graph.builder import Builder
 from ..nodes.movement_bodies import spell_movement
 from .spelling import Spelling, matrix_dims
 
 _FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
-_LOGIC = ("And", "Not", "Or")
+_LOGIC = ("And", "Not", "Or", "Xor")
 _LOWEST = float(np.finfo(np.float32).min)
-_TESTS = ("Equal", "Greater", "GreaterOrEqual", "IsNaN", "Less", "LessOrEqual")
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,8 @@ class _Scope:
     def run(self, program: Program) -> ir.Value:
         name = ANCHOR
         for index, step in enumerate(program.steps):
-            dtype = _BOOL if step.op in _LOGIC + _TESTS else step.attributes.get("to", _FLOAT)
+            is_truth = step.op in _LOGIC or step.op in PREDICATES
+            dtype = _BOOL if is_truth else step.attributes.get("to", _FLOAT)
             self.values[name := step_name(index)] = self._step(step), dtype
         return self.read(name)
 
@@ -99,13 +101,24 @@ class _Scope:
                 return self.read(name) if name in step.names else self.values[name][0]
 
             return spell_movement(self.op, step, _FLOAT.numpy(), read)
+        given = {name: each for name, each in step.attributes.items() if name != "is_small"}
+        dtype = ir.DataType.from_numpy(type_named(given.pop(TYPE, "float32")))
         truths = len(step.args) if step.op in _LOGIC else int(step.op == "Where")
-        args = [self.read(a, _BOOL if i < truths else _FLOAT) for i, a in enumerate(step.args)]
-        if step.op == "Clip":
-            return self.op.Clip(args[0], min=args[1], max=args[2])
+        args = [self.read(arg, _BOOL) for arg in step.args[:truths]]
+        args += [self._rounded(self.read(arg), dtype) for arg in step.args[truths:]]
         if step.op == "Cast":
-            return self.op.Cast(args[0], to=step.attributes["to"])
-        return self.op(step.op, *args, **step.attributes)
+            return self.op.Cast(args[0], to=given["to"])
+        if step.op == "Clip":
+            given["min"], given["max"] = args[1:]
+            del args[1:]
+        result = self.op(step.op, *args, **given)
+        return result if step.op in PREDICATES else self._rounded(result, dtype)
+
+    def _rounded(self, x: Any, dtype: ir.DataType) -> Any:
+        """As a step that names its type does. A number has that type already."""
+        if dtype == _FLOAT or not isinstance(x, ir.Value):
+            return x
+        return self.op.Cast(self.op.Cast(x, to=dtype), to=_FLOAT)
 
 
 def _future_keys(op: Builder, scores: ir.Value, last_axis: int) -> ir.Value:

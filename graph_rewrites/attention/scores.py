@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeAlias
 
 import onnx_ir as ir
 
+from ...ops.spec.formulas import INTEGERS
 from ...ops.spec.program import ANCHOR
 from ...ops.spec.typed_steps import TYPE
 from ..contents.triangles import Triangles
@@ -147,6 +148,8 @@ class Terms:
         terms = {arg: term_of(inputs[int(arg)]) for arg in step.args if isinstance(arg, str)}
         args = (terms[arg] if isinstance(arg, str) else arg for arg in step.args)
         result = apply(step.op, *args, **step.attributes)
+        if isinstance(result, Applied) and node.outputs[0].dtype in INTEGERS:
+            raise Refusal("its scores pass through integers")
         kept = (result, *result.args) if isinstance(result, Applied) else (result,)
         dropped = (inputs[int(arg)] for arg, term in terms.items() if term not in kept)
         if self.keeps_shape and not all(map(self._covers, dropped)):

@@ -24,6 +24,7 @@ from support.attention import (
 )
 from support.fused import op_types
 from support.graphs import assert_equivalent, ints, random_feed, run_reference
+from support.sessions import assert_kernels_agree
 
 PLAIN = f"{PRODUCT}  masked = Identity(s)  {WEIGH}"
 HEADS = "float[B,4,S,8] q, float[B,4,T,8] k, float[B,4,T,8] v"
@@ -408,3 +409,25 @@ def test_what_seems_idle_in_the_scores_still_counts(steps, constants):
     inputs = "float[1,3,8] x, float[4,1,1] wide, float[1,1,3,3] deep"
     model = model_of(body, inputs=inputs, outputs="y", **constants)
     assert_equivalent(rewrite_model(model).model, model)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(
+    "steps, is_fused",
+    [
+        ("a = Mul(s, scale)  m = Floor(a)", True),
+        ("c = Greater(s, one)  m = Where(c, s, large)", True),
+        ("a = IsInf(s)  b = Less(s, one)  c = Xor(a, b)  m = Where(c, s, zero)", True),
+        ("m = Sin(s)", True),
+        ("a = Cast<to=7>(s)  b = Div(a, i2)  m = CastLike(b, s)", False),
+    ],
+)
+def test_scores_may_jump(steps, is_fused, dtype):
+    body = f"""
+        k = Transpose<perm=[0,2,1]>(x)  s = MatMul(x, k)  {steps}  p = Softmax(m)  y = MatMul(p, x)
+    """
+    model = model_of(body, inputs="float[2,5,8] x", outputs="y", dtype=dtype, opset=20)
+    feeds = [{"x": random_feed(model)["x"].round() / 2}]  # So that the products are exact.
+    result = checked(model, feeds).model
+    assert ("FusedAttention" in op_types(result)) == is_fused
+    assert_kernels_agree(result, model, feeds)
