@@ -10,7 +10,7 @@ import numpy as np
 
 from ..maps.evaluation import Evaluation, Lowered
 from ..maps.gates import gated
-from ..maps.mapped import Mapped, Source
+from ..maps.mapped import Mapped, Source, is_computed
 from ..planning.plan import Plan
 from ..planning.tensor import FLOATS, Buffer, Role, Shape, Tensor, require_dtype
 from ..spec.code import NO_CODE
@@ -109,6 +109,8 @@ def launch_program(
     """One launch for all results. Those that are stored alike share their loads."""
     alike: dict[tuple[Shape, ...], list[tuple[str, Tensor]]] = {}
     for name, output in zip(evaluation.results, outputs, strict=True):
+        if output.dtype == np.float64 and is_computed(evaluation[name]):
+            raise ValueError("a program computes in float32, so its output cannot be float64")
         alike.setdefault((output.shape, output.memory_order), []).append((name, output))
     jobs = (zip(*pairs, strict=True) for pairs in alike.values())
     results = (bind(targets, *evaluation.lowered(names)) for names, targets in jobs)
