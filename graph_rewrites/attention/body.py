@@ -103,7 +103,9 @@ class _Scope:
             return spell_movement(self.op, step, _FLOAT.numpy(), read)
         given = {name: each for name, each in step.attributes.items() if name != "is_small"}
         dtype = ir.DataType.from_numpy(type_named(given.pop(TYPE, "float32")))
-        truths = len(step.args) if step.op in _LOGIC else int(step.op == "Where")
+        are_truths = [self.values[name][1] for name in step.names] == [_BOOL, _BOOL]
+        is_logic = step.op in _LOGIC or (step.op == "Equal" and are_truths)  # Floats need opset 11.
+        truths = len(step.args) if is_logic else int(step.op == "Where")
         args = [self.read(arg, _BOOL) for arg in step.args[:truths]]
         args += [self._rounded(self.read(arg), dtype) for arg in step.args[truths:]]
         if step.op == "Cast":

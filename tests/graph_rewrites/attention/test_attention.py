@@ -431,3 +431,12 @@ def test_scores_may_jump(steps, is_fused, dtype):
     result = checked(model, feeds).model
     assert ("FusedAttention" in op_types(result)) == is_fused
     assert_kernels_agree(result, model, feeds)
+
+
+def test_booleans_from_the_scores_are_compared_in_an_old_opset():
+    body = """
+        k = Transpose(x)  s = MatMul(x, k)  a = Greater(s, one)  c = Equal(a, keep)
+        m = Where(c, s, zero)  p = Softmax(m)  y = MatMul(p, x)
+    """
+    model = model_of(body, inputs="float[5,8] x, bool[5,5] keep", outputs="y", opset=9)
+    assert op_types(checked(model, [random_feed(model)]).model) == ["FusedAttention"]
