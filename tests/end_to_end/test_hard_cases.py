@@ -12,7 +12,7 @@ from ort_triton import rewrite_model
 from support.graphs import assert_equivalent, op_counts, parse_model, random_feed
 from support.sessions import assert_kernels_agree, custom_nodes
 
-NOTHING_TO_FUSE = {"float64_and_int_matmul", "qdq_conv"}
+NOTHING_TO_FUSE = {"qdq_conv"}
 FUSED = [name for name in CASES if name not in NOTHING_TO_FUSE]
 OWN_TYPES = {"fp16_large_sums": np.float16}
 NO_BF16 = {

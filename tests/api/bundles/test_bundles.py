@@ -118,7 +118,7 @@ def layers(compiled):
 def test_the_folder_and_its_manifest(compiled):
     folder, said = compiled
     assert said["layers"][0] == 0
-    assert re.match(r"Wrote layers for NVIDIA H100.*: 5 plans .* x=\(1-2,4\)x16", said["layers"][1])
+    assert re.match(r"Wrote layers for NVIDIA H100.*: 8 plans .* x=\(1-2,4\)x16", said["layers"][1])
     manifest = json.loads((folder / "layers" / "manifest.json").read_text())
     files = {path.name: path.read_bytes() for path in (folder / "layers").iterdir()}
     released = json.loads((RELEASE / "bundle" / "manifest.json").read_text())

@@ -111,7 +111,7 @@ def test_a_relu_needs_no_help_after_weights_of_both_signs(weight, steps):
 
 def test_guarded_attention_is_still_one_node():
     model, _ = DELICATE["guarded_row_of_minus_infinity"]()
-    assert in_fp16(model).report.fused == {"Cast": 2, "MatMul": 1, "Attention + mask": 1, "sum": 1}
+    assert in_fp16(model).report.fused == {"Cast": 1, "MatMul": 1, "Attention + mask": 1, "sum": 1}
 
 
 def test_infinite_inputs_keep_their_meaning_and_change_nothing(engines):
