@@ -10,7 +10,6 @@ runs take turns, and nothing that a run allocates there outlives it.
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
 import operator
@@ -26,6 +25,7 @@ import numpy as np
 import onnxruntime as ort
 
 from ...ops.planning.sizes import round_up
+from ..cuda.runtime import clear_last_error
 from ..cuda.streams import Graph, NotReplayable, Stream
 
 MAX_GRAPHS = 128
@@ -122,14 +122,12 @@ class CudaGraphs:
                 elapsed = 1e3 * (time.perf_counter() - start)
                 _log.info("captured a CUDA graph for %r in %.1f ms", shapes, elapsed)
             except Exception as error:
+                clear_last_error()
                 _log.info("captured no CUDA graph for %r: %r", shapes, error)
                 self._failures += 1
                 if isinstance(error, NotReplayable) or self._failures == _MAX_FAILURES:
                     self.obstacle = " ".join(str(error).split())
                     warn_of(self.obstacle, stacklevel=4)
-                # CUDA's runtime keeps its last error for whichever kernel asks next.
-                with contextlib.suppress(Exception):
-                    ort.InferenceSession.run(session, None, feeds, _quiet_options())
             finally:
                 capturing.release()
 
@@ -148,7 +146,8 @@ class CudaGraphs:
         ]
         inputs, outputs = slots[: len(feeds)], slots[len(feeds) :]
 
-        binding, options = ort.IOBinding(session), _quiet_options()
+        binding, options = ort.IOBinding(session), ort.RunOptions()
+        options.log_severity_level = 4
         options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         for bind, bound in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
             for slot in bound:
@@ -232,9 +231,3 @@ def _sizes_of(key: _Key) -> tuple[int, ...]:
 
 def _covers(larger: Sequence[int], smaller: Sequence[int]) -> bool:
     return len(larger) == len(smaller) and all(map(operator.ge, larger, smaller))
-
-
-def _quiet_options() -> ort.RunOptions:
-    options = ort.RunOptions()
-    options.log_severity_level = 4
-    return options

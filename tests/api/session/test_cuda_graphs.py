@@ -16,7 +16,7 @@ from ort_triton.session import preparation
 
 from support.graphs import assert_outputs_agree, ints, parse_model, random_feed, run_reference
 from support.kernels import ON_GPU
-from support.sessions import small_cnn
+from support.sessions import open_rewritten, small_cnn
 from support.stand_ins import fake_gpu
 from support.stand_ins.fake_gpu import (
     COPY,
@@ -248,6 +248,9 @@ def test_work_on_the_host_never_goes_stale(body):
         session = open_graphed(model)
         serve(session, model, [3, 2] * 5)
     assert session.cuda_graphs.replays or any("without a CUDA" in str(w.message) for w in said)
+    other = small_cnn()  # Its standard node would report an error that a failed capture left.
+    feed = random_feed(other)
+    assert_outputs_agree(open_rewritten(other).run(None, feed), run_reference(other, feed))
 
 
 @pytest.mark.parametrize(

@@ -170,8 +170,11 @@ int cuGraphExecDestroy(Graph*) { return 0; }
 
 int cudaGetDeviceCount(int* count) { return cuDeviceGetCount(count); }
 int cudaGetDevice(int* device) { return cuCtxGetDevice(device); }
+static thread_local int last_error = 0;
+int cudaGetLastError() { return std::exchange(last_error, 0); }
 int cudaSetDevice(unsigned device) {
-  return device < capabilities().size() ? give<Handle>(&current, device + 1) : kInvalidDevice;
+  if (device >= capabilities().size()) return last_error = kInvalidDevice;
+  return give<Handle>(&current, device + 1);
 }
 int cudaDriverGetVersion(int* version) { return cuDriverGetVersion(version); }
 int cudaRuntimeGetVersion(int* version) { return cuDriverGetVersion(version); }
