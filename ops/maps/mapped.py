@@ -92,6 +92,8 @@ class Mapped:
         return moved(self, shape, lambda at: broadcast_position(at, self.shape))
 
     def narrow(self, axis: int, start: int, stop: int) -> Source:
+        if (start, stop) == (0, self.shape[axis]):
+            return self
         shape = with_item(self.shape, axis, stop - start)
         return moved(self, shape, lambda at: with_item(at, axis, at[axis] + start))
 
@@ -129,6 +131,11 @@ class Mapped:
         strides = [pitch if n == 1 else s for n, s in zip(self.shape, strides, strict=True)]
         skipped = load.tensor.byte_offset + load.offset.constant * self.dtype.itemsize
         return replace(load.tensor, shape=self.shape, strides=tuple(strides), byte_offset=skipped)
+
+    @functools.cached_property
+    def loads(self) -> int:
+        """How many it makes for one element."""
+        return sum(isinstance(expr, Load) for expr in self._reads)
 
     @functools.cached_property
     def footprints(self) -> list[Tensor]:

@@ -6,6 +6,7 @@ reads on the host, come by keyword. It raises ValueError where ONNX Runtime woul
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 import math
@@ -266,7 +267,9 @@ def _concat(*parts: Source, axis: int) -> Source:
 
     def element(at: Position, mask: Condition) -> Expr:
         value = constant(0, dtype)
-        for x, start, stop in zip(joined, edges, edges[1:], strict=False):
+        first = max(bisect.bisect_right(edges, at[axis].low) - 1, 0)
+        for index in range(first, bisect.bisect_right(edges, at[axis].high, hi=len(joined))):
+            x, start, stop = joined[index], edges[index], edges[index + 1]
             inside = both(at[axis].at_least(start), at[axis].below(stop))
             shifted = with_item(at, axis, at[axis] - start)
             value = select(inside, mask, functools.partial(read, x, shifted), value, dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -28,7 +29,8 @@ from .epilogue import EpilogueArgs, Result, load_operands, store_result
 _WIDEST_TILE = 64
 """Of a tile with several rows. It spans a cache line, and stays nearly square."""
 
-_FEW_LOADS = 4
+_MOST_LOADS, _MOST_LOADS_COMPUTED = 6, 4
+"""Each lane of a Concat pays for the addresses and arithmetic of all its pieces, up to so many."""
 
 
 class _Extent(NamedTuple):
@@ -120,26 +122,28 @@ def block_candidates(output: Source) -> list[Block]:
 def launch_elementwise(plan: Plan, *results: Result, tuned: bool = False) -> None:
     blocks = block_candidates(results[0].output)
     block = plan.choose(blocks) if tuned else blocks[0]
-    _launch(plan, [_job(part, block) for result in results for part in _parts(result)], block)
+    ordered = (result.view(*result.output.memory_order) for result in results)
+    _launch(plan, [_job(part, block) for result in ordered for part in _parts(result)], block)
 
 
 def _parts(result: Result) -> list[Result]:
-    """Give each piece of a Concat its own programs, or every lane would interpolate them all."""
-    for x in result.operands:
-        if isinstance(x, Mapped) and x.is_computed and (loads := len(x.footprints)) > _FEW_LOADS:
-            for axis in range(x.ndim):
-                ranges = x.ranges(axis)
-                if len(ranges) > 1 and all(len(each.footprints) < loads for each in x.pieces(axis)):
-                    return [result.narrow(axis, *bounds) for bounds in ranges]
+    """Cut a costly Concat into runs of a few pieces, each with programs of its own."""
+    for x in (x for x in result.operands if isinstance(x, Mapped)):
+        runs = ceil_div(x.loads, _MOST_LOADS_COMPUTED if x.is_computed else _MOST_LOADS)
+        for axis in range(x.ndim) if runs > 1 else ():
+            starts = [start for start, _ in x.ranges(axis)]
+            edges = [*starts[:: ceil_div(len(starts), runs)], x.shape[axis]]
+            parts = [result.narrow(axis, *bounds) for bounds in itertools.pairwise(edges)]
+            if all(part.loads < result.loads for part in parts):
+                return parts
     return [result]
 
 
 def _job(result: Result, block: Block) -> _Job:
-    """Walk the output in memory order, in square tiles if a large operand runs another way.
+    """Walk the output along its axes, in square tiles if a large operand runs another way.
 
     An index map's irregular axes become the rows, so its arithmetic is done once for each.
     """
-    result = result.view(*result.output.memory_order)
     shape, last = result.output.shape, result.output.ndim - 1
     maps = [x for x in result.operands if isinstance(x, Mapped)]
     tensors = [x for x in result.operands if isinstance(x, Tensor) and x.span >= x.size]

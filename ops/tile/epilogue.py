@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..maps.mapped import Lookup, Source
+from ..maps.mapped import Lookup, Mapped, Source
 from ..planning.product import Gate
 from ..planning.tensor import Tensor
 from ..spec.code import NO_CODE, Code
@@ -41,6 +41,10 @@ class Result:
     def instructions(self) -> int:
         free = ("constant", "copy", "copy.any")
         return sum(name not in free for name, *_ in self.code.instructions)
+
+    @property
+    def loads(self) -> int:
+        return sum(x.loads if isinstance(x, Mapped) else 1 for x in self.operands)
 
     @property
     def full_operands(self) -> int:

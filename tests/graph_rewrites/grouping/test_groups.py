@@ -188,3 +188,11 @@ def test_each_reader_of_a_wider_cast_loads_the_narrow_tensor():
         wide = Cast<to=1>(x)  peak = ReduceMax(wide, last)  y = Div(wide, peak)
     }"""
     assert fused(text, last=ints(-1)) == ["Reduce", "Elementwise"]
+
+
+@pytest.mark.parametrize("count", [7, 13])
+def test_many_pieces_are_joined_in_one_launch(count):
+    inputs = ", ".join(f"float[N,{1 + i % 3},2] x{i}" for i in range(count))
+    parts = ", ".join(f"x{i}" for i in range(count))
+    text = f"({inputs}) => (y) {{ all = Concat<axis=1>({parts})  y = Mul(all, scale) }}"
+    assert fused(text, scale=(sum(1 + i % 3 for i in range(count)), 1)) == ["Elementwise"]
