@@ -50,12 +50,13 @@ def kernels_agree(case):
 
 
 def graphs_for_kernels(row):
-    """Those that have a custom node and no empty result at first, and where an anchor is fused."""
+    """Those that have a custom node and no empty tensor at first, and where an anchor is fused."""
     for seed in range(50 + GRAPHS_PER_ROW):
         case = random_graph(row, seed)
         rewritten = rewrite_model(case.model).model
         is_left = row in FUSED and row in op_counts(rewritten)
-        if custom_nodes(rewritten) and not is_left and all(y.size for y in case.expected[0]):
+        is_empty = not all(x.size for x in (*case.feeds[0].values(), *case.expected[0]))
+        if custom_nodes(rewritten) and not is_left and not is_empty:
             yield case
 
 

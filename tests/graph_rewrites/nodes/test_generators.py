@@ -9,7 +9,8 @@ from support.fused import op_types
 from support.graphs import assert_equivalent, ints, parse_model, random_feed
 from support.sessions import assert_kernels_agree
 
-NUMBERS = {"zero": 0, "one": 1, "minus": -1, "back": -3, "huge": 2**60 + 1}
+# ONNX Runtime 1.30 counts a Range's elements in float64.
+NUMBERS = {"zero": 0, "one": 1, "minus": -1, "back": -3, "huge": 2**52 + 1}
 CONSTANTS = {name: np.int64(n) for name, n in NUMBERS.items()} | {"last": ints(1), "w": (20, 4)}
 SIZES = "s = Shape(x)  h = Gather(s, zero)  n = Gather(s, one)"
 
