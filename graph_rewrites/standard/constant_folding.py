@@ -108,10 +108,12 @@ def _sums_up(node: ir.Node) -> bool:
 
 
 def _generates_weight(node: ir.Node) -> bool:
-    """Whether this fills a layer's weight with one value, or widens it from a shorter float."""
+    """Whether this fills a layer's weight, looks it up in a palette, or widens its floats."""
     source = node.inputs[0] if node.inputs else None
+    if is_op(node, "Cast") and (lookup := sole_reader(node.outputs[0])) and is_op(lookup, "Gather"):
+        return constant_of(lookup.inputs[0]) is not None and _generates_weight(lookup)
     widens = is_op(node, "Cast") and source is not None and source.dtype in FLOATS
-    if not (widens or is_op(node, "ConstantOfShape")):
+    if not (widens or is_op(node, "ConstantOfShape", "Gather")):
         return False
     value = node.outputs[0]
     while (reader := sole_reader(value)) and is_op(reader, *RESHAPES, "Transpose"):

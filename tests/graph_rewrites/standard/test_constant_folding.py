@@ -102,3 +102,11 @@ def test_same_padding_computed_in_floats_reaches_the_conv():
     }"""
     constants = {"two": ints(2), "four": ints(4), "zeros": ints(*[0] * 6), "stride": 2.0}
     check_normalised(parse_model(text, w=(2, 3, 2, 2), **constants), "Conv")
+
+
+def test_a_large_weight_is_looked_up_in_its_palette_once():
+    text = """(float[2,1024] x) => (y) {
+        index = Cast<to=6>(codes)  w = Gather(palette, index)  y = MatMul(x, w)
+    }"""
+    codes = np.random.default_rng(0).integers(0, 16, (1024, 512), dtype=np.int8)
+    check_normalised(parse_model(text, palette=(16,), codes=codes), "MatMul")
