@@ -105,6 +105,8 @@ def _literal(node: ir.Node, value: ir.Value) -> np.ndarray | None:
     """A one-element constant as a scalar, unless its axes might raise the result's rank."""
     if value.shape is None or any(dim != 1 for dim in value.shape):
         return None
+    if node.op_type == "PRelu" and value is node.inputs[0]:
+        return None  # It alone gives the result its shape.
     array = constant_of(value)
     if array is None or array.dtype.kind in "OSUc":
         return None

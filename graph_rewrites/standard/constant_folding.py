@@ -77,7 +77,9 @@ def evaluate(value: ir.Value) -> np.ndarray | None:
 
 def _known_elements(node: ir.Node) -> list[np.ndarray] | None:
     elements = elements_of(node.outputs[0]) if len(node.outputs) == 1 else None
-    if elements is None or not elements.size or static(elements.flat) is None:
+    if elements is None or static(elements.flat) is None:
+        return None
+    if not elements.size and not is_op(node, "Shape"):
         return None
     return [elements.astype(_numpy_type(node.outputs[0]))]
 

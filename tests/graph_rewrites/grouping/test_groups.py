@@ -196,3 +196,8 @@ def test_many_pieces_are_joined_in_one_launch(count):
     parts = ", ".join(f"x{i}" for i in range(count))
     text = f"({inputs}) => (y) {{ all = Concat<axis=1>({parts})  y = Mul(all, scale) }}"
     assert fused(text, scale=(sum(1 + i % 3 for i in range(count)), 1)) == ["Elementwise"]
+
+
+def test_a_prelu_of_one_constant_keeps_its_shape():
+    text = "(float[1,1] slope) => (y) { y = PRelu(x, slope) }"
+    assert fused(text, x=[[-1.5]]) == ["Elementwise"]

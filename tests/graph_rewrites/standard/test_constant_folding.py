@@ -110,3 +110,8 @@ def test_a_large_weight_is_looked_up_in_its_palette_once():
     }"""
     codes = np.random.default_rng(0).integers(0, 16, (1024, 512), dtype=np.int8)
     check_normalised(parse_model(text, palette=(16,), codes=codes), "MatMul")
+
+
+def test_the_shape_of_a_scalar_is_a_constant():
+    text = "(float x) => (y, z) { unread = Neg(x)  y = Shape(unread)  z = Abs(x) }"
+    assert not op_counts(normalise(parse_model(text)).model).keys() & {"Neg", "Shape"}

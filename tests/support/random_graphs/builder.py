@@ -192,7 +192,11 @@ class Builder(random.Random):
         try:
             session = reference_session(model, log_severity=4)
             exact = [session.run(None, {x.name: x.arrays[i] for x in fed}) for i in range(FEEDS)]
-            noisy = [session.run(None, {x.name: x.noisy[i] for x in fed}) for i in range(FEEDS)]
+            # Noise on the inputs too shows where terms cancel inside the node.
+            feeds = (
+                {x.name: self._rounded_otherwise(x.noisy[i]) for x in fed} for i in range(FEEDS)
+            )
+            noisy = [session.run(None, feed) for feed in feeds]
         except Exception as refusal:  # ONNX Runtime's errors have no common class.
             raise Unfit from refusal
         for index, y in enumerate(node.outputs):
