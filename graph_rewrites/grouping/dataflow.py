@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from ..graph.dims import dims_of, long_axes
-from ..graph.values import FLOATS, RESHAPES, is_op
+from ..graph.operands import widened_from
+from ..graph.values import RESHAPES, is_op
 from ..nodes.anchor import Anchor
 from ..nodes.elementwise import is_step, tensor_inputs
 from ..nodes.movements import VIEWS, Movement, movements_of, moves_data
@@ -86,10 +87,7 @@ class Dataflow:
 
     def widens(self, value: ir.Value) -> bool:
         """Whether it is a Cast to fp32, which a kernel does to every float that it loads."""
-        is_cast = value in self.unclaimed and self.op_of(value) == "Cast"
-        return (
-            is_cast and value.dtype == ir.DataType.FLOAT and self.sources[value][0].dtype in FLOATS
-        )
+        return value in self.unclaimed and widened_from(value) is not None
 
     def _awaits(self, node: ir.Node) -> bool:
         if node in self.anchors:

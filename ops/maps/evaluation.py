@@ -9,9 +9,9 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..planning.attributes import checked_attributes
 from ..planning.sizes import exact_quotient
@@ -22,6 +22,9 @@ from . import generators, sampling  # noqa: F401 (they register their movements)
 from .indices import Condition
 from .mapped import MOST_POSITIONS, Mapped, Position, Source, broadcast_position, computed, read
 from .movements import MOVEMENTS, UNDO, checked_axis
+
+Way = TypeVar("Way", bound=Hashable)
+"""How a value is moved between where it is read and a result."""
 
 
 def _quotient(dividend: int, divisor: int) -> int:
@@ -107,37 +110,42 @@ class Evaluation:
 
     def lowered(self, results: Sequence[str]) -> Lowered:
         """For results of one shape, with the anchor as one more tensor."""
-        code, leaves = self._traced([(name, None) for name in results], follows_anchor=False)
+        exprs, leaves = self.traced((name, None) for name in results)
         shape = self[results[0]].shape
-        return Lowered(code, tuple(self[name].broadcast_to(shape) for name, _ in leaves))
+        operands = tuple(self[name].broadcast_to(shape) for name, _ in leaves)
+        return Lowered(assemble(list(leaves.values()), exprs), operands)
 
     def lowered_after_anchor(self) -> Lowered | None:
         """In the anchor's axes. None unless each element of the anchor's leads to at most one."""
-        frames = [self.frames.get(name) for name in self.results]
-        if None in frames:
+        results = [(name, self.frames.get(name)) for name in self.results]
+        if not all(frame for _, frame in results):
             return None
-        code, leaves = self._traced(
-            list(zip(self.results, frames, strict=True)), follows_anchor=True
-        )
+        exprs, leaves = self.traced(results, lambda _, frame: frame and frame.parent)
+        anchor = leaves.pop((ANCHOR, self.frames[ANCHOR]))
         operands = [frame.as_anchor(self[name]) if frame else None for name, frame in leaves]
+        code = assemble([anchor, *leaves.values()], exprs)
         return Lowered(code, tuple(filter(None, operands))) if all(operands) else None
 
-    def _traced(
-        self, results: Sequence[tuple[str, Frame | None]], follows_anchor: bool
-    ) -> tuple[Code, list[tuple[str, Frame | None]]]:
-        anchor, leaves = Expr("given"), dict[tuple[str, Frame | None], Expr]()
+    def traced(
+        self, results: Iterable[tuple[str, Way]], across: Callable[[str, Way], Way] | None = None
+    ) -> tuple[list[Expr], dict[tuple[str, Way], Expr]]:
+        """The arithmetic of these results, and the values that it is given, by their ways there.
+
+        With `across`, it goes on behind each step that moves the anchor's result. That function
+        turns the way from the step's result into the way from its source.
+        """
+        leaves: dict[tuple[str, Way], Expr] = {}
 
         @functools.cache
-        def trace(name: str, frame: Frame | None) -> Expr:
+        def trace(name: str, way: Way) -> Expr:
             step = self.steps.get(name)
             if step and step.is_elementwise:
-                return step.trace({arg: trace(arg, frame) for arg in step.names})
-            if follows_anchor and frame and name in self.frames:
-                return trace(step.names[0], frame.parent) if step else anchor
-            return leaves.setdefault((name, frame), Expr("given"))
+                return step.trace({arg: trace(arg, way) for arg in step.names})
+            if step and across and name in self.frames:
+                return trace(step.names[0], across(name, way))
+            return leaves.setdefault((name, way), Expr("given"))
 
-        exprs = [trace(*result) for result in results]
-        return assemble([*[anchor] * follows_anchor, *leaves.values()], exprs), list(leaves)
+        return [trace(*result) for result in results], leaves
 
     def _frame(self, step: Step, shape: Shape, attributes: dict[str, Any]) -> Frame | None:
         frame, *others = {self.frames[name] for name in step.names if name in self.frames}

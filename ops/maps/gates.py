@@ -6,14 +6,13 @@ is then read of the anchor's result must be its two halves, or its even and its 
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..planning.product import Gate
 from ..planning.tensor import Tensor
-from ..spec.code import Expr, assemble
+from ..spec.code import assemble
 from ..spec.program import ANCHOR
 from .evaluation import Evaluation, Lowered
 from .mapped import Source, reshaped, with_item
@@ -39,7 +38,8 @@ def gated(evaluation: Evaluation, outputs: Sequence[Tensor], axis: int) -> Gated
     is_half = 2 * outputs[0].size == anchor.size > 0 and anchor.shape[axis] % 2 == 0
     if not is_half or any(y.shape != shape for y in outputs) or not _forks_once(evaluation):
         return None
-    results, leaves = _traced(evaluation)
+    unmoved: list[tuple[str, Moves]] = [(name, ()) for name in evaluation.results]
+    results, leaves = evaluation.traced(unmoved, lambda name, moves: (name, *moves))
     read = {e: evaluation.moved(*leaf).broadcast_to(shape) for leaf, e in leaves.items()}
     of_anchor = [expr for (name, _), expr in leaves.items() if name == ANCHOR]
     parts = {expr: x for expr in of_anchor if isinstance(x := read[expr], Tensor)}
@@ -72,22 +72,6 @@ def _forks_once(evaluation: Evaluation) -> bool:
         for arg in step.names:
             ways[arg] |= {moves if step.is_elementwise else (name, *moves) for moves in ways[name]}
     return len(ways[ANCHOR]) == 2
-
-
-def _traced(evaluation: Evaluation) -> tuple[list[Expr], dict[tuple[str, Moves], Expr]]:
-    """The results, and what they are computed from."""
-    leaves: dict[tuple[str, Moves], Expr] = {}
-
-    @functools.cache
-    def trace(name: str, moves: Moves) -> Expr:
-        step = evaluation.steps.get(name)
-        if step and step.is_elementwise:
-            return step.trace({arg: trace(arg, moves) for arg in step.names})
-        if step and name in evaluation.frames:
-            return trace(step.names[0], (name, *moves))
-        return leaves.setdefault((name, moves), Expr("given"))
-
-    return [trace(name, ()) for name in evaluation.results], leaves
 
 
 def _is_same(x: Source, y: Tensor) -> bool:

@@ -63,13 +63,14 @@ def attention(
     if k.shape[-2] != keys:  # All columns repeat the first key, which is in no query's future.
         causal, ahead = False, _ABSENT
 
-    def matrices(x: Source, *shape: int) -> Matrices | Lookup:
-        x = x.broadcast_to((*batch, *shape))
-        return _strided(x) if isinstance(x, Tensor) else _looked_up(x)
+    def matrices(x: Source, rows: int, cols: int, addresses: bool = False) -> Matrices | Lookup:
+        x = x.broadcast_to((*batch, rows, cols))
+        if isinstance(x, Tensor):
+            return _strided(x)
+        return lookup(x, x.ndim - 1, to_store=addresses, batch_axes=x.ndim - 2)
 
     def factor(x: Source, rows: int) -> Matrices | Lookup:
-        x = x.broadcast_to((*batch, rows, x.shape[-1]))
-        return _strided(x) if isinstance(x, Tensor) else _looked_up(x, addresses=True)
+        return matrices(x, rows, x.shape[-1], addresses=True)
 
     def formula(scoring: Scoring) -> Formula:
         return Formula(scoring.code, tuple(matrices(x, queries, keys) for x in scoring.operands))
@@ -159,10 +160,6 @@ def _strided(x: Tensor) -> Matrices:
     return Matrices(x, *(axes_of(x.shape[part], x.strides[part]) for part in parts))
 
 
-def _looked_up(x: Mapped, addresses: bool = False) -> Lookup:
-    return lookup(x, x.ndim - 1, to_store=addresses, batch_axes=x.ndim - 2)
-
-
 def _without_scale(code: Code, dtype: np.dtype) -> tuple[Code, float]:
     """A lone scale can join the exponent's own in one multiply-add, for scores in fp16's range."""
     match code.instructions:
@@ -197,7 +194,7 @@ def _block_candidates(
     itemsize = max(k.dtype.itemsize, v.dtype.itemsize)
     if itemsize == 4 and not plan.device.tf32:
         blocks = []
-    loads = [t for x in operands for t in (x.footprints if isinstance(x, Mapped) else [x])]
+    loads = [t for x in operands for t in x.footprints]
 
     def fits(block: Block) -> bool:
         tiles = (x.dtype.itemsize * (block.queries if _has_rows(x) else 1) for x in loads)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -31,29 +30,22 @@ class Scoring(NamedTuple):
 def scoring_of(program: Program, inputs: Sequence[Source], products: Shape) -> Scoring:
     unstored = Tensor.contiguous(Buffer(Role.SCRATCH), np.dtype(np.float32), products)
     evaluation = Evaluation(program, inputs, unstored)
-    anchor, regroupings = Expr("given"), set[Regrouping]()
-    leaves: dict[tuple[str, Regrouping], Expr] = {}
 
-    @functools.cache
-    def trace(name: str, later: Regrouping) -> Expr:
-        step = evaluation.steps.get(name)
-        if name == ANCHOR:
-            regroupings.add(later)
-            return anchor
-        if step and step.is_elementwise:
-            return step.trace({arg: trace(arg, later) for arg in step.names})
-        if step and name in evaluation.frames:
-            before, after = evaluation[step.names[0]].shape, evaluation[name].shape
-            if step.op not in RESHAPES or before[-2:] != after[-2:]:
-                raise ValueError(f"a {step.op} of the scores does not keep their matrices whole")
-            return trace(step.names[0], ((before[:-2], after[:-2]), *later))
-        return leaves.setdefault((name, later), Expr("given"))
+    def across(name: str, later: Regrouping) -> Regrouping:
+        step = evaluation.steps[name]
+        before, after = evaluation[step.names[0]].shape, evaluation[name].shape
+        if step.op not in RESHAPES or before[-2:] != after[-2:]:
+            raise ValueError(f"a {step.op} of the scores does not keep their matrices whole")
+        return ((before[:-2], after[:-2]), *later)
 
-    name = evaluation.results[0]
-    result = Expr("copy", trace(name, ()))
+    last = evaluation.results[0]
+    unmoved: Regrouping = ()
+    (result,), leaves = evaluation.traced([(last, unmoved)], across)
+    reads = {later: leaves.pop((name, later)) for name, later in list(leaves) if name == ANCHOR}
     operands = tuple(regrouped(evaluation[name], later) for name, later in leaves)
-    code = assemble([anchor, *leaves.values()], [result])
-    return Scoring(code, operands, evaluation[name].shape, regroupings)
+    anchors = reads.values() or [Expr("given")]  # Attention refuses more than one.
+    code = assemble([*anchors, *leaves.values()], [Expr("copy", result)])
+    return Scoring(code, operands, evaluation[last].shape, set(reads))
 
 
 def regrouped(x: Source, regrouping: Regrouping) -> Source:
