@@ -1,4 +1,4 @@
-"""Nodes and runs as the library describes them (native/description.cc and native/node.cc)."""
+"""Nodes and runs as the library describes them (native/description.cc and native/layer.h)."""
 
 from __future__ import annotations
 

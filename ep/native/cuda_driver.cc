@@ -184,7 +184,8 @@ Function load(const Kernel& kernel) {
   return slot;
 }
 
-void launch(Function function, const LaunchShape& shape, Stream stream, void** parameters) {
+void launch(const Launch& launch, Stream stream) {
+  const auto& [function, shape, parameters] = launch;
   LaunchAttribute overlap{kProgrammaticStreamSerialization, {1}};
   const LaunchConfig config{shape.grid, {shape.threads, 1, 1},   shape.shared_bytes, stream,
                             &overlap,   shape.overlaps ? 1u : 0u};

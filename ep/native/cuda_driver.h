@@ -27,6 +27,12 @@ struct LaunchShape {
   bool overlaps;  // May start before the launch ahead of it has finished.
 };
 
+struct Launch {
+  Function function;
+  LaunchShape shape;
+  void** parameters;
+};
+
 struct Gpu {
   std::string name;
   int64_t capability;  // Compute capability times ten.
@@ -72,7 +78,7 @@ class Current {
 // These act on the current context.
 int current_device();
 Function load(const Kernel& kernel);
-void launch(Function function, const LaunchShape& shape, Stream stream, void** parameters);
+void launch(const Launch& launch, Stream stream);
 
 inline Stream stream_of_this_thread() { return reinterpret_cast<Stream>(2); }
 void upload(void* to, const void* from, size_t bytes, Stream stream);

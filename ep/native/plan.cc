@@ -37,27 +37,35 @@ Plan::Plan(std::string_view message, size_t input_count) {
   });
 }
 
-void Plan::launch(const Buffers& buffers, cuda::Stream stream) const {
+cuda::Launch Plan::bind(size_t index, const Buffers& buffers) const {
   // The driver reads only as many bytes as a parameter has, so a little-endian word fits any.
-  thread_local std::vector<int64_t> values;
-  thread_local std::vector<void*> parameters;
-  thread_local std::vector<cuda::TensorMap> maps;
-  for (const Launch& launch : launches_) {
-    values.resize(launch.arguments.size());
-    parameters.resize(launch.arguments.size());
-    for (size_t i = 0; i < values.size(); ++i) {
-      const auto& [source, index, value] = launch.arguments[i];
-      values[i] = value;
-      if (source != kLiteral) values[i] += reinterpret_cast<intptr_t>(buffers[source][index]);
-      parameters[i] = &values[i];
-    }
-    maps.resize(launch.maps.size());
-    for (size_t i = 0; i < maps.size(); ++i) {
-      const auto& [position, layout] = launch.maps[i];
-      cuda::encode(&maps[i], layout, values[position]);
-      parameters[position] = &maps[i];
-    }
-    cuda::launch(launch.function, launch.shape, stream, parameters.data());
+  thread_local struct {
+    std::vector<int64_t> values;
+    std::vector<void*> parameters;
+    std::vector<cuda::TensorMap> maps;
+  } storage;
+  auto& [values, parameters, maps] = storage;
+  const Launch& launch = launches_[index];
+  values.resize(launch.arguments.size());
+  parameters.resize(launch.arguments.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    const auto& [source, position, value] = launch.arguments[i];
+    values[i] = value;
+    if (source != kLiteral) values[i] += reinterpret_cast<intptr_t>(buffers[source][position]);
+    parameters[i] = &values[i];
+  }
+  maps.resize(launch.maps.size());
+  for (size_t i = 0; i < maps.size(); ++i) {
+    const auto& [position, layout] = launch.maps[i];
+    cuda::encode(&maps[i], layout, values[position]);
+    parameters[position] = &maps[i];
+  }
+  return {launch.function, launch.shape, parameters.data()};
+}
+
+void Plan::launch(const Buffers& buffers, cuda::Stream stream) const {
+  for (size_t i = 0; i < size(); ++i) {
+    cuda::launch(bind(i, buffers), stream);
     launch_count.fetch_add(1, std::memory_order_relaxed);
   }
 }

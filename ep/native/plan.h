@@ -18,6 +18,9 @@ using Buffers = std::array<void* const*, 3>;
 
 inline std::atomic<int64_t> launch_count{0};
 
+// Changes whenever a better plan becomes available in place of a provisional one.
+inline std::atomic<uint64_t> plan_generation{0};
+
 class Plan {
  public:
   // Reads what ep/host/executable.py wrote, and loads its kernels into the current context.
@@ -25,6 +28,14 @@ class Plan {
 
   const std::vector<std::vector<int64_t>>& output_shapes() const { return output_shapes_; }
   size_t scratch_bytes() const { return scratch_bytes_; }
+
+  // Such a plan is valid and has the best one's output shapes, but other scratch and launches.
+  bool is_provisional() const { return false; }
+
+  size_t size() const { return launches_.size(); }
+
+  // The launch at `index`, on these buffers. Its parameters last until this thread binds another.
+  cuda::Launch bind(size_t index, const Buffers& buffers) const;
 
   void launch(const Buffers& buffers, cuda::Stream stream) const;
 
