@@ -26,7 +26,7 @@ FOLDERS = {
 
 
 def native_files(pattern: str) -> list[str]:
-    return sorted(map(str, Path("ep/native").glob(pattern)))
+    return sorted(map(str, Path("ep/native").rglob(pattern)))
 
 
 setup(
