@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+SCRATCH_PREFIX = ".partial-"
+
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -24,7 +26,7 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[Path]:
     """
     if path.is_dir():
         raise IsADirectoryError(f"cannot write {path}: it is a folder")
-    with _scratch_beside(path) as scratch:
+    with scratch_beside(path) as scratch:
         yield (draft := scratch / path.name)
         if sync:
             _sync(draft)
@@ -36,7 +38,7 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[Path]:
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
     """An empty folder, which takes the place of `path` and all in it if the block succeeds."""
-    with _scratch_beside(path) as scratch:
+    with scratch_beside(path) as scratch:
         (draft := scratch / "new").mkdir()
         yield draft
         for file in draft.iterdir():
@@ -53,9 +55,10 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _scratch_beside(path: Path) -> Iterator[Path]:
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A folder for drafts, on the same file system, that only this user can enter."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=SCRATCH_PREFIX) as scratch:
         yield Path(scratch)
 
 

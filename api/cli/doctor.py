@@ -122,7 +122,7 @@ def _cache() -> Finding:
     (kernels, size), (winners, _) = map(cache.usage, (cache.KERNELS, cache.TUNING))
     state = f"{folder}: {winners} tuned nodes, {kernels} kernels, {size / 1e6:.1f} MB"
     try:
-        state += f" of at most {cache.bound() / 1e6:.0f}"
+        state += f" of at most {cache.bound(cache.KERNELS) / 1e6:.0f}"
     except ValueError as error:
         problem = str(error)
     return Finding("cache", state, problem)

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from ort_triton.ep.compile import cache, compiler, variants
+from ort_triton.ep.compile.digests import digest_of
 from ort_triton.ep.compile.variants import Binary, Variant
 
 from support.sessions import run_python
@@ -171,3 +172,35 @@ def test_a_few_kernels_or_a_users_own_start_no_workers(compiles, monkeypatch, mo
     missing = [mock.Mock(key=str(index), **traits) for index in range(count)]
     compiler.compile_ahead(missing)
     assert [compiler.cached(variant) for variant in missing] == [BINARY] * count
+
+
+@pytest.mark.parametrize("size", [1, 2**21, 2**22 + 1])
+def test_a_blob_is_named_by_all_of_its_content(compiles, size):
+    content = bytes(size)
+    name = cache.write_blob(cache.MODELS, [content[:1], content[1:]])
+    assert name == digest_of(content) != digest_of(content + b"\0")
+    assert cache.read_blob(cache.MODELS, name)[:] == content
+    for damaged in (b"", content[:-1], content[:-1] + b"\1", b"\1" + content[1:]):
+        (cache.folder() / cache.MODELS / name).write_bytes(damaged)
+        assert cache.read_blob(cache.MODELS, name) is None
+
+
+def test_each_section_is_bounded_by_itself(compiles, monkeypatch):
+    monkeypatch.setenv("ORT_TRITON_CACHE_MB", "1")
+    monkeypatch.setenv("ORT_TRITON_CACHE_MODELS_MB", "2")
+    fill(1)
+    for number in range(8):
+        cache.write(cache.PLANS, cache.key_of(number), bytes(400_000))
+        cache.write_blob(cache.MODELS, [bytes([number]) * 400_000])
+    counts = [cache.usage(section)[0] for section in (cache.KERNELS, cache.PLANS, cache.MODELS)]
+    assert counts == [1, 2, 4]
+
+
+def test_a_draft_is_removed_once_it_is_old(compiles):
+    old, new = (cache.folder() / cache.MODELS / f".partial-{name}" for name in "ab")
+    for scratch in (old, new):
+        scratch.mkdir(parents=True)
+        (scratch / "blob").write_bytes(b"half")
+    os.utime(old, (0, 0))
+    cache.write_blob(cache.MODELS, [b"whole"])
+    assert new.exists() and not old.exists()

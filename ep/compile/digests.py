@@ -1,0 +1,32 @@
+"""Digests of large contents. Pieces are hashed on several cores, and then their hashes are."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import BinaryIO
+
+_PIECE_BYTES = 2**21
+_MAX_THREADS = 16
+
+
+def digest_of(content: bytes) -> str:
+    view = memoryview(content)
+    return _digest(len(view), lambda start: view[start : start + _PIECE_BYTES])
+
+
+def digest_of_file(file: BinaryIO) -> str:
+    """That of its content. It is not mapped: a map kills the process if the file then shrinks."""
+    size = os.fstat(file.fileno()).st_size
+    return _digest(size, lambda start: os.pread(file.fileno(), _PIECE_BYTES, start))
+
+
+def _digest(size: int, piece_at: Callable[[int], bytes | memoryview]) -> str:
+    def hashed(start: int) -> bytes:
+        return hashlib.sha256(piece_at(start)).digest()
+
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as threads:
+        hashes = threads.map(hashed, range(0, size, _PIECE_BYTES))
+        return hashlib.sha256(b"".join(hashes)).hexdigest()
