@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_ir as ir
 
 _NAMES_SHOWN = 3
+_LISTS_OF_NODES = ("left_alone", "kept_in_fp32", "unfused_attention")
 
 
 class Refusal(Exception):
@@ -54,6 +56,17 @@ class Report:
 
     def keep_in_fp32(self, node: ir.Node, reason: str) -> None:
         self.kept_in_fp32.append(LeftAlone.of(node, reason))
+
+    def to_data(self) -> dict[str, Any]:
+        """For JSON, once the last pass has run."""
+        data = {name: value for name, value in vars(self).items() if name != "refusals"}
+        return data | {name: [vars(entry) for entry in data[name]] for name in _LISTS_OF_NODES}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Report:
+        counts = {name: Counter(data[name]) for name in ("fused", "simplified")}
+        nodes = {name: [LeftAlone(**entry) for entry in data[name]] for name in _LISTS_OF_NODES}
+        return cls(**data | counts | nodes)
 
     def __str__(self) -> str:
         sections = {

@@ -54,5 +54,6 @@ def _private_cache(tmp_path_factory):
     """Keeps the user's tuning results out of the tests, and the tests' out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ORT_TRITON_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ORT_TRITON_CACHE_MODELS", "none")  # Or a test could skip its rewrite.
         ep.preload_cuda_libraries()
         yield

@@ -55,7 +55,7 @@ def _findings() -> Iterator[Finding]:
     yield Finding("ort-triton", f"{__version__}, on Python {platform.python_version()}")
     with ThreadPoolExecutor() as threads:
         findings = [*threads.map(_package, _IMPORTS), *_gpus(), _library()]
-    yield from (*findings, _cache())
+    yield from (*findings, _cache(), _cached_models())
     if not any(finding.problem for finding in findings):
         launches, error = _in_new_process(f"from {__name__} import run_a_kernel; run_a_kernel()")
         yield Finding("trial run", "failed" if error else f"{launches} kernel ran", error)
@@ -126,6 +126,15 @@ def _cache() -> Finding:
     except ValueError as error:
         problem = str(error)
     return Finding("cache", state, problem)
+
+
+def _cached_models() -> Finding:
+    state = f"{cache.usage(cache.MODELS)[1] / 1e6:.1f} MB"
+    try:
+        state += f" of at most {cache.bound(cache.MODELS) / 1e6:.0f}, keeps {cache.model_policy()}"
+    except ValueError as error:
+        return Finding("cached models", state, str(error))
+    return Finding("cached models", state)
 
 
 def run_a_kernel() -> None:

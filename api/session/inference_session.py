@@ -17,7 +17,7 @@ import onnxruntime as ort
 from ..ep.graphs.replay import CudaGraphs, warn_of
 from ..graph_rewrites import Report
 from ..graph_rewrites.files.loading import ModelSource
-from ..graph_rewrites.pipeline import conversion_for, passes
+from ..graph_rewrites.pipeline import conversion_for
 from ..graph_rewrites.precision.peaks import Feeds
 from ..graph_rewrites.report import printable
 from . import alarms
@@ -104,8 +104,7 @@ class InferenceSession(ort.InferenceSession):
             keywords={name: kwargs[name] for name in kwargs.keys() - {"enable_fallback"}},
             wants_graphs=cuda_graph,
         )
-        pipeline = passes(fp16, initializers_as_constants)
-        engine, reason = self._opener.serve(pipeline, bool(fp16 or initializers_as_constants))
+        engine, reason = self._opener.serve(fp16, initializers_as_constants)
         self._recovery: Recovery | None = None
         if reason:
             message = f"ort-triton serves this model as it is: {printable(reason)}"

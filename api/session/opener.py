@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -13,14 +12,15 @@ import onnxruntime as ort
 from ..ep import Mode
 from ..graph_rewrites import ModelError, load_model
 from ..graph_rewrites.files.loading import ModelSource
-from ..graph_rewrites.pipeline import Pass, run_passes
-from ..graph_rewrites.precision.conversion import PrecisionError
+from ..graph_rewrites.pipeline import Pass, passes, run_passes
+from ..graph_rewrites.precision.conversion import Fp16Conversion, PrecisionError
 from ..graph_rewrites.report import printable
 from .custom_nodes import check_custom_nodes, inline_bodies, is_rewritten
 from .engine import Engine
 from .overrides import IS_OVERRIDDEN, apply_overrides, fix_free_dimensions
 from .preparation import Prepared, as_it_is, check_overrides, serialized
 from .providers import Placement
+from .rewrite_cache import RewriteCache
 from .session_options import has_library
 
 
@@ -34,35 +34,43 @@ class Opener:
     keywords: Mapping[str, Any]
     wants_graphs: bool
 
-    def serve(self, pipeline: list[Pass], even_if_rewritten: bool) -> tuple[Engine, str | None]:
+    def serve(self, fp16: Fp16Conversion | None, as_constants: bool) -> tuple[Engine, str | None]:
         """An engine and, if the model should have been rewritten and was not, the reason."""
+        options = self.options if self.may_override else None
+        cache = RewriteCache(self.original, options, fp16, (as_constants, self._circumstances()))
+        if engine := cache.reopen(self.open):
+            return engine, self.placement.too_old
+
         try:
-            model = self.load()
+            model = self.load(cache.survey)
         except Exception as failure:
             return self._open_unread(failure), _reason(failure)
         check_custom_nodes(model, self.placement.mode)
         if self.may_override:
             check_overrides(model, self.original, self.options)
-        if self.placement.too_old or (is_rewritten(model) and not even_if_rewritten):
-            prepared = self.prepare(model)
-            del model  # ORT is about to hold the weights too.
-            return self.open(prepared), self.placement.too_old
-
+        is_final = self.placement.too_old or (is_rewritten(model) and not (fp16 or as_constants))
         try:
-            prepared = self.prepare(model, pipeline)
-            del model
-            return self.open(prepared), None
-        except PrecisionError:
-            raise
+            prepared = self.prepare(model, None if is_final else passes(fp16, as_constants))
+            del model  # ORT is about to hold the weights too.
+            engine = self.open(prepared)
         except Exception as failure:
+            if is_final or isinstance(failure, PrecisionError):
+                raise
             reason = f"rewriting it failed: {_reason(failure)}"
+        else:
+            cache.keep(prepared)
+            return engine, self.placement.too_old
         return self.open(self.prepare(self.load())), reason
 
-    def load(self) -> ir.Model:
-        """With the weights and sizes that the options give it."""
+    def load(self, look_at: Callable[[ir.Model], None] = lambda model: None) -> ir.Model:
+        """With the weights and sizes that the options give it. `look_at` sees it without them."""
         if not self.may_override:
-            return load_model(self.original)
-        override = partial(apply_overrides, options=self.options, gpu=self.placement.gpu_provider)
+            return load_model(self.original, look_at)
+
+        def override(model: ir.Model) -> None:
+            look_at(model)
+            apply_overrides(model, self.options, self.placement.gpu_provider)
+
         model = load_model(self.original, override)
         fix_free_dimensions(model, self.options)
         return model
@@ -70,15 +78,23 @@ class Opener:
     def prepare(self, model: ir.Model, pipeline: list[Pass] | None = None) -> Prepared:
         """This uses `model` up."""
         report = run_passes(model, pipeline) if pipeline else None
-        # A library cannot be taken out of the options again, and it would claim the nodes.
-        is_in_the_way = self.placement.mode is Mode.BODIES and has_library(self.options)
+        is_in_the_way = self._is_library_in_the_way()
         # ORT itself ignores an override that is not on the device where it is read.
         if (is_in_the_way and inline_bodies(model)) or report or model.meta.get(IS_OVERRIDDEN):
             return serialized(model, report)
         return as_it_is(self.original, model)
 
     def open(self, prepared: Prepared) -> Engine:
+        prepared = prepared.within_reach()
         return Engine(prepared, self.placement, self.options, self.keywords, self.wants_graphs)
+
+    def _circumstances(self) -> object:
+        """All that `prepare` and `serve` read of this opener. It is part of the cache's key."""
+        return self.placement.mode.name, bool(self.placement.too_old), self._is_library_in_the_way()
+
+    def _is_library_in_the_way(self) -> bool:
+        """It cannot be taken out of the options again, and it would claim the nodes."""
+        return self.placement.mode is Mode.BODIES and has_library(self.options)
 
     def _open_unread(self, failure: Exception) -> Engine:
         """ORT may open what we could not read. If not, our account of why is the plainer one."""

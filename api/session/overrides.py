@@ -23,6 +23,7 @@ from ..ep.cuda.runtime import CPU_PROVIDER
 from ..graph_rewrites.files.loading import decode
 from ..graph_rewrites.files.wire_format import INLINE
 from ..graph_rewrites.graph.values import graphs_in, is_op
+from ..graph_rewrites.runtime.replaced_weights import replaced_weights
 from .session_options import DATA_FOLDER, config_entry, copy_of, open_probe
 
 IS_OVERRIDDEN = "is_overridden"
@@ -30,6 +31,9 @@ IS_OVERRIDDEN = "is_overridden"
 
 _SUPPLIED = "supplied_weights"
 """The key in `model.meta` of the declarations that `add_external_initializers` fills."""
+
+Sizes = dict[tuple[str, int], int]
+"""By the name of an input, and its axis."""
 
 
 @dataclass(frozen=True)
@@ -45,15 +49,47 @@ class _Weight:
         return None if location == INLINE else os.fspath(location)
 
 
+@dataclass(frozen=True)
+class Overridable:
+    """What options could change in a model, as plain data. With it they can be asked without it."""
+
+    weights: list[str]
+    """Also those that an earlier rewrite replaced."""
+    external: list[str]
+    files: list[str]
+    open_inputs: list[str]
+    """Their declarations, in hexadecimal."""
+
+    @classmethod
+    def of(cls, model: ir.Model) -> Overridable:
+        """For a model whose external data is not read yet."""
+        weights = list(_weights(model))
+        inputs = map(ir.serde.serialize_value, _open_inputs(model))
+        return cls(
+            [weight.name for weight in weights] + sorted(replaced_weights(model) or ()),
+            [weight.name for weight in weights if weight.file],
+            sorted({weight.file for weight in weights if weight.file}),
+            [declared.SerializeToString().hex() for declared in inputs],
+        )
+
+    def takes_weights_from(self, options: ort.SessionOptions) -> bool:
+        supplied = _held(options, self.external, _add_external)
+        overridden = overridden_names(options, self.weights)
+        return bool(overridden or supplied or _are_elsewhere(options, self.files))
+
+    def sizes_fixed_by(self, options: ort.SessionOptions) -> Sizes:
+        """For options that give it no weights."""
+        inputs = [onnx.ValueInfoProto.FromString(bytes.fromhex(it)) for it in self.open_inputs]
+        return _fixed_sizes(inputs, options, ())
+
+
 def apply_overrides(model: ir.Model, options: ort.SessionOptions, gpu: Any = None) -> None:
     """For a model whose external data is not read yet. `gpu` is the session's provider for one."""
     weights = list(_weights(model))
     external = [weight for weight in weights if weight.file]
     overridden = overridden_names(options, (weight.name for weight in weights))
     supplied = _held(options, (weight.name for weight in external), _add_external)
-    files = {form(each.file or "") for each in external for form in (str, os.path.normpath)}
-    in_memory = _held(options, files, _add_file)
-    is_elsewhere = config_entry(options, DATA_FOLDER) or in_memory
+    is_elsewhere = _are_elsewhere(options, (weight.file or "" for weight in external))
     model.meta[IS_OVERRIDDEN] = bool(overridden or supplied or is_elsewhere)
 
     asked: list[tuple[_Weight, onnx.TensorProto]] = []
@@ -86,21 +122,12 @@ def apply_overrides(model: ir.Model, options: ort.SessionOptions, gpu: Any = Non
 
 def fix_free_dimensions(model: ir.Model, options: ort.SessionOptions) -> None:
     """After `apply_overrides`. The sizes that the options fix are compiled into kernels too."""
-    inputs = [v for v in model.graph.inputs if v.shape is not None and not v.shape.is_static()]
-    inputs = [value for value in inputs if isinstance(value.type, ir.TensorType)]
-    if not inputs:
-        return
-    graph = _giving(model.meta[_SUPPLIED])
-    graph.input.extend(map(ir.serde.serialize_value, inputs))
-    graph.output.extend(graph.input)
-    probe = open_probe(graph, options, [CPU_PROVIDER], optimize=True)
-    seen, fixed = {each.name: each.shape for each in probe.get_inputs()}, set()
-    for value in inputs:
-        shape = value.shape = (value.shape or ir.Shape([])).copy()
-        for axis, size in enumerate(seen.get(value.name, ())):
-            if isinstance(size, int) and size != shape[axis]:
-                fixed.add(shape[axis])
-                shape[axis] = size
+    inputs, fixed = {value.name: value for value in _open_inputs(model)}, set()
+    declared = list(map(ir.serde.serialize_value, inputs.values()))
+    for (name, axis), size in _fixed_sizes(declared, options, model.meta[_SUPPLIED]).items():
+        shape = inputs[name].shape = (inputs[name].shape or ir.Shape([])).copy()
+        fixed.add(shape[axis])
+        shape[axis] = size
     for value in model.graph.outputs:
         if value.producer() and not fixed.isdisjoint(value.shape or ()):
             value.shape = None  # It will be inferred.
@@ -121,6 +148,42 @@ def declare_supplied(model: ir.Model) -> bytes:
         if model.graph.initializers.pop(name, None) is None:
             graph.node.add(op_type="Shape", input=[name], output=[f"{name} is supplied"])
     return onnx.ModelProto(graph=graph).SerializeToString() if graph.initializer else b""
+
+
+def _open_inputs(model: ir.Model) -> list[ir.Value]:
+    inputs = [v for v in model.graph.inputs if v.shape is not None and not v.shape.is_static()]
+    return [value for value in inputs if isinstance(value.type, ir.TensorType)]
+
+
+def _fixed_sizes(
+    inputs: Sequence[onnx.ValueInfoProto],
+    options: ort.SessionOptions,
+    supplied: Iterable[onnx.TensorProto],
+) -> Sizes:
+    if not inputs:
+        return {}
+    graph = _giving(supplied)
+    graph.input.extend(inputs)
+    graph.output.extend(inputs)
+    probe = open_probe(graph, options, [CPU_PROVIDER], optimize=True)
+    seen = {each.name: each.shape for each in probe.get_inputs()}
+    return {
+        (each.name, axis): size
+        for each in inputs
+        for axis, size in enumerate(seen.get(each.name, ()))
+        if isinstance(size, int) and size != _declared_size(each, axis)
+    }
+
+
+def _declared_size(declared: onnx.ValueInfoProto, axis: int) -> int | None:
+    dim = declared.type.tensor_type.shape.dim[axis]
+    return dim.dim_value if dim.HasField("dim_value") else None
+
+
+def _are_elsewhere(options: ort.SessionOptions, files: Iterable[str]) -> bool:
+    """Whether the options hold one of these files of external data, or name their folder."""
+    spellings = {form(file) for file in files for form in (str, os.path.normpath)}
+    return bool(config_entry(options, DATA_FOLDER) or _held(options, spellings, _add_file))
 
 
 def _weights(model: ir.Model) -> Iterator[_Weight]:
@@ -155,8 +218,10 @@ def _set_only_attribute(node: ir.Node, tensor: ir.TensorProtocol) -> None:
 def _held(
     options: ort.SessionOptions, names: Iterable[str], add: Callable[[Any, str], None]
 ) -> set[str]:
+    if not (asked := set(names) - {""}):
+        return asked
     copy, found = copy_of(options), set()
-    for name in set(names) - {""}:
+    for name in asked:
         try:
             add(copy, name)
         except RuntimeError:

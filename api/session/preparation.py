@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import tempfile
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx
@@ -28,10 +30,15 @@ _BUILT_IN_DOMAINS = {"", "ai.onnx.ml", "com.microsoft", DOMAIN}
 
 @dataclass(frozen=True)
 class Prepared:
-    """A model for ORT to open, and what its session must know of it."""
+    """A model for ORT to open, and what its session must know of it.
+
+    The cache keeps each fact as JSON, so it must be plain data.
+    """
 
     source: str | bytes
     report: Report | None = None
+    is_original: bool = False
+    """Whether the source is the caller's own."""
     is_known: bool = False
     """Whether we could read the model. If not, it may have obstacles that we have not seen."""
     capture_obstacle: str | None = None
@@ -44,6 +51,18 @@ class Prepared:
     """An output that shows any overflow, and is small enough to be checked on the host."""
     folder: tempfile.TemporaryDirectory[str] | None = None
     """Holds a model that is too large for bytes, until nothing refers to it."""
+    blobs: Mapping[Path, mmap.mmap] = field(default_factory=dict)
+    """The files of a model in the cache, which may remove them at any time."""
+
+    def within_reach(self) -> Prepared:
+        """The same, unless its files must be written anew."""
+        if all(path.exists() for path in self.blobs):
+            return self
+        folder = tempfile.TemporaryDirectory(prefix="ort-triton-")
+        for path, content in self.blobs.items():
+            Path(folder.name, path.name).write_bytes(content)
+        source = Path(folder.name, Path(os.fsdecode(self.source)).name)
+        return replace(self, source=str(source), folder=folder, blobs={})
 
     def suitable(self, options: ort.SessionOptions) -> ort.SessionOptions:
         """The same options, unless they would look for our external data in their own folder."""
@@ -55,7 +74,7 @@ class Prepared:
 
 def serialized(model: ir.Model, report: Report | None) -> Prepared:
     """What `Opener.load` returned, after any passes. This uses `model` up."""
-    facts = replace(as_it_is(b"", model), report=report)
+    facts = replace(as_it_is(b"", model), report=report, is_original=False)
     ending = declare_supplied(model)
     if not needs_external_data(model):
         return replace(facts, source=to_bytes(model) + ending)
@@ -73,10 +92,11 @@ def as_it_is(source: ModelSource, model: ir.Model | None) -> Prepared:
         source = source.SerializeToString()
     content = source if isinstance(source, bytes) else os.fspath(source)
     if model is None:
-        return Prepared(content)
+        return Prepared(content, is_original=True)
     domains = {node.domain for node in model.graph.all_nodes()}
     return Prepared(
         content,
+        is_original=True,
         is_known=True,
         capture_obstacle=capture_obstacle(model, _ORT_VERSION),
         unread_inputs=frozenset(value.name for value in model.graph.inputs if not value.uses()),

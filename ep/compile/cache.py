@@ -32,6 +32,7 @@ _MEGABYTES = {
     PLANS: ("ORT_TRITON_CACHE_MB", 2000),
     MODELS: ("ORT_TRITON_CACHE_MODELS_MB", 8000),
 }
+_POLICIES = ("files", "all", "none")
 _SLACK = 1 / 16
 """The part of the bound that trimming leaves free, and a process writes before it trims again."""
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -64,6 +65,14 @@ def bound(section: str) -> int:
 def capacity(section: str) -> float:
     """The bytes that trimming leaves."""
     return bound(section) * (1 - _SLACK)
+
+
+def model_policy() -> str:
+    """Which models are written to the cache."""
+    policy = os.environ.get("ORT_TRITON_CACHE_MODELS") or _POLICIES[0]
+    if policy not in _POLICIES:
+        raise ValueError(f"ORT_TRITON_CACHE_MODELS must be files, all or none, and is {policy!r}")
+    return policy
 
 
 def key_of(*parts: object) -> str:

@@ -155,12 +155,13 @@ class _DataFolder:
     def __init__(self, model_path: Path | None, content: bytes) -> None:
         self._model_path = model_path
         self._content = content
+        self._paths: dict[str, Path] = {}
         self.files: dict[Path, mmap.mmap] = {}
 
     def read(self, tensor: ir.ExternalTensor) -> memoryview:
-        subject = f"its external data file '{tensor.location}'"
+        subject = _subject(location := os.fspath(tensor.location))
         try:
-            content = self._map(os.fsdecode(original_bytes(os.fspath(tensor.location))), subject)
+            content = self._map(location)
         except OSError as error:
             raise _Unusable(f"{subject} cannot be read: {error.strerror}") from None
         if tensor.length and tensor.length != tensor.nbytes:
@@ -170,23 +171,34 @@ class _DataFolder:
             raise _Unusable(f"{subject} is too short to hold the tensor '{tensor.name}'")
         return memoryview(content)[start : start + tensor.nbytes]
 
-    def _map(self, location: str, subject: str) -> mmap.mmap | bytes:
+    def _map(self, location: str) -> mmap.mmap | bytes:
         if location == INLINE:
             return self._content
-        if self._model_path is None:
-            raise _Unusable(f"{subject} was not loaded; pass the model's path instead")
-        path = Path(os.path.realpath(self._model_path.parent / location))
-        if path not in self.files:
-            # Download caches link both the model and its data into one folder of blobs.
-            folders = (self._model_path.parent.resolve(), self._model_path.resolve().parent)
-            if not any(path.is_relative_to(folder) for folder in folders):
-                raise _Unusable(f"{subject} lies outside the model's folder")
-            if not path.is_file():
-                raise _Unusable(f"{subject} is missing")
+        if location not in self._paths:
+            self._paths[location] = data_file(self._model_path, location)
+        if (path := self._paths[location]) not in self.files:
             with path.open("rb") as file:
-                _check_not_placeholder(file.read(64), subject)
+                _check_not_placeholder(file.read(64), _subject(location))
                 self.files[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return self.files[path]
+
+
+def data_file(model_path: Path | None, location: str) -> Path:
+    """The file that a tensor's location names. Raises unless the model may read it."""
+    if model_path is None:
+        raise _Unusable(f"{_subject(location)} was not loaded; pass the model's path instead")
+    path = Path(os.path.realpath(model_path.parent / os.fsdecode(original_bytes(location))))
+    # Download caches link both the model and its data into one folder of blobs.
+    folders = (model_path.parent.resolve(), model_path.resolve().parent)
+    if not any(path.is_relative_to(folder) for folder in folders):
+        raise _Unusable(f"{_subject(location)} lies outside the model's folder")
+    if not path.is_file():
+        raise _Unusable(f"{_subject(location)} is missing")
+    return path
+
+
+def _subject(location: str) -> str:
+    return f"its external data file '{location}'"
 
 
 def _load_tensors(model: ir.Model, folder: _DataFolder) -> None:

@@ -15,13 +15,12 @@ from ...ops.files import replacing
 from ..report import printable
 from .disguises import DISGUISED, reveal
 from .loading import DATA_FILES, ModelError
-from .wire_format import MIN_WEIGHT_BYTES, Chunk, with_weights
+from .wire_format import ALIGNMENT, MIN_WEIGHT_BYTES, Chunk, with_weights
 
 MAX_INLINE_BYTES = 2**31 - 2**26
 """Protobuf stops at 2 GiB; the margin is for the graph itself."""
 
 _MIN_EXTERNAL_BYTES = 1024  # Shape inference cannot read external data, so small tensors stay.
-_ALIGNMENT = 4096  # Lets a runtime map each tensor.
 
 
 def needs_external_data(model: ir.Model) -> bool:
@@ -108,7 +107,7 @@ def _move_weights_out(model: ir.Model, path: Path, undo: ExitStack) -> None:
     def chunks() -> Iterator[bytes]:
         for _, tensor in large:
             yield tensor.tobytes()
-            yield bytes(-tensor.nbytes % _ALIGNMENT)
+            yield bytes(-tensor.nbytes % ALIGNMENT)
 
     digest = hashlib.sha256()
     for chunk in chunks():
@@ -125,7 +124,7 @@ def _move_weights_out(model: ir.Model, path: Path, undo: ExitStack) -> None:
         value.const_value = ir.ExternalTensor(
             location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=value.name or ""
         )
-        offset += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+        offset += tensor.nbytes + -tensor.nbytes % ALIGNMENT
 
 
 def _write_atomically(path: Path, chunks: Iterable[Chunk]) -> None:

@@ -14,6 +14,8 @@ INLINE = "the model's own file"
 """The location of the external data that `without_weights` refers to."""
 
 MIN_WEIGHT_BYTES = 4096
+ALIGNMENT = 4096
+"""Of tensors in a file of external data. It lets a runtime map each of them."""
 
 Chunk = bytes | memoryview
 _Span = tuple[int, int]

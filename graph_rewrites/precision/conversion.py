@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import Any
 
 import onnx_ir as ir
 
@@ -41,6 +42,21 @@ class Fp16Conversion:
     _misfits: dict[str, Misfit] = field(default_factory=dict, init=False)
     _narrowed: set[str | None] = field(default_factory=set, init=False)
     _probed: list[str] = field(default_factory=list, init=False)
+
+    def findings(self) -> dict[str, Any]:
+        """What the passes have left here, for JSON."""
+        return {
+            "alarm": self.alarm,
+            "named": list(self._named),
+            "misfits": {name: kind.value for name, kind in self._misfits.items()},
+            "narrowed": list(self._narrowed),
+        }
+
+    def restore(self, findings: dict[str, Any]) -> None:
+        """Be as if the passes that gave these findings had run."""
+        self.samples, self.alarm = (), findings["alarm"]
+        self._named, self._narrowed = set(findings["named"]), set(findings["narrowed"])
+        self._misfits = {name: Misfit(kind) for name, kind in findings["misfits"].items()}
 
     def find_named_nodes(self, model: ir.Model, report: Report) -> None:
         """Early, while the nodes are those that the user knows."""

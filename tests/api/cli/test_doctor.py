@@ -54,5 +54,6 @@ def test_a_sound_installation(monkeypatch, tmp_path, capsys):
     cache.write("kernels", cache.key_of(), bytes(10**6))
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
+    assert "0.0 MB of at most 8000, keeps none" in printed
     for fact in ("CUDA 12.8", "Made-up, compute capability 9.0", "1 kernels", "1.0 MB of", "ran"):
         assert fact in printed

@@ -5,7 +5,7 @@ import onnxruntime as ort
 import pytest
 
 from ort_triton import InferenceSession, ModelError, rewrite_model
-from ort_triton.session import inference_session as session_module
+from ort_triton.session import opener
 
 from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
 from support.sessions import assert_runs_like, providers, small_gemm
@@ -48,7 +48,7 @@ def spoil(model, report):
     ("bad_pass", "reason"), [(stumble, "KeyError: .a bug"), (spoil, "Unheard")]
 )
 def test_a_rewrite_that_fails_or_does_not_open(bad_pass, reason, monkeypatch):
-    monkeypatch.setattr(session_module, "passes", lambda *options, **more: [bad_pass])
+    monkeypatch.setattr(opener, "passes", lambda *options, **more: [bad_pass])
     assert_served_as_it_is(small_gemm(), reason)
 
 
