@@ -11,6 +11,7 @@ import onnxruntime as ort
 from ..ep import Mode
 from ..ep.cuda.runtime import CPU_PROVIDER, CUDA_PROVIDER
 from ..ep.graphs.replay import CudaGraphs, capturing
+from ..ep.transfers.runner import ArrayRunner
 from .preparation import Prepared
 from .providers import Placement
 from .session_options import add_library, config_entry
@@ -20,6 +21,7 @@ class Engine(ort.InferenceSession):
     """It never changes, so a run may go on in one while its `InferenceSession` takes another."""
 
     cuda_graphs: CudaGraphs | None = None
+    array_runner: ArrayRunner | None = None
     obstacle: str | None
     """Why a run cannot be replayed."""
 
@@ -56,6 +58,8 @@ class Engine(ort.InferenceSession):
                 "a GPU is present, but ONNX Runtime could not load its CUDA provider (its own "
                 "message is above). It needs the CUDA and cuDNN versions that it was built for"
             )
+        if placement.gpu is not None and not placement.ort_captures:
+            self.array_runner = ArrayRunner.of(self, placement.gpu)
         if self.cuda_graphs is not None:
             self.obstacle = self.cuda_graphs.obstacle = self._input_on_the_host()
         elif placement.ort_captures and prepared.is_known:
@@ -74,7 +78,9 @@ class Engine(ort.InferenceSession):
         run_options: ort.RunOptions | None = None,
     ) -> list[Any]:
         if self.cuda_graphs is None:
-            return super().run(output_names, input_feed, run_options)
+            runner = self.array_runner if run_options is None else None
+            results = runner.run(output_names, input_feed) if runner else None
+            return results or super().run(output_names, input_feed, run_options)
         return self.cuda_graphs.run(self, output_names, input_feed, run_options)
 
     def _refuse_unsafe_capture(self) -> None:

@@ -19,6 +19,14 @@ _PROTOTYPES = {
     "launch": (c_char_p, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p),
     "unload": (None, c_void_p),
     "launch_count": (c_int64,),
+    "open_lane": (c_char_p, c_int, POINTER(c_void_p), POINTER(c_void_p)),
+    "close_lane": (None, c_void_p),
+    "reserve": (c_void_p, c_void_p, c_size_t),
+    "copy": (c_char_p, c_void_p, c_int, c_char_p, c_size_t, c_size_t, c_size_t),
+    "take_pinned": (c_void_p, c_void_p, c_size_t, c_size_t),
+    "give_back_pinned": (None, c_void_p),
+    "trim_pinned": (None,),
+    "pinned_bytes": (c_size_t,),
 }
 
 

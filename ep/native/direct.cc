@@ -14,19 +14,6 @@ struct LoadedPlan {
   Plan plan;
 };
 
-// Returns the error's text, or null.
-template <typename Body>
-const char* error_of(Body&& body) noexcept {
-  thread_local std::string text;
-  try {
-    body();
-    return nullptr;
-  } catch (const std::exception& error) {
-    text = error.what();
-    return text.c_str();
-  }
-}
-
 }  // namespace
 
 ORT_TRITON_EXPORT const char* ort_triton_load(const char* message, size_t size, size_t input_count,

@@ -4,11 +4,29 @@
 // across a question.
 #pragma once
 
+#include <exception>
 #include <string>
 
 #include "wire.h"
 
 #define ORT_TRITON_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace ort_triton {
+
+// Runs `body` for Python. Returns the error's text, or null.
+template <typename Body>
+const char* error_of(Body&& body) noexcept {
+  thread_local std::string text;
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    text = error.what();
+    return text.c_str();
+  }
+}
+
+}  // namespace ort_triton
 
 namespace ort_triton::host {
 

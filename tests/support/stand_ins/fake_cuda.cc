@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <string>
@@ -40,11 +41,27 @@ struct Copy {
 using Graph = std::vector<Copy>;
 thread_local Graph* capture;
 
+// The driver's copies to or from pinned memory happen as late as they may: when they are awaited.
+struct Pending {
+  void *to, *from;
+  size_t size;
+  uint64_t number;
+};
+
+struct Event {
+  Handle stream;
+  uint64_t number;
+};
+
 // Leaked, since the provider frees memory as the process exits.
 struct State {
   std::mutex mutex;
   std::map<uintptr_t, Block> blocks;
   std::map<const void*, const char*> ort_kernels;
+  std::map<Handle, std::deque<Pending>> pending;
+  uint64_t copies = 0;
+  std::atomic<size_t> bytes_copied[3] = {};  // By the driver, for each kind of host memory.
+  std::atomic<bool> refuses[3] = {};
 }& state = *new State;
 
 std::atomic<Handle> handles;
@@ -54,6 +71,7 @@ std::atomic<void (*)(Handle)> on_wait;
 int create(Handle* handle) { return give(handle, ++handles << 8 | current); }
 
 int allocate(void** address, size_t size, Memory memory) {
+  if (state.refuses[memory]) return cudaErrorMemoryAllocation;
   if (posix_memalign(address, 256, size)) return cudaErrorMemoryAllocation;
   const std::lock_guard lock(state.mutex);
   state.blocks[reinterpret_cast<uintptr_t>(*address)] = {size, memory};
@@ -64,6 +82,15 @@ int release(void* address) {
   const std::lock_guard lock(state.mutex);
   state.blocks.erase(reinterpret_cast<uintptr_t>(address));
   std::free(address);
+  return 0;
+}
+
+int await(Event event) {
+  const std::lock_guard lock(state.mutex);
+  auto& queue = state.pending[event.stream];
+  for (; !queue.empty() && queue.front().number <= event.number; queue.pop_front()) {
+    std::memmove(queue.front().to, queue.front().from, queue.front().size);
+  }
   return 0;
 }
 
@@ -103,8 +130,28 @@ Memory fake_cuda_memory_at(uintptr_t address) {
   return address - start < block.size ? block.memory : kPageable;
 }
 
+size_t fake_cuda_bytes_held(Memory memory) {
+  const std::lock_guard lock(state.mutex);
+  size_t total = 0;
+  for (const auto& [start, block] : state.blocks) total += block.memory == memory ? block.size : 0;
+  return total;
+}
+
+size_t fake_cuda_bytes_copied(Memory memory) { return state.bytes_copied[memory]; }
+void fake_cuda_refuse(Memory memory, int refuses) { state.refuses[memory] = refuses; }
+
 // The driver, as our library uses it.
 
+int cuMemHostAlloc(void** address, size_t size) { return allocate(address, size, kPinned); }
+int cuPointerGetAttributes(unsigned, int*, Memory** memory, uintptr_t address) {
+  return give(*memory, fake_cuda_memory_at(address));
+}
+int cuEventCreate(Event** event) { return give(event, new Event{}); }
+int cuEventRecord(Event* event, Handle stream) {
+  const std::lock_guard lock(state.mutex);
+  return give(event, {stream, state.copies});
+}
+int cuEventSynchronize(Event* event) { return await(*event); }
 int cuStreamCreate(Handle* stream) { return create(stream); }
 int cuStreamDestroy_v2(Handle) { return 0; }
 int cuModuleLoadData(intptr_t* module, const char* cubin) {
@@ -139,6 +186,7 @@ int cuMemsetD8Async(void* to, unsigned char byte, size_t size) {
   return !std::memset(to, byte, size);
 }
 int cuMemHostRegister_v2(uintptr_t address, size_t size) {
+  if (state.refuses[kPinned]) return cudaErrorMemoryAllocation;
   const std::lock_guard lock(state.mutex);
   return give(&state.blocks[address], {size, kPinned});
 }
@@ -205,7 +253,7 @@ int cudaHostAlloc(void** address, size_t size) { return allocate(address, size, 
 int cudaFree(void* address) { return release(address); }
 int cudaFreeHost(void* address) { return release(address); }
 int cudaMemcpy(void* to, const void* from, size_t size) {
-  if (!capture) return !std::memmove(to, from, size);
+  if (!capture) return size && !std::memmove(to, from, size);
   constexpr int kUnified = 4;
   capture->push_back({{{}, kUnified, nullptr, const_cast<void*>(from), {}},
                       {{}, kUnified, nullptr, to, {}},
@@ -213,8 +261,20 @@ int cudaMemcpy(void* to, const void* from, size_t size) {
   return 0;
 }
 int cudaMemcpyAsync(void* to, const void* from, size_t size) { return cudaMemcpy(to, from, size); }
-int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t size) { return cudaMemcpy(to, from, size); }
-int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t size) { return cudaMemcpy(to, from, size); }
+static int enqueue_copy(void* to, void* from, size_t size, Handle stream, void* host) {
+  const Memory memory = fake_cuda_memory_at(reinterpret_cast<uintptr_t>(host));
+  state.bytes_copied[memory] += size;
+  if (capture || memory != kPinned) return cudaMemcpy(to, from, size);
+  const std::lock_guard lock(state.mutex);
+  state.pending[stream].push_back({to, from, size, ++state.copies});
+  return 0;
+}
+int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t size, Handle stream) {
+  return enqueue_copy(to, from, size, stream, from);
+}
+int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t size, Handle stream) {
+  return enqueue_copy(to, from, size, stream, to);
+}
 int cudaMemsetAsync(void* to, int byte, size_t size) {
   std::memset(to, byte, size);
   return 0;
@@ -229,7 +289,7 @@ int cudaStreamCreateWithPriority(Handle* stream) { return create(stream); }
 int cudaStreamIsCapturing(Handle, int* status) { return give(status, 0); }
 int cudaStreamSynchronize(Handle stream) {
   if (const auto tell = on_wait.load()) tell(stream);
-  return 0;
+  return await({stream, UINT64_MAX});
 }
 int cuStreamSynchronize(Handle stream) { return cudaStreamSynchronize(stream); }
 int cudaLaunchHostFunc(Handle, void (*function)(void*), void* argument) {

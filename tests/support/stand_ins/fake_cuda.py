@@ -26,6 +26,7 @@ import pytest
 
 IS_ACTIVE = "ON_FAKE_CUDA" in os.environ
 
+_MEMORIES = (None, "pinned", "device")
 _HERE = Path(__file__).parent
 _scratch = tempfile.TemporaryDirectory()
 
@@ -65,7 +66,25 @@ def recorded_launches(on_wait=lambda stream: None, on_launch=lambda launch: None
 
 def memory_at(address):
     """The kind of memory, "device" or "pinned". None if CUDA has none there."""
-    return (None, "pinned", "device")[_library().fake_cuda_memory_at(c_uint64(address))]
+    return _MEMORIES[_library().fake_cuda_memory_at(c_uint64(address))]
+
+
+def bytes_held(memory):
+    return _count("fake_cuda_bytes_held", memory)
+
+
+def bytes_copied(memory):
+    """Between the GPU and this kind of host memory, by our library and not by ONNX Runtime."""
+    return _count("fake_cuda_bytes_copied", memory)
+
+
+@contextlib.contextmanager
+def exhausted(memory):
+    _library().fake_cuda_refuse(_MEMORIES.index(memory), True)
+    try:
+        yield
+    finally:
+        _library().fake_cuda_refuse(_MEMORIES.index(memory), False)
 
 
 def allocate_pinned(size):
@@ -98,6 +117,10 @@ def run_apart(item, capabilities):
 def _library():
     assert IS_ACTIVE, "mark the test with pytest.mark.fake_cuda"
     return ctypes.CDLL("libcuda.so.1")
+
+
+def _count(name, memory):
+    return CFUNCTYPE(c_size_t, c_int)((name, _library()))(_MEMORIES.index(memory))
 
 
 def _installed(package, file):
