@@ -1,6 +1,6 @@
 """The custom-op library (native/) and its Python side. Each folder imports only those above it:
 
-cuda       the driver, the GPUs and their streams
+cuda       the driver and the GPUs
 compile    from a launch to a cubin, through the cache
 host       the library's functions, the messages that cross, and the interpreter
 planning   from a node to a plan that fits the GPU
@@ -9,7 +9,7 @@ bundle     plans saved for a host with no Python
 eager      ops on torch tensors, without ONNX Runtime
 tuning     timing each planner's candidates
 transfers  arrays to and from the GPU, through pinned memory
-graphs     replaying a session's runs as CUDA graphs
+graphs     the counters of a session's CUDA graphs
 """
 
 from __future__ import annotations

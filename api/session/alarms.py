@@ -11,7 +11,6 @@ import onnxruntime as ort
 from onnxruntime.capi import _pybind_state as native
 
 from ..ep.cuda.context import Context
-from ..ep.graphs.replay import capturing
 from .engine import Engine
 from .session_options import config_entry
 
@@ -109,8 +108,7 @@ class HidingBinding:
             if engine.alarm_shape:
                 return None, self._run_probes(engine, options)
             if (slot := slots.get(threading.get_ident())) is None:
-                with capturing:
-                    slot = slots[threading.get_ident()] = Slot(engine.placement.gpu)
+                slot = slots[threading.get_ident()] = Slot(engine.placement.gpu)
             if slot is not self._slot:
                 self._bind_alarm(engine, slot)
             engine._sess.run_with_iobinding(self._native, options)

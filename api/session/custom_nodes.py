@@ -24,6 +24,10 @@ def is_rewritten(model: ir.Model) -> bool:
     )
 
 
+def has_kernel(node: ir.Node) -> bool:
+    return bool(node.domain) and (node.domain, node.op_type) in registered_ops()
+
+
 def inline_bodies(model: ir.Model) -> bool:
     """Replace custom nodes by their bodies, and return whether there were any."""
 

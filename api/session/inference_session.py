@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import threading
@@ -14,7 +13,7 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
-from ..ep.graphs.replay import CudaGraphs, warn_of
+from ..ep.graphs.replays import CudaGraphs
 from ..graph_rewrites import Report
 from ..graph_rewrites.files.loading import ModelSource
 from ..graph_rewrites.pipeline import conversion_for
@@ -30,21 +29,6 @@ from .recovery import Recovery
 _ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 
 
-def _not_with_graphs(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For methods that keep values in ORT's arena between runs, where a replay would hit them."""
-
-    @functools.wraps(method)
-    def guarded(self: InferenceSession, *args: Any, **kwargs: Any) -> Any:
-        if self.cuda_graphs is not None:
-            raise RuntimeError(
-                f"{method.__name__} cannot be used with cuda_graph=True, which serves run() and "
-                "run_async(). To bind GPU memory, use the provider option enable_cuda_graph"
-            )
-        return method(self, *args, **kwargs)
-
-    return guarded
-
-
 class InferenceSession(ort.InferenceSession):
     """Takes the arguments of `onnxruntime.InferenceSession`, and those of `rewrite_model`.
 
@@ -55,14 +39,13 @@ class InferenceSession(ort.InferenceSession):
     With `precision="fp16"`, a run in which a value overflows is repeated in fp32, and the model is
     rewritten so that the value stays in fp32.
 
-    With `cuda_graph=True`, `run` replays a CUDA graph for each set of shapes that it has met twice.
-    A model that cannot be replayed gets a warning that says why, and runs without.
+    Launches for shapes that recur are replayed as CUDA graphs, unless `cuda_graph` is False.
     """
 
     report: Report | None
     """What the rewrite did, or None if the model is served as it was given."""
     cuda_graphs: CudaGraphs | None = None
-    """Has the number of `replays`, and as its length the number of graphs."""
+    """Has the number of `replays`, and as its length the number of graphs. None if they are off."""
     _engine: Engine
     _watches_for_overflow = True
     _model_path: str | None
@@ -79,7 +62,7 @@ class InferenceSession(ort.InferenceSession):
         initializers_as_constants: bool = False,
         sample_inputs: Feeds | Sequence[Feeds] = (),
         keep_fp32: str | Sequence[str] = (),
-        cuda_graph: bool = False,
+        cuda_graph: bool = True,
         **kwargs: Any,
     ) -> None:
         for name in sorted(kwargs.keys() - _ORT_KEYWORDS):  # ORT would ignore it.
@@ -118,7 +101,6 @@ class InferenceSession(ort.InferenceSession):
         self._recovering = threading.Lock()
         self._slots: dict[int, alarms.Slot] = {}
         self._adopt(engine)
-        self._warn_of_obstacle()
 
     def run(
         self,
@@ -138,7 +120,7 @@ class InferenceSession(ort.InferenceSession):
         user_data: Any,
         run_options: ort.RunOptions | None = None,
     ) -> None:
-        if self.cuda_graphs is None and self._recovery is None:
+        if self._recovery is None:
             return super().run_async(output_names, input_feed, callback, user_data, run_options)
 
         def answer(feeds: Mapping[str, Any]) -> None:
@@ -151,7 +133,6 @@ class InferenceSession(ort.InferenceSession):
         self._validate_input(list(input_feed))
         threading.Thread(target=answer, args=[dict(input_feed)]).start()
 
-    @_not_with_graphs
     def run_with_ort_values(
         self,
         output_names: Sequence[str] | None,
@@ -162,7 +143,6 @@ class InferenceSession(ort.InferenceSession):
             return super().run_with_ort_values(output_names, input_dict_ort_values, run_options)
         return self._answer(alarms.of_values(output_names, input_dict_ort_values, run_options))
 
-    @_not_with_graphs
     def run_with_ortvaluevector(
         self,
         run_options: ort.RunOptions,
@@ -178,24 +158,18 @@ class InferenceSession(ort.InferenceSession):
         for value in self._answer(alarms.of_vectors(*arguments)):
             fetches.push_back(value)
 
-    @_not_with_graphs
     def io_binding(self) -> ort.IOBinding:
         binding = super().io_binding()
         if self._recovery:
             alarms.HidingBinding.of(binding)
         return binding
 
-    @_not_with_graphs
     def run_with_iobinding(
         self, iobinding: ort.IOBinding, run_options: ort.RunOptions | None = None
     ) -> None:
         if self._recovery is None:
             return super().run_with_iobinding(iobinding, run_options)
         return self._answer(alarms.HidingBinding.of(iobinding).request(run_options, self._slots))
-
-    create_ortvalue_from_shape_and_type = _not_with_graphs(
-        ort.InferenceSession.create_ortvalue_from_shape_and_type
-    )
 
     def set_providers(
         self,
@@ -212,7 +186,6 @@ class InferenceSession(ort.InferenceSession):
         opener = replace(self._opener, placement=placement)
         self._adopt(opener.open(self._engine.prepared))
         self._opener, self._slots = opener, {}
-        self._warn_of_obstacle()
 
     def _answer(self, request: Request[T]) -> T:
         engine = self._engine
@@ -234,11 +207,6 @@ class InferenceSession(ort.InferenceSession):
             state |= {name: state[name][:-1] for name in ("_outputs_meta", "_output_meminfos")}
         state |= {"report": engine.prepared.report, "cuda_graphs": engine.cuda_graphs}
         self.__dict__.update(state | self._origin, _engine=engine)
-
-    def _warn_of_obstacle(self) -> None:
-        opener, obstacle = self._opener, self._engine.obstacle
-        if opener.wants_graphs and opener.placement.gpu is not None and obstacle:
-            warn_of(obstacle, stacklevel=3)
 
 
 def _origin_of(source: ModelSource) -> dict[str, Any]:

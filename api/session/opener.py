@@ -15,7 +15,8 @@ from ..graph_rewrites.files.loading import ModelSource
 from ..graph_rewrites.pipeline import Pass, passes, run_passes
 from ..graph_rewrites.precision.conversion import Fp16Conversion, PrecisionError
 from ..graph_rewrites.report import printable
-from .custom_nodes import check_custom_nodes, inline_bodies, is_rewritten
+from ..graph_rewrites.runtime.regions import form_regions
+from .custom_nodes import check_custom_nodes, has_kernel, inline_bodies, is_rewritten
 from .engine import Engine
 from .overrides import IS_OVERRIDDEN, apply_overrides, fix_free_dimensions
 from .preparation import Prepared, as_it_is, check_overrides, serialized
@@ -78,9 +79,10 @@ class Opener:
     def prepare(self, model: ir.Model, pipeline: list[Pass] | None = None) -> Prepared:
         """This uses `model` up."""
         report = run_passes(model, pipeline) if pipeline else None
-        is_in_the_way = self._is_library_in_the_way()
+        is_changed = self._is_library_in_the_way() and inline_bodies(model)
+        is_changed |= self._wants_regions() and form_regions(model, has_kernel)
         # ORT itself ignores an override that is not on the device where it is read.
-        if (is_in_the_way and inline_bodies(model)) or report or model.meta.get(IS_OVERRIDDEN):
+        if is_changed or report or model.meta.get(IS_OVERRIDDEN):
             return serialized(model, report)
         return as_it_is(self.original, model)
 
@@ -90,11 +92,17 @@ class Opener:
 
     def _circumstances(self) -> object:
         """All that `prepare` and `serve` read of this opener. It is part of the cache's key."""
-        return self.placement.mode.name, bool(self.placement.too_old), self._is_library_in_the_way()
+        changes = self._is_library_in_the_way(), self._wants_regions()
+        return self.placement.mode.name, bool(self.placement.too_old), changes
 
     def _is_library_in_the_way(self) -> bool:
         """It cannot be taken out of the options again, and it would claim the nodes."""
         return self.placement.mode is Mode.BODIES and has_library(self.options)
+
+    def _wants_regions(self) -> bool:
+        """Whoever asks ORT for a profile, or for the model that it runs, expects single nodes."""
+        shows_nodes = self.options.enable_profiling or self.options.optimized_model_filepath
+        return self.placement.mode is not Mode.BODIES and not shows_nodes
 
     def _open_unread(self, failure: Exception) -> Engine:
         """ORT may open what we could not read. If not, our account of why is the plainer one."""

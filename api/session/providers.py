@@ -15,7 +15,6 @@ from onnxruntime.capi import _pybind_state as native
 from ..ep import Mode, execution_mode, preload_cuda_libraries
 from ..ep.cuda.devices import gpu_count, why_too_old
 from ..ep.cuda.runtime import CPU_PROVIDER, CUDA_PROVIDER
-from ..ep.graphs.replay import capturing
 from .session_options import providers_in
 
 _TENSORRT_PROVIDER = "TensorrtExecutionProvider"
@@ -59,8 +58,7 @@ def place(
 ) -> Placement:
     is_in_options = not providers and options.has_providers()
     if is_in_options:
-        with capturing:
-            settings = providers_in(options)
+        settings = providers_in(options)
     else:
         settings = _settings_of(providers or [CUDA_PROVIDER], provider_options)
 

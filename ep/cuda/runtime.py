@@ -1,12 +1,9 @@
-"""The CUDA libraries behind ONNX Runtime's provider: loading them, and their error state."""
+"""The CUDA libraries behind ONNX Runtime's provider, and how to load them."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import functools
 import importlib
-from importlib import resources
 
 from .devices import Mode, execution_mode
 
@@ -31,16 +28,3 @@ def preload_cuda_libraries() -> None:
     # A CUDA build of torch brings those libraries and loads them, in versions that match.
     if not importlib.import_module("torch").version.cuda:
         onnxruntime.preload_dlls()
-
-
-def clear_last_error() -> None:
-    """CUDA's runtime keeps a thread's last error, and any session's next kernel fails with it."""
-    with contextlib.suppress(OSError):
-        cuda_provider().cudaGetLastError()
-
-
-def cuda_provider() -> ctypes.CDLL:
-    """Its symbols include those of the very runtime that it uses, which cuda-bindings is not."""
-    return ctypes.CDLL(
-        str(resources.files("onnxruntime.capi") / "libonnxruntime_providers_cuda.so")
-    )

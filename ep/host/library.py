@@ -27,11 +27,17 @@ _PROTOTYPES = {
     "give_back_pinned": (None, c_void_p),
     "trim_pinned": (None,),
     "pinned_bytes": (c_size_t,),
+    "create_replays": (c_void_p, c_size_t),
+    "release_replays": (None, c_void_p),
+    "choose_replays": (None, c_void_p),
+    "graph_count": (c_size_t, c_void_p),
+    "replay_count": (c_int64, c_void_p),
+    "graph_failure": (c_char_p, c_void_p),
 }
 
 
 def launch_count() -> int:
-    """How many kernels this process has launched. Replays of a CUDA graph are not seen."""
+    """How many kernels this process has launched, also in the library's own CUDA graphs."""
     interpreter = sys.modules.get(f"{__package__}.interpreter")
     return native_library().ort_triton_launch_count() + getattr(interpreter, "launch_count", 0)
 

@@ -6,27 +6,11 @@
 #include <string>
 #include <utility>
 
+#include "cuda_abi.h"
 #include "cuda_entry.h"
 
 namespace ort_triton::cuda {
 namespace {
-
-constexpr int kMaxDynamicSharedBytes = 8;
-constexpr int kProgrammaticStreamSerialization = 6;
-constexpr int kPromoteTo128Bytes = 2;
-
-struct LaunchAttribute {
-  int id;
-  alignas(8) int value[16];
-};
-
-struct LaunchConfig {
-  std::array<unsigned, 3> grid, block;
-  unsigned shared_bytes;
-  Stream stream;
-  LaunchAttribute* attributes;
-  unsigned attribute_count;
-};
 
 struct Driver {
   Entry<Stream, Context*> stream_context{"cuStreamGetCtx"};
@@ -129,6 +113,12 @@ Current::~Current() {
   }
 }
 
+unsigned long long id_of(Context context) {
+  unsigned long long id = 0;
+  driver().context_id(context, &id);
+  return id;
+}
+
 int current_device() {
   int device = 0;
   driver().current_device(&device);
@@ -139,8 +129,7 @@ int current_device() {
 Function load(const Kernel& kernel) {
   static std::mutex mutex;
   static auto& loaded = *new std::map<std::pair<unsigned long long, std::string>, Function>;
-  unsigned long long context = 0;  // Unlike its address, a context's id is never reused.
-  driver().context_id(nullptr, &context);
+  const unsigned long long context = id_of(nullptr);
 
   const std::lock_guard lock(mutex);
   Function& slot = loaded[{context, std::string(kernel.digest)}];

@@ -63,6 +63,9 @@ void encode(TensorMap* map, const MapLayout& layout, int64_t address);
 Context context_of(Stream stream);
 Context primary_context(int device);
 
+// Unlike its address, a context's id is never reused. Null stands for the current context.
+unsigned long long id_of(Context context);
+
 // Makes a context current while it lives. ORT may call us on a thread that has none.
 class Current {
  public:

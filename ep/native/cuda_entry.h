@@ -31,6 +31,8 @@ class Entry {
                              std::to_string(result) + ": " + (text ? text : "unknown"));
   }
 
+  bool succeeds(Parameters... parameters) const { return function_(parameters...) == 0; }
+
  private:
   const char* name_;
   int (*function_)(Parameters...);

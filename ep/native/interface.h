@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -16,6 +17,20 @@ struct TensorType {
     return std::tie(element, sizes) < std::tie(other.element, other.sizes);
   }
 };
+
+// Of a tensor whose sizes are all known.
+inline size_t bytes_of(int64_t element, const int64_t* sizes, size_t rank) {
+  // A string has no size.
+  constexpr uint8_t kBytes[] = {0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8, 8, 16, 2, 1, 1, 1, 1};
+  size_t bytes = static_cast<size_t>(element) < sizeof kBytes ? kBytes[element] : 0;
+  if (!bytes) throw std::runtime_error("a tensor of this type cannot be copied to the GPU");
+  for (size_t i = 0; i < rank; ++i) {
+    if (__builtin_mul_overflow(bytes, sizes[i], &bytes) || bytes >> 62) {
+      throw std::runtime_error("a tensor is too large for any memory");
+    }
+  }
+  return bytes;
+}
 
 using TensorTypes = std::vector<TensorType>;
 

@@ -1,22 +1,13 @@
 #include "node.h"
 
-#include <algorithm>
 #include <optional>
 
-#include "host.h"
-#include "ort_support.h"
 #include "staging.h"
 
 namespace ort_triton {
 namespace {
 
-void* data_of(const ort::Value* value) {
-  void* data = nullptr;
-  ort::check(ort::GetTensorMutableData(value, &data));
-  return data;
-}
-
-bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
+constexpr size_t kMaxSchedules = 128;
 
 // The CUDA provider's own `use_tf32` option, which it returns in place of a pointer.
 bool uses_tf32(const ort::KernelContext* context) {
@@ -32,6 +23,31 @@ ort::Allocator* arena_of_provider(const ort::KernelInfo* info) {
   return arena;
 }
 
+const ort::Value* output_of(ort::KernelContext* context, const Schedule& schedule, size_t index) {
+  ort::Value* output = nullptr;
+  const std::vector<int64_t>& shape = schedule.output_shape(index);
+  ort::check(ort::KernelContext_GetOutput(context, index, shape.data(), shape.size(), &output));
+  if (!output) throw std::runtime_error("output " + std::to_string(index) + " is missing");
+  return output;
+}
+
+// Returns whether the tensor is aligned.
+bool add_address(const ort::Value* tensor, Addresses& addresses, Situation& situation) {
+  void* const data = ort::data_of(tensor);
+  const bool is_aligned = reinterpret_cast<uintptr_t>(data) % 16 == 0;
+  if (!is_aligned) situation.push_back(static_cast<int64_t>(addresses.size()));
+  addresses.push_back(data);
+  return is_aligned;
+}
+
+// By at most an eighth. An arena that grows by just what is asked of it would otherwise keep a
+// block for every shape that was the largest yet.
+size_t rounded_up(size_t bytes) {
+  size_t step = 256;
+  while (step <= bytes / 16) step *= 2;
+  return (bytes + step - 1) / step * step;
+}
+
 // Memory from the provider's own arena. Freeing it right after the launches is safe, because that
 // arena gives it only to later work on the same stream. The arena that a tensor came from need not:
 // a host may bind pinned memory, whose arena ignores streams.
@@ -41,7 +57,7 @@ class Scratch {
     if (bytes == 0) return;
     const ort::MemoryInfo* memory = nullptr;
     ort::check(ort::AllocatorGetInfo(arena, &memory));
-    ort::check(ort::KernelContext_GetScratchBuffer(context, memory, bytes, &data));
+    ort::check(ort::KernelContext_GetScratchBuffer(context, memory, rounded_up(bytes), &data));
     if (!data) throw std::runtime_error("out of memory for scratch space");
   }
 
@@ -57,63 +73,107 @@ class Scratch {
 
 }  // namespace
 
-Node::Node(const Op& op, const ort::KernelInfo* info, Description description)
-    : executor_(op.executor), layer_(op, std::move(description)), arena_(arena_of_provider(info)) {}
+Node::Node(const Op& op, const ort::KernelInfo* info, Region region)
+    : executor_(op.executor),
+      region_(std::move(region)),
+      arena_(arena_of_provider(info)),
+      replays_(Replays::of_session(session_of(info))) {}
 
 void Node::compute(ort::KernelContext* context) {
-  Signature signature{-1, 0, 0};
-  signature.reserve(64);
+  if (executor_ == Executor::kStaged) return run_staged(context);
+  if (executor_ == Executor::kInterpreter) return run_on_stream(context, {-1, 0, 0}, nullptr);
   cuda::Stream stream = nullptr;
-  std::optional<cuda::Current> current;
-  std::optional<Staging> staging;
-  if (executor_ == Executor::kCuda) {
-    ort::check(ort::KernelContext_GetGPUComputeStream(context, &stream));
-    const cuda::Context cuda_context = cuda::context_of(stream);
-    current.emplace(cuda_context);
-    signature = {cuda::current_device(), reinterpret_cast<intptr_t>(cuda_context),
-                 uses_tf32(context)};
-  } else if (executor_ == Executor::kStaged) {
-    staging.emplace(context);
-    signature = {staging->device(), reinterpret_cast<intptr_t>(staging->cuda_context()), false};
+  ort::check(ort::KernelContext_GetGPUComputeStream(context, &stream));
+  const cuda::Context cuda_context = cuda::context_of(stream);
+  const cuda::Current current(cuda_context);
+  const auto context_word = reinterpret_cast<intptr_t>(cuda_context);
+  run_on_stream(context, {cuda::current_device(), context_word, uses_tf32(context)}, stream);
+}
+
+void Node::run_on_stream(ort::KernelContext* context, Situation situation, cuda::Stream stream) {
+  Addresses addresses;
+  addresses.reserve(region_.outer_count() + 1);
+  for (const ort::Value* input : inputs_of(context, situation)) {
+    add_address(input, addresses, situation);
   }
 
-  const Interface& interface = layer_.description().interface;
-  std::vector<void*> inputs(interface.inputs.size()), outputs(interface.output_elements.size());
+  // An output has no address until a schedule gives its shape, so it is first taken to be aligned.
+  // The workspace comes before it, and so stays where it is when the caller keeps outputs.
+  std::shared_ptr<const Schedule> schedule = schedule_for(situation);
+  std::optional<Scratch> workspace;
+  workspace.emplace(context, arena_.get(), schedule->workspace_bytes());
+  bool are_aligned = true;
+  for (size_t i = 0; i < region_.output_count; ++i) {
+    are_aligned &= add_address(output_of(context, *schedule, i), addresses, situation);
+  }
+  if (!are_aligned) {
+    schedule = schedule_for(situation);
+    workspace.emplace(context, arena_.get(), schedule->workspace_bytes());
+  }
+  addresses.push_back(workspace->data);
+
+  if (executor_ == Executor::kCuda && replays_->replay(*schedule, addresses, stream)) return;
+  schedule->launch(addresses, stream);
+}
+
+void Node::run_staged(ort::KernelContext* context) {
+  Staging staging(context);
+  Situation situation{staging.device(), reinterpret_cast<intptr_t>(staging.cuda_context()), false};
+  const std::vector<const ort::Value*> inputs = inputs_of(context, situation);
+  const std::shared_ptr<const Schedule> schedule = schedule_for(situation);
+  Addresses addresses;
+  for (const ort::Value* input : inputs) addresses.push_back(staging.input(input));
+  for (size_t i = 0; i < region_.output_count; ++i) {
+    addresses.push_back(staging.output(output_of(context, *schedule, i)));
+  }
+  addresses.push_back(staging.allocate(schedule->workspace_bytes()));
+  schedule->launch(addresses, staging.stream());
+  staging.finish();
+}
+
+std::vector<const ort::Value*> Node::inputs_of(ort::KernelContext* context,
+                                               Situation& situation) const {
+  situation.reserve(64);
+  std::vector<const ort::Value*> inputs(region_.input_count);
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const ort::Value* input = nullptr;
-    ort::ShapeInfo* type = nullptr;
-    ort::check(ort::KernelContext_GetInput(context, i, &input));
-    if (!input) throw std::runtime_error("input " + std::to_string(i) + " is missing");
-    ort::check(ort::GetTensorTypeAndShape(input, &type));
-    ort::append_type(ort::Owned<ort::ShapeInfo>(type).get(), signature);
-    inputs[i] = data_of(input);
-    signature.push_back(is_aligned(inputs[i]));
+    ort::check(ort::KernelContext_GetInput(context, i, &inputs[i]));
+    if (!inputs[i]) throw std::runtime_error("input " + std::to_string(i) + " is missing");
+    if (region_.constant_types[i].empty()) ort::append_type(inputs[i], situation);
   }
+  return inputs;
+}
 
-  // An output has no address until a plan gives its shape, so it is first assumed to be aligned.
-  signature.insert(signature.end(), outputs.size(), true);
-  std::shared_ptr<const Plan> plan = layer_.plan_for(signature);
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    ort::Value* output = nullptr;
-    const std::vector<int64_t>& shape = plan->output_shapes()[i];
-    ort::check(ort::KernelContext_GetOutput(context, i, shape.data(), shape.size(), &output));
-    if (!output) throw std::runtime_error("output " + std::to_string(i) + " is missing");
-    outputs[i] = data_of(output);
+std::shared_ptr<const Schedule> Node::schedule_for(const Situation& situation) {
+  {
+    const std::lock_guard lock(mutex_);
+    const auto found = positions_.find(situation);
+    if (found != positions_.end() && !found->second->schedule->is_outdated()) {
+      kept_.splice(kept_.end(), kept_, found->second);
+      return found->second->schedule;
+    }
   }
-  if (!std::all_of(outputs.begin(), outputs.end(), is_aligned)) {
-    std::transform(outputs.begin(), outputs.end(), signature.end() - outputs.size(), is_aligned);
-    plan = layer_.plan_for(signature);
-  }
+  const auto destroy = [this](const Schedule* schedule) {
+    replays_->forget(*schedule);
+    delete schedule;
+  };
+  const std::shared_ptr<const Schedule> schedule(new Schedule(region_, situation), destroy);
+  keep(situation, schedule);
+  return schedule;
+}
 
-  if (executor_ == Executor::kCuda) {
-    const Scratch scratch(context, arena_.get(), plan->scratch_bytes());
-    plan->launch({inputs.data(), outputs.data(), &scratch.data}, stream);
-  } else if (staging) {
-    staging->run(*plan, inputs.size());
-  } else {
-    Writer details;
-    details.bytes(layer_.description().message).array(signature).array(inputs).array(outputs);
-    host::ask(host::kInterpret, details);
+void Node::keep(const Situation& situation, std::shared_ptr<const Schedule> schedule) {
+  std::list<Kept> dropped;  // Destroyed once the lock is released.
+  const std::lock_guard lock(mutex_);
+  const auto [position, is_new] = positions_.try_emplace(situation);
+  if (!is_new) dropped.splice(dropped.end(), kept_, position->second);
+  position->second = kept_.insert(kept_.end(), {situation, std::move(schedule)});
+
+  // One that has a graph stays. Two are looked at for each that comes, so the others cannot pile up.
+  for (int left = 2; left > 0 && kept_.size() > kMaxSchedules; --left) {
+    const bool stays = replays_->has_graph(*kept_.front().schedule);
+    if (!stays) positions_.erase(kept_.front().situation);
+    std::list<Kept>& place = stays ? kept_ : dropped;
+    place.splice(place.end(), kept_, kept_.begin());
   }
 }
 

@@ -48,12 +48,12 @@ bool attach() {
          functions[kCore][kRangePushA] && functions[kCore][kRangePop];
 }
 
+}  // namespace
+
 bool is_profiled() {
   static const bool attached = attach();
   return attached;
 }
-
-}  // namespace
 
 Range::Range(const std::string& name) {
   if (!is_profiled()) return;

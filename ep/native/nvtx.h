@@ -5,6 +5,8 @@
 
 namespace ort_triton::nvtx {
 
+bool is_profiled();
+
 // Open on this thread while it lives. Without a profiler it does nothing.
 class Range {
  public:

@@ -22,14 +22,31 @@ inline void check(Status* status) {
   throw error;
 }
 
+// An error whose message starts with the node that it is about.
+struct NodeError : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+// Runs `body`. Its errors are those of `subject`, unless they name a node already.
+template <typename Body>
+auto blaming(const std::string& subject, Body&& body) {
+  try {
+    return body();
+  } catch (const NodeError&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw NodeError(subject + ": " + error.what());
+  }
+}
+
 // Runs `body` for ORT, which expects a status where C++ would throw.
 template <typename Body>
 Status* guarded(const std::string& subject, Body&& body) noexcept {
   try {
-    body();
+    blaming(subject, body);
     return nullptr;
   } catch (const std::exception& error) {
-    return CreateStatus(kStatusFail, (subject + ": " + error.what()).c_str());
+    return CreateStatus(kStatusFail, error.what());
   }
 }
 
@@ -53,6 +70,18 @@ inline void append_type(const ShapeInfo* info, std::vector<int64_t>& words) {
   words.push_back(static_cast<int64_t>(rank));
   words.resize(words.size() + rank);
   check(GetDimensions(info, words.data() + words.size() - rank, rank));
+}
+
+inline void append_type(const Value* value, std::vector<int64_t>& words) {
+  ShapeInfo* info = nullptr;
+  check(GetTensorTypeAndShape(value, &info));
+  append_type(Owned<ShapeInfo>(info).get(), words);
+}
+
+inline void* data_of(const Value* value) {
+  void* data = nullptr;
+  check(GetTensorMutableData(value, &data));
+  return data;
 }
 
 }  // namespace ort_triton::ort

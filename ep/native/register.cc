@@ -1,11 +1,11 @@
 // ORT's entry point: declares each op that Python has registered, or that a bundle lists.
+#include <deque>
 #include <map>
 #include <mutex>
 
 #include "bundle.h"
 #include "host.h"
 #include "node.h"
-#include "nvtx.h"
 #include "ort_support.h"
 #include "staging.h"
 
@@ -27,18 +27,12 @@ void check_node(const Op& op, const Description& description) {
 ort::Status* create_node(const CustomOp* custom_op, const ort::Api*, const ort::KernelInfo* info,
                          void** node) {
   const Op& op = as_op(custom_op);
-  std::string subject = op.name + " node";
-  return ort::guarded(subject, [&] {
-    Description description(op, info);
-    subject = description.subject;
-    check_node(op, description);
-    *node = new Node(op, info, std::move(description));
-  });
+  return ort::guarded(subject_of(op, name_of_node(info)),
+                      [&] { *node = new Node(op, info, Region(op, info, check_node)); });
 }
 
 ort::Status* compute(void* kernel, ort::KernelContext* context) {
   Node& node = *static_cast<Node*>(kernel);
-  const nvtx::Range range(node.subject());
   return ort::guarded(node.subject(), [&] { node.compute(context); });
 }
 
@@ -63,7 +57,7 @@ CustomOp variadic_op() {
 }
 
 struct Registration {
-  std::vector<Op> ops;
+  std::deque<Op> ops;  // Their addresses last.
   std::map<std::string, ort::Domain*> domains;
 };
 
@@ -71,10 +65,15 @@ Registration read_registration(std::string_view listing, const Bundle* bundle) {
   Reader in(listing);
   const auto text = [&] { return std::string(in.bytes()); };
   Registration registration;
-  registration.ops = in.list([&] {
-    return Op{variadic_op(), text(), text(), text(), static_cast<Executor>(in.word()),
-              in.list(text), bundle};
-  });
+  std::map<std::string, Op> regions;  // For each provider.
+  for (int64_t left = in.word(); left > 0; --left) {
+    const Op& op = registration.ops.emplace_back(Op{variadic_op(), text(), text(), text(),
+                                                    static_cast<Executor>(in.word()), in.list(text),
+                                                    bundle, {}});
+    const Op region{variadic_op(), kRegionDomain, kRegionOp, op.provider, op.executor, {}, {}, {}};
+    regions.try_emplace(op.provider, region).first->second.members.push_back(&op);
+  }
+  for (const auto& [provider, region] : regions) registration.ops.push_back(region);
   for (const Op& op : registration.ops) {
     ort::Domain*& domain = registration.domains[op.domain];
     if (!domain) ort::check(ort::CreateCustomOpDomain(op.domain.c_str(), &domain));

@@ -3,14 +3,12 @@
 #include <link.h>
 
 #include <cstring>
-#include <iterator>
 #include <map>
+
+#include "interface.h"
 
 namespace ort_triton {
 namespace {
-
-// By ONNX's number for the type. A string has no size.
-constexpr size_t kElementBytes[] = {0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8, 8, 16, 2, 1, 1, 1, 1};
 
 [[noreturn]] void fail_for_lack_of_a_gpu() {
   throw std::runtime_error(
@@ -42,22 +40,11 @@ cuda::Context context_on(int device) {
   return context ? context : context = cuda::primary_context(device);
 }
 
-struct HostTensor {
-  explicit HostTensor(const ort::Value* value) {
-    ort::ShapeInfo* info = nullptr;
-    std::vector<int64_t> type;
-    ort::check(ort::GetTensorMutableData(value, &data));
-    ort::check(ort::GetTensorTypeAndShape(value, &info));
-    ort::append_type(ort::Owned<ort::ShapeInfo>(info).get(), type);
-    const auto element = static_cast<size_t>(type[0]);
-    bytes = element < std::size(kElementBytes) ? kElementBytes[element] : 0;
-    if (!bytes) throw std::runtime_error("a tensor of this type cannot be copied to the GPU");
-    for (size_t i = 2; i < type.size(); ++i) bytes *= static_cast<size_t>(type[i]);
-  }
-
-  void* data = nullptr;
-  size_t bytes = 0;
-};
+size_t bytes_in(const ort::Value* tensor) {
+  std::vector<int64_t> type;
+  ort::append_type(tensor, type);
+  return bytes_of(type[0], type.data() + 2, type.size() - 2);
+}
 
 }  // namespace
 
@@ -69,8 +56,7 @@ void require_cuda_provider() {
 }
 
 Staging::Staging(ort::KernelContext* context)
-    : context_(context),
-      device_(find_gpu(context, arena_)),
+    : device_(find_gpu(context, arena_)),
       cuda_context_(context_on(device_)),
       current_(cuda_context_) {}
 
@@ -78,34 +64,21 @@ Staging::~Staging() {
   for (void* data : allocated_) ort::succeeded(ort::AllocatorFree(arena_.get(), data));
 }
 
-void Staging::run(const Plan& plan, size_t input_count) {
-  std::vector<HostTensor> sources, targets;
-  for (size_t i = 0; i < input_count; ++i) {
-    const ort::Value* input = nullptr;
-    ort::check(ort::KernelContext_GetInput(context_, i, &input));
-    sources.emplace_back(input);
-  }
-  for (const std::vector<int64_t>& shape : plan.output_shapes()) {
-    ort::Value* output = nullptr;
-    const size_t index = targets.size();
-    ort::check(ort::KernelContext_GetOutput(context_, index, shape.data(), shape.size(), &output));
-    targets.emplace_back(output);
-  }
+void* Staging::input(const ort::Value* tensor) {
+  const size_t bytes = bytes_in(tensor);
+  void* const copy = allocate(bytes);
+  cuda::upload(copy, ort::data_of(tensor), bytes, stream());
+  return copy;
+}
 
-  std::vector<void*> inputs, outputs;
-  for (const HostTensor& source : sources) inputs.push_back(allocate(source.bytes));
-  for (const HostTensor& target : targets) outputs.push_back(allocate(target.bytes));
-  void* const scratch = allocate(plan.scratch_bytes());
+void* Staging::output(const ort::Value* tensor) {
+  const size_t bytes = bytes_in(tensor);
+  return downloads_.emplace_back(Download{ort::data_of(tensor), allocate(bytes), bytes}).from;
+}
 
-  const cuda::Stream stream = cuda::stream_of_this_thread();
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    cuda::upload(inputs[i], sources[i].data, sources[i].bytes, stream);
-  }
-  plan.launch({inputs.data(), outputs.data(), &scratch}, stream);
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    cuda::download(targets[i].data, outputs[i], targets[i].bytes, stream);
-  }
-  cuda::synchronize(stream);
+void Staging::finish() {
+  for (const auto& [to, from, bytes] : downloads_) cuda::download(to, from, bytes, stream());
+  cuda::synchronize(stream());
 }
 
 // Asked without a stream, the arena gives only memory that no stream's pending work uses.

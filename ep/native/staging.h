@@ -9,7 +9,6 @@
 
 #include "cuda_driver.h"
 #include "ort_support.h"
-#include "plan.h"
 
 namespace ort_triton {
 
@@ -26,18 +25,28 @@ class Staging {
   int device() const { return device_; }
   cuda::Context cuda_context() const { return cuda_context_; }
 
-  // Returns once the outputs are on the host.
-  void run(const Plan& plan, size_t input_count);
+  static cuda::Stream stream() { return cuda::stream_of_this_thread(); }
 
- private:
+  // Each gives memory on the GPU, which lasts as this does.
+  void* input(const ort::Value* tensor);
+  void* output(const ort::Value* tensor);
   void* allocate(size_t bytes);
 
-  ort::KernelContext* const context_;
+  // Returns once the outputs are on the host.
+  void finish();
+
+ private:
+  struct Download {
+    void *to, *from;
+    size_t bytes;
+  };
+
   ort::Owned<ort::Allocator> arena_;
   const int device_;
   const cuda::Context cuda_context_;
   const cuda::Current current_;
   std::vector<void*> allocated_;
+  std::vector<Download> downloads_;
 };
 
 }  // namespace ort_triton

@@ -8,12 +8,14 @@ import pytest
 
 import ort_triton
 from ort_triton.cli.commands import _parser
-from ort_triton.ep.graphs.replay import CudaGraphs
+from ort_triton.ep.graphs.replays import CudaGraphs
 from ort_triton.ep.tuning.tuner import Tuned
 from ort_triton.graph_rewrites.report import LeftAlone
 from ort_triton.ops.planning.plan import Device
 
 CALLS = Path(__file__).with_name("released_calls.txt").read_text().splitlines()
+NEW_DEFAULTS = {"InferenceSession": ["cuda_graph"]}
+"""These change only how fast a call is. The changelog has each."""
 NAMES = """InferenceSession ModelError Plan Report RewriteResult Tensor TensorMap add_node call
     compile_model functional get_library_path register_op rewrite_model tune"""
 MEMBERS = {
@@ -98,7 +100,9 @@ def test_names():
 def test_calls(call):
     name, _, parameters = call.removesuffix(")").partition("(")
     function = operator.attrgetter(name)(ort_triton)
-    assert breaks(signature_of(parameters), inspect.signature(function)) == []
+    assert breaks(signature_of(parameters), inspect.signature(function)) == NEW_DEFAULTS.get(
+        name, []
+    )
 
 
 @pytest.mark.parametrize("kind", MEMBERS, ids=lambda kind: kind.__name__)

@@ -90,12 +90,11 @@ def test_a_check_stays_on_the_host():
 
 
 @pytest.mark.gpu
-def test_a_checked_model_is_captured():
+def test_a_check_holds_after_many_runs():
     model = split_by_another_input()
-    session = InferenceSession(model, providers=providers(), cuda_graph=True)
+    session = InferenceSession(model, providers=providers())
     feed = feed_of(model, (2, 4), (2, 4))
     for _ in range(4):
         assert_outputs_agree(session.run(None, feed), run_reference(model, feed))
-    assert session.cuda_graphs.replays
     with pytest.raises(Exception, match=MESSAGE):
         session.run(None, feed_of(model, (2, 4), (2, 2)))

@@ -35,6 +35,15 @@ def small_gemm():
     )
 
 
+def deep_chain(tail="y = Tanh(e)", outputs="y", **constants):
+    """Five products in one region, with a skip past three. `tail` reads their results, a to e."""
+    text = f"""(float[N,16] x) => ({outputs}) {{
+        a = MatMul(x, u)  b = MatMul(a, v)  c = MatMul(b, w)  p = MatMul(c, u)  d = Add(p, a)
+        e = MatMul(d, u)  {tail}
+    }}"""
+    return parse_model(text, u=(16, 16), v=(16, 48), w=(48, 16), **constants)
+
+
 def providers(**cuda_options):
     """TF32 is off unless asked for, so that results compare as tightly as on the CPU."""
     cuda = ("CUDAExecutionProvider", {"use_tf32": 0} | cuda_options)

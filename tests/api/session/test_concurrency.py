@@ -15,7 +15,7 @@ from ort_triton import InferenceSession, ep
 
 from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
 from support.kernels import ON_GPU
-from support.sessions import assert_runs_like, providers, run_python, small_gemm
+from support.sessions import assert_runs_like, deep_chain, providers, run_python, small_gemm
 
 THREADS = 8
 
@@ -106,12 +106,12 @@ def test_python_exits_cleanly_with_live_graphs(tmp_path):
 import numpy as np
 import ort_triton
 
-session = ort_triton.InferenceSession(sys.argv[1], cuda_graph=True)
+session = ort_triton.InferenceSession(sys.argv[1])
 for _ in range(4):
     session.run(None, {"x": np.ones((2, 16), np.float32)})
 session.cycle = session
 print(session.cuda_graphs.replays)"""
-    onnx.save(small_gemm(), path := tmp_path / "gemm.onnx")
+    onnx.save(deep_chain(), path := tmp_path / "chain.onnx")
     result = run_python("-c", script, path)
     assert (result.returncode, result.stdout) == (0, "2\n"), result.stderr
     assert "Traceback" not in result.stderr and "CUDA failure" not in result.stderr

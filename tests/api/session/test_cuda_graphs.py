@@ -1,59 +1,32 @@
-"""`cuda_graph=True`: on the GPU where there is one, and else on a stand-in for its driver."""
+"""Replays change nothing that a caller sees. With no GPU, these check only the regions' answers."""
 
-import gc
 import queue
 import re
-import warnings
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime as ort
 import pytest
+import torch
 
 from ort_triton import InferenceSession, ep, rewrite_model
-from ort_triton.ep.graphs import replay
+from ort_triton.ep.graphs import replays
 from ort_triton.session import preparation
+from ort_triton.session.providers import Placement
 
 from support.graphs import assert_outputs_agree, ints, parse_model, random_feed, run_reference
-from support.kernels import ON_GPU
-from support.sessions import open_rewritten, small_cnn
-from support.stand_ins import fake_gpu
-from support.stand_ins.fake_gpu import (
-    COPY,
-    DEVICE_ADDRESS,
-    HOST_CALL,
-    PAGEABLE_ADDRESS,
-    PINNED_ADDRESS,
-)
+from support.kernels import DEVICE, ON_GPU
+from support.sessions import bind, deep_chain, providers
 
-pytestmark = pytest.mark.filterwarnings("error:ort-triton runs this model without")
+MODEL = deep_chain(outputs="y, b")
 
 
-@pytest.fixture
-def fake(monkeypatch):
-    return fake_gpu.install(monkeypatch)
+def open_graphed(model=MODEL, **cuda_options):
+    return InferenceSession(model, None, providers(**cuda_options))
 
 
-@pytest.fixture(autouse=True)
-def _some_gpu(request):
-    if not ON_GPU:
-        request.getfixturevalue("fake")
-
-
-def open_graphed(model, options=None, **cuda_options):
-    providers = [("CUDAExecutionProvider", {"use_tf32": 0} | cuda_options)]
-    return InferenceSession(model, options, providers, cuda_graph=True)
-
-
-def two_outputs():
-    """On a GPU, a Concat of unequal parts copies its arguments from pinned memory."""
-    text = """(float[N,16] x, float[N,3] z, float[1] unused) => (y, joined) {
-        p = Gemm(x, w, b)  y = Tanh(p)  joined = Concat<axis=1>(y, z, x)
-    }"""
-    return parse_model(text, w=(16, 8), b=(8,))
-
-
-def serve(session, model, sizes):
+def serve(session, sizes, model=MODEL):
     """Run new values at each size, and check the answers only once all have come."""
     feeds = [random_feed(model, seed=seed, N=size) for seed, size in enumerate(sizes)]
     answers = [session.run(None, feed) for feed in feeds]
@@ -61,123 +34,144 @@ def serve(session, model, sizes):
         assert_outputs_agree(answer, run_reference(model, feed))
 
 
-@pytest.mark.parametrize("make", [two_outputs, small_cnn])
-def test_shapes_take_turns_and_the_caller_keeps_each_answer(make):
-    model = make()
-    session = open_graphed(model)
-    serve(session, model, [5, 1, 3] * 2)
-    launches = ep.launch_count()
-    serve(session, model, [3, 1, 5, 5, 1])
-    assert (len(session.cuda_graphs), session.cuda_graphs.replays) == (3, 5)
-    assert ep.launch_count() == launches
+def assert_replayed(session, at_least):
+    if ON_GPU:
+        assert session.cuda_graphs.failure is None
+        assert session.cuda_graphs.replays >= at_least
+    else:
+        assert session.cuda_graphs is None
 
 
-def test_a_larger_shape_has_the_graphs_captured_again():
-    model = two_outputs()
-    session = open_graphed(model)
-    serve(session, model, [2, 2, 2, 40])
-    assert (len(session.cuda_graphs), session.cuda_graphs.replays) == (0, 1)
-    serve(session, model, [2, 40, 2, 2, 40])
-    assert (len(session.cuda_graphs), session.cuda_graphs.replays) == (2, 3)
+def test_shapes_take_turns_and_grow():
+    session = open_graphed()
+    serve(session, [2, 3] * 3 + [0, 4000 if ON_GPU else 40, 2, 3])
+    assert_replayed(session, 4)
 
 
-def test_shapes_past_the_bound_run_without_a_graph(monkeypatch):
-    monkeypatch.setattr(replay, "MAX_GRAPHS", 2)
-    model = two_outputs()
-    session = open_graphed(model)
-    serve(session, model, [4, 3, 2, 1] * 4)
-    assert (len(session.cuda_graphs), session.cuda_graphs.replays) == (2, 4)
-
-
-@pytest.mark.parametrize("names", [["joined"], ["joined", "y"], ["y", "y"], []])
-def test_any_choice_of_outputs(names):
-    model = two_outputs()
-    session = open_graphed(model)
-    for seed in range(4):
-        feed = random_feed(model, seed=seed)
-        wanted = dict(zip(["y", "joined"], run_reference(model, feed), strict=True))
-        assert_outputs_agree(session.run(names, feed), [wanted[name] for name in names or wanted])
-    assert session.cuda_graphs.replays == (0 if names == ["y", "y"] else 2)
-
-
-@pytest.mark.parametrize(
-    ("form", "replays"),
-    [(np.asfortranarray, 1), (lambda x: x.repeat(2, 1)[:, ::2], 1), (np.ndarray.tolist, 0)],
-    ids=["transposed", "strided", "list"],
-)
-def test_any_form_of_feed(form, replays):
-    model = two_outputs()
-    session, feed = open_graphed(model), random_feed(model, seed=9)
-    serve(session, model, [2, 2])
-    assert_outputs_agree(
-        session.run(None, feed | {"x": form(feed["x"])}), run_reference(model, feed)
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_replays_give_the_same_bits_wherever_the_tensors_lie(precision):
+    """Sizes at which a Hopper GPU takes tensor maps, and overlaps its launches."""
+    text = """(float[N,64,28,28] x) => (y) {
+        a = Conv<pads=[1,1,1,1]>(x, u)  b = Relu(a)  c = Conv<pads=[1,1,1,1]>(b, u)  d = Add(c, x)
+        e = Conv(d, v)  f = Relu(e)  g = Conv(f, w)  h = Reshape(g, rows)
+        i = MatMul(h, m)  j = Softmax(i)  y = MatMul(j, m)
+    }"""
+    weights = {"u": (64, 64, 3, 3), "v": (256, 64, 1, 1), "w": (64, 256, 1, 1), "m": (784, 784)}
+    model = parse_model(text, rows=ints(-1, 784), **weights)
+    graphed, plain = (
+        InferenceSession(model, precision=precision, cuda_graph=wanted) for wanted in (True, False)
     )
-    assert session.cuda_graphs.replays == replays
-    serve(session, model, [2, 2, 0, 0, 0])
+    assert plain.cuda_graphs is None
+    kept = []
+    for seed, size in enumerate([16, 1] * 6):
+        x = ort.OrtValue.ortvalue_from_numpy(random_feed(model, seed=seed, N=size)["x"], "cuda")
+        kept.append([x, *(s.run_with_ort_values(None, {"x": x})[0] for s in (graphed, plain))])
+    for _, replayed, launched in kept:
+        assert np.array_equal(replayed.numpy(), launched.numpy())
+    assert_replayed(graphed, 8)
 
 
-@pytest.mark.parametrize(
-    ("names", "change"),
-    [
-        (None, lambda feed: feed | {"x": feed["x"].astype(np.int32)}),
-        (None, lambda feed: feed | {"x": feed["x"].reshape(4, 8)}),
-        (None, lambda feed: feed | {"extra": feed["x"]}),
-        (None, lambda feed: {"x": feed["x"]}),
-        (["absent"], lambda feed: feed),
-    ],
-    ids=["type", "shape", "extra input", "missing input", "unknown output"],
-)
-def test_a_bad_request_gets_onnx_runtimes_own_error(names, change):
-    model = two_outputs()
-    session, feed = open_graphed(model), change(random_feed(model))
-    with pytest.raises(Exception, match=r"Invalid|Unexpected|invalid|missing") as stock:
-        InferenceSession(model).run(names, feed)
-    for _ in range(3):
-        serve(session, model, [2, 2])
-        with pytest.raises(stock.type, match=re.escape(str(stock.value))):
-            session.run(names, feed)
+def test_bindings_may_move_and_need_not_be_aligned():
+    session, runs = open_graphed(), []
+    for seed, skip in enumerate([0, 0, 0, 0, 1, 1, 1, 1, 0]):
+        x, y, b = (torch.zeros(skip + 2 * n, device=DEVICE)[skip:].view(2, n) for n in (16, 16, 48))
+        x.copy_(torch.from_numpy((feed := random_feed(MODEL, seed=seed, N=2))["x"]))
+        x.cpu()  # Waits for torch's stream.
+        session.run_with_iobinding(bind(session, {"x": x}, {"y": y, "b": b}))
+        runs.append((feed, x, y, b))
+    for feed, _, *outputs in runs:
+        assert_outputs_agree([each.cpu().numpy() for each in outputs], run_reference(MODEL, feed))
+    assert_replayed(session, 5)
 
 
-def test_run_options_are_honoured():
-    model = two_outputs()
-    session, options = open_graphed(model), ort.RunOptions()
-    serve(session, model, [2, 2, 2])
-    options.terminate, options.log_severity_level = True, 4
-    with pytest.raises(Exception, match="terminate flag"):
-        session.run(None, random_feed(model), options)
+def test_values_that_the_caller_keeps_are_not_written_again():
+    session, feeds = open_graphed(), [random_feed(MODEL, seed=seed, N=2) for seed in range(6)]
+    values = [{"x": ort.OrtValue.ortvalue_from_numpy(feed["x"], DEVICE.type)} for feed in feeds]
+    kept = []
+    for feed in values:
+        binding = session.io_binding()
+        binding.bind_ortvalue_input("x", feed["x"])
+        for name in ("y", "b"):
+            binding.bind_output(name, DEVICE.type)
+        session.run_with_iobinding(binding, ort.RunOptions())
+        kept.append((binding, binding.get_outputs(), session.run_with_ort_values(None, feed)))
+    for feed, (_, *answers) in zip(feeds, kept, strict=True):
+        for answer in answers:
+            assert_outputs_agree([value.numpy() for value in answer], run_reference(MODEL, feed))
+    assert_replayed(session, 10)
 
 
-def test_eight_threads_on_two_sessions_beside_one_without_graphs():
-    model = two_outputs()
-    sessions = [open_graphed(model), open_graphed(model)]
-    sessions.append(InferenceSession(model, None, [("CUDAExecutionProvider", {"use_tf32": 0})]))
+def test_a_model_that_ends_in_non_max_suppression():
+    tail = """s = Sigmoid(e)  boxes = Reshape(s, fours)  t = Reshape(c, fours)
+        best = ReduceMax(t, last)  scores = Transpose<perm=[0,2,1]>(best)
+        y = NonMaxSuppression(boxes, scores, most, overlap, least)"""
+    constants = {"fours": ints(1, -1, 4), "last": ints(2), "most": ints(50)}
+    model = deep_chain(tail, "int64[K,3] y", **constants, overlap=0.5, least=0.2)
+    session = open_graphed(model)
+    serve(session, [3] * 6, model)
+    assert_replayed(session, 4)
+
+
+@pytest.mark.gpu
+def test_a_run_that_shrinks_the_arena():
+    session, options = open_graphed(arena_extend_strategy="kSameAsRequested"), ort.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "gpu:0")
+    for seed in range(6):
+        feed = random_feed(MODEL, seed=seed, N=5000)
+        assert_outputs_agree(session.run(None, feed, options), run_reference(MODEL, feed))
+    assert_replayed(session, 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capacity", [64, replays.CAPACITY])
+def test_eight_threads_on_two_sessions(capacity, monkeypatch):
+    monkeypatch.setattr(replays, "CAPACITY", capacity)
+    sessions, together = [open_graphed(), open_graphed()], threading.Barrier(8, timeout=120)
 
     def client(index):
-        serve(sessions[index % 3], model, [1 + (index + step) % 4 for step in range(20)])
+        together.wait()
+        serve(sessions[index % 2], [1 + (index + step // 25) % 4 for step in range(150)])
 
-    with ThreadPoolExecutor(8) as threads:
-        list(threads.map(client, range(8)))
-    assert all(session.cuda_graphs.replays > 20 for session in sessions[:2])
+    with ThreadPoolExecutor(together.parties) as threads:
+        list(threads.map(client, range(together.parties)))
+    for session in sessions:
+        assert_replayed(session, 10)
 
 
 def test_run_async():
-    model, answers = two_outputs(), queue.SimpleQueue()
-    session = open_graphed(model)
-    feeds = [random_feed(model, seed=seed) for seed in range(6)]
-    for feed in feeds:
-        session.run_async(None, feed, lambda *answer: answers.put(answer), feed)
-    for results, feed, error in (answers.get(timeout=60) for _ in feeds):
+    options, answers = ort.SessionOptions(), queue.SimpleQueue()
+    options.intra_op_num_threads = 2
+    session = InferenceSession(MODEL, options, providers())
+    for feed in (random_feed(MODEL, seed=seed) for seed in range(4)):
+        session.run_async(None, feed, lambda *answer: answers.put(answer), None)
+        results, _, error = answers.get(timeout=60)
         assert not error
-        assert_outputs_agree(results, run_reference(model, feed))
-    assert session.cuda_graphs.replays == 4
-    session.run_async(["absent"], feeds[0], lambda *answer: answers.put(answer), None)
-    assert "absent" in answers.get(timeout=60)[2]
+        assert_outputs_agree(results, run_reference(MODEL, feed))
+    assert_replayed(session, 1)
 
 
-def test_what_would_keep_values_in_the_arena_is_refused():
-    with pytest.raises(RuntimeError, match="io_binding cannot be used with cuda_graph=True"):
-        open_graphed(two_outputs()).io_binding()
-    assert InferenceSession(two_outputs()).io_binding()
+@pytest.mark.gpu
+def test_onnx_runtimes_own_capture_holds_a_region():
+    session = open_graphed(enable_cuda_graph=1)
+    x, y, b = (torch.zeros(2, columns, device=DEVICE) for columns in (16, 16, 48))
+    binding, counts = bind(session, {"x": x}, {"y": y, "b": b}), []
+    for feed in (random_feed(MODEL, seed=seed, N=2) for seed in range(6)):
+        x.copy_(torch.from_numpy(feed["x"]))
+        torch.cuda.synchronize()
+        session.run_with_iobinding(binding)
+        counts.append(ep.launch_count())
+        assert_outputs_agree([y.cpu().numpy(), b.cpu().numpy()], run_reference(MODEL, feed))
+    assert counts[-1] == counts[-2]
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_memory_patterns_are_off_in_the_session_and_as_they_were_in_the_options(was_enabled):
+    options = ort.SessionOptions()
+    options.enable_mem_pattern = was_enabled
+    session = InferenceSession(MODEL, options, providers())
+    assert not session.get_session_options().enable_mem_pattern
+    assert options.enable_mem_pattern == was_enabled
 
 
 OBSTACLES = {
@@ -207,126 +201,21 @@ def obstructed(body):
 
 
 @pytest.mark.parametrize("op_type", OBSTACLES)
-def test_a_node_that_cannot_be_replayed_is_named(op_type, monkeypatch):
+def test_a_node_that_onnx_runtime_cannot_replay_is_named_and_is_no_obstacle_to_us(
+    op_type, monkeypatch
+):
     monkeypatch.setattr(preparation, "_ORT_VERSION", (1, 30))
     body, reason = OBSTACLES[op_type]
     model, message = obstructed(body), f"the {op_type} node .*{reason}"
     assert re.search(f"CUDA graph: {message}", str(rewrite_model(model).report))
-    with pytest.warns(RuntimeWarning, match=f"without a CUDA graph: {message}"):
-        session = open_graphed(model)
-    assert session.cuda_graphs is None
-    serve(session, model, [2] * 4)
+    serve(open_graphed(model), [2] * 4, model)
+    monkeypatch.setattr(Placement, "ort_captures", True)
     with pytest.raises(ValueError, match=f"enable_cuda_graph is not safe .*{message}"):
-        InferenceSession(model, None, ["CUDAExecutionProvider"], [{"enable_cuda_graph": "1"}])
+        open_graphed(model)
 
 
-def test_shape_arithmetic_is_no_obstacle():
-    text = """(float[N,6] x, float[N,1] z) => (float[A,B] y) {
-        s = Shape<end=1>(z)  n = Mul(s, two)  t = Concat<axis=0>(n, rest)
-        r = Reshape(x, t)  y = Softmax(r)
-    }"""
-    model = parse_model(text, two=ints(2), rest=ints(-1))
-    session = open_graphed(model)
-    serve(session, model, [3, 2] * 4)
-    assert session.cuda_graphs.replays == 4
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "body",
-    [
-        "s = Shape<end=1>(x)  f = Cast<to=1>(s)  y = Mul(x, f)",
-        "s = Sin(x)  h = Hardmax(s)  y = Sin(h)",
-        "h = Hardmax(x)  y = Sin(h)",
-        "s = Shape(x)  u = Unsqueeze(s, first)  y = Cast<to=1>(u)",
-    ],
-    ids=["a size as a number", "a CPU node inside", "a CPU node first", "a shape as an output"],
-)
-def test_work_on_the_host_never_goes_stale(body):
-    model = obstructed(body)
-    with warnings.catch_warnings(record=True, action="always") as said:
-        session = open_graphed(model)
-        serve(session, model, [3, 2] * 5)
-    assert session.cuda_graphs.replays or any("without a CUDA" in str(w.message) for w in said)
-    other = small_cnn()  # Its standard node would report an error that a failed capture left.
-    feed = random_feed(other)
-    assert_outputs_agree(open_rewritten(other).run(None, feed), run_reference(other, feed))
-
-
-@pytest.mark.parametrize(
-    ("node", "reason"),
-    [
-        ((COPY, PAGEABLE_ADDRESS, DEVICE_ADDRESS), "takes data from the CPU"),
-        ((COPY, DEVICE_ADDRESS, PINNED_ADDRESS), "hands its result to the CPU"),
-        ((HOST_CALL,), "outside its stream"),
-    ],
-)
-def test_a_capture_that_depends_on_the_host_is_dropped(fake, node, reason):
-    fake.nodes += [(COPY, PINNED_ADDRESS, DEVICE_ADDRESS), (COPY, DEVICE_ADDRESS, DEVICE_ADDRESS)]
-    model = two_outputs()
-    serve(open_graphed(model), model, [2] * 3)
-    fake.nodes.append(node)
-    session = open_graphed(model)
-    with pytest.warns(RuntimeWarning, match=reason) as said:
-        serve(session, model, [2] * 5)
-    assert (len(said), session.cuda_graphs.replays) == (1, 0)
-
-
-def test_the_log_tells_of_captures_and_not_of_replays(fake, caplog):
-    model = two_outputs()
-    session = open_graphed(model)
-    caplog.set_level("DEBUG", "ort_triton.ep")
-    serve(session, model, [2, 2, 2, 2, 3])
-    captured, dropped = caplog.messages
-    assert re.fullmatch(r"captured a CUDA graph for \{'x': \(2, 16\), .* in [\d.]+ ms", captured)
-    assert dropped.startswith("dropped 1 CUDA graphs")
-
-
-def test_a_graph_that_leaves_an_output_unwritten_is_dropped(fake, monkeypatch):
-    model = two_outputs()
-    session = open_graphed(model)
-    monkeypatch.setattr(fake, "cuGraphLaunch", lambda graph, stream: (0,))
-    with pytest.warns(RuntimeWarning, match="did not reproduce the output 'y'"):
-        serve(session, model, [2] * 4)
-
-
-def test_a_spoiled_capture_is_tried_again_but_not_for_ever(fake):
-    model = two_outputs()
-    session, fake.spoiled_captures = open_graphed(model), 2
-    serve(session, model, [2] * 5)
-    assert session.cuda_graphs.replays == 1
-    fake.spoiled_captures = 10
-    with pytest.warns(RuntimeWarning, match="CUDA error 901"):
-        serve(session, model, [1] * 8)
-    assert fake.spoiled_captures == 7
-
-
-def test_an_input_that_ort_wants_on_the_host(fake, monkeypatch):
-    on_host = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType(0), 0, ort.OrtMemType(0))
-    monkeypatch.setattr(ort.InferenceSession, "get_input_memory_infos", lambda _: [on_host] * 3)
-    model = two_outputs()
-    with pytest.warns(RuntimeWarning, match="the input 'x' is read on the host"):
-        session = open_graphed(model)
-    serve(session, model, [2] * 4)
-    assert not fake.graphs
-
-
-def test_options_that_share_the_stream_or_the_arena(fake):
-    with pytest.warns(RuntimeWarning, match="user_compute_stream is set"):
-        assert open_graphed(two_outputs(), user_compute_stream="8").cuda_graphs is None
-    options = ort.SessionOptions()
-    options.add_session_config_entry("session.use_env_allocators", "1")
-    with pytest.warns(RuntimeWarning, match="shares its allocators"):
-        assert open_graphed(two_outputs(), options).cuda_graphs is None
-    with pytest.raises(ValueError, match="not both"):
-        open_graphed(two_outputs(), enable_cuda_graph=True)
-
-
-def test_a_session_takes_its_graphs_and_memory_with_it(fake):
-    model = two_outputs()
-    session = open_graphed(model)
-    serve(session, model, [2, 2, 9, 9, 2])
-    assert (len(fake.graphs), len(fake.memory), len(fake.streams)) == (2, 1, 1)
-    del session
-    gc.collect()
-    assert not (fake.graphs or fake.memory or fake.streams)
+@pytest.mark.fake_cuda
+def test_onnx_runtimes_capture_is_refused_for_an_input_that_is_read_on_the_host(monkeypatch):
+    monkeypatch.setattr(Placement, "ort_captures", True)
+    with pytest.raises(ValueError, match="not safe for this model: the input 'x' is read on the"):
+        InferenceSession(obstructed("h = Hardmax(x)  y = Sin(h)"))

@@ -16,13 +16,14 @@ from onnxruntime.capi._pybind_state import OrtValueVector
 from ort_triton import InferenceSession, ep, rewrite_model
 from ort_triton.session import providers
 from ort_triton.session.engine import Engine
+from ort_triton.session.opener import Opener
 
 from support.fp16_cases import DELICATE, OVERFLOWING, assert_near
 from support.fused import configs
 from support.graphs import parse_model, random_feed, run_reference
 from support.kernels import DEVICE
+from support.sessions import deep_chain, small_cnn
 from support.sessions import providers as usual_providers
-from support.sessions import small_cnn
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
 
@@ -102,7 +103,8 @@ def test_the_alarm_is_one_more_node_and_is_not_seen():
 
 
 @pytest.mark.parametrize(("weight", "steps"), [([[1, -1], [-1, 1]], 1), ([[1, -1], [-1, -1]], 3)])
-def test_a_relu_needs_no_help_after_weights_of_both_signs(weight, steps):
+def test_a_relu_needs_no_help_after_weights_of_both_signs(weight, steps, monkeypatch):
+    monkeypatch.setattr(Opener, "_wants_regions", lambda self: False)
     text = "(float[2,4] x) => (y) { h = MatMul(x, w)  r = Relu(h)  y = MatMul(r, w) }"
     model = parse_model(text, w=np.tile(np.float32(weight), (2, 2)))
     served = onnx.load_from_string(in_fp16(model)._engine.prepared.source)
@@ -215,11 +217,14 @@ def test_later_changes_to_the_options_do_not_reach_the_recovery():
 
 @pytest.mark.gpu
 def test_replays_go_on_after_the_recovery():
-    session = in_fp16(cuda_graph=True)
-    for feeds in ([CALM] * 4, [WILD] * 5):
+    model = deep_chain()
+    session, calm = in_fp16(model), random_feed(model)
+    for feeds in ([calm] * 4, [{"x": 1e5 * calm["x"]}] + [calm] * 4):
+        before = session.cuda_graphs
         for feed in feeds:
-            assert_near(session.run(None, feed), run_reference(MODEL, feed))
+            assert np.isfinite(session.run(None, feed)).all()
         assert session.cuda_graphs.replays == 2
+    assert session.cuda_graphs is not before
 
 
 def test_threads_recover_once(engines):

@@ -51,8 +51,6 @@ def test_a_provider_in_the_options_keeps_its_settings(tmp_path):
     assert (chosen["device_id"], chosen["use_tf32"]) == ("1", "0")
     assert [launch.gpu for launch in ours_and_others(session)[0]] == [1]
     assert [str(path) for path in tmp_path.iterdir()] == [session.end_profiling()]
-    with pytest.warns(RuntimeWarning, match="without a CUDA graph: its providers are set in"):
-        assert InferenceSession(small_gemm(), options, cuda_graph=True).cuda_graphs is None
 
     options = ort.SessionOptions()
     options.add_provider(CPU, {})

@@ -28,19 +28,6 @@ struct Kernel {
   int parameter_count;
 };
 
-// The driver's CUDA_MEMCPY3D. A captured graph holds only these.
-struct Copy {
-  struct {
-    size_t origin[4];
-    int memory;
-    void *host, *device;
-    size_t layout[4];
-  } from, to;
-  size_t extent[3];
-};
-using Graph = std::vector<Copy>;
-thread_local Graph* capture;
-
 // The driver's copies to or from pinned memory happen as late as they may: when they are awaited.
 struct Pending {
   void *to, *from;
@@ -65,7 +52,7 @@ struct State {
 }& state = *new State;
 
 std::atomic<Handle> handles;
-std::atomic<void (*)(const char*, int, Handle, const uint64_t*, int)> on_launch;
+std::atomic<void (*)(const char*, int, Handle, const uint64_t*, int, int)> on_launch;
 std::atomic<void (*)(Handle)> on_wait;
 
 int create(Handle* handle) { return give(handle, ++handles << 8 | current); }
@@ -112,7 +99,22 @@ int count_parameters(const char* cubin) {
   return count;
 }
 
+std::vector<uint64_t> words_of(const Kernel* kernel, uint64_t** parameters) {
+  std::vector<uint64_t> words;
+  for (int i = 0; i < kernel->parameter_count; ++i) words.push_back(*parameters[i]);
+  return words;
+}
+
+void report_launch(const Kernel* kernel, Handle stream, const std::vector<uint64_t>& words,
+                   bool overlaps) {
+  if (const auto tell = on_launch.load()) {
+    tell(kernel->name.c_str(), current - 1, stream, words.data(), words.size(), overlaps);
+  }
+}
+
 }  // namespace
+
+#include "fake_graphs.h"
 
 extern "C" {
 
@@ -165,11 +167,8 @@ int cuTensorMapEncodeTiled(uint64_t* map, int, unsigned, uint64_t address) {
 }
 
 int cuLaunchKernelEx(const LaunchConfig* config, const Kernel* kernel, uint64_t** parameters) {
-  std::vector<uint64_t> words;
-  for (int i = 0; i < kernel->parameter_count; ++i) words.push_back(*parameters[i]);
-  if (const auto tell = on_launch.load()) {
-    tell(kernel->name.c_str(), current - 1, Handle(config->stream), words.data(), words.size());
-  }
+  report_launch(kernel, Handle(config->stream), words_of(kernel, parameters),
+                config->attribute_count);
   return 0;
 }
 
@@ -198,21 +197,6 @@ int cuMemHostGetDevicePointer_v2(void** device, void* host) { return give(device
 int cuPointerGetAttribute(Memory* memory, int, uintptr_t address) {
   return (*memory = fake_cuda_memory_at(address)) ? 0 : kInvalidValue;
 }
-int cuStreamBeginCapture_v2() { return give(&capture, new Graph); }
-int cuStreamEndCapture(Handle, Graph** graph) { return give(graph, std::exchange(capture, {})); }
-int cuGraphGetNodes(Graph* graph, Copy** nodes, size_t* count) {
-  for (size_t i = 0; nodes && i < *count; ++i) nodes[i] = &graph->at(i);
-  return give(count, graph->size());
-}
-int cuGraphNodeGetType(Copy*, int* type) { return give<int>(type, cudaGraphNodeTypeMemcpy); }
-int cuGraphMemcpyNodeGetParams(Copy* node, Copy* copy) { return give(copy, *node); }
-int cuGraphInstantiateWithFlags(Graph** ready, Graph* graph) { return give(ready, graph); }
-int cuGraphLaunch(Graph* graph) {
-  for (const auto& [from, to, extent] : *graph) std::memmove(to.device, from.device, extent[0]);
-  return 0;
-}
-int cuGraphDestroy(Graph*) { return 0; }
-int cuGraphExecDestroy(Graph*) { return 0; }
 
 // The runtime, as the provider uses it, and its twins in the driver.
 
@@ -253,18 +237,13 @@ int cudaHostAlloc(void** address, size_t size) { return allocate(address, size, 
 int cudaFree(void* address) { return release(address); }
 int cudaFreeHost(void* address) { return release(address); }
 int cudaMemcpy(void* to, const void* from, size_t size) {
-  if (!capture) return size && !std::memmove(to, from, size);
-  constexpr int kUnified = 4;
-  capture->push_back({{{}, kUnified, nullptr, const_cast<void*>(from), {}},
-                      {{}, kUnified, nullptr, to, {}},
-                      {size}});
-  return 0;
+  return size && !std::memmove(to, from, size);
 }
 int cudaMemcpyAsync(void* to, const void* from, size_t size) { return cudaMemcpy(to, from, size); }
 static int enqueue_copy(void* to, void* from, size_t size, Handle stream, void* host) {
   const Memory memory = fake_cuda_memory_at(reinterpret_cast<uintptr_t>(host));
   state.bytes_copied[memory] += size;
-  if (capture || memory != kPinned) return cudaMemcpy(to, from, size);
+  if (memory != kPinned) return cudaMemcpy(to, from, size);
   const std::lock_guard lock(state.mutex);
   state.pending[stream].push_back({to, from, size, ++state.copies});
   return 0;
@@ -311,7 +290,7 @@ void __cudaRegisterFunction(void**, const void* stub, char*, const char* name) {
 int __cudaGetKernel(const void** kernel, const void* stub) { return give(kernel, stub); }
 int __cudaLaunchKernel(const void* stub) {
   if (const auto tell = on_launch.load()) {
-    tell(state.ort_kernels.at(stub), current - 1, 0, nullptr, 0);
+    tell(state.ort_kernels.at(stub), current - 1, 0, nullptr, 0, false);
   }
   return 0;
 }

@@ -28,6 +28,7 @@ IS_ACTIVE = "ON_FAKE_CUDA" in os.environ
 
 _MEMORIES = (None, "pinned", "device")
 _HERE = Path(__file__).parent
+_GRAPH_EVENTS = ("live", "instantiated", "replayed", "replaced")
 _scratch = tempfile.TemporaryDirectory()
 
 
@@ -40,6 +41,7 @@ class Launch:
     stream: int
     arguments: tuple[int, ...]
     """A tensor map appears as the address of its tensor."""
+    overlaps: bool
 
     @property
     def is_ours(self):
@@ -51,9 +53,9 @@ def recorded_launches(on_wait=lambda stream: None, on_launch=lambda launch: None
     """Gives a list that grows. `on_wait` is called in each thread that waits for a stream."""
     launches = []
 
-    @CFUNCTYPE(None, c_char_p, c_int, c_uint64, POINTER(c_uint64), c_int)
-    def launched(kernel, gpu, stream, words, count):
-        launches.append(Launch(kernel.decode(), gpu, stream, tuple(words[:count])))
+    @CFUNCTYPE(None, c_char_p, c_int, c_uint64, POINTER(c_uint64), c_int, c_int)
+    def launched(kernel, gpu, stream, words, count, overlaps):
+        launches.append(Launch(kernel.decode(), gpu, stream, tuple(words[:count]), bool(overlaps)))
         on_launch(launches[-1])
 
     waiting = CFUNCTYPE(None, c_uint64)(on_wait)
@@ -91,6 +93,30 @@ def allocate_pinned(size):
     address = c_uint64()
     _library().cudaMallocHost(ctypes.byref(address), c_size_t(size))
     return address.value
+
+
+def graph_count(event):
+    """How many graphs, executable or not, are "live", or how often another event has happened."""
+    return _library().fake_cuda_graph_counter(_GRAPH_EVENTS.index(event))
+
+
+@contextlib.contextmanager
+def refusing_graphs(event):
+    _library().fake_cuda_refuse_graphs(_GRAPH_EVENTS.index(event))
+    try:
+        yield
+    finally:
+        _library().fake_cuda_refuse_graphs(len(_GRAPH_EVENTS))
+
+
+@contextlib.contextmanager
+def capturing():
+    """Every stream says that it is being captured."""
+    _library().fake_cuda_pretend_to_capture(True)
+    try:
+        yield
+    finally:
+        _library().fake_cuda_pretend_to_capture(False)
 
 
 def run_apart(item, capabilities):
