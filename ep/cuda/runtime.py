@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
-import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
 
 from .devices import Mode, execution_mode
 
@@ -25,6 +29,18 @@ def preload_cuda_libraries() -> None:
             "the installed onnxruntime has no CUDA provider, most likely because the CPU package "
             f"overwrote onnxruntime-gpu. {REPAIR_ONNXRUNTIME}"
         )
-    # A CUDA build of torch brings those libraries and loads them, in versions that match.
-    if not importlib.import_module("torch").version.cuda:
+    if "torch" not in sys.modules and (builtins := _nvrtc_builtins(onnxruntime)):
+        onnxruntime.preload_dlls()  # Importing torch would take seconds.
+        ctypes.CDLL(str(builtins))  # cuDNN compiles with NVRTC, which does not find this by itself.
+    elif not importlib.import_module("torch").version.cuda:  # Or it has loaded its own.
         onnxruntime.preload_dlls()
+
+
+def _nvrtc_builtins(onnxruntime: ModuleType) -> Path | None:
+    """None unless ORT and torch share NVIDIA's wheels, so that ORT loads just what torch would."""
+    site, torch = Path(onnxruntime.__path__[0]).parent, importlib.util.find_spec("torch")
+    is_shared = torch and torch.origin and Path(torch.origin).parents[1] == site
+    if not (is_shared and (site / "nvidia/cudnn/lib").is_dir()):
+        return None
+    major = onnxruntime.cuda_version.partition(".")[0]
+    return next(site.glob(f"nvidia/*/lib/libnvrtc-builtins.so.{major}.*"), None)
