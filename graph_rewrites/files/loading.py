@@ -210,7 +210,7 @@ def _load_tensors(model: ir.Model, folder: _DataFolder) -> None:
         for node in graph:
             for name, attribute in list(node.attributes.items()):
                 if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                    tensor = _load_tensor(attribute.as_tensor(), folder)
+                    tensor = _load_tensor(attribute.value, folder)
                     node.attributes[name] = ir.AttrTensor(name, tensor)
     model.meta[DATA_FILES] = set(folder.files)
 

@@ -34,6 +34,8 @@ class EqualDims:
 
     def simplest(self, dim: Dim) -> Dim:
         """The best name for a dim that inference has just derived."""
+        if isinstance(dim, int):
+            return dim
         members = alternatives(dim)
         for member in members:
             # A Slice that fell short of its end could not be broadcast against that end.

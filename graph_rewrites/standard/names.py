@@ -62,7 +62,7 @@ def _weights(model: ir.Model) -> Iterator[tuple[str | None, ir.TensorProtocol]]:
                 yield name, value.const_value
         for node in graph:
             if is_op(node, "Constant") and "value" in node.attributes:
-                yield node.outputs[0].name, node.attributes["value"].as_tensor()
+                yield node.outputs[0].name, node.attributes["value"].value
 
 
 def _rename_changed_weights(model: ir.Model) -> None:

@@ -75,7 +75,7 @@ def _lift_constant(node: ir.Node) -> bool:
     """A Constant node becomes an initializer."""
     for name, attribute in node.attributes.items() if is_op(node, "Constant") else ():
         if name == "value":
-            tensor = attribute.as_tensor()
+            tensor = attribute.value
         elif name.startswith(("value_float", "value_int")):
             tensor = ir.tensor(np.array(attribute.value, "float32" if "float" in name else "int64"))
         else:
