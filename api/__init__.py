@@ -2,7 +2,7 @@
 
 Each folder imports only those above it:
 
-session  InferenceSession: its options, its engine and its recovery from overflows
+session  InferenceSession: its options, its cache, its engine and its recovery from overflows
 bundles  compiling a model for a host with no Python
 cli      the `ort-triton` command
 """
