@@ -66,7 +66,8 @@ class Report:
     def from_data(cls, data: dict[str, Any]) -> Report:
         counts = {name: Counter(data[name]) for name in ("fused", "simplified")}
         nodes = {name: [LeftAlone(**entry) for entry in data[name]] for name in _LISTS_OF_NODES}
-        return cls(**data | counts | nodes)
+        fields: dict[str, Any] = data | counts | nodes
+        return cls(**fields)
 
     def __str__(self) -> str:
         sections = {

@@ -4,6 +4,7 @@ import os
 import shutil
 import stat
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -275,6 +276,12 @@ def test_damage_to_any_part_costs_one_rewrite(path, damage):
     for entry in entries():
         damage(entry)
         assert [is_warm(path), start(path)[1]] == [False, True]
+
+
+def test_sessions_that_start_together_leave_one_entry(path):
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda _: InferenceSession(path, providers=providers()), range(4)))
+    assert len(entries()) == 4 and is_warm(path)
 
 
 def test_a_session_outlives_the_cache(path):
