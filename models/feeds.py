@@ -20,7 +20,7 @@ MASK = "attention_mask"
 
 
 @dataclass(frozen=True)
-class _Input:
+class Input:
     name: str
     dtype: np.dtype
     shape: Sequence[int | str | None] | None
@@ -39,7 +39,7 @@ def random_feeds(
     is still open is the batch. Floats are standard normal; integers are 0 or 1, which is valid
     for both masks and indices.
     """
-    inputs = _required_inputs(session_or_model)
+    inputs = required_inputs(session_or_model)
     dims, shapes = dict(dims or {}), shapes or {}
     axis_names = {axis for each in inputs for axis in each.shape or () if isinstance(axis, str)}
     _check_names("dimension", dims, axis_names)
@@ -65,7 +65,7 @@ def stored_feeds(model: onnx.ModelProto, path: Path) -> Feeds:
         raise ValueError(f"{path} is not an .npz file")
     with np.load(path) as archive:
         arrays = dict(archive)
-    inputs = _required_inputs(model)
+    inputs = required_inputs(model)
     _check_names("input", arrays, {each.name for each in inputs})
     for each in inputs:
         if each.name not in arrays:
@@ -90,15 +90,15 @@ def describe_shapes(feeds: Feeds) -> str:
     return ", ".join(shapes[:1] if len(set(shapes)) == 1 else shapes)
 
 
-def _required_inputs(source: InferenceSession | onnx.ModelProto) -> list[_Input]:
+def required_inputs(source: InferenceSession | onnx.ModelProto) -> list[Input]:
     if not isinstance(source, onnx.ModelProto):
         # A session reports a scalar and an unknown rank alike, as [].
-        return [_Input(i.name, element_type(i.type), i.shape or None) for i in source.get_inputs()]
+        return [Input(i.name, element_type(i.type), i.shape or None) for i in source.get_inputs()]
     defaults = {tensor.name for tensor in source.graph.initializer}
     return [_declared(value) for value in source.graph.input if value.name not in defaults]
 
 
-def _declared(value: onnx.ValueInfoProto) -> _Input:
+def _declared(value: onnx.ValueInfoProto) -> Input:
     tensor = value.type.tensor_type
     if not tensor.elem_type:
         raise ValueError(f"cannot make up a value for input {value.name!r}: it is not a tensor")
@@ -106,7 +106,7 @@ def _declared(value: onnx.ValueInfoProto) -> _Input:
         axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param
         for axis in tensor.shape.dim
     ]
-    return _Input(
+    return Input(
         value.name,
         onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type),
         [None if axis in ("", "?") else axis for axis in shape]
@@ -120,7 +120,7 @@ def _check_names(kind: str, given: Mapping[str, Any], known: set[str]) -> None:
         raise ValueError(f"the model has no {kind} named {unknown[0]!r}; it has {sorted(known)}")
 
 
-def _named_sizes(declared: _Input, shape: Sequence[int]) -> dict[str, int]:
+def _named_sizes(declared: Input, shape: Sequence[int]) -> dict[str, int]:
     if declared.shape is None:
         return {}
     pairs = list(zip(declared.shape, shape, strict=False))
@@ -134,7 +134,7 @@ def _named_sizes(declared: _Input, shape: Sequence[int]) -> dict[str, int]:
     return {axis: size for axis, size in pairs if isinstance(axis, str)}
 
 
-def _resolve(declared: _Input, dims: Mapping[str, int], batch: int) -> list[int]:
+def _resolve(declared: Input, dims: Mapping[str, int], batch: int) -> list[int]:
     sizes = []
     for index, axis in enumerate(declared.shape or ()):
         if isinstance(axis, int):

@@ -13,17 +13,27 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..ep.cuda.targets import GPU_NAMES
 from ..models.bench.models.contenders import CONTENDERS, FOR_THE_FIELD, Contender, choose
-from ..models.zoo.catalog import ARCHITECTURES, ATTENTIONS, FIELD, ZOO, ZooModel, find_model
+from ..models.zoo.catalog import (
+    ARCHITECTURES,
+    ATTENTIONS,
+    EVERYDAY,
+    FIELD,
+    ZOO,
+    ZooModel,
+    find_model,
+)
 from ..models.zoo.export import EXPORTERS
-from .size_options import add_dim_argument, add_repeatable, add_shape_arguments, positive_integer
+from .size_options import add_range_arguments, add_repeatable, add_shape_arguments, positive_integer
 
 if TYPE_CHECKING:
+    from ..models.bench.serving.suite import Group
     from ..models.validate.requests import Request
 
 _PRECISIONS = ("fp32", "fp16")
-_PARTS = ("start", "bundle", "soak", "variants", "rewriting")
+_PARTS = ("start", "shapes", "calls", "bundle", "soak", "variants", "rewriting")
 _ATTENTION_HELP = "how the zoo's transformers compute attention when exported"
 _MOST_JOBS = 16
+_GROUPS = {"field": tuple(FIELD), "everyday": EVERYDAY}
 
 
 class _Defaults(NamedTuple):
@@ -71,8 +81,10 @@ def add_commands(subparsers: argparse._SubParsersAction) -> None:
     ops.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
     ops.set_defaults(run=_bench_ops)
 
-    summary = "time start-up, new shapes and bundles, and watch memory over many runs"
+    summary = "time start-up, new shapes, run() and bundles, and watch memory over many runs"
     serving = command("bench-serving", summary)
+    _add_served_arguments(serving)
+    _add_run_arguments(serving, cores_per_job=1)
     _add_serving_arguments(serving)
     serving.set_defaults(run=_bench_serving)
 
@@ -130,14 +142,7 @@ def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     summary = "more models for the same run, with their own sizes and contenders"
     add_repeatable(parser, "--also", "'MODEL... OPTION...'", summary)
     add("--runs", type=positive_integer, default=200, help="most timed runs (default: %(default)s)")
-    add("--time-limit", type=positive_integer, metavar="SECONDS", help="stop after this long")
-    add(
-        "--timeout",
-        type=positive_integer,
-        default=900,
-        metavar="SECONDS",
-        help="give up on a worker that is silent for this long (default: %(default)s)",
-    )
+    _add_limits(parser)
     add("--keep-caches", action="store_true", help="use and fill the usual caches, not empty ones")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu only rehearses a run")
     add("--chart", type=Path, metavar="FILE", help="draw the results, as PNG, SVG or PDF")
@@ -151,22 +156,43 @@ def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_serving_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_limits(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("models", nargs="+", metavar="MODEL", help="a zoo model, or an .onnx file with open sizes")
+    add("--time-limit", type=positive_integer, metavar="SECONDS", help="stop after this long")
+    add(
+        "--timeout",
+        type=positive_integer,
+        default=900,
+        metavar="SECONDS",
+        help="give up on a worker that is silent for this long (default: %(default)s)",
+    )
+
+
+def _add_served_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    models_help = "a zoo model, an .onnx file with open sizes, or `everyday` for twelve of the zoo"
+    add("models", nargs="+", metavar="MODEL", help=models_help)
     parts_help = "default: all; the last two need no GPU"
     add("--parts", nargs="+", choices=_PARTS, default=list(_PARTS), help=parts_help)
     add("--precision", choices=_PRECISIONS, default="fp16", help="default: %(default)s")
     add("--exporter", choices=EXPORTERS, default=EXPORTERS[0], help="how zoo models are exported")
     add("--attention", choices=ATTENTIONS, default=ATTENTIONS[0], help=_ATTENTION_HELP)
-    add_dim_argument(parser)
+    add_range_arguments(parser)
+    requests_help = "how many shapes a session gets in `shapes` and `soak` (default: %(default)s)"
+    add("--requests", type=positive_integer, default=60, help=requests_help)
+
+
+def _add_serving_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    summary = "more models for the same run, with their own parts, precision and sizes"
+    add_repeatable(parser, "--also", "'MODEL... OPTION...'", summary)
     add("--gpu", choices=GPU_NAMES, help="the GPU to count variants for (default: this machine's)")
     add("--soak-runs", type=positive_integer, default=100_000, help="default: %(default)s")
-    add("--json", type=Path, metavar="FILE", help="write the results here, as they come")
+    _add_limits(parser)
 
 
 def _names(args: argparse.Namespace) -> list[str]:
-    return [name for word in args.models for name in (FIELD if word == "field" else [word])]
+    return [name for word in args.models for name in _GROUPS.get(word, [word])]
 
 
 def _find_models(args: argparse.Namespace, default: list[str]) -> list[ZooModel | Path]:
@@ -286,17 +312,36 @@ def _demo(args: argparse.Namespace) -> int:
 
 def _bench_serving(args: argparse.Namespace) -> int:
     from ..bundles.compiling import compile_model, dry_run
-    from ..graph_rewrites import load_model
-    from ..models.bench.serving.suite import (
-        ServingBenchmark,
-        format_serving_results,
-        run_serving_benchmark,
-    )
-    from ..models.validate.requests import Request
+    from ..models.bench.serving.report import format_serving_results
+    from ..models.bench.serving.suite import ServingBenchmark, run_serving_benchmark
     from ..models.workers.run import Settings
     from ..session.inference_session import InferenceSession
 
-    models = [find_model(name, seeded=True) for name in dict.fromkeys(args.models)]
+    parser = argparse.ArgumentParser("--also", allow_abbrev=False)
+    _add_served_arguments(parser)
+    inherited = "parts", "precision", "exporter", "attention", "requests", "json"
+    parser.set_defaults(**{name: getattr(args, name) for name in inherited})
+    others = [parser.parse_args(shlex.split(text)) for text in args.also]
+    benchmark = ServingBenchmark(
+        [_served_group(each) for each in (args, *others)],
+        gpu=args.gpu,
+        soak_runs=args.soak_runs,
+        session_class=InferenceSession,
+        compile_model=compile_model,
+        dry_run=dry_run,
+    )
+    settings = Settings(args.json, args.jobs, args.timeout, args.time_limit, args.verbose)
+    results = run_serving_benchmark(benchmark, settings)
+    print(format_serving_results(results))
+    return int(bool(results.problems()))
+
+
+def _served_group(args: argparse.Namespace) -> Group:
+    from ..graph_rewrites import load_model
+    from ..models.bench.serving.suite import Group
+    from ..models.validate.requests import Request
+
+    models = [find_model(name, seeded=True) for name in dict.fromkeys(_names(args))]
     for index, model in enumerate(models):
         if isinstance(model, ZooModel):
             if model.architecture.is_transformer:
@@ -305,15 +350,5 @@ def _bench_serving(args: argparse.Namespace) -> int:
             raise ValueError(f"--json would overwrite the model {args.json}")
         else:
             load_model(model)  # A bad file should not wait behind minutes of other work.
-    benchmark = ServingBenchmark(
-        [Request(each, args.precision, dims=args.dim, exporter=args.exporter) for each in models],
-        args.parts,
-        gpu=args.gpu,
-        soak_runs=args.soak_runs,
-        session_class=InferenceSession,
-        compile_model=compile_model,
-        dry_run=dry_run,
-    )
-    results = run_serving_benchmark(benchmark, Settings(args.json))
-    print(format_serving_results(results))
-    return int(bool(results.problems()))
+    requests = [Request(each, args.precision, exporter=args.exporter) for each in models]
+    return Group(requests, frozenset(args.parts), args.dim, args.shape, args.requests)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 from ..bundles.input_shapes import MAX_SHAPES
@@ -26,7 +27,14 @@ def add_shape_arguments(parser: argparse.ArgumentParser, usual_batches: str | No
         metavar="SIZE",
         help=f"sizes for an open leading axis (default: {usual_batches or 1})",
     )
-    add_dim_argument(parser)
+    parser.add_argument(
+        "--dim",
+        action=_Collect,
+        type=_named(positive_integer),
+        default={},
+        metavar="NAME=SIZE",
+        help="the size of a named axis; may be repeated",
+    )
     parser.add_argument(
         "--shape",
         action=_Collect,
@@ -37,14 +45,16 @@ def add_shape_arguments(parser: argparse.ArgumentParser, usual_batches: str | No
     )
 
 
-def add_dim_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--dim",
-        action=_Collect,
-        type=_named(positive_integer),
-        default={},
-        metavar="NAME=SIZE",
-        help="the size of a named axis; may be repeated",
+def add_range_arguments(parser: argparse.ArgumentParser) -> None:
+    """`args.dim` holds the sizes of named axes, and `args.shape` those of each axis of an input."""
+    add = partial(parser.add_argument, action=_Collect, default={})
+    summary = "the sizes of a named axis, such as 128, 1-512 or 320-1248:32; may be repeated"
+    add("--dim", type=_named(_sizes), metavar="NAME=SIZES", help=summary)
+    add(
+        "--shape",
+        type=_named(lambda text: [_sizes(axis) for axis in text.split("x")]),
+        metavar="INPUT=1-6x3x48x320-1200",
+        help="the sizes of each axis of an input; may be repeated",
     )
 
 

@@ -16,7 +16,10 @@ from .results import CaseName, Figures, Results, Row
 
 @dataclass(frozen=True)
 class Step:
-    """A job in a process of its own. By default it returns the figures of one row."""
+    """A job in a process of its own. By default it returns the figures of one row.
+
+    A "failure" among them fails the row, which keeps the others.
+    """
 
     case: CaseName
     label: str
@@ -76,7 +79,8 @@ class Benchmark(Run):
             sequel = step.then(outcome.value)
         else:
             memory = {"peak_bytes": outcome.peak_bytes} if outcome.peak_bytes else {}
-            sequel = [Row(step.case, step.label, outcome.value | memory | step.facts)]
+            figures = outcome.value | memory | step.facts
+            sequel = [Row(step.case, step.label, figures, figures.pop("failure", None))]
         await asyncio.gather(*self._enter(place, [*sequel, *step.regardless]))
 
 

@@ -114,13 +114,16 @@ def _library(class_name: str, **config: Any) -> Callable[..., Any]:
     return _hugging_face(class_name, config)
 
 
-def _deployed(title: str, create: Callable[..., Any], batch: int, *shape: int) -> Architecture:
-    return Architecture(title, create, shape, batch=batch)
+def _deployed(
+    title: str, create: Callable[..., Any], batch: int, *shape: int, **open_axes: int
+) -> Architecture:
+    names = {axis: name for name, axis in open_axes.items()}
+    return Architecture(title, create, shape, names, batch=batch)
 
 
 def _on_ids(title: str, create: Callable[..., Any], batch: int, length: int) -> Architecture:
     text = Text(("input_ids",), vocabulary=30000, longest=length)
-    return Architecture(title, create, (length,), text=text, batch=batch)
+    return Architecture(title, create, (length,), {1: "sequence"}, text=text, batch=batch)
 
 
 _WHISPER = _ours(
@@ -159,17 +162,19 @@ FIELD = {
     "mobilevit_s": _deployed("MobileViT-S", _timm("mobilevit_s"), 8, 3, 256, 256),
     "shufflenet": _deployed("ShuffleNetV2", _torchvision("shufflenet_v2_x1_0"), 32, 3, 224, 224),
     "deeplabv3": _deployed("DeepLabV3", _ours("deeplab"), 2, 3, 512, 512),
-    "segformer": _deployed("SegFormer-B0", _SEGFORMER, 4, 3, 512, 512),
+    "segformer": _deployed("SegFormer-B0", _SEGFORMER, 4, 3, 512, 512, height=2, width=3),
     "depth_anything": _deployed("Depth Anything-S", _DEPTH_ANYTHING, 1, 3, 518, 518),
     "rt_detr": _deployed("RT-DETR", _ours("rt_detr"), 1, 3, 640, 640),
-    "split_detector": _deployed("Split detector", _ours("SplitDetector"), 8, 3, 640, 640),
+    "split_detector": _deployed(
+        "Split detector", _ours("SplitDetector"), 8, 3, 640, 640, height=2, width=3
+    ),
     "latent_decoder": _deployed("Latent decoder", _ours("latent_decoder"), 1, 4, 64, 64),
     "stylizer": _deployed("Stylizer", _ours("stylizer"), 1, 3, 512, 512),
     "upscaler": _deployed("Upscaler", _ours("upscaler"), 1, 3, 360, 640),
     "r3d_18": _deployed("R3D-18", _torchvision("r3d_18"), 4, 3, 16, 112, 112),
-    "line_reader": _deployed("Line reader", _ours("LineReader"), 16, 1, 32, 320),
+    "line_reader": _deployed("Line reader", _ours("LineReader"), 16, 1, 32, 320, width=3),
     "whisper_encoder": _deployed("Whisper-base encoder", _WHISPER, 4, 80, 3000),
-    "wav2vec2": _deployed("wav2vec 2.0", _library("Wav2Vec2Model"), 1, 160000),
+    "wav2vec2": _deployed("wav2vec 2.0", _library("Wav2Vec2Model"), 1, 160000, samples=1),
     "hifigan": _deployed("HiFi-GAN", _library("SpeechT5HifiGan"), 1, 600, 80),
     "llama_prefill": _on_ids("Llama prefill", _LLAMA, 1, 2048),
     "modernbert": _on_ids("ModernBERT", _library("ModernBertModel", num_hidden_layers=6), 8, 1024),
@@ -177,6 +182,12 @@ FIELD = {
     "t5_encoder": _on_ids("T5-small encoder", _library("T5EncoderModel"), 8, 512),
 }
 """Architectures that people deploy, which move data in many more ways than the zoo's."""
+
+EVERYDAY = (
+    *("resnet50", "bert", "swin_t", "segformer", "depth_anything", "rt_detr", "split_detector"),
+    *("whisper_encoder", "wav2vec2", "deberta", "modernbert", "line_reader"),
+)
+"""A cross-section of both, with large inputs and outputs among them."""
 
 ARCHITECTURES = ChainMap(ZOO, FIELD)
 

@@ -27,13 +27,17 @@ _LIBRARIES = ("torch", "torchvision", "timm", "transformers", "onnxscript")
 
 
 def exported(
-    model: ZooModel, precision: str = "fp32", batch: int | None = None, exporter: str = "dynamo"
+    model: ZooModel,
+    precision: str = "fp32",
+    batch: int | None = None,
+    exporter: str = "dynamo",
+    opset: int = OPSET,
 ) -> Path:
     """The model's file. With a `batch` its shapes are static, and without one dynamic."""
     if model.published:
         return model.published
     require_extra(*_LIBRARIES)
-    parts = [model.name, precision, batch or "dynamic", exporter, _fingerprint(model)]
+    parts = [model.name, precision, batch or "dynamic", exporter, opset, _fingerprint(model)]
     if batch and model.length:
         parts.insert(1, model.length)
     if model.architecture.is_transformer:
@@ -44,7 +48,7 @@ def exported(
         with path.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # Another process may be making the same file.
             if not path.exists():
-                _export(model, precision, batch, exporter, path)
+                _export(model, precision, batch, exporter, opset, path)
     return path
 
 
@@ -54,7 +58,9 @@ def must_convert(model: ZooModel, exporter: str) -> bool:
     return bool(model.published) or (has_sdpa and exporter == "torchscript")
 
 
-def _export(model: ZooModel, precision: str, batch: int | None, exporter: str, path: Path) -> None:
+def _export(
+    model: ZooModel, precision: str, batch: int | None, exporter: str, opset: int, path: Path
+) -> None:
     import torch
 
     from .weights import DTYPES, build
@@ -71,7 +77,7 @@ def _export(model: ZooModel, precision: str, batch: int | None, exporter: str, p
     # With a bias that wants gradients, SDPA's strides change between the exporter's passes.
     module = build(model).to(dtype).requires_grad_(False)
     with replacing(path) as partial:
-        export_module(module, example, partial, open_axes, exporter)
+        export_module(module, example, partial, open_axes, exporter, opset)
 
 
 def export_module(
@@ -80,6 +86,7 @@ def export_module(
     path: Path,
     open_axes: Mapping[int, str],
     exporter: str,
+    opset: int = OPSET,
 ) -> None:
     """`example` is the only input, or all of them by name. They share `open_axes`."""
     import torch
@@ -95,7 +102,7 @@ def export_module(
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            module, inputs, str(path), input_names=list(named), opset_version=OPSET, **options
+            module, inputs, str(path), input_names=list(named), opset_version=opset, **options
         )
 
 

@@ -35,17 +35,6 @@ class Case:
     def batch(self) -> int:
         return next((len(array) for array in self.feeds.values() if array.ndim), 1)
 
-    def decoys(self) -> Feeds:
-        """Valid inputs that give other answers. Beside floats, integers may be sizes or indices."""
-        floats = {name for name, array in self.feeds.items() if array.dtype.kind == "f"}
-
-        def decoy(name: str, array: np.ndarray) -> np.ndarray:
-            if name in floats:
-                return np.asarray(array / -2, array.dtype)
-            return array if floats else np.flip(array).copy()
-
-        return {name: decoy(name, array) for name, array in self.feeds.items()}
-
     def error_of(self, outputs: Sequence[np.ndarray]) -> float:
         if self.samples is not None and not all(np.isfinite(output).all() for output in outputs):
             return np.inf
@@ -59,6 +48,18 @@ class Case:
 
     def _checked(self, array: np.ndarray) -> np.ndarray:
         return array if self.samples is None else array[list(self.samples)]
+
+
+def decoys_of(feeds: Feeds) -> Feeds:
+    """Valid inputs that give other answers. Beside floats, integers may be sizes or indices."""
+    floats = {name for name, array in feeds.items() if array.dtype.kind == "f"}
+
+    def decoy(name: str, array: np.ndarray) -> np.ndarray:
+        if name in floats:
+            return np.asarray(array / -2, array.dtype)
+        return array if floats else np.flip(array).copy()
+
+    return {name: decoy(name, array) for name, array in feeds.items()}
 
 
 def prepare_case(request: Request, inputs: int | Path, folder: Path) -> Case:

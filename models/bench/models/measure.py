@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -21,7 +21,7 @@ from ...workers.turns import Need, clock, holding, in_background, wait_for
 from ...zoo.catalog import LEAN
 from ..host import measure_ceilings
 from ..results import Figures
-from .cases import Case
+from .cases import Case, decoys_of
 from .contenders import TORCH_LEAN, Contender
 from .runners import BoundSession, CompiledModule, Runner
 
@@ -44,7 +44,7 @@ def time_contender(
             runner.run()
         runner.load(case.feeds)
     wait_for(Need.WHOLE_MACHINE)
-    seconds = _time_runs(runner, runs)
+    seconds = time_runs(runner.run, runs)
     outputs = runner.outputs()
     _kept.append(runner)
     if (error := case.error_of(outputs)) > WRONG:
@@ -90,7 +90,7 @@ def _sharing_gpu(device: str) -> Iterator[None]:
 
 def _start(contender: Contender, case: Case, model: Path, device: str) -> tuple[Runner, float]:
     """A runner that has run once on the decoys, and how long that took."""
-    decoys = case.decoys()
+    decoys = decoys_of(case.feeds)
     if contender.runtime == "torch":
         assert case.module
         attention = LEAN if contender.name == TORCH_LEAN else case.module.attention
@@ -109,19 +109,19 @@ def _start(contender: Contender, case: Case, model: Path, device: str) -> tuple[
     return runner, clock() - start
 
 
-def _time_runs(runner: Runner, runs: int) -> list[float]:
+def time_runs(run: Callable[[], object], runs: int) -> list[float]:
     gc.disable()
     try:
         warm_at = time.perf_counter() + _WARM_UP_SECONDS  # An idle GPU's clocks are low.
         while time.perf_counter() < warm_at:
-            runner.run()
+            run()
         seconds: list[float] = []
         enough_at = time.perf_counter() + _ENOUGH_SECONDS
         for _ in range(runs):
             start = time.perf_counter()
             if start > enough_at and len(seconds) >= _FEWEST_RUNS:
                 break
-            runner.run()
+            run()
             seconds.append(time.perf_counter() - start)
         return seconds
     finally:

@@ -15,7 +15,10 @@ from typing import Any
 import numpy as np
 
 from ...feeds import Feeds, describe_shapes
+from ...sessions import default_device
+from ...workers.turns import Need, wait_for
 from ..results import Figures
+from .served import Served
 
 _WARM_UP_ROUNDS = 3
 _ROUNDS = 15
@@ -55,8 +58,13 @@ def plain_host(model: Path, library: Path | None) -> Iterator[Host]:
         yield call
 
 
-def time_bundle(folder: Path, feeds: Feeds, scratch: Path) -> Figures:
-    """Both hosts open the bundle's model. `scratch` is a folder for their inputs and outputs."""
+def time_bundle(served: Served, scratch: Path, compile_model: Callable[..., Any]) -> Figures:
+    """Compile a bundle for the usual shape on this GPU. Both hosts open its model."""
+    if default_device() != "cuda":
+        raise RuntimeError("timing a bundle needs an NVIDIA GPU, with TRITON_INTERPRET unset")
+    feeds, folder = served.feeds(served.usual), scratch / "bundle"
+    compile_model(served.path, folder, feeds=[feeds])
+    wait_for(Need.WHOLE_MACHINE)
     model = folder / "model.onnx"
     with plain_host(model, folder / "libort_triton.so") as bundle, plain_host(model, None) as usual:
         return compare(bundle, usual, feeds, scratch)
