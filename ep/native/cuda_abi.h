@@ -1,5 +1,5 @@
-// The CUDA driver's constants and structs that launches and graphs need, for a build without cuda.h.
-// tests/ep/native/test_cuda_abi.py checks this file, and every Entry, against the real header.
+// The CUDA driver's constants and structs for launches and graphs, so that no header is needed.
+// tests/ep/native/test_cuda_abi.py checks them, and the functions that take them, against cuda.h.
 #pragma once
 
 #include <array>

@@ -168,7 +168,7 @@ void Node::keep(const Situation& situation, std::shared_ptr<const Schedule> sche
   if (!is_new) dropped.splice(dropped.end(), kept_, position->second);
   position->second = kept_.insert(kept_.end(), {situation, std::move(schedule)});
 
-  // One that has a graph stays. Two are looked at for each that comes, so the others cannot pile up.
+  // One that has a graph stays. Two are looked at for each newcomer, so the rest cannot pile up.
   for (int left = 2; left > 0 && kept_.size() > kMaxSchedules; --left) {
     const bool stays = replays_->has_graph(*kept_.front().schedule);
     if (!stays) positions_.erase(kept_.front().situation);

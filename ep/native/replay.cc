@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "cuda_graph.h"
 #include "host.h"
@@ -17,9 +18,9 @@ constexpr size_t kMinLaunches = 4;
 constexpr size_t kCapacity = 8192, kMinCost = 32;
 
 // Building a graph costs what several replays save. Where there is room, the third run gets one.
-// Otherwise it takes the place of graphs that have been idle for as long as it took to run 8 times,
-// so shapes that merely take turns displace nothing.
-constexpr uint64_t kRunsToRecord = 3, kRunsToDisplace = 8;
+// Otherwise a schedule takes the place of graphs that were idle all through 16 of its own runs, so
+// shapes that merely take turns displace nothing.
+constexpr uint64_t kRunsToRecord = 3, kRunsToDisplace = 16;
 
 // What Python has chosen for the session that this thread is creating.
 thread_local const std::shared_ptr<Replays>* chosen = nullptr;
@@ -49,9 +50,10 @@ class Replays::Recording {
     const bool is_new = !graph_;
     if (is_new) graph_.emplace();
     std::vector<void*> storage;
-    for (size_t step = 0, first = 0; step < schedule.size(); first += schedule.plan(step++).size()) {
-      if (!is_new && !schedule.has_moved(step, addresses_, addresses)) continue;
+    for (size_t step = 0, end = 0; step < schedule.size(); ++step) {
       const Plan& plan = schedule.plan(step);
+      const size_t first = std::exchange(end, end + plan.size());
+      if (!is_new && !schedule.has_moved(step, addresses_, addresses)) continue;
       const Buffers buffers = schedule.buffers(step, addresses, storage);
       for (size_t i = 0; i < plan.size(); ++i) {
         const cuda::Launch launch = plan.bind(i, buffers);

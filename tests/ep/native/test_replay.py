@@ -100,7 +100,7 @@ def test_shapes_that_take_turns_displace_nothing_and_a_hot_one_does(monkeypatch)
     session = InferenceSession(MODEL)
     assert run(session, *[2, 3, 4, 5] * 40) == 2 * 38
     assert graph_count("instantiated") == 2
-    assert run(session, *[6] * 10) == 3
+    assert run(session, *[6] * 18) == 3
     assert (len(session.cuda_graphs), graph_count("live")) == (2, 4)
     assert [run(session, size) for size in (2, 3)] == [0, 1]
 

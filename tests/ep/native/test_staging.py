@@ -32,6 +32,11 @@ def after(kind):
     return parse_model(text, domains=["ai.onnx.ml", "com.microsoft"], **constants)
 
 
+def ops_on_the_cpu(session):
+    parts = session.get_provider_graph_assignment_info()
+    return {node.op_type for part in parts if part.ep_name == CPU for node in part.get_nodes()}
+
+
 def floats_at(address, count):
     return np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
 
@@ -66,15 +71,32 @@ def test_tensors_go_to_the_sessions_gpu_and_back():
 
 
 @pytest.mark.fake_cuda
+def test_a_region_keeps_its_inner_values_on_the_gpu():
+    def double(launch):
+        source, target = dict.fromkeys(w for w in launch.arguments if memory_at(w) == "device")
+        floats_at(target, 12)[:] = 2 * floats_at(source, 12)
+
+    text = f"""(float[N,3,W] x) => (float[4,3] y) <float[4,3] u> {{
+        s = Shape(x)  {BEFORE["ml"]}  t = Softmax<axis=0>(u)  y = Softmax<axis=1>(t)
+    }}"""
+    model = parse_model(text, domains=["ai.onnx.ml"], table=TABLE)
+    options = library_options()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    session = ort_triton.InferenceSession(model, options)
+    assert "FusedRegion" in ops_on_the_cpu(session)
+    with recorded_launches(on_launch=double):
+        [y] = session.run(None, random_feed(model, W=6))
+    np.testing.assert_array_equal(y, 4 * TABLE[:, [2, 3, 6]])
+
+
+@pytest.mark.fake_cuda
 def test_every_kind_of_op_may_come_before():
     for kind in BEFORE:
         model = after(kind)
         options = library_options()
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         session = ort_triton.InferenceSession(model, options)
-        parts = session.get_provider_graph_assignment_info()
-        on_cpu = {node.op_type for p in parts if p.ep_name == CPU for node in p.get_nodes()}
-        assert "FusedElementwise" in on_cpu, kind
+        assert "FusedElementwise" in ops_on_the_cpu(session), kind
 
 
 @pytest.mark.fake_cuda

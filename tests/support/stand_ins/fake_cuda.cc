@@ -181,9 +181,6 @@ int cuGetProcAddress_v2(const char* name, void** function) {
 }
 int cuMemAlloc_v2(void** address, size_t size) { return allocate(address, size, kDevice); }
 int cuMemFree_v2(void* address) { return release(address); }
-int cuMemsetD8Async(void* to, unsigned char byte, size_t size) {
-  return !std::memset(to, byte, size);
-}
 int cuMemHostRegister_v2(uintptr_t address, size_t size) {
   if (state.refuses[kPinned]) return cudaErrorMemoryAllocation;
   const std::lock_guard lock(state.mutex);
