@@ -18,7 +18,7 @@ from ...workers.turns import Need, wait_for
 from ...zoo.catalog import ZooModel
 from ...zoo.export import exported
 from ..models.cases import decoys_of
-from ..models.measure import time_runs
+from ..models.measure import WRONG, time_runs
 from ..results import Figures
 from .answers import Answer, verdict
 from .machine import keep_until_weighed, outlast_background, take_machine
@@ -28,8 +28,7 @@ _OPSET = 17
 _RUNS_TO_SETTLE = 5
 _MOST_RUNS = 200
 _BACKGROUND_SECONDS = 45
-_MOST_ERROR = 0.03
-"""With seeded weights, the answer to other inputs may differ by as little as 0.05."""
+_LEAST_LIMIT = 0.02
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Call:
     path: Path
     feeds: Feeds
     stock_answer: Path
-    """Where stock ONNX Runtime's worker leaves it for ours."""
+    """Where stock ONNX Runtime's worker leaves it for ours, with the error that they may have."""
 
 
 def call_of_zoo(model: ZooModel, folder: Path) -> Call:
@@ -53,27 +52,31 @@ def call_of_file(served: Served, folder: Path) -> Call:
 
 
 def time_stock(call: Call, opener: Opener) -> Figures:
-    figures, answer = _time(call, opener)
-    call.stock_answer.write_bytes(pickle.dumps(answer))
+    figures, answer, other = _time(call, opener)
+    # With seeded weights, the answer to other inputs may be closer than `WRONG`.
+    limit = min(max(other.error(answer) / 2, _LEAST_LIMIT), WRONG)
+    call.stock_answer.write_bytes(pickle.dumps((answer, limit)))
     return figures
 
 
 def time_ours(call: Call, opener: Opener) -> Figures:
     with warnings.catch_warnings(record=True) as said:
-        figures, answer = _time(call, opener)
+        figures, answer, _ = _time(call, opener)
     check_that_kernels_ran()
     figures["warnings"] = [str(warning.message) for warning in said]
     if not call.stock_answer.exists():
         return figures | {"failure": "there is no answer of ONNX Runtime's to compare with"}
-    stock = pickle.loads(call.stock_answer.read_bytes())
-    return figures | verdict([answer.error(stock)], _MOST_ERROR)
+    stock, limit = pickle.loads(call.stock_answer.read_bytes())
+    return figures | verdict([answer.error(stock)], limit)
 
 
-def _time(call: Call, opener: Opener) -> tuple[Figures, Answer]:
-    """Other values go first, so that a replay of stale inputs would give a wrong answer."""
+def _time(call: Call, opener: Opener) -> tuple[Figures, Answer, Answer]:
+    """The times, the answer, and that to other values. Those go first, to expose a stale replay."""
     wait_for(Need.SHARED_GPU)
     keep_until_weighed(session := opener(call.path))
-    for feeds in (decoys_of(call.feeds), call.feeds):
+    decoys = decoys_of(call.feeds)
+    other = Answer.of(session.run(None, decoys))
+    for feeds in (decoys, call.feeds):
         for _ in range(_RUNS_TO_SETTLE):
             session.run(None, feeds)
     run = partial(session.run, None, call.feeds)
@@ -83,4 +86,4 @@ def _time(call: Call, opener: Opener) -> tuple[Figures, Answer]:
     low, median, high = np.percentile(seconds, [10, 50, 90]) * 1e3
     times = {"run_ms": median, "p10_ms": low, "p90_ms": high, "runs": len(seconds)}
     facts = {"shapes": describe_shapes(call.feeds), "background_ended": has_ended}
-    return times | facts, Answer.of(run())
+    return times | facts, Answer.of(run()), other
