@@ -3,6 +3,7 @@
 Each folder imports only those above it:
 
 session  InferenceSession: its options, its cache, its engine and its recovery from overflows
+warming  the plans for ranges of input shapes, ahead of any request
 bundles  compiling a model for a host with no Python
 cli      the `ort-triton` command
 """
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from .ops.planning.tensor import TensorMap as TensorMap
     from .session.inference_session import InferenceSession as InferenceSession
     from .tuning import tune as tune
+    from .warming.coverage import warm_up as warm_up
 
     __version__: str
 
@@ -48,6 +50,7 @@ _HOMES = {
     "register_op": ".ops.planning.registry",
     "rewrite_model": ".graph_rewrites",
     "tune": ".tuning",
+    "warm_up": ".warming.coverage",
 }
 __all__ = sorted([*_HOMES, "functional"])
 

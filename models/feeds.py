@@ -32,6 +32,7 @@ def random_feeds(
     dims: Mapping[str, int] | None = None,
     batch: int = 1,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    zero_floats: bool = False,
 ) -> Feeds:
     """One array for each required input, the same on every call.
 
@@ -53,10 +54,14 @@ def random_feeds(
             dims.setdefault(each.shape[0], batch)
 
     random = np.random.default_rng(0)
-    return {
-        each.name: _draw(random, each.dtype, shapes.get(each.name) or _resolve(each, dims, batch))
-        for each in inputs
-    }
+    feeds = {}
+    for each in inputs:
+        shape = shapes.get(each.name) or _resolve(each, dims, batch)
+        is_zero = zero_floats and each.dtype.kind == "f"
+        feeds[each.name] = (
+            np.zeros(shape, each.dtype) if is_zero else _draw(random, each.dtype, shape)
+        )
+    return feeds
 
 
 def stored_feeds(model: onnx.ModelProto, path: Path) -> Feeds:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,6 @@ from ..ep import Mode
 from ..ep.bridge.callback import asking, get_library_path
 from ..ep.bundle import plans_file
 from ..ep.bundle.dry_run import DryRun
-from ..ep.compile.compiler import progress
 from ..ep.cuda.runtime import CPU_PROVIDER
 from ..ep.cuda.targets import target
 from ..graph_rewrites import load_model, rewrite_model
@@ -29,12 +27,13 @@ from ..graph_rewrites.files.saving import save_model
 from ..graph_rewrites.precision.peaks import Feeds
 from ..graph_rewrites.report import printable
 from ..graph_rewrites.runtime.widening import widen
-from ..models.feeds import element_type, random_feeds
+from ..models.feeds import element_type
 from ..ops.planning.plan import Device
 from ..session.custom_nodes import check_custom_nodes
-from . import input_shapes
+from ..warming import input_shapes
+from ..warming.coverage import Coverage
+from ..warming.input_shapes import Axes, Shapes
 from .folder import replacing_bundle, write_manifest
-from .input_shapes import Shapes
 
 MODEL_FILE = "model.onnx"
 
@@ -59,7 +58,7 @@ def compile_model(
         model: A path, the bytes of a file, or a ModelProto. It may be rewritten already.
         folder: A new or empty folder, or an older bundle, which is replaced atomically.
         batches: Sizes for an open leading axis. The default is 1.
-        dims: Sizes for named axes. Every combination with `batches` is compiled.
+        dims: Sizes for named axes. Every combination with `batches` is served.
         shapes: Whole shapes for inputs. The first of each go together, then the second.
         feeds: Real inputs, for a model whose shapes or branches depend on their values.
         gpu: The GPU to compile for, such as "h100". The default is this machine's first.
@@ -69,11 +68,7 @@ def compile_model(
         keep_fp32: As for `rewrite_model`.
     """
     device = target(gpu)
-    if isinstance(feeds, Mapping):
-        raise ValueError("feeds must be a list, with a dictionary of inputs for each run")
-    sizings = []
-    if batches is not None or dims or shapes or not feeds:
-        sizings = input_shapes.combinations(batches, dims or {}, shapes or {})
+    axes = Axes.of(batches, dims, shapes, feeds)
 
     with replacing_bundle(Path(folder)) as draft:
         rewrite_model(
@@ -84,11 +79,11 @@ def compile_model(
             sample_inputs=sample_inputs,
             keep_fp32=keep_fp32,
         )
-        calls, runs = dry_run(draft / MODEL_FILE, device, sizings, feeds)
-        summary = input_shapes.summary(runs)
-        if batches is not None:
-            _warn_of_unused_batches(sizings, runs)
-        plans = plans_file.encode(calls, device, summary)
+        drafts, coverage = dry_run(draft / MODEL_FILE, device, axes, feeds)
+        summary = input_shapes.summary(coverage.runs, coverage.is_selection)
+        if batches is not None and not coverage.is_selection:
+            _warn_of_unused_batches(batches, coverage.runs)
+        plans = plans_file.encode(drafts, device, summary)
         (draft / plans_file.FILE_NAME).write_bytes(plans.content)
         shutil.copy(get_library_path(), draft)
         facts = {
@@ -109,43 +104,45 @@ def compile_model(
         return write_manifest(draft, facts)
 
 
+def draft_plans(
+    path: Path, device: Device, shapes: Mapping[str, Sequence[Sequence[int]]]
+) -> plans_file.Drafts:
+    """Those of a bundle for these shapes, with nothing compiled."""
+    return dry_run(path, device, Axes.of(None, None, shapes, ()), (), fit=lambda drafts: False)[0]
+
+
 def dry_run(
     path: Path,
     device: Device,
-    sizings: Sequence[Mapping[str, Any]],
+    axes: Axes | None,
     feeds: Sequence[Mapping[str, np.ndarray]],
-) -> tuple[plans_file.Calls, list[Shapes]]:
-    """The calls that the model's nodes make, and its inputs' shapes, in each of these runs."""
+    fit: Callable[[plans_file.Drafts], bool] = plans_file.fit,
+) -> tuple[plans_file.Drafts, Coverage]:
+    """The plans that the model's nodes need for these inputs, and the runs that showed it."""
     model = load_model(path)
     check_custom_nodes(model, Mode.CUDA)
     recorder = DryRun(device, widen(model))
-    runs: list[Shapes] = []
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch, asking(recorder.answer):
         save_model(model, Path(scratch, path.name))
-        session = _unoptimised_session(Path(scratch, path.name))
-        made_up = (random_feeds(session, **sizing) for sizing in sizings)
-        every = itertools.chain(made_up, (_widened(feed, session) for feed in feeds))
-        for feed in progress(every, "Planning shapes", len(sizings) + len(feeds)):
-            runs.append({name: array.shape for name, array in feed.items()})
-            try:
-                session.run(None, feed)
-            except Exception as error:  # ORT's exceptions share no base class.
-                shapes = input_shapes.summary(runs[-1:])
-                raise ValueError(
-                    printable(f"the model does not run on {shapes}: {error}")
-                ) from None
+        # A plan that takes the place of one that does not fit may serve fewer sizes.
+        while True:
+            session = _unoptimised_session(Path(scratch, path.name))
+            coverage = Coverage(session)
+            coverage.cover(axes, [_widened(feed, session) for feed in feeds])
+            if not fit(recorder.drafts):
+                break
     if idle := recorder.never_ran():
         warnings.warn(
             f"{len(idle)} node(s), such as {idle[0]!r}, ran for none of these inputs and have no "
             "plans: give compile_model feeds that reach them",
             stacklevel=3,
         )
-    return recorder.calls, runs
+    return recorder.drafts, coverage
 
 
-def _warn_of_unused_batches(sizings: Sequence[Mapping[str, Any]], runs: Sequence[Shapes]) -> None:
+def _warn_of_unused_batches(batches: Sequence[int], runs: Sequence[Shapes]) -> None:
     leading = {size for run in runs for shape in run.values() for size in shape[:1]}
-    if unused := sorted({sizing["batch"] for sizing in sizings} - leading):
+    if unused := sorted({*batches} - leading):
         warnings.warn(
             f"the bundle does not serve batch {unused[0]}: no input has an open leading axis "
             "for it to size",
@@ -158,6 +155,7 @@ def _unoptimised_session(path: Path) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False  # It keeps one for each shape.
+    options.enable_cpu_mem_arena = False  # It would keep a block for each largest shape yet.
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.register_custom_ops_library(get_library_path())

@@ -311,7 +311,7 @@ def _demo(args: argparse.Namespace) -> int:
 
 
 def _bench_serving(args: argparse.Namespace) -> int:
-    from ..bundles.compiling import compile_model, dry_run
+    from ..bundles.compiling import compile_model, draft_plans
     from ..models.bench.serving.report import format_serving_results
     from ..models.bench.serving.suite import ServingBenchmark, run_serving_benchmark
     from ..models.workers.run import Settings
@@ -328,7 +328,7 @@ def _bench_serving(args: argparse.Namespace) -> int:
         soak_runs=args.soak_runs,
         session_class=InferenceSession,
         compile_model=compile_model,
-        dry_run=dry_run,
+        dry_run=draft_plans,
     )
     settings = Settings(args.json, args.jobs, args.timeout, args.time_limit, args.verbose)
     results = run_serving_benchmark(benchmark, settings)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
-from ..bundles.input_shapes import MAX_SHAPES
-
 T = TypeVar("T")
+
+_MOST_SIZES = 1_000_000
 
 
 def add_shape_arguments(parser: argparse.ArgumentParser, usual_batches: str | None = None) -> None:
@@ -137,7 +137,7 @@ def _sizes(text: str) -> list[int]:
         if not (match := re.fullmatch(r"(\d+)(?:-(\d+)(?::(\d+))?)?", part)):
             raise argparse.ArgumentTypeError(f"{part!r} is not like 4, 1-8 or 16-512:16")
         first, last, step = map(positive_integer, (match[1], match[2] or match[1], match[3] or "1"))
-        if not 0 <= (last - first) // step < MAX_SHAPES:
-            raise argparse.ArgumentTypeError(f"{part!r} must give 1 to {MAX_SHAPES} sizes")
+        if not 0 <= (last - first) // step < _MOST_SIZES:
+            raise argparse.ArgumentTypeError(f"{part!r} must give 1 to {_MOST_SIZES} sizes")
         sizes += range(first, last + 1, step)
     return sizes

@@ -8,7 +8,6 @@ that these lead to makes the key of the prepared model.
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import logging
 import os
@@ -24,7 +23,7 @@ import onnxruntime as ort
 
 from .. import ep, graph_rewrites, ops
 from ..ep.compile import cache
-from ..ep.compile.digests import digest_of, digest_of_file
+from ..ep.compile.digests import digest_of, digest_of_file, digest_of_package
 from ..graph_rewrites.files.loading import ModelSource, data_file
 from ..graph_rewrites.graph.values import graphs_in
 from ..graph_rewrites.precision.conversion import Fp16Conversion
@@ -40,11 +39,7 @@ _log = logging.getLogger(__name__)
 
 _CODE = cache.key_of(
     [library.__version__ for library in (np, onnx, ir, ort)],
-    [
-        hashlib.sha256(path.read_bytes()).hexdigest()
-        for module in (__file__, ep.__file__, graph_rewrites.__file__, ops.__file__)
-        for path in sorted(Path(module).parent.rglob("*.py"))
-    ],
+    [digest_of_package(x) for x in (__file__, ep.__file__, graph_rewrites.__file__, ops.__file__)],
 )
 """Taken on import: an upgrade may replace the files under a process that goes on running."""
 

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 from collections.abc import Callable, Iterator
 
-from ...ops.planning.plan import Plan
 from ...ops.planning.registry import Call, Op, registered_ops
+from ..compile import compiler
 from ..cuda.devices import Mode, execution_mode, gpu_count, why_too_old
 from ..cuda.runtime import CPU_PROVIDER, CUDA_PROVIDER
-from ..host import wire
+from ..host import interpreter, wire
 from ..host.library import native_library
-from ..host.nodes import Node, names_to_read
-from ..planning import plans
-from ..planning.choices import best_plan
+from ..host.nodes import Node, device_of, names_to_read, read_node
+from ..planning import background, stored
+from ..planning.plans import plans_for
+
+Recording = list[tuple[str, Call]]
+"""The name of a node, and a call that it made."""
 
 _ON_CUDA, _IN_INTERPRETER, _STAGED = range(3)
 
@@ -25,18 +27,28 @@ PLACEMENTS = {
     Mode.INTERPRETER: [(CPU_PROVIDER, _IN_INTERPRETER)],
 }
 
-recordings: list[list[tuple[str, Call]]] = []
-"""Each list is given the name and call of every node that is planned."""
-
-_read_node = functools.lru_cache(4096)(Node.read)
+_recordings: list[tuple[Recording, set[tuple[bytes, bytes]]]] = []
 
 
 def answer(question: int, details: bytes) -> bytes:
-    return (_list_ops, _check_node, _plan, _interpret)[question](wire.Reader(details))
+    answers = (_list_ops, _check_node, _stored_plans, _plan, _kernel, _observe, _interpret)
+    return answers[question](wire.Reader(details))
+
+
+@contextlib.contextmanager
+def record_nodes() -> Iterator[Recording]:
+    """Collect the calls that sessions' nodes make, in their first run of each shape."""
+    recording: tuple[Recording, set[tuple[bytes, bytes]]] = [], set()
+    _recordings.append(recording)
+    native_library().ort_triton_observe(1)
+    try:
+        yield recording[0]
+    finally:
+        native_library().ort_triton_observe(-1)
+        _recordings[:] = [other for other in _recordings if other is not recording]
 
 
 def _list_ops(details: wire.Reader) -> bytes:
-    _interpreted_plan.cache_clear()  # A new session must see newer tuning results.
     mode = execution_mode()
     if mode is Mode.CUDA and gpu_count() and all(map(why_too_old, range(gpu_count()))):
         return wire.encode([])  # ORT's own kernels run the nodes' bodies.
@@ -55,20 +67,38 @@ def listing(mode: Mode, attributes: Callable[[Op], list[str]] = names_to_read) -
 
 
 def _check_node(details: wire.Reader) -> bytes:
-    node = _read_node(details.blob())
-    plans.forget_plans()  # A new session must see newer tuning results.
+    node = read_node(details.blob())
     node.op.check_input_count(len(node.inputs))
     node.config.check_views(len(node.inputs), len(node.outputs))
     node.op.check_attributes(node.config.attributes)
     return b""
 
 
+def _stored_plans(details: wire.Reader) -> bytes:
+    node, device = read_node(details.blob()), device_of(details.words())
+    if device.capability:
+        background.start()
+    return wire.encode([*stored.read(node, device)])
+
+
 def _plan(details: wire.Reader) -> bytes:
-    node, signature, session = _read_node(details.blob()), details.words(), details.word()
-    message = plans.encoded_plan(node, signature, _nodes_of(session))
-    for recording in recordings:
-        recording.append((node.name, node.call_for(signature)))
-    return message
+    node, signature, session = read_node(details.blob()), details.words(), details.word()
+    return wire.encode([*plans_for(node, signature, bool(details.word()), _nodes_of(session))])
+
+
+def _kernel(details: wire.Reader) -> bytes:
+    binary = compiler.binary_of(details.text())
+    return binary.cubin if binary else b""
+
+
+def _observe(details: wire.Reader) -> bytes:
+    description, signature = details.blob(), details.words()
+    node, key = read_node(description), (description, wire.encode([*signature]))
+    for calls, seen in _recordings:
+        if key not in seen:
+            seen.add(key)
+            calls.append((node.name, node.call_for(signature, device_of(signature))))
+    return b""
 
 
 def _nodes_of(session: int) -> Iterator[Node]:
@@ -77,17 +107,9 @@ def _nodes_of(session: int) -> Iterator[Node]:
     descriptions = wire.Reader(ctypes.string_at(address, size.value))
     while descriptions:
         with contextlib.suppress(ValueError):
-            yield _read_node(descriptions.blob())
+            yield read_node(descriptions.blob())
 
 
 def _interpret(details: wire.Reader) -> bytes:
-    from ..host import interpreter
-
-    plan = _interpreted_plan(details.blob(), tuple(details.words()))
-    interpreter.run(plan, details.words(), details.words())
+    interpreter.run(details.text(), details.words())
     return b""
-
-
-@functools.lru_cache(1024)
-def _interpreted_plan(description: bytes, signature: tuple[int, ...]) -> Plan:
-    return best_plan(_read_node(description).call_for(signature))

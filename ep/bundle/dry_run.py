@@ -1,84 +1,132 @@
-"""Learns which calls a model's nodes make, from a session on the CPU that launches nothing.
+"""Learns which plans a model's nodes need, from a session on the CPU that launches nothing.
 
-Only ONNX Runtime knows what shape every standard op gives, so it runs those. A custom node is
-planned for its outputs' shapes, and fills them with zeros.
+Only ONNX Runtime knows what shape every standard op gives, so it runs those. A custom node gets a
+stand-in for its plan, which has the same guards and shapes, and fills its outputs with zeros.
 """
 
 from __future__ import annotations
 
 import ctypes
+import mmap
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from ...ops.planning.plan import Device, Plan
-from ...ops.planning.registry import Call
+from ...ops.planning.guards import Guards
+from ...ops.planning.plan import Device
+from ...ops.planning.sizes import round_up
+from ...ops.planning.tensor import Role
 from ..bridge.answers import listing
 from ..cuda.devices import Mode
-from ..host import executable, wire
-from ..host.nodes import Declared, Node
-from .plans_file import Kind, TensorTypes, types_of
+from ..host import executable, range_plans, wire
+from ..host.nodes import Declared, Node, Signature
+from ..planning.choices import best_plan
+from ..planning.plans import general_plans
+from .plans_file import Draft, Kind
+
+_libc = ctypes.CDLL(None)
 
 
 class DryRun:
-    """Answers the library in place of `bridge.answers`.
+    """Answers the library in place of `bridge.answers`, for one session after another.
 
     The session may compute in wider types than the model, whose own are in `dtypes` by name.
     """
 
     def __init__(self, gpu: Device, dtypes: Mapping[str, np.dtype]) -> None:
-        self.calls: dict[Kind, dict[TensorTypes, tuple[str, Call]]] = {}
+        self.drafts: dict[Kind, list[Draft]] = {}
         self._gpu = gpu
         self._dtypes = dtypes
-        self._nodes: dict[bytes, tuple[Node, Kind]] = {}
-        self._planned: set[bytes] = set()
-        self._plans: dict[tuple[Kind, TensorTypes], Plan] = {}
+        self._nodes: dict[bytes, tuple[Node, Node, Kind]] = {}
+        """Each as the session has it, and with the model's types."""
+        self._reached: set[bytes] = set()
+        self._stand_ins: dict[tuple[Kind, str], list[tuple[Draft, Signature]]] = defaultdict(list)
 
     def answer(self, question: int, details: bytes) -> bytes:
-        answers = (self._list_ops, self._add_node, self._plan, self._clear_outputs)
+        plans = self._known_plans, self._plan, _nothing, _nothing
+        answers = (self._list_ops, self._add_node, *plans, _clear_outputs)
         return answers[question](wire.Reader(details))
 
     def never_ran(self) -> list[str]:
         """The nodes that no run has reached, such as those of a branch that was not taken."""
-        return [node.name for key, (node, _) in self._nodes.items() if key not in self._planned]
+        return [node.name for key, (node, *_) in self._nodes.items() if key not in self._reached]
 
     def _list_ops(self, details: wire.Reader) -> bytes:
         return listing(Mode.INTERPRETER)
 
     def _add_node(self, details: wire.Reader) -> bytes:
         description, _, computation = details.blob(), details.word(), details.blob()
-        node = Node.read(description)
-        elements = (np_dtype_to_tensor_dtype(each.dtype) for each in self._retyped(node.outputs))
-        kind = Kind(computation, tuple(each.constant for each in node.inputs), tuple(elements))
-        self._nodes[description] = node, kind
-        self.calls.setdefault(kind, {})
+        wide = Node.read(description)
+        node = replace(wide, inputs=self._retyped(wide.inputs), outputs=self._retyped(wide.outputs))
+        elements = tuple(np_dtype_to_tensor_dtype(each.dtype) for each in node.outputs)
+        kind = Kind(computation, tuple(each.constant for each in node.inputs), elements)
+        self._nodes[description] = wide, node, kind
+        self.drafts.setdefault(kind, [])
         return b""
+
+    def _known_plans(self, details: wire.Reader) -> bytes:
+        self._reached.add(description := details.blob())
+        wide, node, kind = self._nodes[description]
+        known = self._stand_ins[kind, node.form]
+        return wire.encode(
+            [_stand_in(wide, draft, made_for) for draft, made_for in known if draft.plans]
+        )
 
     def _plan(self, details: wire.Reader) -> bytes:
-        plan = self._plan_for(details.blob(), details.words())
-        return executable.encode(replace(plan, launches=[]))[0]
-
-    def _clear_outputs(self, details: wire.Reader) -> bytes:
-        description, signature = details.blob(), details.words()
-        _, addresses = details.words(), details.words()
-        declared, plan = self._nodes[description][0].outputs, self._plan_for(description, signature)
-        for address, output, tensor in zip(addresses, declared, plan.outputs, strict=True):
-            ctypes.memset(address, 0, int(tensor.size) * output.dtype.itemsize)
-        return b""
-
-    def _plan_for(self, description: bytes, signature: Sequence[int]) -> Plan:
-        node, kind = self._nodes[description]
-        shapes = [tensor.shape for tensor in node.call_for(signature).inputs]
-        node = replace(node, inputs=self._retyped(node.inputs), outputs=self._retyped(node.outputs))
-        call = node.call(shapes, self._gpu)
-        types = types_of(call)
-        if (kind, types) not in self._plans:
-            self._plans[kind, types] = call.plan()
-            self.calls[kind][types] = f"{node.op.name} node {node.name!r}", call
-        self._planned.add(description)
-        return self._plans[kind, types]
+        (wide, node, kind), signature = self._nodes[details.blob()], details.words()
+        _, wants_general = details.word(), details.word()
+        call = node.call([x.shape for x in wide.call_for(signature, self._gpu).inputs], self._gpu)
+        calls = [replace(call, device=replace(self._gpu, tf32=tf32)) for tf32 in (False, True)]
+        known = self._stand_ins[kind, node.form]
+        # An identical layer has just been planned for this run.
+        if not (
+            drafts := [draft for draft, made_for in known if made_for == signature and draft.plans]
+        ):
+            name = f"{node.op.name} node {node.name!r}"
+            drafts = [Draft(name, [(each, best_plan(each)) for each in calls])]
+            general = [pair for each in calls if wants_general for pair in general_plans(each)]
+            drafts += [Draft(name, general, is_spare=True)] * (len(general) == len(calls))
+            known += [(draft, signature) for draft in drafts]
+            self.drafts[kind] += drafts
+        return wire.encode([_stand_in(wide, draft, signature) for draft in drafts])
 
     def _retyped(self, values: Sequence[Declared]) -> tuple[Declared, ...]:
         return tuple(replace(v, dtype=self._dtypes.get(v.name, v.dtype)) for v in values)
+
+
+def _stand_in(node: Node, draft: Draft, signature: Signature) -> bytes:
+    call, plan = draft.plans[0]
+    guards = Guards(general=call.general)
+    for _, each in draft.plans:
+        executable.variants_of(each)  # Binding the arguments adds guards.
+        guards.required |= each.guards.required
+        guards.preferred |= each.guards.preferred
+    spans: list[executable.Argument] = []
+    for index, (tensor, declared) in enumerate(zip(plan.outputs, node.outputs, strict=True)):
+        size = tensor.size * declared.dtype.itemsize
+        spans += [(Role.OUTPUT, index, 0), (executable.LITERAL, 0, size)]
+    shapes: list[wire.Item] = [list(output.shape) for output in plan.outputs]
+    body = shapes, 0, [executable.call_of_python("", (1, 1, 1), spans)]
+    return range_plans.encode(call, guards, body, signature)
+
+
+def _nothing(details: wire.Reader) -> bytes:
+    return b""
+
+
+def _clear_outputs(details: wire.Reader) -> bytes:
+    """Whole pages are given back, and then read as zeros. So a large shape takes no memory."""
+    _, spans = details.blob(), details.words()[3:]
+    for start, size in zip(spans[::2], spans[1::2], strict=True):
+        first = min(round_up(start, mmap.PAGESIZE), start + size)
+        pages = (start + size - first) // mmap.PAGESIZE * mmap.PAGESIZE
+        if pages and _libc.madvise(
+            ctypes.c_void_p(first), ctypes.c_size_t(pages), mmap.MADV_DONTNEED
+        ):
+            pages = 0
+        ctypes.memset(start, 0, first - start)
+        ctypes.memset(first + pages, 0, start + size - first - pages)
+    return b""

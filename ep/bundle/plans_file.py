@@ -4,30 +4,23 @@ from __future__ import annotations
 
 import itertools
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-
-from onnx.helper import np_dtype_to_tensor_dtype
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from ...ops.planning.plan import Device, Plan
 from ...ops.planning.registry import Call
 from ..bridge.answers import listing
 from ..compile import compiler
-from ..compile.variants import Variant
 from ..cuda.devices import Mode
-from ..host import executable, wire
-from ..host.nodes import attribute_names
-from ..planning.choices import best_plan
+from ..host import executable, range_plans, wire
+from ..host.nodes import attribute_names, signature_of
 from ..planning.fitting import fitted
 
 FILE_NAME = "plans.bin"
-VERSION = 1
-"""Covers the layout of the file, and that of the messages of `executable` within it."""
+VERSION = 2
+"""Covers the layout of the file, and that of the range plans within it."""
 
 _MAGIC = b"ort-triton plans"
-
-TensorTypes = tuple[tuple[int, tuple[int, ...]], ...]
-"""For each tensor its ONNX element type and its shape."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +32,17 @@ class Kind:
     output_elements: tuple[int, ...]
 
 
-Calls = Mapping[Kind, Mapping[TensorTypes, tuple[str, Call]]]
-"""For each kind of node and each set of inputs, the name and call of one such node."""
+@dataclass
+class Draft:
+    name: str
+    """Of a node that needs it."""
+    plans: list[tuple[Call, Plan]]
+    """Without TF32, and with it."""
+    is_spare: bool = False
+    """No run has needed it, so it may fail to compile."""
+
+
+Drafts = Mapping[Kind, list[Draft]]
 
 
 @dataclass(frozen=True)
@@ -50,55 +52,51 @@ class Encoded:
     kernel_count: int
 
 
-def types_of(call: Call) -> TensorTypes:
-    return tuple((np_dtype_to_tensor_dtype(t.dtype), tuple(map(int, t.shape))) for t in call.inputs)
-
-
-def encode(calls: Calls, gpu: Device, shapes: str) -> Encoded:
-    """Plan and compile every call, with and without TF32. `shapes` is quoted in errors."""
-    plans = {
-        (kind, types): (name, [_plan(call, tf32) for tf32 in (False, True)])
-        for kind, of_kind in calls.items()
-        for types, (name, call) in of_kind.items()
-    }
-    preferred = (plan for _, pair in plans.values() for _, plan in pair)
-    compiler.compile_ahead(v for plan in preferred for v in executable.variants_of(plan))
-
-    kernels: set[str] = set()
-    pieces: dict[bytes, int] = {}
-    entries: dict[Kind, list[wire.Item]] = {kind: [] for kind in calls}
-    for (kind, types), (name, pair) in plans.items():
-        inputs: list[wire.Item] = [(element, [*shape]) for element, shape in types]
-        numbered: list[wire.Item] = []
+def fit(drafts: Drafts) -> bool:
+    """Compile the plans. Returns whether any was replaced, for lack of room on the GPU."""
+    plans = [plan for each in drafts.values() for draft in each for _, plan in draft.plans]
+    compiler.compile_ahead(variant for plan in plans for variant in executable.variants_of(plan))
+    has_changed = False
+    for draft in [draft for each in drafts.values() for draft in each]:
+        before = [plan for _, plan in draft.plans]
         try:
-            for plan in itertools.starmap(fitted, pair):
-                variants = executable.variants_of(plan)
-                kernels.update(variant.key for variant in variants)
-                numbered.append([pieces.setdefault(p, len(pieces)) for p in _cut(plan, variants)])
+            draft.plans = [(call, fitted(call, plan)) for call, plan in draft.plans]
+            for _, plan in draft.plans:
+                executable.described(plan)
         except RuntimeError as error:
-            raise RuntimeError(f"{name}: {error}") from None
-        entries[kind].append((inputs, *numbered))
+            if not draft.is_spare:
+                raise RuntimeError(f"{draft.name}: {error}") from None
+            draft.plans = []
+        has_changed |= [*map(id, before)] != [id(plan) for _, plan in draft.plans]
+    return has_changed
 
+
+def encode(drafts: Drafts, gpu: Device, shapes: str) -> Encoded:
+    """For drafts that fit. `shapes` is quoted in errors."""
+    cubins: dict[str, bytes] = {}
+    entries: list[wire.Item] = []
+    count = 0
     # A node takes the first entry that serves it, and those that know of more constants are faster.
-    nodes: list[wire.Item] = [
-        (kind.computation, [*kind.is_constant], [*kind.output_elements], entries[kind])
-        for kind in sorted(entries, key=lambda kind: -sum(kind.is_constant))
-    ]
+    for kind in sorted(drafts, key=lambda kind: -sum(kind.is_constant)):
+        plans = [message for draft in drafts[kind] for message in _messages(draft)]
+        constants, elements = [*kind.is_constant], [*kind.output_elements]
+        entries.append((kind.computation, constants, elements, wire.encode([*plans])))
+        count += len(plans)
+        for _, plan in (pair for draft in drafts[kind] for pair in draft.plans):
+            cubins |= {v.key: compiler.compiled(v).cubin for v in executable.variants_of(plan)}
     target = gpu.name, gpu.capability, gpu.shared_memory
-    payload = wire.encode((listing(Mode.CUDA, attribute_names), shapes, target, [*pieces], nodes))
+    pieces: list[wire.Item] = [*itertools.chain(*cubins.items())]
+    payload = wire.encode((listing(Mode.CUDA, attribute_names), shapes, target, pieces, entries))
     header = _MAGIC + wire.encode((VERSION, len(payload), zlib.crc32(payload)))
-    return Encoded(header + payload, len(plans), len(kernels))
+    return Encoded(header + payload, count, len(cubins))
 
 
-def _plan(call: Call, tf32: bool) -> tuple[Call, Plan]:
-    call = replace(call, device=replace(call.device, tf32=tf32))
-    return call, best_plan(call)
-
-
-def _cut(plan: Plan, variants: Sequence[Variant]) -> Iterator[bytes]:
-    """The plan's message, cut around its cubins so that each of them is stored only once."""
-    rest, _ = executable.encode(plan, variants)
-    for variant in variants:
-        before, cubin, rest = rest.partition(compiler.compiled(variant).cubin)
-        yield from (before, cubin)
-    yield rest
+def _messages(draft: Draft) -> list[bytes]:
+    """One serves with TF32 and without, if that makes no difference."""
+    bodies = [(call, plan.guards, executable.described(plan)) for call, plan in draft.plans]
+    alike = {
+        range_plans.encode(*body, signature_of(bodies[0][0]), any_tf32=True) for body in bodies
+    }
+    if len(alike) == 1:
+        return [*alike]
+    return [range_plans.encode(*body, signature_of(body[0])) for body in bodies]

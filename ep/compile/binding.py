@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from ...ops.planning.dynamic import Dynamic
 from ...ops.planning.plan import Launch
-from ...ops.planning.sizes import INT32_LIMIT, Dynamic
+from ...ops.planning.sizes import INT32_LIMIT
 from ...ops.planning.tensor import Tensor, TensorMap
 
 Path = tuple[int, ...]
@@ -50,7 +51,7 @@ def bind(launch: Launch, visit: Callable[[Path, Parameter | Constant], Any]) -> 
         if type(value) in (int, bool) and len(path) > 1:  # Most are, so they go first.
             return visit(path, Constant(value))
         if annotation == "constexpr":
-            return visit(path, Constant(int(value) if isinstance(value, Dynamic) else value))
+            return visit(path, Constant(_static(value)))
         if isinstance(value, tuple):
             items = [walk((*path, index), item, "") for index, item in enumerate(value)]
             return value._make(items) if hasattr(value, "_make") else tuple(items)
@@ -61,6 +62,12 @@ def bind(launch: Launch, visit: Callable[[Path, Parameter | Constant], Any]) -> 
         name: walk((index,), value, annotations[name])
         for index, (name, value) in enumerate(launch.arguments.items())
     }
+
+
+def _static(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))(map(_static, value))
+    return int(value) if isinstance(value, Dynamic) else value
 
 
 def pointer_to(tensor: Tensor) -> Parameter:
@@ -83,14 +90,14 @@ def _classify(value: Any, annotation: str, nested: bool) -> Parameter | Constant
     if isinstance(value, np.generic):
         value = value.item()
     if not isinstance(value, int | float) or (nested and not isinstance(value, Dynamic)):
-        return Constant(value)
+        return Constant(_static(value))
     if isinstance(value, float) or annotation.startswith("float"):
         return Parameter(float(value), "fp64" if annotation == "float64" else "fp32", 1)
     if isinstance(value, bool):
         return Parameter(int(value), "i1", 1)
-    fitting = "i32" if abs(value) < INT32_LIMIT else "i64"
+    fitting = "i32" if -INT32_LIMIT < value < INT32_LIMIT else "i64"
     multiple = value.multiple if isinstance(value, Dynamic) else value
-    return Parameter(int(value), _TRITON_TYPES.get(annotation, fitting), math.gcd(multiple, 16))
+    return Parameter(value, _TRITON_TYPES.get(annotation, fitting), math.gcd(multiple, 16))
 
 
 @functools.cache

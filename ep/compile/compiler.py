@@ -10,15 +10,11 @@ import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
-
-from tqdm import tqdm
 
 from ... import ops
 from . import cache, workers
+from .progress import progress
 from .variants import Binary, Variant
-
-T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
@@ -27,17 +23,21 @@ _MAX_WORKERS = 32
 _FEWEST_FOR_WORKERS = 4
 """Starting a worker takes as long as compiling a kernel, so fewer than this compile on threads."""
 
-_binaries: dict[str, Binary] = {}
+binaries: dict[str, Binary] = {}
 _compiling = threading.Lock()
 """Threads that miss together mostly want the same kernels, so they take turns."""
 
 
 def cached(variant: Variant) -> Binary | None:
-    if variant.key not in _binaries and (data := cache.read(cache.KERNELS, variant.key)):
+    return binary_of(variant.key)
+
+
+def binary_of(key: str) -> Binary | None:
+    if key not in binaries and (data := cache.read(cache.KERNELS, key)):
         with contextlib.suppress(TypeError, ValueError):  # Another release wrote it.
-            _binaries[variant.key] = binary = Binary.from_bytes(data)
-            _log.debug("found kernel %s (%.8s) in the cache", binary.name, variant.key)
-    return _binaries.get(variant.key)
+            binaries[key] = binary = Binary.from_bytes(data)
+            _log.debug("found kernel %s (%.8s) in the cache", binary.name, key)
+    return binaries.get(key)
 
 
 def compiled(variant: Variant) -> Binary:
@@ -63,7 +63,7 @@ def compile_ahead(variants: Iterable[Variant]) -> None:
         stack.callback(threads.shutdown, cancel_futures=True)
         remote: Iterable[workers.Outcome] = ()
         if len(ours) >= _FEWEST_FOR_WORKERS:
-            remote = stack.enter_context(workers.compiling(ours, min(count, len(ours))))
+            remote = stack.enter_context(workers.working(workers.outcome_of, ours, count))
             for variant in ours:
                 del missing[variant.key]
         outcomes = itertools.chain(remote, threads.map(workers.outcome_of, missing.values()))
@@ -78,14 +78,8 @@ def compile_ahead(variants: Iterable[Variant]) -> None:
 
 
 def _store(key: str, binary: Binary) -> None:
-    _binaries[key] = binary
+    binaries[key] = binary
     try:
         cache.write(cache.KERNELS, key, binary.to_bytes())
     except OSError as error:
         _log.info("cannot keep kernel %s in the cache: %s", binary.name, error)
-
-
-def progress(items: Iterable[T], label: str, total: int) -> Iterable[T]:
-    """A bar that shows only on a terminal, only after a second, and is erased at the end."""
-    layout = "{desc} {n}/{total} |{bar:20}| {remaining} left"
-    return tqdm(items, label, total, leave=False, disable=None, delay=1, bar_format=layout)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import BinaryIO
 
 _PIECE_BYTES = 2**21
@@ -21,6 +23,15 @@ def digest_of_file(file: BinaryIO) -> str:
     """That of its content. It is not mapped: a map kills the process if the file then shrinks."""
     size = os.fstat(file.fileno()).st_size
     return _digest(size, lambda start: os.pread(file.fileno(), _PIECE_BYTES, start))
+
+
+@functools.cache
+def digest_of_package(file: str) -> str:
+    """That of the source and the libraries in the folder that has this file."""
+    paths = sorted(x for x in Path(file).parent.rglob("*") if x.suffix in (".py", ".so"))
+    return hashlib.sha256(
+        b"".join(hashlib.sha256(x.read_bytes()).digest() for x in paths)
+    ).hexdigest()
 
 
 def _digest(size: int, piece_at: Callable[[int], bytes | memoryview]) -> str:

@@ -11,9 +11,10 @@ import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
 import numpy as np
 import torch
 
+from ...ops.planning.dynamic import Dynamic
 from ...ops.planning.plan import Output
 from ...ops.planning.registry import Call, Op, find_op
-from ...ops.planning.sizes import VECTOR_BYTES, Dynamic, noting_alignment
+from ...ops.planning.sizes import VECTOR_BYTES, noting_alignment
 from ...ops.planning.tensor import Buffer, Role, Tensor
 from ...ops.spec.node_format import DOMAIN, Config
 from ..cuda.devices import INTERPRETER, Mode, device_at, execution_mode

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from ...ops.planning.plan import Plan
+from ..bridge.callback import get_library_path
 from ..cuda.devices import INTERPRETER
-from ..host import executable
+from ..host import executable, wire
 from ..host.library import native_library
 
 
@@ -19,23 +20,24 @@ class LoadedPlan:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.ordinal = ordinal = plan.device.ordinal
-        if ordinal != INTERPRETER:
-            message, self._scratch_bytes = executable.encode(plan)
-            self._library, self._handle = native_library(), ctypes.c_void_p()
-            place = (len(plan.inputs), ordinal, ctypes.byref(self._handle))
-            _check(self._library.ort_triton_load(message, len(message), *place))
-            weakref.finalize(self, self._library.ort_triton_unload, self._handle)
+        if ordinal == INTERPRETER:
+            get_library_path()  # The library calls Python for each launch.
+        description = executable.described(plan, with_cubins=True)
+        message, self._scratch_bytes = wire.encode(description), int(description[1])
+        self._library, self._handle = native_library(), ctypes.c_void_p()
+        place = (len(plan.inputs), ordinal, ctypes.byref(self._handle))
+        _check(self._library.ort_triton_load(message, len(message), *place))
+        weakref.finalize(self, self._library.ort_triton_unload, self._handle)
 
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         """Launch on torch's current stream."""
         sources, targets = ([t.data_ptr() for t in tensors] for tensors in (inputs, outputs))
         if self.ordinal == INTERPRETER:
-            from ..host import interpreter
-
-            interpreter.run(self.plan, sources, targets)
-            return
-        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self.ordinal)
-        stream = torch.cuda.current_stream(self.ordinal).cuda_stream
+            # NaN, to expose unwritten reads.
+            scratch, stream = torch.full((self._scratch_bytes,), 0xFF, dtype=torch.uint8), None
+        else:
+            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self.ordinal)
+            stream = torch.cuda.current_stream(self.ordinal).cuda_stream
         buffers = (_array(sources), _array(targets), scratch.data_ptr())
         _check(self._library.ort_triton_launch(self._handle, *buffers, stream))
 

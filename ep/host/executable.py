@@ -13,10 +13,10 @@ from ...ops.planning.tensor import Role, Tensor, TensorMap
 from ..compile.binding import Constant, Parameter, Path, bind
 from ..compile.compiler import compiled
 from ..compile.variants import Binary, CompileError, Variant
-from . import wire
+from . import interpreter, wire
 
-_LITERAL = 3
-_NULL = (_LITERAL, 0, 0)
+LITERAL = 3
+_NULL = (LITERAL, 0, 0)
 _FLOAT_FORMATS = {"fp32": "<f4x", "fp64": "<d"}
 # Triton numbers a tensor map's element types as the device does, and the driver differs in three.
 _DRIVER_TYPES, _TF32 = {8: 10, 9: 8, 10: 9}, 11
@@ -33,7 +33,8 @@ class TooLargeError(CompileError):
 def variants_of(plan: Plan) -> list[Variant]:
     """The interpreter runs kernels from their source, so its plans have none."""
     capability = plan.device.capability
-    return [Variant.of(launch, capability) for launch in plan.launches if capability]
+    with plan.guards.recording():
+        return [Variant.of(launch, capability) for launch in plan.launches if capability]
 
 
 def shortage(binary: Binary, device: Device) -> str | None:
@@ -47,34 +48,42 @@ def shortage(binary: Binary, device: Device) -> str | None:
     return None
 
 
-def encode(plan: Plan, variants: Sequence[Variant] = ()) -> tuple[bytes, int]:
-    """Compile what is not yet cached, and return the message and its scratch size in bytes.
-
-    A caller that has the plan's `variants` saves working them out again.
-    """
-    scratch_bytes = plan.scratch_bytes
-    launches: list[wire.Item] = []
-    for launch, variant in zip(plan.launches, variants or variants_of(plan), strict=False):
-        binary = compiled(variant)
-        if problem := shortage(binary, plan.device):
-            raise TooLargeError(f"{problem}: use smaller blocks or fewer stages")
-        # Triton appends two pointers: scratch for its own use, and for its profiler.
-        own_scratch = _NULL
-        if binary.global_bytes:
-            own_scratch = (Role.SCRATCH, 0, round_up(scratch_bytes, 256))
-            scratch_bytes = own_scratch[2] + binary.global_bytes * math.prod(launch.grid)
-        kernel = (variant.key, binary.name, binary.cubin, binary.shared_bytes)
-        shape = (launch.grid, 32 * binary.warps, launch.options.get("launch_pdl", False))
-        arguments, maps = arguments_of(launch)
-        if maps and not binary.map_layouts:
-            raise CompileError(
-                f"kernel {binary.name} takes a TensorMap, and {plan.device.name} has no TMA "
-                "for it: check that plan.device.capability is at least 90"
-            )
-        layouts = [_map_item(*m, x) for m, x in zip(maps, binary.map_layouts, strict=True)]
-        launches.append((kernel, shape, [*arguments, own_scratch, _NULL], layouts))
+def described(plan: Plan, with_cubins: bool = False) -> tuple[wire.Item, int, wire.Item]:
+    """Its outputs' shapes, its bytes of scratch and its launches, which are compiled first."""
     shapes: list[wire.Item] = [list(output.shape) for output in plan.outputs]
-    return wire.encode((shapes, scratch_bytes, launches)), scratch_bytes
+    scratch_bytes, launches = plan.scratch_bytes, list[wire.Item]()
+    with plan.guards.recording():
+        if not plan.device.capability:
+            return shapes, scratch_bytes, [*map(_for_interpreter, plan.launches)]
+        for launch, variant in zip(plan.launches, variants_of(plan), strict=True):
+            binary = compiled(variant)
+            if problem := shortage(binary, plan.device):
+                raise TooLargeError(f"{problem}: use smaller blocks or fewer stages")
+            # Triton appends two pointers: scratch for its own use, and for its profiler.
+            own_scratch = _NULL
+            if binary.global_bytes:
+                own_scratch = (Role.SCRATCH, 0, round_up(scratch_bytes, 256))
+                scratch_bytes = own_scratch[2] + binary.global_bytes * math.prod(launch.grid)
+            kernel = (variant.key, binary.name, binary.cubin * with_cubins, binary.shared_bytes)
+            shape = (launch.grid, 32 * binary.warps, launch.options.get("launch_pdl", False))
+            arguments, maps = arguments_of(launch)
+            if maps and not binary.map_layouts:
+                raise CompileError(
+                    f"kernel {binary.name} takes a TensorMap, and {plan.device.name} has no TMA "
+                    "for it: check that plan.device.capability is at least 90"
+                )
+            layouts = [_map_item(*m, x) for m, x in zip(maps, binary.map_layouts, strict=True)]
+            launches.append((kernel, shape, [*arguments, own_scratch, _NULL], layouts))
+    return shapes, scratch_bytes, launches
+
+
+def call_of_python(name: str, grid: Sequence[int], arguments: Sequence[Argument]) -> wire.Item:
+    """A launch with no threads, for which the library passes the grid and arguments back."""
+    return (name, "", b"", 0), ((*grid,), 0, False), [*arguments], []
+
+
+def _for_interpreter(launch: Launch) -> wire.Item:
+    return call_of_python(interpreter.name_of(launch), launch.grid, arguments_of(launch)[0])
 
 
 def arguments_of(launch: Launch) -> tuple[list[Argument], list[tuple[int, TensorMap]]]:
@@ -89,19 +98,21 @@ def arguments_of(launch: Launch) -> tuple[list[Argument], list[tuple[int, Tensor
         if isinstance(value, TensorMap):
             maps.append((len(arguments), value))
             sizes = (*value.tensor.shape, *value.tensor.strides)
-            arguments.extend([_address(value.tensor), *((_LITERAL, 0, int(n)) for n in sizes)])
+            arguments.extend([_address(value.tensor), *((LITERAL, 0, n) for n in sizes)])
         elif isinstance(value, Tensor):
             arguments.append(_address(value))
+        elif isinstance(value, float):
+            data = struct.pack(_FLOAT_FORMATS[argument.type], value)
+            arguments.append((LITERAL, 0, int.from_bytes(data, "little", signed=True)))
         else:
-            data = struct.pack(_FLOAT_FORMATS.get(argument.type, "<q"), value)
-            arguments.append((_LITERAL, 0, int.from_bytes(data, "little", signed=True)))
+            arguments.append((LITERAL, 0, value))
 
     bind(launch, add)
     return arguments, maps
 
 
 def _address(tensor: Tensor) -> Argument:
-    return int(tensor.buffer.role), tensor.buffer.index, int(tensor.byte_offset)
+    return int(tensor.buffer.role), tensor.buffer.index, tensor.byte_offset
 
 
 def _map_item(position: int, given: TensorMap, layout: Mapping[str, Any]) -> wire.Item:

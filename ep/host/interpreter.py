@@ -1,4 +1,4 @@
-"""Runs a plan's kernels in Triton's interpreter, on host memory."""
+"""Runs the library's launches in Triton's interpreter, on host memory."""
 
 from __future__ import annotations
 
@@ -13,43 +13,56 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from ...ops.planning.plan import Launch, Plan
-from ...ops.planning.tensor import Tensor, TensorMap
+from ...ops.planning.plan import Launch
+from ...ops.planning.tensor import TensorMap
+from ..compile import cache
 from ..compile.binding import Constant, Parameter, Path, bind, pointer_to
 from .stand_ins import stand_ins
 
 launch_count = 0
+_launches: dict[str, Launch] = {}
 _running = threading.Lock()
 """The interpreter keeps the current program id in a global."""
 
 
-def run(plan: Plan, inputs: Sequence[int], outputs: Sequence[int]) -> None:
-    """Run `plan` on the tensors at these addresses."""
+def name_of(launch: Launch) -> str:
+    """Launches of one name differ only in their grids and their run-time arguments."""
+
+    def form_of(path: Path, argument: Parameter | Constant) -> object:
+        if isinstance(argument, Constant):
+            is_function = isinstance(argument.value, interpreter.InterpretedFunction)
+            return id(argument.value) if is_function else argument.value
+        boxed = argument.value if isinstance(argument.value, TensorMap) else None
+        return argument.type, boxed and boxed.box
+
+    name = cache.key_of(id(launch.kernel), bind(launch, form_of))
+    _launches.setdefault(name, launch)
+    return name
+
+
+def run(name: str, words: Sequence[int]) -> None:
+    """`words` are the grid, and then the bits of each run-time argument."""
     global launch_count
-    scratch = np.full(plan.scratch_bytes + 1, 0xFF, np.uint8)  # NaN, to expose unwritten reads.
-    addresses = (inputs, outputs, [scratch.ctypes.data])
     with _running, np.errstate(all="ignore"):
-        for launch in plan.launches:
-            _interpret(launch, addresses)
-            launch_count += 1
+        _interpret(_launches[name], tuple(words[:3]), iter(words[3:]))
+        launch_count += 1
 
 
-def _interpret(launch: Launch, addresses: Sequence[Sequence[int]]) -> None:
+def _interpret(launch: Launch, grid: tuple[int, ...], words: Iterator[int]) -> None:
     def convert(path: Path, argument: Parameter | Constant) -> Any:
         if isinstance(argument, Constant):
             return argument.value
         if isinstance(argument.value, TensorMap):
-            return _descriptor(argument.value, convert(path, pointer_to(argument.value.tensor)))
-        value, dtype = argument.value, tl.str_to_ty(argument.type, None)
-        if isinstance(value, Tensor):
-            value = addresses[value.buffer.role][value.buffer.index] + int(value.byte_offset)
-        data = np.array([value], interpreter._get_np_dtype(dtype))
+            base = convert(path, pointer_to(argument.value.tensor))
+            return _descriptor(argument.value, base, words)
+        dtype = tl.str_to_ty(argument.type, None)
+        data = np.array([next(words)], np.int64).view(interpreter._get_np_dtype(dtype))[:1]
         return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
 
     kernel = launch.kernel
     if not isinstance(kernel, interpreter.InterpretedFunction):
         raise RuntimeError("TRITON_INTERPRET must be set before Triton is first imported")
-    executor = interpreter.GridExecutor(kernel.rewrite(), kernel.arg_names, launch.grid)
+    executor = interpreter.GridExecutor(kernel.rewrite(), kernel.arg_names, grid)
     executor.constexprs = kernel.arg_names  # Leave the arguments as `convert` made them.
     try:
         with _without_wasted_work(), stand_ins():
@@ -86,10 +99,10 @@ def _without_wasted_work() -> Iterator[None]:
         interpreter._patch_lang, builder.options = patch, options
 
 
-def _descriptor(given: TensorMap, base: tl.tensor) -> Any:
-    shape, strides = ([int(n) for n in each] for each in (given.tensor.shape, given.tensor.strides))
+def _descriptor(given: TensorMap, base: tl.tensor, words: Iterator[int]) -> Any:
+    shape, strides = ([next(words) for _ in given.block] for _ in range(2))
     make = interpreter.interpreter_semantic.make_tensor_descriptor
-    descriptor = make(base, shape, strides, [tl.constexpr(n) for n in given.block])
+    descriptor = make(base, shape, strides, [tl.constexpr(int(n)) for n in given.block])
     if not given.box:
         return descriptor
     # Triton knows no boxes, so address all that one spans and keep the rows that it steps on.

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import sys
+from collections.abc import Iterator
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
@@ -15,6 +17,11 @@ _PROTOTYPES = {
     "attach": (None, Callback),
     "reply": (None, c_void_p, c_int, c_char_p, c_size_t),
     "describe_session": (c_void_p, c_void_p, POINTER(c_size_t)),
+    "fit": (c_int, c_char_p, c_size_t, POINTER(c_int64), c_size_t),
+    "await_wishes": (c_void_p, POINTER(c_size_t)),
+    "grant": (c_char_p, c_size_t, c_char_p, c_size_t),
+    "warm_up": (None, c_int),
+    "observe": (None, c_int),
     "load": (c_char_p, c_char_p, c_size_t, c_size_t, c_int, POINTER(c_void_p)),
     "launch": (c_char_p, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p),
     "unload": (None, c_void_p),
@@ -40,6 +47,16 @@ def launch_count() -> int:
     """How many kernels this process has launched, also in the library's own CUDA graphs."""
     interpreter = sys.modules.get(f"{__package__}.interpreter")
     return native_library().ort_triton_launch_count() + getattr(interpreter, "launch_count", 0)
+
+
+@contextlib.contextmanager
+def warming_up() -> Iterator[None]:
+    """This thread's runs wait for the best plans, and their nodes then take no better ones."""
+    native_library().ort_triton_warm_up(True)
+    try:
+        yield
+    finally:
+        native_library().ort_triton_warm_up(False)
 
 
 @functools.cache

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
+from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
 
+from ...ops.planning.dynamic import Dynamic, sample
 from ...ops.planning.plan import Device, Output
 from ...ops.planning.registry import Call, Op
-from ...ops.planning.sizes import Dynamic, noting_alignment
 from ...ops.planning.tensor import Buffer, Role, Shape, Tensor
 from ...ops.spec.node_format import CONFIG_ATTRIBUTE, Config
 from ..cuda.devices import device_at
@@ -26,6 +26,10 @@ _ATTRIBUTE_DECODERS: dict[int, Callable[[bytes], Any]] = {
     4: lambda data: np.frombuffer(data, np.int64).tolist(),
     5: lambda data: np.frombuffer(data, np.float32).tolist(),
 }
+
+Signature: TypeAlias = Sequence[int]
+"""All of a run that a plan depends on, as native/interface.h lays it out."""
+DEVICE_WORD, CONTEXT_WORD, TF32_WORD, FIRST_INPUT_WORD = range(4)
 
 _tagged_ops: dict[str, Op] = {}
 
@@ -73,10 +77,9 @@ class Declared:
         """The input with the shape of one run, in which sizes that may change are marked."""
         dims = self.dims if len(self.dims) == len(shape) else [""] * len(shape)
         sizes = [
-            int(size) if self.constant or dim == size else Dynamic(size)
+            int(size) if self.constant or dim == size else Dynamic.open(size)
             for dim, size in zip(dims, shape, strict=True)
         ]
-        sizes[-1:] = map(noting_alignment, sizes[-1:])
         buffer = Buffer(Role.INPUT, index, aligned, self.constant)
         return Tensor.contiguous(buffer, self.dtype, sizes)
 
@@ -105,13 +108,13 @@ class Node:
         return cls(op, name, config_of(attributes), inputs, outputs)
 
     @functools.cached_property
-    def layer(self) -> Hashable:
-        """Nodes with equal layers have equal plans for equal inputs."""
+    def form(self) -> str:
+        """Nodes of one op and form have equal plans for equal inputs."""
         inputs = [
             (x.constant, x.dtype, [dim if isinstance(dim, int) else None for dim in x.dims])
             for x in self.inputs
         ]
-        return id(self.op), repr((self.config, inputs, [y.dtype for y in self.outputs]))
+        return repr((self.config, inputs, [y.dtype for y in self.outputs]))
 
     def call(self, shapes: Sequence[Shape], device: Device) -> Call:
         """The call for inputs of these shapes, with every tensor aligned."""
@@ -119,18 +122,27 @@ class Node:
         inputs = [declared.tensor(index, shape) for index, (declared, shape) in pairs]
         return Call(self.op, self.config, inputs, [Output(o.dtype) for o in self.outputs], device)
 
-    def call_for(self, signature: Sequence[int]) -> Call:
-        """The call for one run.
-
-        A signature holds the device, its context and `use_tf32`; the type, rank, sizes and
-        alignment of each input; and the alignment of each output.
-        """
-        words = iter(signature)
-        ordinal, _, tf32 = itertools.islice(words, 3)
-        inputs = []
+    def call_for(self, signature: Signature, device: Device) -> Call:
+        """The call for one run."""
+        words, inputs = iter(signature[FIRST_INPUT_WORD:]), []
         for index, declared in enumerate(self.inputs):
             dtype, shape = next(words), tuple(itertools.islice(words, next(words)))
             declared = replace(declared, dtype=tensor_dtype_to_np_dtype(dtype))
             inputs.append(declared.tensor(index, shape, bool(next(words))))
         outputs = [Output(output.dtype, aligned=bool(next(words))) for output in self.outputs]
-        return Call(self.op, self.config, inputs, outputs, device_at(ordinal, bool(tf32)))
+        return Call(self.op, self.config, inputs, outputs, device)
+
+
+read_node = functools.lru_cache(4096)(Node.read)
+
+
+def device_of(signature: Signature) -> Device:
+    return device_at(signature[DEVICE_WORD], bool(signature[TF32_WORD]))
+
+
+def signature_of(call: Call) -> Signature:
+    """For no context in particular."""
+    words = [call.device.ordinal, 0, int(call.device.tf32)]
+    for x in call.inputs:
+        words += [np_dtype_to_tensor_dtype(x.dtype), x.ndim, *map(sample, x.shape), x.aligned]
+    return (*words, *(y.aligned for y in call.outputs))

@@ -4,19 +4,34 @@ from __future__ import annotations
 
 import struct
 
+from ...ops.planning.dynamic import Dynamic, sample
+
 _WORD = struct.Struct("<q")
 
 Item = int | str | bytes | list["Item"] | tuple["Item", ...]
 
 
-def encode(item: Item) -> bytes:
-    """A list is written with its length, and a tuple as its items alone."""
-    if isinstance(item, int):
-        return _WORD.pack(item)
-    if isinstance(item, str | bytes):
-        data = item.encode() if isinstance(item, str) else item
-        return _WORD.pack(len(data)) + data
-    return (encode(len(item)) if isinstance(item, list) else b"") + b"".join(map(encode, item))
+def encode(item: Item, patches: list[tuple[int, Dynamic]] | None = None) -> bytes:
+    """A list is written with its length, and a tuple as its items alone.
+
+    `patches` is given each dynamic size, after its offset in the message.
+    """
+    message = bytearray()
+
+    def write(part: Item) -> None:
+        if isinstance(part, list | tuple):
+            for each in (len(part), *part) if isinstance(part, list) else part:
+                write(each)
+        elif isinstance(part, str | bytes):
+            data = part.encode() if isinstance(part, str) else part
+            message.extend(_WORD.pack(len(data)) + data)
+        else:
+            if patches is not None and isinstance(part, Dynamic):
+                patches.append((len(message), part))
+            message.extend(_WORD.pack(sample(part)))
+
+    write(item)
+    return bytes(message)
 
 
 class Reader:
@@ -32,6 +47,9 @@ class Reader:
 
     def blob(self) -> bytes:
         return self._take(self.word())
+
+    def blobs(self) -> list[bytes]:
+        return [self.blob() for _ in range(self.word())]
 
     def text(self) -> str:
         return self.blob().decode(errors="replace")

@@ -10,7 +10,6 @@
 #include <list>
 #include <memory>
 #include <mutex>
-#include <set>
 
 #include "wire.h"
 
@@ -19,9 +18,8 @@ namespace {
 
 constexpr char kFileName[] = "plans.bin";
 constexpr std::string_view kMagic = "ort-triton plans";
-constexpr int64_t kVersion = 1;
+constexpr int64_t kVersion = 2;
 constexpr size_t kHeaderBytes = kMagic.size() + 3 * sizeof(int64_t);
-constexpr size_t kMostShapesListed = 8;
 
 // The CRC-32 of zlib.
 uint32_t checksum(std::string_view data) {
@@ -60,11 +58,30 @@ bool serves(const Bundle::Entry& entry, const Interface& node) {
                     node.is_constant.end(), std::less_equal());
 }
 
-bool fits(const TensorType& given, const TensorType& declared) {
-  const auto size_fits = [](int64_t size, int64_t wanted) { return wanted < 0 || size == wanted; };
-  return declared.sizes.empty() ||
-         std::equal(given.sizes.begin(), given.sizes.end(), declared.sizes.begin(),
-                    declared.sizes.end(), size_fits);
+// Version 1 has two plans for each set of input shapes, without TF32 and with it, as numbered pieces.
+RangePlans read_exact_plans(Reader& in, const std::vector<std::string_view>& pieces, size_t outputs) {
+  const auto piece = [&] {
+    const auto index = static_cast<size_t>(in.word());
+    if (index >= pieces.size()) throw std::runtime_error("a piece of a plan is missing");
+    return pieces[index];
+  };
+  RangePlans plans;
+  for (int64_t left = in.word(); left > 0; --left) {
+    Signature signature(kFirstInputWord);
+    for (int64_t inputs = in.word(); inputs > 0; --inputs) {
+      signature.push_back(in.word());
+      const std::vector<int64_t> sizes = in.list([&] { return in.word(); });
+      signature.push_back(static_cast<int64_t>(sizes.size()));
+      signature.insert(signature.end(), sizes.begin(), sizes.end());
+      signature.push_back(true);
+    }
+    signature.insert(signature.end(), outputs, true);
+    for (const bool tf32 : {false, true}) {
+      signature[kTf32Word] = tf32;
+      plans.push_back(std::make_shared<const RangePlan>(signature, in.list(piece)));
+    }
+  }
+  return plans;
 }
 
 std::string describe(const TensorTypes& types) {
@@ -102,8 +119,9 @@ Bundle::Bundle(std::string path, std::string content)
   }
   if (whole.size() < kHeaderBytes) throw refusal("is truncated");
   Reader header(whole.substr(kMagic.size()));
-  if (const int64_t version = header.word(); version != kVersion) {
-    throw refusal("has format version " + std::to_string(version) + ", and this library reads " +
+  const int64_t version = header.word();
+  if (version < 1 || version > kVersion) {
+    throw refusal("has format version " + std::to_string(version) + ", and this library reads 1 to " +
                   std::to_string(kVersion) + ": use the library that was written with it");
   }
   const std::string_view payload = whole.substr(kHeaderBytes);
@@ -116,30 +134,24 @@ Bundle::Bundle(std::string path, std::string content)
     throw refusal("is damaged: its checksum is wrong");
   }
   try {
-    read(payload);
+    read(payload, version);
   } catch (const std::runtime_error& error) {
     throw refusal(std::string("is damaged: ") + error.what());
   }
 }
 
-void Bundle::read(std::string_view payload) {
+void Bundle::read(std::string_view payload, int64_t version) {
   Reader in(payload);
   const auto word = [&] { return in.word(); };
   ops_ = in.bytes();
   shapes_ = in.bytes();
   gpu_ = {std::string(in.bytes()), word(), word()};
   const auto pieces = in.list([&] { return in.bytes(); });
-  const auto piece = [&] {
-    const auto index = static_cast<size_t>(word());
-    if (index >= pieces.size()) throw std::runtime_error("a piece of a plan is missing");
-    return pieces[index];
-  };
+  for (size_t i = 1; version > 1 && i < pieces.size(); i += 2) cubins_[pieces[i - 1]] = pieces[i];
   entries_ = in.list([&] {
     Entry entry{in.bytes(), in.list(word), in.list(word), {}};
-    for (int64_t left = word(); left > 0; --left) {
-      auto& plans = entry.plans[in.list([&] { return TensorType{word(), in.list(word)}; })];
-      plans = {in.list(piece), in.list(piece)};
-    }
+    entry.plans = version > 1 ? read_plans(in.bytes())
+                              : read_exact_plans(in, pieces, entry.output_elements.size());
     return entry;
   });
 }
@@ -172,22 +184,51 @@ void Bundle::check(const Interface& node) const {
   throw std::runtime_error(wrong_gpu(cuda::gpu_at(0)));
 }
 
-std::string Bundle::plan(const Interface& node, const TensorTypes& inputs, int device,
-                         bool tf32) const {
-  if (const cuda::Gpu gpu = cuda::gpu_at(device); !runs_on(gpu)) {
-    throw std::runtime_error(wrong_gpu(gpu));
-  }
-  const char* const forced = std::getenv("NVIDIA_TF32_OVERRIDE");
-  if (forced && std::string_view(forced) == "0") tf32 = false;
+std::shared_ptr<Book> Bundle::book_for(const Interface& node) const {
+  const auto book = std::make_shared<Book>();
   for (const Entry& entry : entries_) {
     if (!serves(entry, node)) continue;
-    if (const auto found = entry.plans.find(inputs); found != entry.plans.end()) {
-      std::string message;
-      for (const std::string_view piece : found->second[tf32]) message += piece;
-      return message;
-    }
+    book->add(entry.plans);
+    book->settle();
   }
-  throw std::runtime_error(wrong_shapes(node, inputs));
+  return book;
+}
+
+std::string Bundle::cubin(std::string_view digest) const {
+  const auto found = cubins_.find(digest);
+  if (found == cubins_.end()) throw std::runtime_error(path_ + " is damaged: a kernel is missing");
+  return std::string(found->second);
+}
+
+void Bundle::adapt(Signature& signature) const {
+  if (suitable_device_ != signature[kDeviceWord]) {
+    const cuda::Gpu gpu = cuda::gpu_at(static_cast<int>(signature[kDeviceWord]));
+    if (!runs_on(gpu)) throw std::runtime_error(wrong_gpu(gpu));
+    suitable_device_ = signature[kDeviceWord];
+  }
+  const char* const forced = std::getenv("NVIDIA_TF32_OVERRIDE");
+  if (forced && std::string_view(forced) == "0") signature[kTf32Word] = false;
+}
+
+std::string Bundle::why_none(const Interface& node, const Signature& signature) const {
+  const auto unaligned = [](const char* role, size_t index) {
+    return role + std::to_string(index) +
+           " does not start at a multiple of 16 bytes, which a bundle's kernels need: bind memory "
+           "that does";
+  };
+  TensorTypes inputs;
+  auto word = signature.begin() + kFirstInputWord;
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    const int64_t element = *word++, rank = *word++;
+    inputs.push_back({element, {word, word + rank}});
+    word += rank;
+    if (!*word++) return unaligned("input ", i);
+  }
+  for (size_t i = 0; i < node.output_elements.size(); ++i) {
+    if (!*word++) return unaligned("output ", i);
+  }
+  return path_ + " has no plan for the inputs " + describe(inputs) + ". It was compiled for " +
+         std::string(shapes_);
 }
 
 // Plans are fitted to a number of multiprocessors too, but that affects only their speed.
@@ -198,29 +239,6 @@ bool Bundle::runs_on(const cuda::Gpu& gpu) const {
 std::string Bundle::wrong_gpu(const cuda::Gpu& gpu) const {
   return path_ + " was compiled for " + describe(gpu_) + ", and this GPU is " + describe(gpu) +
          ": run `ort-triton compile` for it";
-}
-
-std::string Bundle::wrong_shapes(const Interface& node, const TensorTypes& inputs) const {
-  std::set<TensorTypes> known;
-  for (const Entry& entry : entries_) {
-    if (!serves(entry, node)) continue;
-    for (const auto& [types, plans] : entry.plans) {
-      if (std::equal(types.begin(), types.end(), node.inputs.begin(), node.inputs.end(), fits)) {
-        known.insert(types);
-      }
-    }
-  }
-  std::string listing;
-  auto next = known.begin();
-  for (size_t i = 0; i < std::min(known.size(), kMostShapesListed); ++i) {
-    listing += (i ? "; " : "") + describe(*next++);
-  }
-  if (known.size() > kMostShapesListed) {
-    listing += "; and " + std::to_string(known.size() - kMostShapesListed) + " more";
-  }
-  if (known.empty()) listing = "none: the model is another one, or those shapes never reached it";
-  return path_ + " has no plan for the inputs " + describe(inputs) + ". It was compiled for " +
-         std::string(shapes_) + ", and for this node it has " + listing;
 }
 
 }  // namespace ort_triton

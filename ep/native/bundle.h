@@ -1,12 +1,12 @@
 // The plans that `ort-triton compile` saved, which stand in for Python. ep/bundle/plans_file.py writes them.
 #pragma once
 
-#include <array>
 #include <map>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "book.h"
 #include "cuda_driver.h"
 #include "interface.h"
 
@@ -16,12 +16,10 @@ class Bundle {
  public:
   // The plans of all the nodes that compute one thing, such as the layers of a transformer.
   struct Entry {
-    using Pieces = std::vector<std::string_view>;  // Joined, they are a Plan's message.
-
     std::string_view computation;
     std::vector<int64_t> is_constant;
     std::vector<int64_t> output_elements;
-    std::map<TensorTypes, std::array<Pieces, 2>> plans;  // Without TF32, and with it.
+    RangePlans plans;
   };
 
   // Throws unless `content` is whole and of our version. Errors call the file `path`.
@@ -38,21 +36,28 @@ class Bundle {
   // Throws if the node is another model's, or if no GPU here can run it.
   void check(const Interface& node) const;
 
-  // The message of a Plan, for aligned tensors.
-  std::string plan(const Interface& node, const TensorTypes& inputs, int device, bool tf32) const;
+  std::shared_ptr<Book> book_for(const Interface& node) const;
+  std::string cubin(std::string_view digest) const;
+
+  // Takes in what the environment says of TF32. Throws if the signature's GPU cannot run the plans.
+  void adapt(Signature& signature) const;
+
+  // For a signature that no plan serves.
+  std::string why_none(const Interface& node, const Signature& signature) const;
 
  private:
-  void read(std::string_view payload);
+  void read(std::string_view payload, int64_t version);
   bool runs_on(const cuda::Gpu& gpu) const;
   std::string wrong_gpu(const cuda::Gpu& gpu) const;
-  std::string wrong_shapes(const Interface& node, const TensorTypes& inputs) const;
 
   const std::string path_;
   const std::string content_;
   std::string_view ops_;
   std::string_view shapes_;  // Those of the model's inputs, in the user's words.
   cuda::Gpu gpu_;
+  std::map<std::string_view, std::string_view> cubins_;  // By digest.
   std::vector<Entry> entries_;
+  mutable std::atomic<int64_t> suitable_device_ = -1;
 };
 
 }  // namespace ort_triton

@@ -131,18 +131,24 @@ Function load(const Kernel& kernel) {
   static auto& loaded = *new std::map<std::pair<unsigned long long, std::string>, Function>;
   const unsigned long long context = id_of(nullptr);
 
-  const std::lock_guard lock(mutex);
-  Function& slot = loaded[{context, std::string(kernel.digest)}];
-  if (!slot) {
-    void* module = nullptr;
-    Function function = nullptr;
-    const std::string image(kernel.cubin);  // The copy is aligned, as the driver expects.
-    driver().load_module(&module, image.data());
-    driver().find_function(&function, module, std::string(kernel.name).c_str());
-    driver().set_attribute(function, kMaxDynamicSharedBytes, static_cast<int>(kernel.shared_bytes));
-    slot = function;
+  const std::pair key(context, std::string(kernel.digest));
+  {
+    const std::lock_guard lock(mutex);
+    if (const auto found = loaded.find(key); found != loaded.end()) return found->second;
   }
-  return slot;
+  // Runs go on meanwhile. If two threads load one kernel, the second module goes unused.
+  void* module = nullptr;
+  Function function = nullptr;
+  driver().load_module(&module, kernel.cubin().data());
+  driver().find_function(&function, module, std::string(kernel.name).c_str());
+  driver().set_attribute(function, kMaxDynamicSharedBytes, static_cast<int>(kernel.shared_bytes));
+  const std::lock_guard lock(mutex);
+  return loaded.emplace(key, function).first->second;
+}
+
+void ignore_captures() {
+  int relaxed = 2;
+  Entry<int*>{"cuThreadExchangeStreamCaptureMode"}(&relaxed);
 }
 
 void launch(const Launch& launch, Stream stream) {

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,7 +17,7 @@ using Stream = void*;
 struct Kernel {
   std::string_view digest;
   std::string_view name;
-  std::string_view cubin;
+  std::function<std::string()> cubin;  // Called only if the kernel is not loaded yet.
   unsigned shared_bytes;
 };
 
@@ -77,6 +78,9 @@ class Current {
  private:
   bool pushed_ = false;
 };
+
+// Lets this thread load kernels while another captures a stream.
+void ignore_captures();
 
 // These act on the current context.
 int current_device();

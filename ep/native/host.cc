@@ -33,6 +33,12 @@ std::string ask(Question question, const Writer& details) {
   return std::move(reply.message);
 }
 
+std::string cubin_of(std::string_view digest) {
+  std::string cubin = ask(kKernel, Writer().bytes(digest));
+  if (cubin.empty()) throw MissingKernel();
+  return cubin;
+}
+
 ORT_TRITON_EXPORT void ort_triton_attach(Callback answer) { callback = answer; }
 
 ORT_TRITON_EXPORT void ort_triton_reply(Reply* reply, int outcome, const char* text, size_t size) {

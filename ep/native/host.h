@@ -30,12 +30,19 @@ const char* error_of(Body&& body) noexcept {
 
 namespace ort_triton::host {
 
-enum Question { kListOps, kCheckNode, kPlan, kInterpret };
+enum Question { kListOps, kCheckNode, kStoredPlans, kPlan, kKernel, kObserve, kInterpret };
 
 // Whether Python has loaded this copy of the library.
 bool is_attached();
 
 // Returns the answer, or throws the host's error.
 std::string ask(Question question, const Writer& details);
+
+// A stored plan has outlasted one of its kernels.
+struct MissingKernel : std::runtime_error {
+  MissingKernel() : std::runtime_error("a kernel is no longer in the cache") {}
+};
+
+std::string cubin_of(std::string_view digest);
 
 }  // namespace ort_triton::host

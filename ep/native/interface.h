@@ -34,6 +34,11 @@ inline size_t bytes_of(int64_t element, const int64_t* sizes, size_t rank) {
 
 using TensorTypes = std::vector<TensorType>;
 
+// Everything about a run that a plan depends on. After these words come the element type, rank,
+// sizes and alignment of each input, and then the alignment of each output.
+using Signature = std::vector<int64_t>;
+enum { kDeviceWord, kContextWord, kTf32Word, kFirstInputWord };
+
 struct Interface {
   std::string computation;  // The op and its attributes, to be compared and never read.
   TensorTypes inputs;

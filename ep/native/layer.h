@@ -1,18 +1,17 @@
-// One of a model's custom nodes, and its plans: one for each input signature.
+// One of a model's custom nodes, and the way from a signature to its plan.
 #pragma once
 
-#include <map>
+#include <atomic>
 #include <memory>
-#include <mutex>
-#include <vector>
 
+#include "book.h"
 #include "description.h"
 #include "plan.h"
 
 namespace ort_triton {
 
-// Everything about a run that a plan depends on. ep/host/nodes.py has the layout.
-using Signature = std::vector<int64_t>;
+// This thread's runs wait for the best plans, and settle the books that they use.
+inline thread_local bool is_warming_up = false;
 
 class Layer {
  public:
@@ -25,19 +24,17 @@ class Layer {
   std::shared_ptr<const Plan> plan_for(const Signature& signature);
 
  private:
-  struct Entry {
-    std::shared_ptr<const Plan> plan;
-    uint64_t last_use;
-  };
-
-  std::string ask_python(const Signature& signature) const;
-  std::string look_up(const Signature& signature) const;
+  std::shared_ptr<const Plan> from_bundle(Signature signature) const;
+  std::shared_ptr<const Plan> from_python(const Signature& signature);
+  Book::Choice best_for(const Signature& signature);
+  Writer question_about(const Signature& signature) const;
+  std::shared_ptr<const Plan> bound(const Book::Choice& choice, const Signature& signature,
+                                    const CubinSource& cubins) const;
 
   const Bundle* const bundle_;
   const Description description_;
-  std::mutex mutex_;
-  std::map<Signature, Entry> plans_;
-  uint64_t uses_ = 0;
+  const std::shared_ptr<Book> book_;
+  std::atomic<bool> has_run_ = false;
 };
 
 }  // namespace ort_triton

@@ -1,10 +1,13 @@
 #include "plan.h"
 
+#include "host.h"
 #include "wire.h"
 
 namespace ort_triton {
 
-Plan::Plan(std::string_view message, size_t input_count) {
+Plan::Plan(std::string_view message, size_t input_count, const CubinSource& cubins,
+           bool is_provisional)
+    : is_provisional_(is_provisional) {
   Reader in(message);
   const auto word = [&] { return in.word(); };
   const auto small = [&] { return static_cast<unsigned>(in.word()); };
@@ -24,10 +27,18 @@ Plan::Plan(std::string_view message, size_t input_count) {
   const auto axis = [&] { return cuda::MapLayout::Axis{size(), size(), small(), small()}; };
   const auto map = [&] { return Map{size(), {small(), small(), in.list(axis)}}; };
   launches_ = in.list([&] {
-    const cuda::Kernel kernel{in.bytes(), in.bytes(), in.bytes(), small()};
+    const std::string_view digest = in.bytes(), name = in.bytes(), cubin = in.bytes();
+    // A copy is aligned, as the driver expects.
+    const auto image = [&] { return cubin.empty() ? cubins(digest) : std::string(cubin); };
+    const cuda::Kernel kernel{digest, name, std::cref(image), small()};
     const cuda::LaunchShape shape{
         {small(), small(), small()}, small(), kernel.shared_bytes, word() != 0};
-    Launch read{cuda::load(kernel), shape, in.list(argument), in.list(map)};
+    Launch read{nullptr, {}, shape, in.list(argument), in.list(map)};
+    if (shape.threads) {
+      read.function = cuda::load(kernel);
+    } else {
+      read.digest = digest;
+    }
     for (const auto& [position, layout] : read.maps) {
       if (position >= read.arguments.size() || layout.axes.size() > layout.kMaxRank) {
         throw std::runtime_error("the plan has an invalid tensor map");
@@ -65,9 +76,22 @@ cuda::Launch Plan::bind(size_t index, const Buffers& buffers) const {
 
 void Plan::launch(const Buffers& buffers, cuda::Stream stream) const {
   for (size_t i = 0; i < size(); ++i) {
+    if (!launches_[i].function) {
+      interpret(i, buffers);
+      continue;
+    }
     cuda::launch(bind(i, buffers), stream);
     launch_count.fetch_add(1, std::memory_order_relaxed);
   }
+}
+
+void Plan::interpret(size_t index, const Buffers& buffers) const {
+  const auto [function, shape, parameters] = bind(index, buffers);
+  std::vector<int64_t> values(shape.grid.begin(), shape.grid.end());
+  for (size_t i = 0; i < launches_[index].arguments.size(); ++i) {
+    values.push_back(*static_cast<const int64_t*>(parameters[i]));
+  }
+  host::ask(host::kInterpret, Writer().bytes(launches_[index].digest).array(values));
 }
 
 }  // namespace ort_triton

@@ -21,16 +21,20 @@ inline std::atomic<int64_t> launch_count{0};
 // Changes whenever a better plan becomes available in place of a provisional one.
 inline std::atomic<uint64_t> plan_generation{0};
 
+// For a message that has only the digests of its kernels.
+using CubinSource = std::function<std::string(std::string_view digest)>;
+
 class Plan {
  public:
   // Reads what ep/host/executable.py wrote, and loads its kernels into the current context.
-  Plan(std::string_view message, size_t input_count);
+  Plan(std::string_view message, size_t input_count, const CubinSource& cubins = {},
+       bool is_provisional = false);
 
   const std::vector<std::vector<int64_t>>& output_shapes() const { return output_shapes_; }
   size_t scratch_bytes() const { return scratch_bytes_; }
 
   // Such a plan is valid and has the best one's output shapes, but other scratch and launches.
-  bool is_provisional() const { return false; }
+  bool is_provisional() const { return is_provisional_; }
 
   size_t size() const { return launches_.size(); }
 
@@ -40,6 +44,8 @@ class Plan {
   void launch(const Buffers& buffers, cuda::Stream stream) const;
 
  private:
+  void interpret(size_t index, const Buffers& buffers) const;
+
   struct Argument {
     int64_t source;
     int64_t index;
@@ -52,7 +58,8 @@ class Plan {
   };
 
   struct Launch {
-    cuda::Function function;
+    cuda::Function function;  // Null for the interpreter,
+    std::string digest;       // which knows the kernel by this.
     cuda::LaunchShape shape;
     std::vector<Argument> arguments;
     std::vector<Map> maps;
@@ -60,6 +67,7 @@ class Plan {
 
   std::vector<std::vector<int64_t>> output_shapes_;
   size_t scratch_bytes_;
+  bool is_provisional_;
   std::vector<Launch> launches_;
 };
 

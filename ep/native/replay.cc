@@ -86,7 +86,7 @@ std::shared_ptr<Replays> Replays::of_session(const void* session) {
 
 bool Replays::replay(const Schedule& schedule, const Addresses& addresses, cuda::Stream stream) {
   const size_t launches = schedule.launch_count();
-  if (launches < kMinLaunches || launches > capacity_ || schedule.is_provisional()) return false;
+  if (launches < kMinLaunches || launches > capacity_) return false;
   if (nvtx::is_profiled()) return false;  // A profiler is to see which layer made each launch.
   try {
     if (cuda::is_capturing(stream)) return false;

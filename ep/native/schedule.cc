@@ -2,15 +2,12 @@
 
 #include <algorithm>
 
-#include "host.h"
 #include "nvtx.h"
 #include "ort_support.h"
 #include "workspace.h"
 
 namespace ort_triton {
 namespace {
-
-constexpr size_t kDeviceWords = 3;
 
 struct Value {
   int64_t element = 0;
@@ -23,7 +20,7 @@ struct Value {
 // All of a region's values, with what the situation says of them.
 std::vector<Value> values_in(const Region& region, const Situation& situation) {
   std::vector<Value> values(region.value_count);
-  const int64_t* word = situation.data() + kDeviceWords;
+  const int64_t* word = situation.data() + kFirstInputWord;
   for (size_t i = 0; i < region.input_count; ++i) {
     const std::vector<int64_t>& constant = region.constant_types[i];
     const int64_t* const type = constant.empty() ? word : constant.data();
@@ -59,11 +56,11 @@ Schedule::Schedule(const Region& region, const Situation& situation)
     : region_(region), output_shapes_(region.output_count) {
   const size_t outer_count = region.outer_count();
   std::vector<Value> values = values_in(region, situation);
-  Signature signature(situation.begin(), situation.begin() + kDeviceWords);
+  Signature signature(situation.begin(), situation.begin() + kFirstInputWord);
   Workspace workspace;
 
   const auto add_step = [&](const Region::Member& member) {
-    signature.resize(kDeviceWords);
+    signature.resize(kFirstInputWord);
     append_signature(member, values, signature);
     std::shared_ptr<const Plan> plan = member.layer->plan_for(signature);
     launch_count_ += plan->size();
@@ -91,9 +88,7 @@ Schedule::Schedule(const Region& region, const Situation& situation)
       }
     }
     places_.push_back({outer_count, scratch.offset});
-    const bool is_interpreted = signature[0] < 0;
-    steps_.push_back(
-        {std::move(plan), first, places_.size(), is_interpreted ? signature : Signature()});
+    steps_.push_back({std::move(plan), first, places_.size()});
 
     // A launch that overlaps the one before it waits for that one before it writes anything.
     workspace.give_back(scratch);
@@ -126,19 +121,9 @@ void Schedule::launch(const Addresses& addresses, cuda::Stream stream) const {
   std::vector<void*> storage;
   storage.reserve(16);
   for (size_t step = 0; step < size(); ++step) {
-    on_behalf_of(region_.members[step], [&] {
-      const Buffers bound = buffers(step, addresses, storage);
-      steps_[step].interpreted.empty() ? plan(step).launch(bound, stream) : interpret(step, bound);
-    });
+    on_behalf_of(region_.members[step],
+                 [&] { plan(step).launch(buffers(step, addresses, storage), stream); });
   }
-}
-
-void Schedule::interpret(size_t step, const Buffers& buffers) const {
-  Writer details;
-  details.bytes(region_.members[step].layer->description().message).array(steps_[step].interpreted);
-  details.array(std::vector<void*>(buffers[kInput], buffers[kOutput]));
-  details.array(std::vector<void*>(buffers[kOutput], buffers[kScratch]));
-  host::ask(host::kInterpret, details);
 }
 
 }  // namespace ort_triton

@@ -28,8 +28,9 @@ class Schedule {
   size_t workspace_bytes() const { return workspace_bytes_; }
   size_t launch_count() const { return launch_count_; }
 
-  bool is_provisional() const { return is_provisional_; }
-  bool is_outdated() const { return is_provisional_ && generation_ != plan_generation; }
+  bool is_outdated() const {
+    return is_warming_up || (is_provisional_ && generation_ != plan_generation);
+  }
 
   // There is a step for each member.
   size_t size() const { return steps_.size(); }
@@ -49,11 +50,8 @@ class Schedule {
 
   struct Step {
     std::shared_ptr<const Plan> plan;
-    size_t first, end;      // Its places: those of its inputs, its outputs and its scratch.
-    Signature interpreted;  // Empty on a GPU.
+    size_t first, end;  // Its places: those of its inputs, its outputs and its scratch.
   };
-
-  void interpret(size_t step, const Buffers& buffers) const;
 
   const Region& region_;
   const uint64_t generation_ = plan_generation;

@@ -18,9 +18,9 @@ from ..host.nodes import Declared, Node
 from .choices import best_plan
 
 
-def predicted_plans(node: Node, call: Call, session: Iterable[Node]) -> Iterator[Plan]:
-    """The distinct plans of the nodes of `session`, in the run in which `node` makes `call`."""
-    sizes, plans = _Sizes(), dict[Hashable, Plan]()
+def predicted_calls(node: Node, call: Call, session: Iterable[Node]) -> list[tuple[Call, Plan]]:
+    """The distinct ones of the nodes of `session`, in the run in which `node` makes `call`."""
+    sizes, plans = _Sizes(), dict[Hashable, tuple[Call, Plan]]()
     sizes.learn(node.inputs, call.inputs)
     waiting = list(session)
     # ORT does not create nodes in the order in which they run, so guessing is left for last.
@@ -30,15 +30,16 @@ def predicted_plans(node: Node, call: Call, session: Iterable[Node]) -> Iterator
             plan = None
             with contextlib.suppress(Exception):  # A real fault is reported when its node runs.
                 shapes = sizes.shapes_of(other.inputs, may_guess)
-                if (other.layer, shapes) not in plans:
-                    plans[other.layer, shapes] = best_plan(other.call(shapes, call.device))
-                plan = plans[other.layer, shapes]
+                if (key := (id(other.op), other.form, shapes)) not in plans:
+                    predicted = other.call(shapes, call.device)
+                    plans[key] = predicted, best_plan(predicted)
+                _, plan = plans[key]
             if plan:
                 sizes.learn(other.outputs, plan.outputs)
             else:
                 unplanned.append(other)
         waiting = unplanned
-    return iter(plans.values())
+    return [*plans.values()]
 
 
 class _Sizes:

@@ -1,59 +1,89 @@
-"""Makes the plan that a node asks for: once for identical layers, and compiling ahead."""
+"""Makes the plans that a run waits for, and compiles ahead for the rest of its session."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import threading
 import time
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
+from ...ops.planning.dynamic import sample
+from ...ops.planning.plan import Device, Plan
+from ...ops.planning.registry import Call
 from ..compile import compiler
-from ..host import executable
-from ..host.executable import TooLargeError
-from ..host.nodes import Node
+from ..host import executable, range_plans
+from ..host.nodes import Node, Signature, device_of
+from . import stored
 from .choices import best_plan
 from .fitting import fitted
-from .lookahead import predicted_plans
-
-MAX_SHARED = 64
-"""Each node keeps its own plans, so these need to last for only one run."""
+from .lookahead import predicted_calls
 
 _log = logging.getLogger(__name__)
-_shared: dict[Hashable, bytes] = {}
-_sharing = threading.Lock()
 
 
-def encoded_plan(node: Node, signature: Sequence[int], session: Iterable[Node]) -> bytes:
-    """`session` is read only if a kernel has to be compiled."""
-    key = node.layer, tuple(signature)
-    if message := _shared.get(key):
-        _log.debug("%s node %r shares the plan of an identical layer", node.op.name, node.name)
-        return message
-    start = time.perf_counter()
-    call = node.call_for(signature)
-    plan = best_plan(call)
-    variants = executable.variants_of(plan)
-    if not all(map(compiler.cached, variants)):
-        plans = [plan, *predicted_plans(node, call, session)]
-        compiler.compile_ahead(v for each in plans for v in executable.variants_of(each))
+def plans_for(
+    node: Node, signature: Signature, wants_general: bool, session: Iterable[Node]
+) -> list[bytes]:
+    """The best plan, and then a general one. `session` is read only if a kernel is missing."""
+    start, device = time.perf_counter(), device_of(signature)
+    call = node.call_for(signature, device)
+    drafts = [(call, best_plan(call)), *(general_plans(call) if wants_general else ())]
+    if not all(compiler.cached(v) for _, plan in drafts for v in executable.variants_of(plan)):
+        ahead = [plan for _, plan in drafts]
+        for other, plan in predicted_calls(node, call, session):
+            ahead += [plan, *(general for _, general in general_plans(other))]
+        compiler.compile_ahead(v for plan in ahead for v in executable.variants_of(plan))
+
+    best = fitted(*drafts[0])
+    plans = [encoded(call, best, signature)]
+    for general, draft in drafts[1:]:
+        with _doing_without(node.name):
+            plans.append(encoded(general, fitted(general, draft), signature))
+    stored.add(node, device, plans)
+    log_plan(node, call, best, time.perf_counter() - start)
+    return plans
+
+
+def best_plans(node: Node, signatures: Iterable[Signature], device: Device) -> list[bytes]:
+    """Enough of them for all the signatures, but for those that cannot have a better one."""
+    plans: list[bytes] = []
+    for signature in signatures:
+        if range_plans.fit(plans, signature) is not range_plans.Fit.BEST:
+            with _doing_without(node.name):
+                call = node.call_for(signature, device)
+                plans.append(encoded(call, fitted(call, best_plan(call)), signature))
+    stored.add(node, device, plans)
+    return plans
+
+
+def encoded(call: Call, plan: Plan, signature: Signature) -> bytes:
+    return range_plans.encode(call, plan.guards, executable.described(plan), signature)
+
+
+def log_plan(node: Node, call: Call, plan: Plan, seconds: float) -> None:
+    _log.info(
+        "planned %s node %r for %s in %.1f ms: choice %s, kernels %s",
+        *(node.op.name, node.name, [list(map(sample, x.shape)) for x in call.inputs]),
+        *(1e3 * seconds, plan.choice, [launch.kernel.__name__ for launch in plan.launches]),
+    )
+
+
+def general_plans(call: Call) -> list[tuple[Call, Plan]]:
+    """None where no size is open, or where the planner needs the value of each."""
+    call = replace(call, general=True)
+    with _doing_without(call.op.name):
+        if call.open_sizes:
+            plan = best_plan(call)
+            if any(plan.guards.value_of(size) is None for size in call.open_sizes):
+                return [(call, plan)]
+    return []
+
+
+@contextlib.contextmanager
+def _doing_without(name: str) -> Iterator[None]:
+    """For a plan that no run needs yet. One that comes to need it gets the error."""
     try:
-        message, _ = executable.encode(plan, variants)
-    except TooLargeError:
-        message, _ = executable.encode(plan := fitted(call, plan))
-    if _log.isEnabledFor(logging.INFO):
-        _log.info(
-            "planned %s node %r for %s in %.1f ms: choice %s, kernels %s",
-            *(node.op.name, node.name, [list(map(int, x.shape)) for x in call.inputs]),
-            *(1e3 * (time.perf_counter() - start), plan.choice),
-            [launch.kernel.__name__ for launch in plan.launches],
-        )
-    with _sharing:
-        _shared[key] = message
-        if len(_shared) > MAX_SHARED:
-            del _shared[next(iter(_shared))]
-    return message
-
-
-def forget_plans() -> None:
-    with _sharing:
-        _shared.clear()
+        yield
+    except Exception as error:
+        _log.info("made no spare plan for %r: %r", name, error)

@@ -7,15 +7,16 @@ import itertools
 import logging
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from ...ops.planning.plan import Plan
 from ...ops.planning.registry import Call
-from ..bridge.answers import recordings
-from ..compile.compiler import compile_ahead, progress
+from ..bridge.answers import record_nodes as record_nodes
+from ..compile.compiler import compile_ahead
+from ..compile.progress import progress
 from ..compile.variants import CompileError
 from ..host.executable import variants_of
 from ..planning import choices
@@ -27,9 +28,6 @@ _LEAST_GAIN = 0.003
 _LEAST_SECONDS_SAVED = 0.25e-6
 
 _log = logging.getLogger(__name__)
-
-Recording = list[tuple[str, Call]]
-"""The name and call of each node that was planned."""
 
 
 @dataclass(frozen=True)
@@ -50,17 +48,6 @@ class NodeProfile:
     flops: int
     bytes: int
     """The least that must cross memory: each input and output once."""
-
-
-@contextlib.contextmanager
-def record_nodes() -> Iterator[Recording]:
-    """Collect the nodes that sessions plan, which a session does in its first run of a shape."""
-    recording: Recording = []
-    recordings.append(recording)
-    try:
-        yield recording
-    finally:
-        recordings[:] = [other for other in recordings if other is not recording]
 
 
 def tune(nodes: Sequence[tuple[str, Call]], compare_all: bool = False) -> list[Tuned]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from ..planning.attributes import checked_attributes
-from ..planning.sizes import exact_quotient
+from ..planning.sizes import exact_quotient, least, most, surely_divides
 from ..planning.tensor import Shape, broadcast_shapes
 from ..spec.code import Code, Expr, assemble
 from ..spec.program import ANCHOR, Program, Size, Step, input_name
@@ -28,16 +28,16 @@ Way = TypeVar("Way", bound=Hashable)
 
 
 def _quotient(dividend: int, divisor: int) -> int:
-    if dividend % divisor == 0:
+    if surely_divides(divisor, dividend):
         return exact_quotient(dividend, divisor)
-    return dividend // divisor + ((dividend < 0) != (divisor < 0))
+    return -(-dividend // divisor) if (dividend < 0) != (divisor < 0) else dividend // divisor
 
 
 SIZE_OPS: dict[str, Callable[[int, int], int]] = {
     "Add": operator.add,
     "Div": _quotient,
-    "Max": max,
-    "Min": min,
+    "Max": most,
+    "Min": least,
     "Mod": operator.mod,
     "Mul": operator.mul,
     "Sub": operator.sub,

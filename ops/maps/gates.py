@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..planning.product import Gate
+from ..planning.sizes import is_unit, surely_divides, surely_equal, surely_same
 from ..planning.tensor import Tensor
 from ..spec.code import assemble
 from ..spec.program import ANCHOR
@@ -35,7 +36,7 @@ def gated(evaluation: Evaluation, outputs: Sequence[Tensor], axis: int) -> Gated
     """`axis` is that of the columns of the anchor, which is a contiguous tensor."""
     anchor, shape = evaluation[ANCHOR], outputs[0].shape
     assert isinstance(anchor, Tensor)
-    is_half = 2 * outputs[0].size == anchor.size > 0 and anchor.shape[axis] % 2 == 0
+    is_half = 2 * outputs[0].size == anchor.size > 0 and surely_divides(2, anchor.shape[axis])
     if not is_half or any(y.shape != shape for y in outputs) or not _forks_once(evaluation):
         return None
     unmoved: list[tuple[str, Moves]] = [(name, ()) for name in evaluation.results]
@@ -50,7 +51,11 @@ def gated(evaluation: Evaluation, outputs: Sequence[Tensor], axis: int) -> Gated
     halved = with_item(anchor.shape, axis, width)
 
     def seen(x: Source) -> Source:
-        return x if shape == halved else reshaped(x.view(*parts[first].memory_order), halved)
+        return (
+            x
+            if surely_same(shape, halved)
+            else reshaped(x.view(*parts[first].memory_order), halved)
+        )
 
     for gate in (Gate(1, width), Gate(2, 1)):
         if all(map(_is_same, (seen(read[first]), seen(read[second])), gate.parts(anchor, axis))):
@@ -77,4 +82,7 @@ def _forks_once(evaluation: Evaluation) -> bool:
 def _is_same(x: Source, y: Tensor) -> bool:
     if not isinstance(x, Tensor) or x.byte_offset != y.byte_offset:
         return False
-    return all(n == 1 or a == b for n, a, b in zip(y.shape, x.strides, y.strides, strict=True))
+    return all(
+        is_unit(n) or surely_equal(a, b)
+        for n, a, b in zip(y.shape, x.strides, y.strides, strict=True)
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from ..planning.sizes import ceil_div
+from ..planning.sizes import ceil_div, most
 from ..spec.code import Expr, constant, typed
 from ..spec.typed_steps import type_named
 from .indices import Condition
@@ -25,12 +25,12 @@ def _range(*, start: int, limit: int, delta: int, type: str) -> Source:
         # The zero makes a tile of what may be one of the kernel's arguments.
         return Expr(typed("add", dtype), (at[0] * delta + start).expr, 0)
 
-    return computed((max(count, 0),), dtype, element).simplified()
+    return computed((most(count, 0),), dtype, element).simplified()
 
 
 @movement("ConstantOfShape")
 def _constant_of_shape(*, shape: Sequence[int], value: int | float, type: str) -> Source:
-    if min(shape, default=0) < 0:
+    if any(n < 0 for n in shape):
         raise ValueError(f"the shape {list(shape)} has a negative size")
     dtype = type_named(type)
     return Mapped(tuple(shape), dtype, lambda at, mask: constant(value, dtype)).simplified()

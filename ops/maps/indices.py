@@ -9,11 +9,24 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ..planning.sizes import INT32_LIMIT, Dynamic, exact_quotient
+from ..planning.dynamic import Dynamic, known_multiple
+from ..planning.sizes import (
+    INT32_LIMIT,
+    exact_quotient,
+    identity,
+    is_unit,
+    likely_less,
+    magnitude,
+    most,
+    surely_divides,
+    surely_equal,
+    surely_less,
+    surely_same,
+)
 from ..spec.code import Expr
 
 Condition: TypeAlias = Expr | bool
@@ -42,7 +55,7 @@ class Variable:
     """Its bounds, in every lane that loads or stores."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Digit:
     """`of // unit % base`, where `of` is not negative. The highest digit has no base."""
 
@@ -52,14 +65,24 @@ class Digit:
 
     low = 0
 
-    @property
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        return self.of, identity(self.unit), self.base and identity(self.base)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Digit) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @functools.cached_property
     def high(self) -> int:
-        return int(self.base) - 1 if self.base else self.of.high // int(self.unit)
+        return self.of.high // self.unit if self.base is None else self.base - 1
 
     @functools.cached_property
     def expr(self) -> Expr:
         expr, unsigned = self.of.expr, "u" + self.of.type
-        if self.unit != 1:
+        if not is_unit(self.unit):
             expr = Expr(f"quotient.{unsigned}", expr, number(self.unit))
         return Expr(f"remainder.{unsigned}", expr, number(self.base)) if self.base else expr
 
@@ -70,22 +93,35 @@ Atom: TypeAlias = Variable | Digit
 class Index:
     def __init__(self, terms: Mapping[Atom, int], constant: int = 0) -> None:
         self.terms, self.constant = {atom: n for atom, n in terms.items() if n}, constant
-        self.low = self.high = int(constant)
-        largest = abs(self.low)
-        for atom, n in self.terms.items():
-            low, high = sorted((int(n) * atom.low, int(n) * atom.high))
-            self.low, self.high, largest = (
-                self.low + low,
-                self.high + high,
-                largest + max(-low, high),
-            )
-        self.type = "int32" if largest <= INT32_LIMIT else "int64"
-        self._key = frozenset(self.terms.items()), int(constant)
+
+    @functools.cached_property
+    def _ends(self) -> list[tuple[int, int]]:
+        """The least and the greatest value of each term."""
+        ends = ((n, n * atom.low, n * atom.high) for atom, n in self.terms.items())
+        return [(first, last) if n > 0 else (last, first) for n, first, last in ends]
+
+    @functools.cached_property
+    def low(self) -> int:
+        return sum((low for low, _ in self._ends), self.constant)
+
+    @functools.cached_property
+    def high(self) -> int:
+        return sum((high for _, high in self._ends), self.constant)
+
+    @functools.cached_property
+    def type(self) -> str:
+        ends = [(self.constant, self.constant), *self._ends]
+        largest = sum(most(-low, high) for low, high in ends)
+        return "int64" if likely_less(INT32_LIMIT, largest) or largest > INT32_LIMIT else "int32"
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        return frozenset((a, identity(n)) for a, n in self.terms.items()), identity(self.constant)
 
     @classmethod
     def within(cls, size: int, expr: Expr) -> Index:
         """A value that the caller knows to be from 0 to `size - 1`."""
-        return cls({Variable(expr, 0, int(size) - 1): 1}) if size > 1 else ZERO
+        return ZERO if surely_less(size, 2) else cls({Variable(expr, 0, size - 1): 1})
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Index) and self._key == other._key
@@ -112,41 +148,46 @@ class Index:
 
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
         whole, rest = self._separated(divisor)
-        if rest.high < divisor:
+        if surely_less(rest.high, divisor):
             return whole, rest
         # Terms that stay below a factor of the divisor cannot carry into the quotient.
-        common = {math.gcd(n, divisor): n for n in rest.terms.values()}
-        for factor, n in sorted(common.items(), reverse=True):
-            factor = abs(n) if factor == abs(n) and n > 0 else factor  # It keeps a dynamic mark.
+        common = {identity(n): n for n in (_common_factor(n, divisor) for n in rest.terms.values())}
+        for factor in sorted(common.values(), key=magnitude, reverse=True):
+            if is_unit(factor):
+                continue
             coarse, fine = rest._separated(factor)
-            if factor > 1 and fine.high < factor:
+            if surely_less(fine.high, factor):
                 quotient, remainder = divmod(coarse, exact_quotient(divisor, factor))
                 return whole + quotient, remainder * factor + fine
         of, unit, base = rest, 1, None
         match list(rest.terms.items()):
-            case [(Digit() as digit, 1)] if not rest.constant and not (digit.base or 0) % divisor:
-                of, unit, base = digit.of, digit.unit, digit.base
+            case [(Digit() as digit, n)] if surely_same((n, rest.constant), (1, 0)):
+                if surely_divides(divisor, digit.base or 0):
+                    of, unit, base = digit.of, digit.unit, digit.base
         upper = Digit(of, unit * divisor, base and exact_quotient(base, divisor))
         return whole + Index({upper: 1}), Index({Digit(of, unit, divisor): 1})
 
     def _separated(self, divisor: int) -> tuple[Index, Index]:
         """q and r with `self == q * divisor + r`, and the least r from 0 to `divisor - 1`."""
-        whole = {a: exact_quotient(n, divisor) for a, n in self.terms.items() if not n % divisor}
+        terms = self.terms.items()
+        whole = {a: exact_quotient(n, divisor) for a, n in terms if surely_divides(divisor, n)}
         rest = Index({a: n for a, n in self.terms.items() if a not in whole}, self.constant)
-        carry = rest.low // int(divisor)
-        if carry and isinstance(divisor, Dynamic) | isinstance(self.constant, Dynamic):
-            carry = Dynamic(carry)
+        is_first = surely_less(-1, rest.low) and surely_less(rest.low, divisor)
+        carry = 0 if is_first else rest.low // divisor
         return Index(whole, carry), rest - carry * divisor
 
     def below(self, limit: int) -> Condition:
-        if self.high < limit or self.low >= limit:
-            return self.high < limit
-        return self._compared("less", limit)
+        settled = self._is_below(limit)
+        return self._compared("less", limit) if settled is None else settled
 
     def at_least(self, limit: int) -> Condition:
-        if self.high < limit or self.low >= limit:
-            return self.low >= limit
-        return self._compared("at_least", limit)
+        settled = self._is_below(limit)
+        return self._compared("at_least", limit) if settled is None else not settled
+
+    def _is_below(self, limit: int) -> bool | None:
+        if surely_less(self.high, limit):
+            return True
+        return False if surely_less(limit - 1, self.low) else None
 
     def _compared(self, primitive: str, limit: int) -> Expr:
         """Triton keeps a load wide under `<` and `>=` an aligned limit, and under no other."""
@@ -155,9 +196,11 @@ class Index:
     @functools.cached_property
     def expr(self) -> Expr:
         """Summed from the largest step down, so that a row's part is added up before a column's."""
-        parts = [number(self.constant)] if self.constant or not self.terms else []
-        for atom, n in sorted(self.terms.items(), key=lambda term: -abs(term[1])):
-            parts.append(atom.expr if n == 1 else Expr(f"mul.{self.type}", atom.expr, number(n)))
+        parts = [] if self.terms and surely_equal(self.constant, 0) else [number(self.constant)]
+        for atom, n in sorted(self.terms.items(), key=lambda term: -abs(magnitude(term[1]))):
+            parts.append(
+                atom.expr if is_unit(n) else Expr(f"mul.{self.type}", atom.expr, number(n))
+            )
         return functools.reduce(lambda a, b: Expr(f"add.{self.type}", a, b), parts)
 
 
@@ -168,6 +211,12 @@ class Comparison(Expr):
 
 
 ZERO = Index({})
+
+
+def _common_factor(step: int, divisor: int) -> int:
+    if step > 0 and surely_divides(step, divisor):
+        return step
+    return math.gcd(known_multiple(step), known_multiple(divisor))
 
 
 def both(*conditions: Condition) -> Condition:
@@ -186,12 +235,12 @@ def weighted_sum(indices: Iterable[Index], weights: Iterable[int]) -> Index:
         for atom, n in index.terms.items():
             terms[atom] = terms.get(atom, 0) + n * weight
     digits = [atom for atom in terms if isinstance(atom, Digit)]
-    upper_of = {(digit.of, digit.unit): digit for digit in digits}
+    upper_of = {(digit.of, identity(digit.unit)): digit for digit in digits}
     for lower in digits:
-        upper = upper_of.get((lower.of, lower.unit * lower.base)) if lower.base else None
-        if upper and lower.base and terms[upper] == terms[lower] * lower.base:
+        upper = upper_of.get((lower.of, identity(lower.unit * lower.base))) if lower.base else None
+        if upper and lower.base and surely_equal(terms[upper], terms[lower] * lower.base):
             joined = Digit(lower.of, lower.unit, upper.base and lower.base * upper.base)
-            whole = lower.of if (joined.unit, joined.base) == (1, None) else Index({joined: 1})
+            whole = lower.of if joined.base is None and is_unit(joined.unit) else Index({joined: 1})
             rest = {atom: n for atom, n in terms.items() if atom not in (lower, upper)}
             return weighted_sum((Index(rest, constant), whole), (1, terms[lower]))
     return Index(terms, constant)
@@ -203,7 +252,7 @@ def flatten(index: Sequence[Index], shape: Sequence[int]) -> Index:
 
 def unflatten(flat: Index, shape: Sequence[int]) -> tuple[Index, ...]:
     """For a flat index within the shape, so the outermost axis needs no remainder."""
-    first = next((axis for axis, size in enumerate(shape) if size != 1), len(shape))
+    first = next((axis for axis, size in enumerate(shape) if not is_unit(size)), len(shape))
     index = [ZERO] * len(shape)
     for axis in reversed(range(first, len(shape))):
         flat, index[axis] = (ZERO, flat) if axis == first else divmod(flat, shape[axis])

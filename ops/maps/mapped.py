@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..planning.sizes import INT32_LIMIT, exact_quotient
+from ..planning.sizes import INT32_LIMIT, exact_quotient, identity, is_unit, magnitude, surely_same
 from ..planning.tensor import Buffer, Role, Shape, Tensor, broadcast_shapes
 from ..spec.code import Code, Expr, assemble, constant, in_order, typed
 from ..spec.node_format import seen_through, stored_through
@@ -71,11 +71,11 @@ class Mapped:
 
     @property
     def span(self) -> int:
-        return max((tensor.span for tensor in self.footprints), default=0)
+        return max((tensor.span for tensor in self.footprints), key=magnitude, default=0)
 
     @property
     def memory_order(self) -> tuple[int, ...]:
-        largest = max(self.footprints, key=lambda tensor: tensor.span, default=None)
+        largest = max(self.footprints, key=lambda tensor: magnitude(tensor.span), default=None)
         return largest.memory_order if largest else tuple(range(self.ndim))
 
     def view(self, *axes: int | None) -> Source:
@@ -85,14 +85,14 @@ class Mapped:
         return moved(self, shape, lambda at: stored_through(axes, at))
 
     def broadcast_to(self, shape: Shape) -> Source:
-        if shape == self.shape:
+        if surely_same(shape, self.shape):
             return self
         if broadcast_shapes(shape, self.shape) != shape:
             raise ValueError(f"shape {list(self.shape)} does not broadcast to {list(shape)}")
         return moved(self, shape, lambda at: broadcast_position(at, self.shape))
 
     def narrow(self, axis: int, start: int, stop: int) -> Source:
-        if (start, stop) == (0, self.shape[axis]):
+        if surely_same((start, stop), (0, self.shape[axis])):
             return self
         shape = with_item(self.shape, axis, stop - start)
         return moved(self, shape, lambda at: with_item(at, axis, at[axis] + start))
@@ -127,8 +127,10 @@ class Mapped:
             return self
         strides = [steps.get(variable, 0) for variable in variables]
         # TMA wants a pitch even for an axis of one element.
-        pitch = max((n * s for n, s in zip(self.shape, strides, strict=True)), default=0)
-        strides = [pitch if n == 1 else s for n, s in zip(self.shape, strides, strict=True)]
+        pitch = max(
+            (n * s for n, s in zip(self.shape, strides, strict=True)), key=magnitude, default=0
+        )
+        strides = [pitch if is_unit(n) else s for n, s in zip(self.shape, strides, strict=True)]
         skipped = load.tensor.byte_offset + load.offset.constant * self.dtype.itemsize
         return replace(load.tensor, shape=self.shape, strides=tuple(strides), byte_offset=skipped)
 
@@ -147,7 +149,10 @@ class Mapped:
         footprints = []
         for load in (expr for expr in reads if isinstance(expr, Load)):
             terms = [(reads[atom.expr], abs(n)) for atom, n in load.offset.terms.items()]
-            steps = (min((n for read, n in terms if v in read), default=0) for v in variables)
+            steps = (
+                min((n for read, n in terms if v in read), key=magnitude, default=0)
+                for v in variables
+            )
             footprints.append(replace(load.tensor, shape=self.shape, strides=tuple(steps)))
         return footprints
 
@@ -170,7 +175,8 @@ class Mapped:
     def ranges(self, axis: int) -> list[tuple[int, int]]:
         """An axis, cut wherever one tensor ends and the next begins."""
         comparisons = (expr for expr in self._reads if isinstance(expr, Comparison))
-        seams = {each.limit for each in comparisons if each.index.expr is self._probe[0][axis]}
+        limits = (each.limit for each in comparisons if each.index.expr is self._probe[0][axis])
+        seams = {identity(limit): limit for limit in limits}.values()
         return list(itertools.pairwise([0, *sorted(seams), self.shape[axis]]))
 
     @property
@@ -188,7 +194,7 @@ class Mapped:
 def read(source: Source, at: Position, mask: Condition) -> Expr:
     if isinstance(source, Mapped):
         return source.element(at, mask)
-    return Load(source, weighted_sum(at, source.strides), mask)
+    return Load(source, weighted_sum(broadcast_position(at, source.shape), source.strides), mask)
 
 
 def computed(
@@ -243,7 +249,7 @@ def select(
 
 def broadcast_position(at: Position, shape: Shape) -> Position:
     return tuple(
-        ZERO if n == 1 else i for i, n in zip(at[len(at) - len(shape) :], shape, strict=True)
+        ZERO if is_unit(n) else i for i, n in zip(at[len(at) - len(shape) :], shape, strict=True)
     )
 
 
@@ -281,7 +287,9 @@ def lookup(
 
     def argument(value: Tensor | int) -> Expr:
         # Sizes go by identity, or a chance equality would make another kernel.
-        key = (value.buffer, value.byte_offset) if isinstance(value, Tensor) else id(value)
+        key = (
+            (value.buffer, identity(value.byte_offset)) if isinstance(value, Tensor) else id(value)
+        )
         return arguments.setdefault(key, (Expr("given"), value))[0]
 
     for expr in reads:

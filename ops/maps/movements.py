@@ -15,7 +15,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..planning.sizes import INT32_LIMIT, ceil_div, exact_quotient
+from ..planning.sizes import (
+    INT32_LIMIT,
+    ceil_div,
+    exact_quotient,
+    is_unit,
+    most,
+    surely_divides,
+    surely_equal,
+    surely_less,
+)
 from ..planning.tensor import Shape, broadcast_shapes
 from ..spec.code import Expr, constant
 from .indices import Condition, Index, both, number
@@ -60,7 +69,7 @@ def _reshape(x: Source, *, shape: Sequence[int], allowzero: bool = False) -> Sou
     sizes = list(shape if allowzero else copies)
     if -1 in sizes and (rest := -math.prod(sizes)) > 0 and x.size % rest == 0:
         sizes[sizes.index(-1)] = exact_quotient(x.size, rest)
-    if math.prod(sizes) != x.size or min(sizes, default=0) < 0:
+    if math.prod(sizes) != x.size or any(n < 0 for n in sizes):
         raise ValueError(f"shape {list(x.shape)} cannot be reshaped to {list(shape)}")
     return reshaped(x, tuple(sizes))
 
@@ -148,7 +157,7 @@ def _roll(x: Source, *, axis: int, start: int) -> Source:
 def _clamped(bound: int, size: int, low: int, high: int) -> int:
     """Of two equal ends, the static one is taken."""
     bound = bound + size if bound < 0 else bound
-    return low if bound <= low else high if bound > high else bound
+    return low if bound < low or surely_equal(bound, low) else high if bound > high else bound
 
 
 def _ranges(
@@ -174,7 +183,7 @@ def _ranges(
             first, last = _clamped(start, size, 0, size - 1), _clamped(end, size, -1, size - 1)
         length = (last - first) * (1 if step > 0 else -1)
         count = length if abs(step) == 1 else ceil_div(length, abs(step))
-        ranges[axis] = first, max(count, 0) if size else 0, step
+        ranges[axis] = first, most(count, 0) if size else 0, step
     return ranges
 
 
@@ -206,9 +215,9 @@ def _part(shape: Shape, axis: int, part: int, split: Sequence[int], parts: int) 
     """One output of a Split, as the bounds of a Slice."""
     size = shape[checked_axis(axis, len(shape))]
     if not split and 0 < parts <= 2**16:
-        each = exact_quotient(size, parts) if size % parts == 0 else ceil_div(size, parts)
+        each = exact_quotient(size, parts) if surely_divides(parts, size) else ceil_div(size, parts)
         split = [*[each] * (parts - 1), size - each * (parts - 1)]
-    if sum(split) != size or min(split, default=0) < 0 or part not in range(len(split)):
+    if sum(split) != size or any(n < 0 for n in split) or part not in range(len(split)):
         raise ValueError(f"an axis of size {size} has no part {part} of sizes {list(split)}")
     start = sum(split[:part])
     return {"starts": [start], "ends": [start + split[part]], "axes": [axis]}
@@ -238,14 +247,14 @@ def _select(x: Source, *, axis: int, index: int) -> Source:
 
 @movement("Expand")
 def _expand(x: Source, *, shape: Sequence[int]) -> Source:
-    if min(shape, default=0) < 0:
+    if any(n < 0 for n in shape):
         raise ValueError(f"the shape {list(shape)} has a negative size")
     return x.broadcast_to(broadcast_shapes(x.shape, tuple(shape)))
 
 
 @movement("Tile")
 def _tile(x: Source, *, repeats: Sequence[int]) -> Source:
-    if len(repeats) != x.ndim or min(repeats, default=0) < 0:
+    if len(repeats) != x.ndim or any(n < 0 for n in repeats):
         raise ValueError(f"shape {list(x.shape)} cannot be repeated {list(repeats)} times")
     shape = tuple(size * count for size, count in zip(x.shape, repeats, strict=True))
     return moved(x, shape, lambda at: [i % size for i, size in zip(at, x.shape, strict=True)])
@@ -258,7 +267,7 @@ def _concat(*parts: Source, axis: int) -> Source:
         raise ValueError("a Concat needs parts of one rank")
     axis = checked_axis(axis, parts[0].ndim)
     joined = [x for x in parts if x.shape[axis]] or [parts[0]]
-    if len({with_item(x.shape, axis, 0) for x in joined}) > 1:
+    if any(with_item(x.shape, axis, 0) != with_item(joined[0].shape, axis, 0) for x in joined):
         shapes = [list(x.shape) for x in parts]
         raise ValueError(f"shapes {shapes} cannot be joined along axis {axis}")
     edges = [0, *itertools.accumulate(x.shape[axis] for x in joined)]
@@ -267,8 +276,11 @@ def _concat(*parts: Source, axis: int) -> Source:
 
     def element(at: Position, mask: Condition) -> Expr:
         value = constant(0, dtype)
-        first = max(bisect.bisect_right(edges, at[axis].low) - 1, 0)
-        for index in range(first, bisect.bisect_right(edges, at[axis].high, hi=len(joined))):
+        low, high, parts = at[axis].low, at[axis].high, range(len(joined))
+        first = bisect.bisect(parts, False, key=lambda i: not surely_less(edges[i + 1] - 1, low))
+        for index in parts[
+            first : bisect.bisect(parts, False, key=lambda i: surely_less(high, edges[i]))
+        ]:
             x, start, stop = joined[index], edges[index], edges[index + 1]
             inside = both(at[axis].at_least(start), at[axis].below(stop))
             shifted = with_item(at, axis, at[axis] - start)
@@ -290,9 +302,9 @@ def _pad(
     """Negative pads crop, and do so first."""
     if len(pads) != 2 * x.ndim:
         raise ValueError(f"the pads {list(pads)} do not fit shape {list(x.shape)}")
-    firsts, lasts = [max(n, 0) for n in pads[: x.ndim]], [max(n, 0) for n in pads[x.ndim :]]
+    firsts, lasts = [most(n, 0) for n in pads[: x.ndim]], [most(n, 0) for n in pads[x.ndim :]]
     shape = tuple(size + sum(pads[axis :: x.ndim]) for axis, size in enumerate(x.shape))
-    if min(shape, default=0) < 0:
+    if any(n < 0 for n in shape):
         raise ValueError(f"the pads {list(pads)} leave less than nothing of {list(x.shape)}")
     if mode == "constant":
         return _placed(x, pads[: x.ndim], shape, constant_value)
@@ -309,9 +321,9 @@ def _pad(
 
 def folded(index: Index, size: int, mode: str) -> Index:
     """An index brought within `size`, as a Pad of this mode does. "symmetric" repeats the edge."""
-    if index.low >= 0 and index.high < size:
+    if index.at_least(0) is True and index.below(size) is True:
         return index
-    if mode == "wrap" or size == 1:
+    if mode == "wrap" or is_unit(size):
         return index % size
     last, kind = size - 1, index.type if 2 * size <= INT32_LIMIT else "int64"
     if mode == "edge":

@@ -13,7 +13,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..planning.sizes import Dynamic, exact_quotient
+from ..planning.sizes import exact_quotient, is_unit, scaled, surely_divides
 from ..planning.tensor import Shape
 from ..spec.code import Expr, Operand, constant
 from ..spec.formulas import divide, floor, maximum, minimum, rint, where
@@ -128,10 +128,9 @@ def _sum(terms: Sequence[Expr]) -> Expr:
 
 
 def _scaled(size: int, scale: float) -> int:
-    if scale.is_integer() and size * scale < 2**24:
+    if scale.is_integer() and size * int(scale) < 2**24:
         return size * int(scale)
-    scaled = int(np.float32(scale) * np.float32(size))
-    return Dynamic(scaled) if isinstance(size, Dynamic) else scaled
+    return scaled(size, scale)
 
 
 @movement("Resize")
@@ -147,7 +146,7 @@ def _resize(
     exclude_outside: bool = False,
 ) -> Source:
     """One axis after another. "simple" is how opsets before 11 round."""
-    is_valid = all(0 < scale < 2**31 for scale in scales) and min(sizes, default=0) >= 0
+    is_valid = all(0 < scale < 2**31 for scale in scales) and all(n >= 0 for n in sizes)
     if len(scales) + len(sizes) != x.ndim or (scales and sizes) or not is_valid:
         raise ValueError(f"shape {list(x.shape)} cannot be resized by {list(scales or sizes)}")
     shape = tuple(sizes or map(_scaled, x.shape, scales))
@@ -158,11 +157,13 @@ def _resize(
     for axis in reversed(range(x.ndim)):
         scale = scales[axis] if scales else None
         along = _Axis(x.shape[axis], shape[axis], scale, coordinate_transformation_mode)
-        if along.size == 1 and mode != "cubic":
+        if is_unit(along.size) and mode != "cubic":
             x = x.broadcast_to(with_item(x.shape, axis, along.resized))
-        elif along.factor != 1 and mode == "nearest":
+        elif along.is_kept:
+            continue
+        elif mode == "nearest":
             x = _nearest(x, axis, along, nearest_mode)
-        elif along.factor != 1:
+        else:
             x = _interpolated(x, axis, along, mode, cubic_coeff_a, exclude_outside)
     return x
 
@@ -172,7 +173,8 @@ class _Axis:
 
     def __init__(self, size: int, resized: int, scale: float | None, rule: Coordinates) -> None:
         self.size, self.resized, self.rule = size, resized, rule
-        self.factor = scale or resized / size
+        self.is_kept = scale == 1 if scale else resized == size
+        self.factor = scale
         self.scale: Operand = scale or divide(number(resized), number(size))
 
     def coordinate(self, index: Index) -> Expr:
@@ -191,7 +193,9 @@ class _Axis:
 
     def repeats(self, rounding: Rounding) -> bool:
         """Whether the nearest element is `index // factor`."""
-        if not self.factor.is_integer() or self.resized >= 2**20:
+        factor, resized = self.factor, self.resized
+        is_whole = factor.is_integer() if factor else surely_divides(self.size, resized)
+        if not is_whole or resized >= 2**20:
             return False
         if self.rule in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"):
             return rounding.startswith("round")
@@ -199,7 +203,7 @@ class _Axis:
 
 
 def _nearest(x: Source, axis: int, along: _Axis, rounding: Rounding) -> Source:
-    if rounding == "simple" and along.factor < 1:
+    if rounding == "simple" and (along.factor < 1 if along.factor else along.resized < along.size):
         rounding = "ceil"
 
     def nearest(index: Index) -> Index:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from ..spec.program import Program
-from .sizes import Dynamic
+from .dynamic import Dynamic
 
 _KIND_NAMES = {int: "an integer", float: "a number", str: "a string", bool: "0 or 1"}
 signature_of = functools.lru_cache(1024)(inspect.signature)

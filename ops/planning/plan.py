@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from ..spec.node_format import View, stored_through
 from .attributes import signature_of
+from .guards import Guards
 from .sizes import round_up
 from .tensor import Buffer, Role, Shape, Tensor, TensorMap
 
@@ -68,6 +69,7 @@ class Plan:
     """The `repr` of the candidate to use. Planning replaces it by the one that was used."""
     last_resort: bool = False
     """None of the usual candidates fitted the GPU, so the planner should offer what needs less."""
+    guards: Guards = field(default_factory=Guards)
 
     candidates: Sequence[Any] = ()
     outputs: list[Tensor] = field(default_factory=list)
@@ -75,7 +77,7 @@ class Plan:
     scratch_bytes: int = 0
     launches: list[Launch] = field(default_factory=list)
     flops: int = 0
-    """Arithmetic on tensor cores, for the roofline."""
+    """Arithmetic on tensor cores in this run, for the roofline."""
 
     def output(self, shape: Sequence[int], dtype: npt.DTypeLike | None = None) -> Tensor:
         """Declare the next output. Its type defaults to the model's, else the first input's."""
@@ -107,7 +109,7 @@ class Plan:
         offset = round_up(self.scratch_bytes, _SCRATCH_ALIGNMENT)
         shape = _checked_shape(shape)
         tensor = Tensor.contiguous(Buffer(Role.SCRATCH), np.dtype(dtype), shape, offset)
-        self.scratch_bytes = offset + int(tensor.size) * tensor.dtype.itemsize
+        self.scratch_bytes = offset + tensor.size * tensor.dtype.itemsize
         return tensor
 
     def choose(self, candidates: Sequence[T]) -> T:
@@ -133,7 +135,10 @@ class Plan:
             )
         if callable(grid):
             raise TypeError("the grid must be one to three integers, not a function")
-        sizes = [int(size) for size in (grid if isinstance(grid, Iterable) else [grid])]
+        sizes = [
+            n if isinstance(n, int) else int(n)
+            for n in (grid if isinstance(grid, Iterable) else [grid])
+        ]
         x, y, z, *extra = sizes + [1] * (3 - len(sizes))
         if extra or not all(
             0 <= n <= most for n, most in zip((x, y, z), _GRID_LIMITS, strict=True)
@@ -151,7 +156,7 @@ class Plan:
                     f"argument {name!r} of kernel {kernel.__name__} is an array with data, but a "
                     "plan has only its inputs, outputs and scratch: make it an input of the node"
                 )
-        if x * y * z:
+        if x and y and z:
             self.launches.append(Launch(kernel, (x, y, z), bound.arguments, options))
 
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from .sizes import ceil_div
+from .sizes import ceil_div, likely_less
 from .tensor import Tensor
 
 BOX_ROWS = (64, 128)
@@ -102,7 +102,7 @@ class Product:
 
     @property
     def flops(self) -> int:
-        return 2 * int(self.m * self.n * self.k * self.count)
+        return 2 * self.m * self.n * self.k * self.count
 
     @property
     def slides(self) -> bool:
@@ -112,7 +112,7 @@ class Product:
     @property
     def band(self) -> int:
         """Rows of tiles that go together. One is enough if all of B stays in the L2 cache."""
-        return 1 if self.n * self.k * self.itemsize <= 12 * 2**20 else 16
+        return 16 if likely_less(12 * 2**20, self.n * self.k * self.itemsize) else 1
 
     def programs(self, tile: Tile) -> int:
         """For a TMA tile and dynamic sizes, this is an estimate."""

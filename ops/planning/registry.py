@@ -14,7 +14,11 @@ from typing import Any, TypeVar
 from ..spec.migration import migrated
 from ..spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, Config
 from .attributes import attributes_of, converted, signature_of
+from .dynamic import polynomial_of
+from .guards import Guards
 from .plan import Device, Output, Plan, tensors_in
+from .polynomials import Atom
+from .sizes import is_open, noting_alignment
 from .tensor import Tensor
 
 Planner = TypeVar("Planner", bound=Callable[..., Any])
@@ -79,15 +83,37 @@ class Call:
     device: Device
     last_resort: bool = False
     """As in `Plan`."""
+    general: bool = False
+    """As in `Guards`."""
+
+    @property
+    def open_sizes(self) -> list[Atom]:
+        return sorted(
+            {atom for x in self.inputs for n in x.shape for atom in polynomial_of(n).atoms}
+        )
 
     def plan(self, choice: str | None = None) -> Plan:
+        guards = Guards(self.open_sizes, self.general)
+        with guards.recording():
+            try:
+                return self._plan([*map(_noting_alignment, self.inputs)], choice, guards)
+            except (AttributeError, TypeError):
+                if self.op.is_built_in or not self.open_sizes:
+                    raise
+            # A user's planner may need real ints, and then its plan serves just these.
+            inputs = [
+                Tensor.contiguous(x.buffer, x.dtype, [*map(int, x.shape)]) for x in self.inputs
+            ]
+            return self._plan(inputs, choice, guards)
+
+    def _plan(self, stored: Sequence[Tensor], choice: str | None, guards: Guards) -> Plan:
         input_views, output_views = self.config.input_views, self.config.output_views
         inputs = [
             tensor.view(*input_views[index]) if index in input_views else tensor
-            for index, tensor in enumerate(self.inputs)
+            for index, tensor in enumerate(stored)
         ]
         expected = [replace(o, view=output_views.get(i)) for i, o in enumerate(self.outputs)]
-        plan = Plan(self.device, inputs, expected, choice, self.last_resort)
+        plan = Plan(self.device, inputs, expected, choice, self.last_resort, guards)
         self.op.check_input_count(len(inputs))
         self.op.planner(plan, *inputs, **self.op.check_attributes(self.config.attributes))
         if len(plan.outputs) != (len(expected) or len(plan.outputs) or 1):
@@ -104,6 +130,12 @@ class Call:
         yield (first := self.plan())
         for candidate in first.candidates[1:]:
             yield self.plan(repr(candidate))
+
+
+def _noting_alignment(x: Tensor) -> Tensor:
+    if not (x.shape and is_open(x.shape[-1])):
+        return x
+    return Tensor.contiguous(x.buffer, x.dtype, (*x.shape[:-1], noting_alignment(x.shape[-1])))
 
 
 def _check_outputs_are_used(plan: Plan) -> None:

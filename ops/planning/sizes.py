@@ -1,11 +1,23 @@
-"""Integers that remember whether they depend on a dynamic dimension."""
+"""Questions about sizes that narrow a plan's range less than Python's operators do.
+
+A plain comparison is always safe, and its outcome is then required of every later shape. So:
+
+- before a shortcut that the plan could do without, ask `surely_...`. False promises nothing;
+- for a choice that affects only speed, use `rounded`, `likely_less` or `magnitude`;
+- for a number that is only passed on, use `least` and `most` in place of `min` and `max`.
+"""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from .dynamic import Dynamic, comparison, derived, known_multiple, polynomial_of, sample
+from .guards import current
+from .polynomials import Operation
 
 VECTOR_BYTES = 16
 """The widest load a thread can issue, and so the largest alignment worth knowing."""
@@ -14,72 +26,116 @@ INT32_LIMIT = 2**31 - 2**20
 """The most that 32 bits can count, given that masked lanes of a last tile run a little past it."""
 
 
-def _derived(
-    apply: Callable[[int, int], int], multiple_of_result: Callable[[int, int], int]
-) -> tuple[Any, Any]:
-    """An arithmetic method for `Dynamic`, and its reflection."""
-
-    def method(left: Any, right: Any) -> Any:
-        if not isinstance(left, int) or not isinstance(right, int):
-            return NotImplemented
-        multiple = multiple_of_result(known_multiple(left), known_multiple(right))
-        return Dynamic(apply(int(left), int(right)), multiple) if multiple else 0
-
-    return method, lambda right, left: method(left, right)
+def _surely(test: Callable[[int, int], bool], left: int, right: int) -> bool:
+    if Dynamic not in (type(left), type(right)) or not (guards := current.get()):
+        return test(left, right)
+    holds, guard = comparison(left, right, test)
+    if not holds:
+        guards.prefer(guard)
+    return holds and guards.relies_on(guard)
 
 
-class Dynamic(int):
-    """A size that may differ in the next run, such as the batch, or a number derived from one.
-
-    Kernels take these as run-time arguments and have plain ints compiled in, so planners do
-    ordinary arithmetic and one kernel serves every batch size. Losing the mark costs a compile,
-    never a wrong answer: a plan is only used for the shapes that it was made for.
-    """
-
-    multiple: int
-    """Divides the value in every run. The compiler needs it to use wide loads."""
-
-    def __new__(cls, value: int, multiple: int = 1) -> Dynamic:
-        self = super().__new__(cls, value)
-        self.multiple = multiple
-        return self
-
-    __add__, __radd__ = _derived(operator.add, math.gcd)
-    __sub__, __rsub__ = _derived(operator.sub, math.gcd)
-    __mul__, __rmul__ = _derived(operator.mul, operator.mul)
-    __mod__, __rmod__ = _derived(operator.mod, math.gcd)
-    __floordiv__, __rfloordiv__ = _derived(operator.floordiv, lambda left, right: 1)
-
-    def __neg__(self) -> int:
-        return 0 - self
+def surely_equal(left: int, right: int) -> bool:
+    return _surely(operator.eq, left, right)
 
 
-def known_multiple(size: int) -> int:
-    return size.multiple if isinstance(size, Dynamic) else abs(size)
+def surely_less(left: int, right: int) -> bool:
+    return _surely(operator.lt, left, right)
+
+
+def surely_divides(divisor: int, size: int) -> bool:
+    if type(divisor) is not Dynamic and known_multiple(size) % divisor == 0:
+        return True
+    return surely_equal(size % divisor, 0)
+
+
+def surely_same(left: Sequence[int], right: Sequence[int]) -> bool:
+    is_same_now = [*map(sample, left)] == [*map(sample, right)]
+    return is_same_now and all(map(surely_equal, left, right))
+
+
+def is_unit(size: int) -> bool:
+    """Surely so. Any other size may still be 1."""
+    return surely_equal(size, 1)
+
+
+def likely_less(left: int, right: int) -> bool:
+    holds = sample(left) < sample(right)
+    if Dynamic in (type(left), type(right)) and (guards := current.get()):
+        guards.prefer(comparison(left, right, operator.lt)[1])
+    return holds
+
+
+def rounded(size: int, step: int = 0) -> int:
+    """What choices are made for: a power of 2 times `step`, or times its known multiple."""
+    if type(size) is not Dynamic:
+        return size
+    step = step or size.multiple
+    top = step * next_power_of_2(ceil_div(size.sample, step)) if size.sample else 0
+    likely_less(top, size)
+    likely_less(top // 2, size)
+    return top
+
+
+def rounded_to_power(size: int) -> int:
+    """For a choice among powers of 2."""
+    return next_power_of_2(rounded(size, 1))
+
+
+def limit(size: int, bound: int) -> None:
+    """Keep the plan from runs in which the size is above this."""
+    if size > bound:
+        raise ValueError(f"{size} is above its limit of {bound}")
+
+
+def magnitude(size: int) -> int:
+    """A key to sort by, under which an open size is large even in a run that makes it 1."""
+    if type(size) is not Dynamic:
+        return size
+    return size.polynomial.at(lambda atom: atom.value + 8)
+
+
+def is_open(size: int) -> bool:
+    return type(size) is Dynamic and not size.polynomial.is_constant
+
+
+def identity(size: int) -> Hashable:
+    """Equal only for sizes that are equal in every run."""
+    return polynomial_of(size) if is_open(size) else sample(size)
+
+
+def least(left: int, right: int) -> int:
+    return derived(Operation.MIN, left, right)
+
+
+def most(left: int, right: int) -> int:
+    return derived(Operation.MAX, left, right)
+
+
+def scaled(size: int, scale: float) -> int:
+    """In float32, rounded down."""
+    return derived(Operation.SCALED, size, int(np.float32(scale).view(np.int32)))
 
 
 def noting_alignment(size: int) -> int:
     """The same size, specialised on whether it fills whole vectors. This doubles the variants."""
-    if isinstance(size, Dynamic) and size % VECTOR_BYTES == 0:
+    if type(size) is Dynamic and surely_divides(VECTOR_BYTES, size):
         return Dynamic(size, math.lcm(size.multiple, VECTOR_BYTES))
     return size
-
-
-def rounded(size: int) -> int:
-    """What choices are made for, so that a dynamic size leads to few kernels."""
-    step = known_multiple(size) if isinstance(size, Dynamic) else 0
-    return step * next_power_of_2(int(size) // step) if step and size else int(size)
 
 
 def exact_quotient(dividend: int, divisor: int) -> int:
     """Unlike `//`, it keeps what is known to divide the result, and a result of 1 is static."""
     quotient = dividend // divisor
-    if not isinstance(quotient, Dynamic) or abs(quotient) == 1:
-        return int(quotient)
-    multiple = known_multiple(dividend)
-    return Dynamic(
-        quotient, math.gcd(quotient, multiple // math.gcd(multiple, known_multiple(divisor)))
-    )
+    if type(quotient) is not Dynamic:
+        return quotient
+    if is_unit(quotient) or surely_equal(quotient, -1):
+        return sample(quotient)
+    known = known_multiple(dividend)
+    multiple = math.gcd(sample(quotient), known // math.gcd(known, known_multiple(divisor))) or 1
+    if not surely_divides(multiple, quotient):
+        multiple = polynomial_of(quotient).content
+    return Dynamic(quotient, multiple)
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -91,4 +147,8 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def next_power_of_2(size: int) -> int:
-    return 1 << max(int(size) - 1, 0).bit_length()
+    """A static size that has room for this one."""
+    power = 1 << max(sample(size) - 1, 0).bit_length()
+    likely_less(power // 2, size)
+    limit(size, power)
+    return power

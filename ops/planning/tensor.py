@@ -12,7 +12,16 @@ import ml_dtypes
 import numpy as np
 
 from ..spec.node_format import View, seen_through
-from .sizes import INT32_LIMIT, VECTOR_BYTES, known_multiple
+from .dynamic import known_multiple, sample
+from .sizes import (
+    INT32_LIMIT,
+    VECTOR_BYTES,
+    identity,
+    is_unit,
+    magnitude,
+    surely_divides,
+    surely_less,
+)
 
 Shape = tuple[int, ...]
 
@@ -64,12 +73,12 @@ class Tensor:
     @property
     def span(self) -> int:
         """How many elements lie between the first and the last, both included."""
-        steps = zip(map(int, self.shape), map(int, self.strides), strict=True)
+        steps = zip(self.shape, self.strides, strict=True)
         return 1 + sum([(n - 1) * stride for n, stride in steps]) if all(self.shape) else 0
 
     @property
     def aligned(self) -> bool:
-        return self.buffer.aligned and self.byte_offset % VECTOR_BYTES == 0
+        return self.buffer.aligned and surely_divides(VECTOR_BYTES, self.byte_offset)
 
     @property
     def alignment(self) -> int:
@@ -82,7 +91,11 @@ class Tensor:
         """The axes from outermost to innermost. Those with nothing to step over come first."""
 
         def step(axis: int) -> float:
-            return (self.shape[axis] > 1 and self.strides[axis]) or math.inf
+            return (
+                math.inf
+                if surely_less(self.shape[axis], 2)
+                else magnitude(self.strides[axis]) or math.inf
+            )
 
         return tuple(sorted(range(self.ndim), key=step, reverse=True))
 
@@ -94,9 +107,9 @@ class Tensor:
     def load_bytes(self, axis: int) -> int:
         """The widest aligned loads that make up every run along `axis`, or 0 if it has gaps."""
         axis %= self.ndim
-        others = [s for a, s in enumerate(self.strides) if a != axis and self.shape[a] != 1]
+        others = [s for a, s in enumerate(self.strides) if a != axis and not is_unit(self.shape[a])]
         step = math.gcd(*map(known_multiple, [self.shape[axis], *others])) * self.dtype.itemsize
-        return math.gcd(step, self.alignment) if self.strides[axis] == 1 else 0
+        return math.gcd(step, self.alignment) if is_unit(self.strides[axis]) else 0
 
     def loads_wide_along(self, axis: int) -> bool:
         return self.load_bytes(axis) == VECTOR_BYTES
@@ -112,7 +125,7 @@ class Tensor:
             raise ValueError(f"shape {list(self.shape)} does not broadcast to {list(shape)}")
         padded = self.view(*[None] * (len(shape) - self.ndim), *range(self.ndim))
         sizes = zip(padded.shape, shape, padded.strides, strict=True)
-        return replace(self, shape=shape, strides=tuple(s * (n == to) for n, to, s in sizes))
+        return replace(self, shape=shape, strides=tuple(s * _is_whole(n, to) for n, to, s in sizes))
 
     def narrow(self, axis: int, start: int, stop: int) -> Tensor:
         shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
@@ -153,7 +166,9 @@ class TensorMap:
 
     @staticmethod
     def suits(tensor: Tensor) -> bool:
-        if not (0 < tensor.ndim <= 5 and tensor.size and max(tensor.shape) <= INT32_LIMIT):
+        if not (
+            0 < tensor.ndim <= 5 and tensor.size and all(n <= INT32_LIMIT for n in tensor.shape)
+        ):
             return False
         pitches = [known_multiple(stride) * tensor.dtype.itemsize for stride in tensor.strides[:-1]]
         return tensor.loads_wide_along(-1) and all(n and n % VECTOR_BYTES == 0 for n in pitches)
@@ -169,11 +184,16 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes), default=0)
     result = []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        grown = [size for size in sizes if size != 1]
-        if len(set(grown)) > 1:
+        largest = max(sizes, key=lambda n: (sample(n) != 1, identity(n) != 1))
+        if not all(_is_whole(size, largest) or size == 1 for size in sizes):
             raise ValueError(f"shapes {[list(shape) for shape in shapes]} do not broadcast")
-        result.append((grown or sizes)[0])
+        result.append(largest)
     return tuple(result)
+
+
+def _is_whole(size: int, broadcast: int) -> bool:
+    """A static 1 repeats, whatever an open size happens to be."""
+    return (identity(size) != 1 or is_unit(broadcast)) and size == broadcast
 
 
 def require_dtype(name: str, tensor: _Typed, allowed: Sequence[np.dtype]) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from .plan import Device, Plan
 from .product import Product, Tile
-from .sizes import VECTOR_BYTES, ceil_div, next_power_of_2, rounded
+from .sizes import VECTOR_BYTES, ceil_div, is_open, next_power_of_2, rounded
 from .tile_costs import joining_time, predicted_times, repacking_time
 
 _CANDIDATES = 12
@@ -40,6 +40,8 @@ _UNUSUAL_FACTOR = 1.3
 
 def tile_candidates(product: Product, plan: Plan) -> tuple[Tile, ...]:
     """The tiles worth timing, the most promising first."""
+    if plan.guards.general and any(map(is_open, (product.m, product.n, product.count))):
+        product = replace(product, splittable=False)
     tiles = _candidates(_rounded(product), plan.device)
     return (*tiles, *_frugal_tiles(product)) if plan.last_resort or not tiles else tiles
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ..spec.node_format import MAX_PHASES
-from .sizes import ceil_div
+from .sizes import ceil_div, most, surely_less
 from .tensor import Tensor
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -35,10 +35,9 @@ class Window(NamedTuple):
 
     @property
     def overhangs(self) -> bool:
-        """Whether some tap falls outside the input."""
-        return (
-            self.pad > 0 or (self.positions - 1) * self.stride - self.pad + self.reach > self.size
-        )
+        """Whether some tap may fall outside the input."""
+        last = (self.positions - 1) * self.stride - self.pad + self.reach - 1
+        return not (surely_less(self.pad, 1) and surely_less(last, self.size))
 
 
 UNIT = Window(size=1, positions=1, taps=1, stride=1, dilation=1, pad=0, pad_end=0)
@@ -78,7 +77,7 @@ def slide(
         if positions < 0 or (slack < 0 and ceil_mode is None):
             raise ValueError(f"a window of {window.reach} does not fit an input of size {size}")
         windows.append(window._replace(positions=positions))
-    if ceil_mode is not None and math.prod(kernel_shape) > math.prod(sizes) + _MAX_IDLE_TAPS:
+    if ceil_mode is not None and math.prod(kernel_shape) - _MAX_IDLE_TAPS > math.prod(sizes):
         raise ValueError(f"attribute 'kernel_shape' {list(kernel_shape)} dwarfs the input")
     return tuple(windows)
 
@@ -138,13 +137,13 @@ def _unplaced(
     ]
     if max(pads) > _MAX_MARGIN:
         raise ValueError(f"attribute 'pads' must not exceed {_MAX_MARGIN}")
-    if any(window.reach > max(window.size, _MAX_MARGIN) for window in windows):
+    if any(window.reach > _MAX_MARGIN and window.reach > window.size for window in windows):
         raise ValueError(f"attribute 'dilations' makes a window wider than {_MAX_MARGIN}")
     return windows
 
 
 def _padded(window: Window, total: int, extra_at_end: bool) -> Window:
-    total = max(total, 0)
+    total = most(total, 0)
     pad = total // 2 if extra_at_end else total - total // 2
     return window._replace(pad=pad, pad_end=total - pad)
 

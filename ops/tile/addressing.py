@@ -18,7 +18,7 @@ from triton.language.extra import cuda
 
 from ..maps.mapped import Lookup, Mapped, Source, lookup
 from ..planning.plan import Plan, leaves
-from ..planning.sizes import INT32_LIMIT
+from ..planning.sizes import INT32_LIMIT, is_unit, surely_equal
 from ..planning.tensor import Tensor, TensorMap
 from ..spec.code import Code
 from .primitives import run
@@ -62,9 +62,9 @@ def axes_of(shape: Sequence[int], strides: Sequence[int]) -> Axes:
     """The fewest axes that address the same elements in the same order."""
     axes: list[Axis] = []
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if size == 1:
+        if is_unit(size):
             continue
-        if axes and stride == axes[-1].size * axes[-1].stride:
+        if axes and surely_equal(stride, axes[-1].size * axes[-1].stride):
             axes[-1] = Axis(axes[-1].size * size, axes[-1].stride)
         else:
             axes.append(Axis(size, stride))
@@ -106,7 +106,7 @@ def launch(
 def _needs_64_bits(argument: Any) -> bool:
     argument = argument.tensor if isinstance(argument, TensorMap) else argument
     if isinstance(argument, Tensor):
-        return max(argument.span, argument.size) > INT32_LIMIT
+        return argument.span > INT32_LIMIT or argument.size > INT32_LIMIT
     return isinstance(argument, Code) and argument.wide
 
 

@@ -16,10 +16,15 @@ from ..planning.plan import Plan
 from ..planning.sizes import (
     VECTOR_BYTES,
     ceil_div,
+    least,
+    likely_less,
     next_power_of_2,
     noting_alignment,
     round_up,
     rounded,
+    rounded_to_power,
+    surely_equal,
+    surely_less,
 )
 from ..planning.tensor import FLOATS, Tensor
 from ..spec.code import NO_CODE, Code
@@ -96,10 +101,11 @@ def repacked(plan: Plan, tensor: Tensor, order: Sequence[int], dtype: np.dtype) 
     source = tensor.view(*order)
     width = source.shape[-1]
     if dtype in FLOATS:
-        width = round_up(width, min(VECTOR_BYTES // dtype.itemsize, max(4, next_power_of_2(width))))
+        vector = VECTOR_BYTES // dtype.itemsize
+        width = round_up(width, min(vector, 4) if surely_less(width, 5) else vector)
     packed = plan.scratch((*source.shape[:-1], width), dtype)
     result = Result(packed, NO_CODE, (source,))
-    if width == source.shape[-1]:
+    if surely_equal(width, source.shape[-1]):
         launch_elementwise(plan, result)
     else:
         # The columns are spelt out, since a source with none would be broadcast over the padding.
@@ -146,9 +152,11 @@ def _job(result: Result, block: Block) -> _Job:
     """
     shape, last = result.output.shape, result.output.ndim - 1
     maps = [x for x in result.operands if isinstance(x, Mapped)]
-    tensors = [x for x in result.operands if isinstance(x, Tensor) and x.span >= x.size]
-    tensors += [x for each in maps for x in each.footprints if 4 * x.span >= x.size]
-    innermost = (x.memory_order[-1] for x in tensors if x.size > 1)
+    tensors = [
+        x for x in result.operands if isinstance(x, Tensor) and not likely_less(x.span, x.size)
+    ]
+    tensors += [x for each in maps for x in each.footprints if not likely_less(4 * x.span, x.size)]
+    innermost = (x.memory_order[-1] for x in tensors if not surely_less(x.size, 2))
     row_axes = next((axis + 1 for axis in innermost if axis != last), 0)
     is_square = row_axes > 0
     if not is_square:
@@ -162,20 +170,21 @@ def _job(result: Result, block: Block) -> _Job:
 
 
 def _square_tile(extent: _Extent, block: Block) -> tuple[int, int]:
-    if extent.rows <= 1:
+    if surely_less(extent.rows, 2):
         return 1, block.elements
-    cols = min(_WIDEST_TILE, next_power_of_2(extent.cols))
+    cols = rounded_to_power(least(extent.cols, _WIDEST_TILE))
     return 2 * block.elements // cols, cols
 
 
 def _fitted_tile(extent: _Extent, block: Block) -> tuple[int, int]:
     """The widest tile that leaves few lanes idle at the end of a row."""
-    if extent.rows <= 1:
+    if surely_less(extent.rows, 2):
         return 1, block.elements
-    cols, length = min(_WIDEST_TILE, next_power_of_2(extent.cols)), rounded(extent.cols)
+    cols, length = rounded_to_power(least(extent.cols, _WIDEST_TILE)), rounded(extent.cols)
     while cols > _WIDEST_TILE // 4 and 4 * round_up(length, cols) > 5 * length:
         cols //= 2
-    cols = max(cols, min(next_power_of_2(length), block.elements // next_power_of_2(extent.rows)))
+    rows = rounded_to_power(least(extent.rows, block.elements))
+    cols = max(cols, min(next_power_of_2(length), block.elements // rows))
     return block.elements // cols, cols
 
 

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from ..maps.mapped import Lookup, Mapped, Source
 from ..planning.product import Gate
+from ..planning.sizes import surely_less
 from ..planning.tensor import Tensor
 from ..spec.code import NO_CODE, Code
 from .addressing import Operand, load_tile, operand, store_tile
@@ -72,7 +73,7 @@ class Result:
 def _is_full(x: Tensor) -> bool:
     """A unit axis may have any stride, so it counts only where there is a single row."""
     *down, across = x.strides
-    long = [stride for stride, size in zip(down, x.shape, strict=False) if size > 1]
+    long = [stride for stride, size in zip(down, x.shape, strict=False) if not surely_less(size, 2)]
     return bool(across and any(long or down))
 
 

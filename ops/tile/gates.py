@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-import numpy as np
 import triton
 import triton.language as tl
 
@@ -19,7 +18,7 @@ from ..planning.tensor import Tensor
 from ..spec.code import Expr
 from .elementwise import launch_elementwise
 from .epilogue import Result
-from .reduction import summed_in_parts
+from .reduction import partial_sums, summed_in_parts
 
 
 @triton.jit
@@ -36,7 +35,7 @@ def split_result(plan: Plan, result: Result, splits: int) -> Iterator[Result]:
             yield part
         return
     *rows, width = result.output.shape
-    partials = plan.scratch((splits, *rows, 2 * width), np.float32)
+    partials = partial_sums(plan, splits, (*rows, 2 * width))
     yield Result(partials)
     sums = map(_summed, result.gate.parts(partials, partials.ndim - 1))
     launch_elementwise(plan, replace(result, operands=(*sums, *result.operands), gate=None))

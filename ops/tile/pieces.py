@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from ..maps.mapped import Source
 from ..maps.movements import MOVEMENTS
+from ..planning.dynamic import known_multiple
 from ..planning.plan import Plan
-from ..planning.sizes import known_multiple
 from ..planning.tensor import FLOATS, Tensor
 from ..spec.traits import MAX_PIECES
 from .programs import in_memory

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -12,6 +12,7 @@ from ..maps.evaluation import Evaluation, Lowered
 from ..maps.gates import gated
 from ..maps.mapped import Mapped, Source, is_computed
 from ..planning.plan import Plan
+from ..planning.sizes import identity
 from ..planning.tensor import FLOATS, Buffer, Role, Shape, Tensor, require_dtype
 from ..spec.code import NO_CODE
 from ..spec.program import NO_STEPS, Program
@@ -107,11 +108,13 @@ def launch_program(
     plan: Plan, evaluation: Evaluation, outputs: Sequence[Tensor], *, tuned: bool = False
 ) -> None:
     """One launch for all results. Those that are stored alike share their loads."""
-    alike: dict[tuple[Shape, ...], list[tuple[str, Tensor]]] = {}
+    alike: dict[Hashable, list[tuple[str, Tensor]]] = {}
     for name, output in zip(evaluation.results, outputs, strict=True):
         if output.dtype == np.float64 and is_computed(evaluation[name]):
             raise ValueError("a program computes in float32, so its output cannot be float64")
-        alike.setdefault((output.shape, output.memory_order), []).append((name, output))
+        alike.setdefault((*map(identity, output.shape), output.memory_order), []).append(
+            (name, output)
+        )
     jobs = (zip(*pairs, strict=True) for pairs in alike.values())
     results = (bind(targets, *evaluation.lowered(names)) for names, targets in jobs)
     launch_elementwise(plan, *results, tuned=tuned)

@@ -16,9 +16,24 @@ import triton.language as tl
 
 from ..maps.mapped import Lookup, Source
 from ..planning.plan import Plan
-from ..planning.sizes import VECTOR_BYTES, ceil_div, next_power_of_2, noting_alignment
+from ..planning.sizes import (
+    VECTOR_BYTES,
+    ceil_div,
+    is_unit,
+    least,
+    likely_less,
+    limit,
+    magnitude,
+    most,
+    next_power_of_2,
+    noting_alignment,
+    rounded,
+    surely_divides,
+    surely_same,
+)
+from ..planning.tensor import Shape, Tensor
 from ..spec.code import NO_CODE, Code
-from .addressing import Axis, Mode, Operand, await_inputs, launch, operand, program_index
+from .addressing import Mode, Operand, await_inputs, launch, operand, program_index
 from .epilogue import EpilogueArgs, Result, finish, load_operands
 from .primitives import evaluate
 
@@ -108,6 +123,12 @@ def checked_axes(axes: Sequence[int], rank: int) -> set[int]:
     return {axis % rank for axis in axes}
 
 
+def partial_sums(plan: Plan, parts: int, shape: Shape) -> Tensor:
+    """They suit a small result, and for a far larger one they would take too much memory."""
+    limit(math.prod(shape), 4 * rounded(math.prod(shape)))
+    return plan.scratch((parts, *shape), np.float32)
+
+
 @contextmanager
 def summed_in_parts(plan: Plan, result: Result, parts: int) -> Iterator[Result]:
     """Yield a result with a leading axis of `parts`, whose sum goes to `result`."""
@@ -115,7 +136,7 @@ def summed_in_parts(plan: Plan, result: Result, parts: int) -> Iterator[Result]:
     if parts == 1:
         yield stacked
     else:
-        partials = plan.scratch((parts, *result.output.shape), np.float32)
+        partials = partial_sums(plan, parts, result.output.shape)
         yield Result(partials)
         launch_reduce(plan, "sum", [partials], stacked)
 
@@ -131,9 +152,13 @@ def launch_reduce(
     tuned: bool = False,
 ) -> None:
     """Reduce `prologue(inputs)` along the axes where the result has size 1."""
-    largest = max(inputs, key=lambda tensor: tensor.span)
+    largest = max(inputs, key=lambda tensor: magnitude(tensor.span))
     shape = largest.shape
-    kept_axes = [axis for axis in largest.memory_order if result.output.shape[axis] == shape[axis]]
+    is_kept = [
+        not is_unit(after) or is_unit(n)
+        for n, after in zip(shape, result.output.shape, strict=True)
+    ]
+    kept_axes = [axis for axis in largest.memory_order if is_kept[axis]]
     reduced_axes = [axis for axis in largest.memory_order if axis not in kept_axes]
     kept, reduced = (math.prod(shape[a] for a in axes) for axes in (kept_axes, reduced_axes))
     order = (*kept_axes, *reduced_axes)
@@ -143,15 +168,16 @@ def launch_reduce(
     operands = tuple(operand(tensor.view(*order), len(kept_axes)) for tensor in inputs)
     vector = _vector_around_rows(operands, reduced)
     read = reduced + (vector - 1)
-    blocks = (_blocks_along if along_memory else _blocks_across)(plan, kept, read)
+    blocks = (_blocks_along if along_memory else _blocks_across)(plan, rounded(kept), rounded(read))
     block = plan.choose(blocks) if tuned else blocks[0]
     row_tiles, steps = ceil_div(kept, block.kept), ceil_div(read, block.reduced)
     sizes = (noting_alignment(kept), noting_alignment(reduced))
     # A second launch costs about as much as eight steps.
-    parts = min(8 * plan.device.multiprocessors // max(row_tiles, 1), steps // 2)
-    parts = parts if steps > 8 and parts >= 4 else 1
+    parts = least(8 * plan.device.multiprocessors // most(row_tiles, 1), steps // 2)
+    is_split = likely_less(8, steps) and likely_less(3, parts)
+    parts = most(parts, 1) if is_split else 1
     first, first_kind = result, kind
-    if parts > 1:
+    if is_split:
         partials = plan.scratch((*result.output.shape[:-1], parts), np.float32)
         first, first_kind = Result(partials), "sum" if kind == "mean" else kind
     launch(
@@ -167,7 +193,7 @@ def launch_reduce(
         REDUCED=block.reduced,
         num_warps=block.warps,
     )
-    if parts > 1:
+    if is_split:
         launch_reduce(plan, kind, [first.output], result, divisor=divisor or reduced)
 
 
@@ -177,9 +203,11 @@ def _vector_around_rows(operands: Sequence[Operand | Lookup], length: int) -> in
         return 1
     tensor, rows, cols = operands[0]
     vector = VECTOR_BYTES // tensor.dtype.itemsize
-    is_packed = len(operands) == 1 and (rows, cols) == ((Axis(0, length),), (Axis(0, 1),))
-    ends_on_a_vector = tensor.aligned and tensor.size % vector == 0
-    return vector if is_packed and ends_on_a_vector and length % vector and length > vector else 1
+    if not len(operands) == len(rows) == len(cols) == 1:
+        return 1
+    is_packed = surely_same((rows[0].stride, cols[0].stride), (length, 1)) and tensor.aligned
+    is_ragged = is_packed and not surely_divides(vector, length) and likely_less(vector, length)
+    return vector if is_ragged and surely_divides(vector, tensor.size) else 1
 
 
 def _block(kept: int, reduced: int, elements: int, most_reduced: int, warps: int) -> Block:

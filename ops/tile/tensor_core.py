@@ -89,8 +89,8 @@ def arithmetic_for(
 
 def prefetch_of(plan: Plan, weight: Tensor) -> tuple[Prefetch, ...]:
     """Weights come from DRAM in a real run. Asking for all of them at once hides its latency."""
-    fits = weight.span * weight.dtype.itemsize <= 8 * 2**20
-    if not (plan.device.capability and weight.buffer.constant and fits):
+    is_weight = plan.device.capability and weight.buffer.constant
+    if not is_weight or weight.span * weight.dtype.itemsize > 8 * 2**20:
         return ()
     return (Prefetch(weight, weight.span, 128 // weight.dtype.itemsize),)
 

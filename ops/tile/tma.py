@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 import triton
 
+from ..planning.dynamic import Dynamic
 from ..planning.plan import Device
 from ..planning.product import BOX_ROWS, TmaGeometry
-from ..planning.sizes import Dynamic, ceil_div, rounded
+from ..planning.sizes import ceil_div, rounded, surely_less
 from ..planning.tensor import FLOATS, Shape, Tensor, TensorMap
 from ..planning.window import Window
 from .addressing import axes_of
@@ -78,7 +79,7 @@ def as_matrix(tensor: Tensor, row_axes: int = -1) -> Tensor | None:
     parts = slice(row_axes), slice(row_axes, None)
     rows, cols = (math.prod(tensor.shape[part]) for part in parts)
     down, across = (axes_of(tensor.shape[part], tensor.strides[part]) for part in parts)
-    if len(down) != (rows > 1) or len(across) != 1:
+    if len(down) != (not surely_less(rows, 2)) or len(across) != 1:
         return None
     pitch = down[0].stride if down else cols  # A map needs one even for a single row.
     return replace(tensor, shape=(rows, cols), strides=(pitch, across[0].stride))

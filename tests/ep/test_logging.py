@@ -24,7 +24,7 @@ def test_a_first_run_is_logged_printably_and_a_steady_one_not_at_all(caplog, cap
     assert capfd.readouterr().out == ""
 
     caplog.set_level("DEBUG", "ort_triton")
-    compiler._binaries.clear()
+    compiler.binaries.clear()
     chosen, found, planned = logged_by(session := InferenceSession(model))
     assert re.fullmatch(r"FusedMatMul for .*: choice .*, from the planner", chosen)
     assert re.fullmatch(r"found kernel \w+ \(\w{8}\) in the cache", found)

@@ -11,9 +11,9 @@ import onnx
 import pytest
 
 from ort_triton.ep.host import executable
+from ort_triton.ops.planning.dynamic import Dynamic
 from ort_triton.ops.planning.plan import Device, Output, leaves, tensors_in
 from ort_triton.ops.planning.registry import Call, find_op, registered_ops
-from ort_triton.ops.planning.sizes import Dynamic
 from ort_triton.ops.planning.tensor import Buffer, Role, Tensor
 from ort_triton.ops.spec.node_format import DOMAIN, Config
 

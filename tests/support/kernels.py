@@ -9,9 +9,9 @@ import torch
 from ort_triton import ep
 from ort_triton.ep.cuda.devices import INTERPRETER, device_at
 from ort_triton.ep.eager.direct import LoadedPlan, torch_device, torch_dtype
+from ort_triton.ops.planning.dynamic import Dynamic
 from ort_triton.ops.planning.plan import Output
 from ort_triton.ops.planning.registry import Call, find_op
-from ort_triton.ops.planning.sizes import Dynamic
 from ort_triton.ops.planning.tensor import Buffer, Role, Tensor
 from ort_triton.ops.spec.node_format import Config
 

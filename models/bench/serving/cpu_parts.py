@@ -30,13 +30,13 @@ def count_variants(
     device, path = target(gpu), folder / "planned.onnx"
     rewrite_model(served.path, path)
     every = [served.usual, *served.others(_MOST_PLANNED - 1)]
-    calls, _ = plan(path, device, [{"shapes": shapes} for shapes in every], ())
+    drafts = plan(path, device, {name: [each[name] for each in every] for name in served.usual})
     # Layers that compute alike are one kind. Their weights tell them apart.
     layers: dict[object, set[str]] = {}
-    for kind, of_kind in calls.items():
-        for _, call in of_kind.values():
+    for kind, of_kind in drafts.items():
+        for call, made in (draft.plans[-1] for draft in of_kind):
             fixed = tuple(tuple(n for n in x.shape if type(n) is int) for x in call.inputs)
-            layers.setdefault((kind, fixed), set()).update(v.key for v in variants_of(call.plan()))
+            layers.setdefault((kind, fixed), set()).update(v.key for v in variants_of(made))
     counts = [len(keys) for keys in layers.values()]
     return {
         "gpu": device.name,

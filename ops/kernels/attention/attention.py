@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from ...maps.mapped import Lookup, Mapped, Source, lookup, moved, with_item
+from ...planning.dynamic import Dynamic, known_multiple, sample
 from ...planning.plan import Plan
 from ...planning.registry import register_op
-from ...planning.sizes import Dynamic, ceil_div, known_multiple, rounded
+from ...planning.sizes import ceil_div, likely_less, rounded
 from ...planning.tensor import FLOATS, Tensor, broadcast_shapes, require_dtype
 from ...spec.code import NO_CODE, Code
 from ...spec.node_format import MAX_HEAD_SIZE
@@ -22,7 +24,9 @@ from . import ATTENTION, FACTORS
 from .attention_kernel import Block, Formula, Matrices, Problem, attention_kernel, padded
 from .scoring import Scoring, regrouped, scoring_of
 
-_ABSENT = Scoring(NO_CODE, (), (), set())
+T = TypeVar("T")
+
+_ABSENT = Scoring(NO_CODE, (), (), ())
 
 
 @register_op(ATTENTION.name)
@@ -50,7 +54,9 @@ def attention(
     products = (*broadcast_shapes(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2])
     past = scoring_of(scores, inputs, products)
     ahead, shown = (scoring_of(p, inputs, products) if p else _ABSENT for p in (future, visible))
-    regrouping, *others = {*past.regroupings, *ahead.regroupings, *shown.regroupings} or [()]
+    regrouping, *others = _distinct(
+        (*past.regroupings, *ahead.regroupings, *shown.regroupings)
+    ) or [()]
     if others:
         raise ValueError("the programs reshape the products in more than one way")
     q, k = regrouped(q, regrouping), regrouped(k, regrouping)
@@ -76,11 +82,11 @@ def attention(
         return Formula(scoring.code, tuple(matrices(x, queries, keys) for x in scoring.operands))
 
     count, head_size, value_size = math.prod(batch), q.shape[-1], v.shape[-1]
-    plan.flops += 2 * int(count * queries * keys * (head_size + value_size))
+    plan.flops += 2 * sample(count * queries * keys * (head_size + value_size))
     with fused_epilogue(plan, (*batch, queries, value_size), epilogue) as result:
         if not result.output.size:
             return
-        tiles = list({*past.operands, *shown.operands})
+        tiles = _distinct((*past.operands, *shown.operands))
         block = plan.choose(_block_candidates(plan, count, queries, k, v, tiles))
         code, scale = _without_scale(past.code, q.dtype)
         problem = Problem(
@@ -118,6 +124,11 @@ def attention(
             num_stages=block.stages,
             maxnreg=128 if is_capped and not (tiles or ahead.operands) else None,
         )
+
+
+def _distinct(items: Sequence[T]) -> list[T]:
+    """Unlike a set, it asks no open size for its value."""
+    return [item for index, item in enumerate(items) if item not in items[:index]]
 
 
 def _check_factors(q: Source, k: Source, v: Source) -> None:
@@ -190,7 +201,7 @@ def _block_candidates(
         # Each score has an address of its own, and its load is hidden only by other programs.
         crowded, sparse = [], [Block(64, 16, 4, 3), Block(64, 32, 4, 2), Block(16, 128, 4, 2)]
     fills = rounded(count) * ceil_div(rounded(queries), 128) >= 2 * plan.device.multiprocessors
-    blocks = crowded + sparse if fills and queries > 64 else sparse + crowded
+    blocks = crowded + sparse if fills and likely_less(64, queries) else sparse + crowded
     itemsize = max(k.dtype.itemsize, v.dtype.itemsize)
     if itemsize == 4 and not plan.device.tf32:
         blocks = []

@@ -23,7 +23,7 @@ class Scoring(NamedTuple):
     operands: tuple[Source, ...]
     """They broadcast to `shape`."""
     shape: Shape
-    regroupings: set[Regrouping]
+    regroupings: tuple[Regrouping, ...]
     """Of the products, each time that it reads them."""
 
 
@@ -31,21 +31,24 @@ def scoring_of(program: Program, inputs: Sequence[Source], products: Shape) -> S
     unstored = Tensor.contiguous(Buffer(Role.SCRATCH), np.dtype(np.float32), products)
     evaluation = Evaluation(program, inputs, unstored)
 
-    def across(name: str, later: Regrouping) -> Regrouping:
+    def leading_axes(name: str) -> tuple[Shape, Shape]:
         step = evaluation.steps[name]
         before, after = evaluation[step.names[0]].shape, evaluation[name].shape
         if step.op not in RESHAPES or before[-2:] != after[-2:]:
             raise ValueError(f"a {step.op} of the scores does not keep their matrices whole")
-        return ((before[:-2], after[:-2]), *later)
+        return before[:-2], after[:-2]
+
+    def regrouping(moves: tuple[str, ...]) -> Regrouping:
+        return tuple(map(leading_axes, moves))
 
     last = evaluation.results[0]
-    unmoved: Regrouping = ()
-    (result,), leaves = evaluation.traced([(last, unmoved)], across)
+    unmoved: tuple[str, ...] = ()
+    (result,), leaves = evaluation.traced([(last, unmoved)], lambda name, later: (name, *later))
     reads = {later: leaves.pop((name, later)) for name, later in list(leaves) if name == ANCHOR}
-    operands = tuple(regrouped(evaluation[name], later) for name, later in leaves)
+    operands = tuple(regrouped(evaluation[name], regrouping(later)) for name, later in leaves)
     anchors = reads.values() or [Expr("given")]  # Attention refuses more than one.
     code = assemble([*anchors, *leaves.values()], [Expr("copy", result)])
-    return Scoring(code, operands, evaluation[last].shape, set(reads))
+    return Scoring(code, operands, evaluation[last].shape, tuple(map(regrouping, reads)))
 
 
 def regrouped(x: Source, regrouping: Regrouping) -> Source:

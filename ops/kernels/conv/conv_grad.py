@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ...planning.dynamic import sample
 from ...planning.plan import Plan
 from ...planning.product import Product, Tile
 from ...planning.registry import register_op
@@ -116,7 +117,7 @@ def conv_grad_weight(
     gathers = not (x.loads_wide_along(1) and dy.loads_wide_along(1))
     patch = channels * math.prod(kernel_shape)
     product = Product(filters, patch, pixels, group, x.dtype.itemsize, True, gathers)
-    plan.flops += product.flops
+    plan.flops += sample(product.flops)
     tile = plan.choose(tile_candidates(product, plan))
     if tile.repack:
         x, dy = (

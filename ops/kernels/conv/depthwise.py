@@ -12,8 +12,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ...planning.dynamic import Dynamic
 from ...planning.plan import Plan
-from ...planning.sizes import Dynamic, ceil_div, round_up
+from ...planning.sizes import ceil_div, round_up, rounded
 from ...planning.tensor import Tensor
 from ...planning.window import Window, in_two_dimensions
 from ...tile.addressing import Image, Mode, await_inputs, image_of, launch, program_index
@@ -110,7 +111,9 @@ def launch_depthwise(
     """`result` is channels-last."""
     (down, across), (x, w) = in_two_dimensions(windows, x, w)
     down = down._replace(taps=int(down.taps))
-    column = plan.choose(_column_candidates(plan, result.output.size, down.positions))
+    column = plan.choose(
+        _column_candidates(plan, rounded(result.output.size), rounded(down.positions))
+    )
     block = 32 * column.warps * column.channels
     bands = ceil_div(down.positions, column.height)
     launch(

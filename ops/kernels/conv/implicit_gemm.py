@@ -14,9 +14,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ...planning.dynamic import sample
 from ...planning.plan import Plan
 from ...planning.product import Product, Tile
-from ...planning.sizes import ceil_div
+from ...planning.sizes import ceil_div, likely_less
 from ...planning.tensor import Tensor
 from ...planning.tiles import reads_pieces, tile_candidates
 from ...planning.window import UNIT, Window
@@ -274,10 +275,10 @@ def launch_implicit_gemm(
     )
     is_transposed = min(down.tap_advance, across.tap_advance) < 0
     is_narrow = x.shape[2] * groups <= _FP32_CHANNELS
-    if arithmetic.tf32 and (is_narrow or (is_transposed and product.flops < 1e9)):
+    if arithmetic.tf32 and (is_narrow or (is_transposed and likely_less(product.flops, 10**9))):
         # cuDNN keeps such layers in fp32, and they leave the tensor cores time to spare.
         arithmetic, product = arithmetic._replace(tf32x3=True), replace(product, tf32x3=True)
-    plan.flops += product.flops
+    plan.flops += sample(product.flops)
     tile = plan.choose(tile_candidates(product, plan))
     if tile.tma:
         launch_tma(plan, tma_terms, result, product, tile)
@@ -332,6 +333,6 @@ def launch_over_pieces(plan: Plan, terms: Sequence[TmaTerm], result: Result) -> 
     stays_in_fp32 = w.dtype.itemsize == 4 and w.shape[1] <= _FP32_CHANNELS * tma.taps
     if stays_in_fp32 or not reads_pieces(product, plan):
         return False
-    plan.flops += product.flops
+    plan.flops += sample(product.flops)
     launch_tma(plan, terms, result, product, plan.choose(tile_candidates(product, plan)))
     return True

@@ -17,8 +17,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ...planning.dynamic import Dynamic, sample
 from ...planning.plan import Plan
-from ...planning.sizes import Dynamic, ceil_div
+from ...planning.sizes import ceil_div, least
 from ...planning.tensor import FLOATS, Tensor
 from ...planning.window import Window, in_two_dimensions
 from ...tile.addressing import Image, Mode, await_inputs, image_of, launch, program_index, within
@@ -132,14 +133,14 @@ def launch_narrow_groups(
     windows, (x, w) = in_two_dimensions(windows, x, w)
     down, across = (window._replace(taps=int(window.taps)) for window in windows)
     pixels, blocks = x.shape[0] * down.positions * across.positions, int(x.shape[1]) // 32
-    plan.flops += 2 * int(pixels * w.size)
+    plan.flops += 2 * sample(pixels * w.size)
     resident = plan.choose([3, 2, 4])
     shares = max(1, resident * plan.device.multiprocessors // max(blocks, 1))
     sizes = (Dynamic(pixels), blocks, int(w.shape[1]), w.buffer.constant)
     launch(
         plan,
         _narrow_groups,
-        min(ceil_div(pixels, _PIXELS.value), shares) * blocks,
+        least(ceil_div(pixels, _PIXELS.value), shares) * blocks,
         _Problem(image_of(x), image_of(w), down, across, *sizes, arithmetic_for(plan, x, w)),
         result.epilogue_args(result.output.ndim - 1),
         num_warps=4,

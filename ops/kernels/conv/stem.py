@@ -13,8 +13,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ...planning.dynamic import Dynamic, known_multiple, sample
 from ...planning.plan import Plan
-from ...planning.sizes import Dynamic, ceil_div, known_multiple, next_power_of_2
+from ...planning.sizes import ceil_div, is_unit, least, next_power_of_2
 from ...planning.tensor import FLOATS, Tensor
 from ...planning.window import Window
 from ...tile.addressing import Image, Mode, await_inputs, image_of, launch, program_index, within
@@ -94,7 +95,7 @@ def suits_stem(x: Tensor, w: Tensor, windows: Sequence[Window]) -> bool:
         return False
     across = windows[1]
     steps = (across.stride, across.size, *x.strides[:3])
-    in_pairs = x.aligned and x.strides[3] == 1 and not any(known_multiple(n) % 2 for n in steps)
+    in_pairs = x.aligned and is_unit(x.strides[3]) and not any(known_multiple(n) % 2 for n in steps)
     is_small = all(2 < each.taps < 8 and each.dilation == 1 for each in windows)
     return in_pairs and is_small and 0 < w.shape[0] <= 128 and x.shape[1] > 0
 
@@ -105,8 +106,8 @@ def launch_stem(
     """`result` is channels-last."""
     down, across = windows
     pixels, filters = x.shape[0] * down.positions * across.positions, int(w.shape[0])
-    plan.flops += 2 * int(pixels * w.size)
-    sizes = next_power_of_2(down.taps), next_power_of_2(across.taps + across.pad % 2)
+    plan.flops += 2 * sample(pixels * w.size)
+    sizes = next_power_of_2(down.taps), next_power_of_2(across.taps + int(across.pad % 2))
     problem = _Problem(
         *(image_of(x), image_of(w), down, across, Dynamic(pixels), int(x.shape[1]), filters),
         *(*sizes, arithmetic_for(plan, x, w)),
@@ -115,7 +116,7 @@ def launch_stem(
     launch(
         plan,
         _stem,
-        min(ceil_div(pixels, _PIXELS.value), resident * plan.device.multiprocessors),
+        least(ceil_div(pixels, _PIXELS.value), resident * plan.device.multiprocessors),
         problem,
         result.epilogue_args(3),
         FILTERS=max(16, next_power_of_2(filters)),

@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...planning.dynamic import known_multiple, sample
 from ...planning.plan import Plan
 from ...planning.product import Product
 from ...planning.registry import register_op
-from ...planning.sizes import VECTOR_BYTES, known_multiple
+from ...planning.sizes import VECTOR_BYTES, is_unit, likely_less, magnitude, surely_less
 from ...planning.tensor import FLOATS, Tensor, broadcast_shapes
 from ...planning.tiles import reads_pieces, tile_candidates
 from ...spec.program import NO_STEPS, Program
@@ -71,8 +72,14 @@ def launch_matmul(
     n, pieces = width * (2 if result.gate else 1), terms[0].pieces
     # Batch axes along which B repeats are just more rows of A, which fills tiles better.
     b_batch = (1,) * (len(outer) + 1 - b.ndim) + b.shape[:-2]
-    batch_axes = max((axis + 1 for axis, size in enumerate(b_batch) if size != 1), default=0)
-    if prologue.instructions and math.prod(outer[1:]) >= 32 and any(map(_is_per_image, a)):
+    batch_axes = max(
+        (axis + 1 for axis, size in enumerate(b_batch) if not is_unit(size)), default=0
+    )
+    if (
+        prologue.instructions
+        and any(map(_is_per_image, a))
+        and likely_less(31, math.prod(outer[1:]))
+    ):
         batch_axes = 1  # A tile that stays within one image reads its gate as a vector.
     batches, m = math.prod(outer[:batch_axes]), math.prod(outer[batch_axes:])
     arithmetic = arithmetic_for(plan, a[0], b, zero_points, len(outer))
@@ -93,14 +100,14 @@ def launch_matmul(
         gated=result.gate is not None,
         seams=seam_spacing(pieces),
     )
-    is_shallow = k < _TF32_DEPTH  # As of coordinates or positions, whose digits matter.
-    if arithmetic.tf32 and len(terms) == 1 and (m == 1 or is_shallow or terms[0].skips_pixels):
+    is_shallow = likely_less(k, _TF32_DEPTH)  # As of coordinates or positions, whose digits matter.
+    if arithmetic.tf32 and len(terms) == 1 and (is_unit(m) or is_shallow or terms[0].skips_pixels):
         # cuBLAS and cuDNN keep these in fp32, and they leave the tensor cores time to spare.
         arithmetic, product = arithmetic._replace(tf32x3=True), replace(product, tf32x3=True)
     if product.seams and not (all(map(as_matrix, pieces)) and reads_pieces(product, plan)):
         launch_matmul(plan, [terms[0]._replace(a=(joined(plan, pieces),))], result, zero_points)
         return
-    plan.flops += product.flops
+    plan.flops += sample(product.flops)
     tiles = tile_candidates(product, plan)
     if prologue.instructions and not product.gathers:  # It may be quicker as a launch of its own.
         tiles = (*tiles, *(tile._replace(repack=True) for tile in tiles[:2]))
@@ -113,12 +120,14 @@ def launch_matmul(
 
 def _share_loaded(x: Tensor, batch_axes: int) -> float:
     """In bytes for each element of A. A vector is read once for all of a tile's 16 or more rows."""
-    is_vector = math.prod(x.shape[batch_axes:-1]) > 1 and not any(x.strides[batch_axes:-1])
+    is_vector = not (
+        any(x.strides[batch_axes:-1]) or surely_less(math.prod(x.shape[batch_axes:-1]), 2)
+    )
     return x.dtype.itemsize / (16 if is_vector else 1)
 
 
 def _is_per_image(x: Tensor) -> bool:
-    return x.shape[0] > 1 and x.strides[0] != 0 and not any(x.strides[1:-1])
+    return x.strides[0] != 0 and not any(x.strides[1:-1]) and not surely_less(x.shape[0], 2)
 
 
 def _load_bytes(term: Term) -> tuple[int, int]:
@@ -128,7 +137,7 @@ def _load_bytes(term: Term) -> tuple[int, int]:
         transposed = factor.load_bytes(outer_axis) if factor.dtype.itemsize == 2 else 0
         return max(factor.load_bytes(depth_axis), transposed)
 
-    return widest(max(term.a, key=lambda x: x.span), -1, -2), widest(term.b, -2, -1)
+    return widest(max(term.a, key=lambda x: magnitude(x.span)), -1, -2), widest(term.b, -2, -1)
 
 
 def _short_loads(a_bytes: int, b_bytes: int) -> tuple[int, int] | None:

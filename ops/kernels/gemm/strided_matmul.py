@@ -8,9 +8,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ...planning.dynamic import known_multiple
 from ...planning.plan import Plan
 from ...planning.product import Gate, Product, Tile
-from ...planning.sizes import ceil_div, known_multiple, noting_alignment
+from ...planning.sizes import ceil_div, likely_less, noting_alignment, surely_equal
 from ...planning.tensor import Tensor
 from ...spec.code import NO_CODE, Code
 from ...tile.addressing import (
@@ -241,7 +242,7 @@ def launch_strided(
             arithmetic,
             weights,
             tile,
-            backwards=product.k > product.n,
+            backwards=likely_less(product.n, product.k),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
@@ -257,6 +258,6 @@ def _depth_innermost(plan: Plan, term: Term) -> Term:
     if len(term.pieces) > 1:  # They are whole vectors already.
         return Term(term.a, b)
     dtype = a.dtype if a.dtype.kind in "iu" else b.dtype
-    if not a.loads_wide_along(-1) or (a.shape[-1], a.dtype) != (b.shape[-2], dtype):
+    if not (a.loads_wide_along(-1) and surely_equal(a.shape[-1], b.shape[-2]) and a.dtype == dtype):
         a = repacked(plan, a, range(a.ndim), dtype)
     return Term((a,), b)

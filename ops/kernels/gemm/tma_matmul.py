@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ...planning.plan import Plan
 from ...planning.product import Gate, Product, Tile
-from ...planning.sizes import ceil_div, noting_alignment, round_up
+from ...planning.sizes import ceil_div, least, likely_less, noting_alignment, round_up
 from ...planning.tensor import FLOATS, Shape, Tensor, TensorMap
 from ...planning.window import Window
 from ...tile.addressing import (
@@ -237,7 +237,7 @@ def launch_tma(
         launch(
             plan,
             _tma_matmul,
-            min(programs, tile.resident * plan.device.multiprocessors or programs),
+            least(programs, tile.resident * plan.device.multiprocessors or programs),
             mapped,
             () if is_small or tile.splits > 1 else _stores(result, box, tile),
             part.epilogue_args(result.output.ndim),
@@ -246,7 +246,7 @@ def launch_tma(
             tuple(region for each in terms if prefetches for region in prefetch_of(plan, each.w)),
             tile,
             tile.panels,
-            backwards=sum(term.channels for term in mapped) > product.n,
+            backwards=likely_less(product.n, sum(term.channels for term in mapped)),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )

@@ -9,8 +9,16 @@ from functools import partial
 import numpy as np
 
 from ...maps.evaluation import Lowered
+from ...planning.dynamic import Dynamic
 from ...planning.plan import Plan
-from ...planning.sizes import VECTOR_BYTES, Dynamic, ceil_div, noting_alignment
+from ...planning.sizes import (
+    VECTOR_BYTES,
+    ceil_div,
+    magnitude,
+    noting_alignment,
+    rounded,
+    surely_less,
+)
 from ...tile.addressing import launch, operand
 from ...tile.epilogue import EpilogueArgs, Result
 from . import normalise_kernels as kernels
@@ -39,7 +47,7 @@ def launch_normalise(
 ) -> None:
     """Normalise the prologue's result over `axes`, of which the first is cut into `groups`."""
     code, sources = prologue
-    largest = max(sources, key=lambda source: source.span)
+    largest = max(sources, key=lambda source: magnitude(source.span))
     itemsize = 2 if largest.dtype.itemsize <= 2 else 4
     kept = [axis for axis in largest.memory_order if axis not in axes]
     pooled = row_unit = 1
@@ -58,7 +66,7 @@ def launch_normalise(
 
     reduced = [axis for axis in largest.memory_order if axis not in kept]
     rows, cols = (math.prod(largest.shape[axis] for axis in side) for side in (kept, reduced))
-    is_across = cols * pooled > 1 and largest.memory_order[-1] in kept
+    is_across = largest.memory_order[-1] in kept and not surely_less(cols * pooled, 2)
     problem = Problem(rows, cols, itemsize, is_across, row_unit)
     block = plan.choose(block_candidates(plan, problem, kind in ("softmax", "log_softmax")))
     rows, cols = noting_alignment(rows) if is_across else Dynamic(rows), noting_alignment(cols)
@@ -91,7 +99,7 @@ def _launch(
     # Unless it is offered this many registers, ptxas saves some by putting off the loads.
     run = partial(run, maxnreg=128)
     steps, capacity = ceil_div(extent.cols, tile.cols * tile.chunks), most_parts(tile.rows)
-    parts = count_parts(plan, row_tiles, steps, capacity) if block.shared else 1
+    parts = count_parts(plan, *map(rounded, (row_tiles, steps)), capacity) if block.shared else 1
     if parts == 1:
         run(kernels.normalise_streamed, row_tiles, prologue, epilogue, sweep=Sweep(1, steps))
         return

@@ -4,8 +4,19 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ...planning.dynamic import Dynamic
 from ...planning.plan import Plan
-from ...planning.sizes import VECTOR_BYTES, Dynamic, ceil_div, next_power_of_2
+from ...planning.sizes import (
+    VECTOR_BYTES,
+    ceil_div,
+    least,
+    likely_less,
+    most,
+    next_power_of_2,
+    rounded_to_power,
+    surely_divides,
+    surely_less,
+)
 
 _MOST_HELD = 16384
 """The elements that one program keeps in registers."""
@@ -47,8 +58,8 @@ class Problem(NamedTuple):
 
     def rows_spanning(self, sectors: int) -> int:
         """The rows of a tile that reads so many sectors in one piece."""
-        wanted = min(sectors * _SECTOR_BYTES // self.itemsize, self.rows) if self.is_across else 1
-        return next_power_of_2(max(wanted, self.row_unit))
+        wanted = least(sectors * _SECTOR_BYTES // self.itemsize, self.rows) if self.is_across else 1
+        return rounded_to_power(most(wanted, self.row_unit))
 
     def at_most(self, rows: int, fewest: int) -> int:
         """No tall tiles where rows are pooled, which costs more the more there are."""
@@ -59,7 +70,7 @@ class Problem(NamedTuple):
 
 
 def block_candidates(plan: Plan, problem: Problem, is_softmax: bool) -> list[Held | Streamed]:
-    fits = problem.rows_spanning(1) * next_power_of_2(problem.cols) <= _MOST_HELD
+    fits = surely_less(problem.cols, _MOST_HELD // problem.rows_spanning(1) + 1)
     blocks = _held_blocks(plan, problem, is_softmax) if fits else _streamed_blocks(plan, problem)
     return list(dict.fromkeys(blocks))
 
@@ -67,7 +78,7 @@ def block_candidates(plan: Plan, problem: Problem, is_softmax: bool) -> list[Hel
 def _held_blocks(plan: Plan, problem: Problem, is_softmax: bool) -> list[Held]:
     if problem.is_across:
         return [_held_across(problem, size, chunks) for size in (1024, 2048) for chunks in (4, 1)]
-    if is_softmax and problem.cols % problem.vector:
+    if is_softmax and not surely_divides(problem.vector, problem.cols):
         return [_held_ragged(problem), *_held_along(plan, problem)]
     return _held_along(plan, problem)
 
@@ -76,7 +87,7 @@ def _held_along(plan: Plan, problem: Problem) -> list[Held]:
     """Whole rows, in blocks that are small until there are enough of them to fill the GPU."""
     fewest, cols = problem.rows_spanning(1), next_power_of_2(problem.cols)
     sizes = [(1024, 4), (2048, 4), (4096, 4), (512, 2), (1024, 1)]
-    if problem.rows * cols > 4 * plan.device.multiprocessors * 2048:
+    if likely_less(4 * plan.device.multiprocessors * 2048, problem.rows * cols):
         sizes[:2] = sizes[1::-1]
     return [
         Held(problem.at_most(size // cols, fewest), cols, max(warps, fewest * cols // 1024))
@@ -99,10 +110,10 @@ def _held_across(problem: Problem, size: int, most_chunks: int) -> Held:
     return Held(rows, width, min(max(warps, 1), 16), chunks)
 
 
-def _in_chunks(cols: int, most: int, narrowest: int) -> tuple[int, int]:
+def _in_chunks(cols: int, chunks: int, narrowest: int) -> tuple[int, int]:
     """A width, and how many of it cover a row. An open length gets few different ones."""
     whole = next_power_of_2(cols)
-    width = min(whole, max(narrowest, whole // most))
+    width = min(whole, max(narrowest, whole // chunks))
     return width, whole // width if isinstance(cols, Dynamic) else max(1, ceil_div(cols, width))
 
 
@@ -116,9 +127,9 @@ def _streamed_blocks(plan: Plan, problem: Problem) -> list[Streamed]:
     if problem.is_across and problem.used(narrow) < narrow:
         narrow = wide = MOST_ROWS_POOLED
     multiprocessors, size = plan.device.multiprocessors, problem.rows * problem.cols
-    is_large = size * problem.itemsize > 2**24 and problem.rows > wide
+    is_large = likely_less(2**24, size * problem.itemsize) and likely_less(wide, problem.rows)
     shapes = [(16, 4), (8, 4), (16, 2), (8, 2)]
-    if size * problem.itemsize < multiprocessors * 2**14:
+    if likely_less(size * problem.itemsize, multiprocessors * 2**14):
         shapes[:2] = shapes[1::-1]
     if problem.row_unit > 1 and not problem.is_across:
         shapes = shapes[2:]  # A thread may need a centre, a scale and a bias for each element.
@@ -135,11 +146,11 @@ def most_parts(rows: int) -> int:
     return min(max(4096 // rows, 64), 512)
 
 
-def count_parts(plan: Plan, row_tiles: int, steps: int, most: int) -> int:
+def count_parts(plan: Plan, row_tiles: int, steps: int, capacity: int) -> int:
     """The quickest number, if a program's start and end cost a step, as does a second launch."""
 
     def duration(parts: int) -> int:
-        waves = ceil_div(int(row_tiles) * parts, plan.device.multiprocessors)
-        return waves * (ceil_div(int(steps), parts) + 1) + (parts > 1)
+        waves = ceil_div(row_tiles * parts, plan.device.multiprocessors)
+        return waves * (ceil_div(steps, parts) + 1) + (parts > 1)
 
-    return min(range(1, max(min(most, steps), 1) + 1), key=duration)
+    return min(range(1, max(min(capacity, steps), 1) + 1), key=duration)

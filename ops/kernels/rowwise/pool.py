@@ -11,7 +11,7 @@ import triton.language as tl
 
 from ...planning.plan import Plan
 from ...planning.registry import register_op
-from ...planning.sizes import ceil_div, noting_alignment
+from ...planning.sizes import ceil_div, likely_less, noting_alignment, surely_same
 from ...planning.tensor import FLOATS, Tensor, require_dtype
 from ...planning.window import UNIT, AutoPad, Window, slide
 from ...spec.program import NO_STEPS, Program
@@ -167,7 +167,9 @@ def pool(
     divisor = _fixed_divisor(windows, divisor_override)
     require_dtype("the input", x, FLOATS)
     with fused_epilogue(plan, (*x.shape[:2], *(w.positions for w in windows)), epilogue) as result:
-        if all(w.taps == w.size and w.positions == 1 and not w.overhangs for w in windows):
+        if all(
+            surely_same((w.taps, w.positions), (w.size, 1)) and not w.overhangs for w in windows
+        ):
             reduction: Any = "max" if kind == "max" else "mean"
             launch_reduce(plan, reduction, [x], result, divisor=divisor, tuned=True)
         else:
@@ -242,7 +244,7 @@ def _launch(
         ceil_div(outputs, block.elements),
         _Source(x, walk(*x.strides[:2], 0, 0), down, across, divisor, outputs),
         result.epilogue_args(0),
-        backwards=result.output.size < x.size,
+        backwards=likely_less(result.output.size, x.size),
         BLOCK=block.elements,
         num_warps=block.warps,
         **constants,

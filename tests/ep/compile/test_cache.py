@@ -22,7 +22,7 @@ def compiles(monkeypatch, tmp_path):
     monkeypatch.setenv("ORT_TRITON_CACHE", str(tmp_path / "the caché"))
 
     def compiles(key="first"):
-        monkeypatch.setattr(compiler, "_binaries", {})
+        monkeypatch.setattr(compiler, "binaries", {})
         variant = mock.Mock(key=key, **{"compile.return_value": BINARY})
         assert compiler.compiled(variant) == compiler.compiled(variant) == BINARY
         assert variant.compile.call_count <= 1
@@ -165,7 +165,7 @@ def test_a_bound_that_is_no_number_is_named(compiles, monkeypatch, value):
     ("module", "count"), [("ort_triton.ops.kernels.conv.conv", 3), ("__main__", 8)]
 )
 def test_a_few_kernels_or_a_users_own_start_no_workers(compiles, monkeypatch, module, count):
-    monkeypatch.setattr(compiler, "_binaries", {})
+    monkeypatch.setattr(compiler, "binaries", {})
     monkeypatch.setattr(compiler.os, "sched_getaffinity", lambda _: range(8))
     monkeypatch.setattr(compiler.workers.subprocess, "Popen", mock.Mock(side_effect=AssertionError))
     traits = {"compile.return_value": BINARY, "kernel.fn.__module__": module}

@@ -150,7 +150,7 @@ def audit(event, arguments):
         events.append(event)
 
 def compile_afresh():
-    compiler._binaries.clear()
+    compiler.binaries.clear()
     return compiler.compiled(*variants(1))
 
 first = compile_afresh()

@@ -7,7 +7,8 @@ from triton import knobs
 
 import ort_triton
 from ort_triton.ep.compile.ptx_repairs import UnrepairableError, repaired
-from ort_triton.ops.planning.sizes import Dynamic, noting_alignment
+from ort_triton.ops.planning.dynamic import Dynamic
+from ort_triton.ops.planning.sizes import noting_alignment
 
 from support import user_products
 from support.kernels import DEVICE, assert_close, random

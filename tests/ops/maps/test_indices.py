@@ -7,7 +7,7 @@ import random
 import pytest
 
 from ort_triton.ops.maps.indices import Index, Number, flatten, unflatten
-from ort_triton.ops.planning.sizes import Dynamic
+from ort_triton.ops.planning.dynamic import Dynamic
 from ort_triton.ops.spec.code import Expr
 
 SIZES = (2, 6, 8)

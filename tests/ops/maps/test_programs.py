@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from ort_triton import call, ep
 from ort_triton.ops.maps.evaluation import Evaluation
-from ort_triton.ops.planning.sizes import Dynamic
+from ort_triton.ops.planning.dynamic import Dynamic
 from ort_triton.ops.planning.tensor import Buffer, Role, Tensor
 from ort_triton.ops.spec.program import Program
 
