@@ -16,7 +16,7 @@ from onnxruntime.capi import _pybind_state as native
 from ..cuda.runtime import CPU_PROVIDER, CUDA_PROVIDER
 from .lanes import Lane, Lanes
 
-LARGE_INPUTS, LARGE_OUTPUTS = 2**20, 2**19
+LARGE_INPUTS, LARGE_OUTPUTS = 3 * 2**19, 2**19
 """Below so many bytes, ORT's copies take less time than a lane adds."""
 WAIT_BYTES = 2**17
 """ORT waits for each output by itself, which takes as long as copying this much more."""

@@ -1,5 +1,9 @@
 #include "copier.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -75,6 +79,20 @@ class Rings {
   size_t attempts_ = 0;
 };
 
+// The bus reads memory several times as fast as it does lines that are still in a core's cache.
+// `to` is aligned.
+void copy_past_cache(char* to, const char* from, size_t bytes) {
+  size_t done = 0;
+#ifdef __SSE2__
+  for (; done + sizeof(__m128i) <= bytes; done += sizeof(__m128i)) {
+    const __m128i vector = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done));
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done), vector);
+  }
+  _mm_sfence();
+#endif
+  std::memcpy(to + done, from + done, bytes - done);
+}
+
 bool is_pinned(const void* address) {
   constexpr int kMemoryType = 2, kHost = 1;
   int type = 0;
@@ -125,7 +143,7 @@ class Transfer {
   void upload_through(Ring& ring) {
     for (size_t turn = 0; const Copy* piece = next_piece(); turn ^= 1) {
       driver().wait_for(ring[turn].crossed);
-      std::memcpy(ring[turn].data, piece->host, piece->bytes);
+      copy_past_cache(ring[turn].data, piece->host, piece->bytes);
       enqueue_through(ring[turn], *piece);
     }
   }
