@@ -50,12 +50,10 @@ def gated(evaluation: Evaluation, outputs: Sequence[Tensor], axis: int) -> Gated
     width = anchor.shape[axis] // 2
     halved = with_item(anchor.shape, axis, width)
 
+    is_unmoved, order = surely_same(shape, halved), parts[first].memory_order
+
     def seen(x: Source) -> Source:
-        return (
-            x
-            if surely_same(shape, halved)
-            else reshaped(x.view(*parts[first].memory_order), halved)
-        )
+        return x if is_unmoved else reshaped(x.view(*order), halved)
 
     for gate in (Gate(1, width), Gate(2, 1)):
         if all(map(_is_same, (seen(read[first]), seen(read[second])), gate.parts(anchor, axis))):

@@ -18,6 +18,7 @@ from ..planning.sizes import (
     INT32_LIMIT,
     exact_quotient,
     identity,
+    is_open,
     is_unit,
     likely_less,
     magnitude,
@@ -45,6 +46,11 @@ def number(value: int) -> Expr:
     if isinstance(value, Dynamic):
         return Number(value)
     return Expr("constant.int32" if abs(value) <= INT32_LIMIT else "constant.int64", value)
+
+
+def type_for(largest: int) -> str:
+    """A plan in 64 bits is right for small sizes too, so only one in 32 needs a guard."""
+    return "int64" if likely_less(INT32_LIMIT, largest) or largest > INT32_LIMIT else "int32"
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +87,7 @@ class Digit:
 
     @functools.cached_property
     def expr(self) -> Expr:
-        expr, unsigned = self.of.expr, "u" + self.of.type
+        expr, unsigned = self.of.expr, "u" + self.of.type_with(self.unit, self.base or 0)
         if not is_unit(self.unit):
             expr = Expr(f"quotient.{unsigned}", expr, number(self.unit))
         return Expr(f"remainder.{unsigned}", expr, number(self.base)) if self.base else expr
@@ -111,8 +117,12 @@ class Index:
     @functools.cached_property
     def type(self) -> str:
         ends = [(self.constant, self.constant), *self._ends]
-        largest = sum(most(-low, high) for low, high in ends)
-        return "int64" if likely_less(INT32_LIMIT, largest) or largest > INT32_LIMIT else "int32"
+        return type_for(sum(most(-low, high) for low, high in ends))
+
+    def type_with(self, *sizes: int) -> str:
+        """For an operation with these. An open one may lie far outside the index's own range."""
+        others = (type_for(most(n, -n)) for n in sizes if is_open(n))
+        return "int64" if "int64" in others else self.type
 
     @functools.cached_property
     def _key(self) -> Hashable:
@@ -206,7 +216,7 @@ class Index:
 
 class Comparison(Expr):
     def __init__(self, primitive: str, index: Index, limit: int) -> None:
-        super().__init__(f"{primitive}.{index.type}", index.expr, number(limit))
+        super().__init__(f"{primitive}.{index.type_with(limit)}", index.expr, number(limit))
         self.index, self.limit = index, limit
 
 

@@ -11,7 +11,15 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..planning.sizes import INT32_LIMIT, exact_quotient, identity, is_unit, magnitude, surely_same
+from ..planning.sizes import (
+    INT32_LIMIT,
+    exact_quotient,
+    identity,
+    is_unit,
+    magnitude,
+    surely_less,
+    surely_same,
+)
 from ..planning.tensor import Buffer, Role, Shape, Tensor, broadcast_shapes
 from ..spec.code import Code, Expr, assemble, constant, in_order, typed
 from ..spec.node_format import seen_through, stored_through
@@ -176,8 +184,9 @@ class Mapped:
         """An axis, cut wherever one tensor ends and the next begins."""
         comparisons = (expr for expr in self._reads if isinstance(expr, Comparison))
         limits = (each.limit for each in comparisons if each.index.expr is self._probe[0][axis])
-        seams = {identity(limit): limit for limit in limits}.values()
-        return list(itertools.pairwise([0, *sorted(seams), self.shape[axis]]))
+        size = self.shape[axis]
+        seams = {identity(n): n for n in limits if surely_less(0, n) and surely_less(n, size)}
+        return list(itertools.pairwise([0, *sorted(seams.values()), size]))
 
     @property
     def is_writable(self) -> bool:

@@ -13,7 +13,7 @@ from .guards import Guard, Relation, current
 from .polynomials import FUNCTIONS, ONE, Atom, Operation, Polynomial, applied
 
 
-def _arithmetic(apply: Callable[[int, int], int], plain: Callable[[Any, Any], Any]) -> Any:
+def _arithmetic(apply: Callable[[int, int], Any], plain: Callable[[Any, Any], Any]) -> Any:
     """A method and its reflection. Beside a float or an array, a size is a plain number."""
 
     def method(left: Any, right: Any) -> Any:
@@ -22,6 +22,17 @@ def _arithmetic(apply: Callable[[int, int], int], plain: Callable[[Any, Any], An
         return plain(*(int(x) if isinstance(x, Dynamic) else x for x in (left, right)))
 
     return method, lambda right, left: method(left, right)
+
+
+def _equality(apply: Callable[[int, int], bool], plain: Callable[[Any, Any], Any]) -> Any:
+    """What is no number decides for itself, so `size == None` asks nothing of the size."""
+
+    def method(size: int, other: Any) -> Any:
+        if isinstance(other, int):
+            return apply(size, other)
+        return plain(int(size), other) if hasattr(other, "__float__") else NotImplemented
+
+    return method
 
 
 def _ring(apply: Callable[[Any, Any], Any], multiple_of: Callable[[int, int], int]) -> Any:
@@ -113,8 +124,8 @@ class Dynamic(_Integer):
     __mul__, __rmul__ = _ring(operator.mul, operator.mul)
     __floordiv__, __rfloordiv__ = _arithmetic(_quotient, operator.floordiv)
     __mod__, __rmod__ = _arithmetic(_remainder, operator.mod)
-    __divmod__, __rdivmod__ = _arithmetic(lambda a, b: (a // b, a % b), divmod)  # type: ignore[arg-type,return-value]
-    __truediv__, __rtruediv__ = _arithmetic(lambda a, b: int(a) / int(b), operator.truediv)  # type: ignore[arg-type,return-value]
+    __divmod__, __rdivmod__ = _arithmetic(lambda a, b: (a // b, a % b), divmod)
+    __truediv__, __rtruediv__ = _arithmetic(lambda a, b: int(a) / int(b), operator.truediv)
     __pow__, __rpow__ = _arithmetic(_power, operator.pow)
     __and__, __rand__ = _arithmetic(lambda a, b: derived(Operation.AND, a, b), operator.and_)
     __or__, __ror__ = _arithmetic(lambda a, b: derived(Operation.OR, a, b), operator.or_)
@@ -123,11 +134,8 @@ class Dynamic(_Integer):
     __rshift__, __rrshift__ = _arithmetic(lambda a, b: a // (1 << int(b)), operator.rshift)
     __lt__, __gt__ = _arithmetic(_less, operator.lt)
     __ge__, __le__ = _arithmetic(lambda a, b: not _less(a, b), operator.ge)
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, int):
-            return _equal(self, other)
-        return hasattr(other, "__float__") and int(self) == other
+    __eq__ = _equality(_equal, operator.eq)
+    __ne__ = _equality(lambda a, b: not _equal(a, b), operator.ne)
 
     def __bool__(self) -> bool:
         return not _equal(self, 0)

@@ -35,6 +35,8 @@ class TmaGeometry(NamedTuple):
 
     terms: int
     taps: int
+    tap_depth: int
+    """The channels of each of several taps, or 0. It is exact, where K may be rounded."""
     boxes: tuple[float, ...]
     """For each of `BOX_ROWS`, how many boxes of that many rows cover the result."""
 

@@ -97,7 +97,7 @@ class Call:
         with guards.recording():
             try:
                 return self._plan([*map(_noting_alignment, self.inputs)], choice, guards)
-            except (AttributeError, TypeError):
+            except Exception:
                 if self.op.is_built_in or not self.open_sizes:
                     raise
             # A user's planner may need real ints, and then its plan serves just these.

@@ -154,13 +154,13 @@ def _tma_menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
     # Threads take two terms in one loop, which is quicker unless they have to round them.
     if not tma or product.tf32x3 or (tma.terms > 1 and product.itemsize == 2):
         return
-    slides, channels = product.slides, product.k // tma.taps
+    slides, channels = product.slides, tma.tap_depth or product.k
     if channels < (line // 2 if slides else line) or product.m <= 16:
         return
 
     def fits(k: int) -> bool:
         """A block that overran a tap would multiply the next one's weights by zero, even Inf."""
-        return k <= channels and not (slides and channels % k) and not product.seams % k
+        return k <= channels and not tma.tap_depth % k and not product.seams % k
 
     for m, n, warps in _TMA_SHAPES + _SLIDING_SHAPES * slides:
         if _is_too_large(product, m, n):

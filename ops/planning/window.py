@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ..spec.node_format import MAX_PHASES
-from .sizes import ceil_div, most, surely_less
+from .sizes import ceil_div, least, most, surely_less
 from .tensor import Tensor
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -72,8 +72,8 @@ def slide(
         slack = size + window.pad + window.pad_end - window.reach
         # ORT divides towards zero, so a pool has a window even if its input is a little short.
         positions = (ceil_div(slack, stride) if ceil_mode or slack < 0 else slack // stride) + 1
-        if ceil_mode and (positions - 1) * stride >= size + window.pad:
-            positions -= 1  # No window starts in the end padding.
+        if ceil_mode:  # The last window is dropped if it would start in the end padding.
+            positions = least(positions, most(positions - 1, ceil_div(size + window.pad, stride)))
         if positions < 0 or (slack < 0 and ceil_mode is None):
             raise ValueError(f"a window of {window.reach} does not fit an input of size {size}")
         windows.append(window._replace(positions=positions))
@@ -94,7 +94,7 @@ def slide_transposed(
 ) -> tuple[Window, ...]:
     """The windows of the convolution that a ConvTranspose undoes: `size` is its output's."""
     rank = len(sizes)
-    extras = _per_axis("output_padding", output_padding, rank, least=0)
+    extras = _per_axis("output_padding", output_padding, rank, low=0)
     if output_shape is not None and len(output_shape) == rank + 2:
         output_shape = output_shape[2:]
     wanted = None if output_shape is None else _per_axis("output_shape", output_shape, rank, 1)
@@ -127,10 +127,10 @@ def _unplaced(
         raise ValueError(
             f"the input has {max(rank, 0)} spatial axes, and only 1 or 2 are supported"
         )
-    taps = _per_axis("kernel_shape", kernel_shape, rank, least=1)
-    strides = _per_axis("strides", strides, rank, least=1)
-    dilations = _per_axis("dilations", dilations, rank, least=1)
-    pads = _per_axis("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, least=0)
+    taps = _per_axis("kernel_shape", kernel_shape, rank, low=1)
+    strides = _per_axis("strides", strides, rank, low=1)
+    dilations = _per_axis("dilations", dilations, rank, low=1)
+    pads = _per_axis("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, low=0)
     windows = [
         Window(sizes[axis], 0, taps[axis], strides[axis], dilations[axis], *pads[axis::rank])
         for axis in range(rank)
@@ -148,12 +148,12 @@ def _padded(window: Window, total: int, extra_at_end: bool) -> Window:
     return window._replace(pad=pad, pad_end=total - pad)
 
 
-def _per_axis(name: str, values: Sequence[int] | None, count: int, least: int) -> Sequence[int]:
+def _per_axis(name: str, values: Sequence[int] | None, count: int, low: int) -> Sequence[int]:
     """The checked attribute. Each one defaults to its least value."""
     if values is None:
-        return [least] * count
-    if len(values) != count or not all(least <= value < 2**31 for value in values):
+        return [low] * count
+    if len(values) != count or not all(low <= value < 2**31 for value in values):
         raise ValueError(
-            f"attribute {name!r} must be {count} integer(s) of at least {least}, not {list(values)}"
+            f"attribute {name!r} must be {count} integer(s) of at least {low}, not {list(values)}"
         )
     return values

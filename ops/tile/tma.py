@@ -71,7 +71,8 @@ def tma_geometry(device: Device, terms: Sequence[TmaTerm]) -> TmaGeometry | None
     if not terms or not all(_suits_tma(device, term) for term in terms):
         return None
     boxes = tuple(box_for(terms[0].positions, rows)[1] for rows in BOX_ROWS)
-    return TmaGeometry(len(terms), terms[0].taps, boxes)
+    taps, depth = terms[0].taps, terms[0].w.shape[-1]
+    return TmaGeometry(len(terms), taps, int(depth) // taps if taps > 1 else 0, boxes)
 
 
 def as_matrix(tensor: Tensor, row_axes: int = -1) -> Tensor | None:

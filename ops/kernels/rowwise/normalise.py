@@ -14,6 +14,7 @@ from ...planning.plan import Plan
 from ...planning.sizes import (
     VECTOR_BYTES,
     ceil_div,
+    least,
     magnitude,
     noting_alignment,
     rounded,
@@ -33,6 +34,9 @@ from .normalise_blocks import (
 )
 from .normalise_kernels import Extent, Partials, PrologueArgs, Sweep, Tile
 from .statistics import Kind
+
+_SPARE_PARTIALS = 2**24
+"""Short rows may have more partial statistics than elements, but only by so many."""
 
 
 def launch_normalise(
@@ -100,11 +104,12 @@ def _launch(
     run = partial(run, maxnreg=128)
     steps, capacity = ceil_div(extent.cols, tile.cols * tile.chunks), most_parts(tile.rows)
     parts = count_parts(plan, *map(rounded, (row_tiles, steps)), capacity) if block.shared else 1
-    if parts == 1:
+    shape = extent.rows // extent.pooled, capacity
+    if parts == 1 or math.prod(shape) > extent.rows * extent.cols + _SPARE_PARTIALS:
         run(kernels.normalise_streamed, row_tiles, prologue, epilogue, sweep=Sweep(1, steps))
         return
 
-    shape = extent.rows // extent.pooled, capacity
+    parts = least(parts, steps)  # A part with no elements would have no mean.
     partials = Partials(plan.scratch(shape, np.float32), plan.scratch(shape, np.float32), capacity)
     sweep = Sweep(Dynamic(parts), Dynamic(ceil_div(steps, parts)))
     run(kernels.measure_parts, row_tiles * parts, prologue, partials, sweep=sweep)

@@ -10,6 +10,7 @@ import numpy as np
 from ...maps.evaluation import Evaluation, Lowered
 from ...planning.plan import Plan
 from ...planning.registry import register_op
+from ...planning.sizes import surely_same
 from ...planning.tensor import FLOATS, Shape, Tensor, broadcast_shapes, require_dtype
 from ...spec.program import Program, Step
 from ...tile.elementwise import launch_elementwise
@@ -71,7 +72,7 @@ def smooth_l1_loss_grad(
         launch_reduce(plan, "mean", [scalar], Result(dy), divisor=math.prod(shape))
     code, operands = _lowered(steps, shape, x, target, dy)
     dx = plan.output(x.shape, x.dtype).view(*[None] * (len(shape) - x.ndim), *range(x.ndim))
-    if dx.shape == shape:
+    if surely_same(dx.shape, shape):
         launch_elementwise(plan, Result(dx, code, operands), tuned=True)
     else:
         launch_reduce(plan, "sum", operands, Result(dx), code, tuned=True)
