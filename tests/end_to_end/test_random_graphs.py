@@ -13,15 +13,17 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from ort_triton import ep, rewrite_model
+from ort_triton import ep, rewrite_model, warm_up
 from ort_triton.ep.compile import compiler
 from ort_triton.graph_rewrites.nodes.anchors import ANCHORS
 
 from support.graphs import assert_outputs_agree, op_counts, parse_model, reference_session
+from support.kernels import ON_GPU
 from support.random_graphs import ROWS, random_graph
 from support.sessions import custom_nodes, open_session
 
 GRAPHS_PER_ROW = math.ceil(int(os.environ.get("RANDOM_GRAPHS", 400)) / len(ROWS))
+FIRST_FEEDS = None if "RANDOM_GRAPHS" in os.environ else 1
 FUSED = {*ANCHORS, "Attention", "Softmax"}
 
 # On empty tensors, ONNX Runtime 1.30 ignores a reduction's negative axes and a Gemm's beta. On a
@@ -29,10 +31,13 @@ FUSED = {*ANCHORS, "Attention", "Softmax"}
 TRUSTS_EMPTY = not ort.__version__.startswith("1.30.")
 
 
+def is_trusted(feed, on_gpu):
+    return (TRUSTS_EMPTY and not on_gpu) or all(array.size for array in feed.values())
+
+
 def assert_gives_results(session, case):
-    takes_empty = TRUSTS_EMPTY and session.get_providers() == ["CPUExecutionProvider"]
     for feed, expected in zip(case.feeds, case.expected, strict=True):
-        if takes_empty or all(array.size for array in feed.values()):
+        if is_trusted(feed, session.get_providers() != ["CPUExecutionProvider"]):
             assert_outputs_agree(session.run(None, feed), expected)
 
 
@@ -49,10 +54,19 @@ def kernels_agree(case):
     assert len(planned) >= len(custom_nodes(rewritten))
 
 
-def graphs_for_kernels(row):
+def first_plans_agree(case):
+    """A session that is warmed up on one feed serves the others with the plans that it has."""
+    rewritten = rewrite_model(case.model).model
+    for feed in [feed for feed in case.feeds if is_trusted(feed, ON_GPU)][:FIRST_FEEDS]:
+        session = open_session(rewritten)
+        with mock.patch.object(compiler, "compile_ahead"):
+            warm_up(session, feeds=[feed])
+            assert_gives_results(session, case)
+
+
+def graphs_for_kernels(row, is_wanted=bool):
     """Those that have a custom node and no empty tensor at first, and where an anchor is fused."""
-    for seed in range(50 + GRAPHS_PER_ROW):
-        case = random_graph(row, seed)
+    for case in filter(is_wanted, (random_graph(row, seed) for seed in range(50 + GRAPHS_PER_ROW))):
         rewritten = rewrite_model(case.model).model
         is_left = row in FUSED and row in op_counts(rewritten)
         is_empty = not all(x.size for x in (*case.feeds[0].values(), *case.expected[0]))
@@ -74,13 +88,21 @@ def test_kernels(row):
     assert ep.launch_count() - before >= count
 
 
+@pytest.mark.parametrize("row", ROWS)
+def test_kernels_that_were_planned_for_other_sizes(row):
+    count, before = math.ceil(GRAPHS_PER_ROW / 20), ep.launch_count()
+    for case in itertools.islice(graphs_for_kernels(row, lambda case: case.is_dynamic), count):
+        case.check(first_plans_agree)
+    assert ep.launch_count() - before >= count
+
+
 def test_the_graphs_have_dynamic_and_empty_dims_and_shared_values():
     seen = set()
     for case in (random_graph("Add", seed) for seed in range(30)):
         graph = case.model.graph
         read = [name for node in graph.node for name in set(node.input) if name.startswith("v")]
         shapes = {tuple(x.shape for x in feed.values()) for feed in case.feeds}
-        seen |= {"dynamic" if len(shapes) > 1 else "static"}
+        seen |= {"dynamic" if case.is_dynamic else "static"}
         seen |= {"empty" for feed in shapes for shape in feed if 0 in shape}
         seen |= {"shared" for name in read if read.count(name) > 1}
         seen |= {"exposed" for output in graph.output if output.name in read}

@@ -15,6 +15,7 @@ from ..graphs import TOLERANCES, reference_session
 FEEDS = 3
 _MAX_ELEMENTS = 1500
 _ROUNDING = 2e-7
+_OPEN_SIZES = (1, 2, 3, 4, 5, 6, 8, 16, 17)
 
 
 class Unfit(Exception):
@@ -108,7 +109,7 @@ class Builder(random.Random):
     def dim(self):
         if not self.chance(self._dynamic_share):
             return self.choice([1, 2, 2, 3, 4, 4, 5, 6, 8])
-        first, second = self.sample(range(1, 7), 2)
+        first, second = self.sample(_OPEN_SIZES, 2)
         return first, second, 0 if self._has_empty_feed and self.chance() else self.randint(1, 3)
 
     def constant(self, array):

@@ -44,6 +44,10 @@ class Case:
         return [{x.name: x.arrays[run] for x in self._inputs} for run in self.runs]
 
     @property
+    def is_dynamic(self):
+        return not all(isinstance(dim, int) for x in self._inputs for dim in x.dims)
+
+    @property
     def expected(self):
         """The outputs for each feed."""
         return [[y.arrays[run] for y in self._outputs] for run in self.runs]
