@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import triton
 import triton.language as tl
 
 from ..maps.mapped import Mapped, Source
+from ..planning.dynamic import known_multiple
 from ..planning.plan import Plan
 from ..planning.sizes import (
     VECTOR_BYTES,
@@ -28,7 +30,7 @@ from ..planning.sizes import (
 )
 from ..planning.tensor import FLOATS, Tensor
 from ..spec.code import NO_CODE, Code
-from .addressing import Axis, Mode, Operand, await_inputs, axes_of, launch, program_index
+from .addressing import Axis, Mode, Operand, await_inputs, axes_of, launch, program_index, strided
 from .epilogue import EpilogueArgs, Result, load_operands, store_result
 
 _WIDEST_TILE = 64
@@ -36,6 +38,8 @@ _WIDEST_TILE = 64
 
 _MOST_LOADS, _MOST_LOADS_COMPUTED = 6, 4
 """Each lane of a Concat pays for the addresses and arithmetic of all its pieces, up to so many."""
+_FEWEST_PIECES = 3
+"""From here on it is quicker for a program to pick one piece, where that is enough."""
 
 
 class _Extent(NamedTuple):
@@ -45,11 +49,20 @@ class _Extent(NamedTuple):
     """Operands read as zero from here on."""
 
 
+class _Piece(NamedTuple):
+    pointer: Tensor
+    pitch: int
+    first: int
+    """Its first column in the result."""
+
+
 class _Job(NamedTuple):
     epilogue: EpilogueArgs
     extent: _Extent
     tile_rows: int
     tile_cols: int
+    pieces: tuple[_Piece, ...] = ()
+    """If any, they are the first operand, and no tile spans two of them."""
 
     @property
     def tiles(self) -> int:
@@ -64,13 +77,28 @@ class Block(NamedTuple):
 
 
 @triton.jit
+def _piece_at(pieces: "tuple[_Piece, ...]", left: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The pitch of the piece that has this column, and where its column 0 would be."""
+    pitch, origin = pieces[0].pitch, pieces[0].pointer
+    for i in tl.static_range(1, len(pieces)):
+        pitch = tl.where(left >= pieces[i].first, pieces[i].pitch, pitch)
+        origin = tl.where(left >= pieces[i].first, pieces[i].pointer - pieces[i].first, origin)
+    return pitch, origin
+
+
+@triton.jit
 def _run_tile(job: _Job, tile: tl.tensor, mode: Mode) -> None:
     col_tiles = (job.extent.cols + job.tile_cols - 1) // job.tile_cols
     rows = tile // col_tiles * job.tile_rows + tl.arange(0, job.tile_rows)[:, None]
-    cols = tile % col_tiles * job.tile_cols + tl.arange(0, job.tile_cols)[None, :]
+    left = tile % col_tiles * job.tile_cols
+    cols = left + tl.arange(0, job.tile_cols)[None, :]
     row_mask, read = rows < job.extent.rows, cols < job.extent.cols_read
+    if len(job.pieces) > 0:
+        pitch, origin = _piece_at(job.pieces, left)
     await_inputs(mode)
     operands = load_operands(job.epilogue.operands, rows, cols, row_mask, read)
+    if len(job.pieces) > 0:
+        operands = (tl.load(origin + rows * pitch + cols, row_mask & read, other=0),) + operands
     store_result(job.epilogue, operands, rows, cols, row_mask & (cols < job.extent.cols))
 
 
@@ -129,7 +157,34 @@ def launch_elementwise(plan: Plan, *results: Result, tuned: bool = False) -> Non
     blocks = block_candidates(results[0].output)
     block = plan.choose(blocks) if tuned else blocks[0]
     ordered = (result.view(*result.output.memory_order) for result in results)
-    _launch(plan, [_job(part, block) for result in ordered for part in _parts(result)], block)
+    _launch(plan, [job for result in ordered for job in _jobs(result, block)], block)
+
+
+def _jobs(result: Result, block: Block) -> list[_Job]:
+    if not (pieces := _side_by_side(result)):
+        return [_job(part, block) for part in _parts(result)]
+    *outer, width = result.output.shape
+    cols = math.gcd(_WIDEST_TILE, *(known_multiple(piece.first) for piece in pieces))
+    epilogue = replace(result, operands=result.operands[1:]).epilogue_args(len(outer))
+    extent = _Extent(math.prod(outer), width, width)
+    return [_Job(epilogue, extent, block.elements // cols, cols, pieces)]
+
+
+def _side_by_side(result: Result) -> tuple[_Piece, ...]:
+    """The first operand, if it is a Concat of many matrices whose seams fall between tiles."""
+    x = result.operands[0] if result.operands else None
+    if not isinstance(x, Mapped) or x.is_computed or x.loads < _FEWEST_PIECES or x.ndim < 2:
+        return ()
+    pieces = []
+    for first, last in x.ranges(x.ndim - 1):
+        piece = x.narrow(x.ndim - 1, first, last)
+        if not isinstance(piece, Tensor) or known_multiple(first) % (_WIDEST_TILE // 4):
+            return ()
+        _, rows, _ = strided(piece, x.ndim - 1)
+        if len(rows) != 1 or not piece.loads_wide_along(-1):
+            return ()
+        pieces.append(_Piece(piece, rows[0].stride, first))
+    return tuple(pieces)
 
 
 def _parts(result: Result) -> list[Result]:

@@ -208,3 +208,16 @@ def doubling(count):
 def test_an_invalid_step_is_refused(steps, message):
     with pytest.raises(ValueError, match=message):
         Trial("FusedElementwise", [random(64)], {"epilogue": steps}).run()
+
+
+@pytest.mark.parametrize("widths", [(64, 32, 32, 8), (16, 48, 16), (24, 8, 32)])
+def test_each_program_of_a_long_concat_picks_its_piece(widths):
+    parts = [random(3, 5, width, dtype=torch.float16, seed=i) for i, width in enumerate(widths)]
+    scale = random(sum(widths), dtype=torch.float16)
+    names = [f"input{i}" for i in range(len(parts) + 1)]
+    steps = [step("Concat", *names[:-1], axis=2), step("Mul", "step0", names[-1])]
+    expected = torch.cat(parts, 2).double() * scale
+    trial = Trial("FusedElementwise", [*parts, scale], {"epilogue": steps}, expected)
+    [job] = trial.call().plan().launches[0].arguments["jobs"]
+    assert len(job.pieces) == (0 if widths[0] % 16 else len(widths))
+    trial.check()
