@@ -262,10 +262,11 @@ def test_launches_suit_their_kernels_at_far_sizes_and_the_best_are_a_new_plans(n
 
 @pytest.mark.parametrize("channels", [96, 160, 192, 240])
 def test_no_block_runs_into_the_next_tap_where_channels_are_open(channels):
-    trial = trials.conv((8, channels, 14, 14), (64, channels, 3, 3), **HALF)
-    tiles = Layer([trial], all_open=[0]).call(trial, HOPPER).plan().candidates
+    node = Layer([trials.conv((1, channels, 3, 3), (128, channels, 3, 3), **HALF)], [0]).node
+    call = node.call([(32, 28, 28, channels), (128, 3, 3, channels)], HOPPER)
+    tiles = call.plan().candidates
     assert not any(tile.tma and channels % tile.k for tile in tiles)
-    assert channels % 64 or any(tile.tma for tile in tiles)
+    assert channels % 32 or any(tile.tma for tile in tiles)
 
 
 def test_scratch_for_a_few_long_rows_is_not_taken_for_each_of_many_short_ones():
