@@ -19,6 +19,7 @@ from .attention.siblings import merge_siblings
 from .composites.collapse import collapse_composites
 from .composites.decompositions import decompose_norms
 from .composites.flag_reductions import reduce_flags_as_floats
+from .composites.recurrences import split_recurrences
 from .files.loading import ModelSource, load_model
 from .files.saving import check_destination, needs_external_data, save_model, to_proto
 from .folding.channel_affines import fold_channel_affines
@@ -85,6 +86,7 @@ def passes(
         split_heads,
         merge_siblings,
         merge_gates,
+        split_recurrences,
         fuse,
         *_FINAL_PASSES,
         report_leftovers,

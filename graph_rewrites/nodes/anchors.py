@@ -12,6 +12,7 @@ from ..report import Refusal, require
 from ..shapes.inference import schema_of
 from .anchor import Anchor
 from .product_anchors import gemm, matmul, matmul_integer
+from .recurrent_anchors import recurrence
 from .reduction_anchors import layer_norm, reduce, softmax
 from .stand_ins import is_stand_in
 from .window_anchors import conv, conv_integer, conv_transpose, pool
@@ -21,9 +22,11 @@ ANCHORS: dict[str, Callable[[ir.Node], Anchor]] = {
     "Conv": conv,
     "ConvInteger": conv_integer,
     "ConvTranspose": conv_transpose,
+    "GRU": recurrence,
     "Gemm": gemm,
     "GlobalAveragePool": reduce("mean"),
     "GlobalMaxPool": reduce("max"),
+    "LSTM": recurrence,
     "LayerNormalization": layer_norm,
     "LogSoftmax": softmax,
     "MatMul": matmul,

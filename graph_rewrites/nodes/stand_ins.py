@@ -32,8 +32,13 @@ def insert_stand_in(
     node = Inserter(before).node(op_type, x, **attributes, **types)
     result = node.outputs[0]
     result.type, result.shape = ir.TensorType(dtype), x.shape
-    node.name, node.meta[_KEY] = name or node.name, True
+    node.name = name or node.name
+    mark_stand_in(node)
     return result
+
+
+def mark_stand_in(node: ir.Node) -> None:
+    node.meta[_KEY] = True
 
 
 def is_stand_in(node: ir.Node) -> bool:

@@ -4,6 +4,7 @@ rowwise    one pass over memory: programs with no anchor, reductions, norms and 
 gemm       matrix products
 conv       convolutions, their transposes and their gradients
 attention  attention in one pass
+recurrent  LSTM and GRU, in one launch for all time steps
 
 A family's `__init__` declares its ops' traits for the rewriter, and so must not import Triton.
 """

@@ -147,7 +147,7 @@ def _signed(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _round_to_tf32(x: tl.tensor) -> tl.tensor:
+def round_to_tf32(x: tl.tensor) -> tl.tensor:
     """Tensor cores truncate, a bias that adds up over layers. Adding floats keeps NaN and Inf."""
     power_of_2 = (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
     rounded = (x + power_of_2 * (1.0 / 2048)).to(tl.int32, bitcast=True) & -(1 << 13)
@@ -161,9 +161,9 @@ def float_dot(a: tl.tensor, b: tl.tensor, products: tl.tensor, arithmetic: Arith
         products = tl.dot(a.to(tl.float32), b, products, input_precision="tf32x3")
     elif arithmetic.tf32:
         if arithmetic.rounds[0]:
-            a = _round_to_tf32(a.to(tl.float32))
+            a = round_to_tf32(a.to(tl.float32))
         if arithmetic.rounds[1]:
-            b = _round_to_tf32(b)
+            b = round_to_tf32(b)
         products = tl.dot(a, b, products, input_precision="tf32")
     elif arithmetic.in_fp32:
         a, b = a.to(b.dtype).to(tl.float32), b.to(tl.float32)

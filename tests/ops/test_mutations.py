@@ -69,6 +69,11 @@ MORE_NODES = [
     ("FusedLayerNorm", [(2, 8, 70, 70)], {"axes": [1, 2, 3], "groups": 2}),
     ("FusedSoftmax", [X, (6,)], {"axes": [1], "log": 1, "head": STEPS}),
     (
+        "FusedRecurrence",
+        [(3, 2, 12), (1, 12, 4), (1, 2, 4)],
+        {"kind": "gru", "direction": "reverse", "results": "yh", "initial_h": 2},
+    ),
+    (
         "FusedAttention",
         [(2, 5, 96)] * 3,
         {"columns": [[0, 32], [32, 64], [64, 96]], "head_size": 16, "causal": 1, "merge_heads": 1},

@@ -98,6 +98,14 @@ def test_each_op_in_fp16(compiling, name, device):
     assert re.search(wide_load, ptx)
 
 
+@devices
+def test_a_recurrence_loads_its_weights_straight_into_registers(compiling, device):
+    lstm = trial("FusedRecurrence", [(80, 16, 1024), (1, 1024, 256)], HALF, kind="lstm")
+    _, (ptx, shared_bytes, _) = compiling(assembly.assemble, lstm.call(device))
+    assert "mma.sync" in ptx and re.search(VECTOR_LOAD, ptx)
+    assert shared_bytes == 256 * 4 * 2, "more than the state passes through shared memory"
+
+
 @pytest.mark.parametrize("tile", TMA_TILES.values(), ids=TMA_TILES)
 def test_tma_tiles_compile_to_bulk_copies(compiling, tile):
     product = trial("FusedMatMul", [(33, 128, 256), (256, 256)], HALF)

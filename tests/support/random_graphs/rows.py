@@ -242,6 +242,15 @@ def _spelled_attention(g, x):
     return g.op("Reshape", g.op("Transpose", y, perm=[0, 2, 1, 3]), [0, 0, heads * size])
 
 
+def _recurrence(op_type, gates, g, x):
+    require(x.rank == 3 and all(array.size for array in x.arrays))
+    direction, size = g.choice(["forward", "reverse", "bidirectional"]), g.randint(1, 5)
+    rows = [1 + (direction == "bidirectional"), gates * size]
+    w, r = g.weight([*rows, x.size(2)], x.size(2)), g.weight([*rows, size], size)
+    bias, options = _maybe_bias(g, [rows[0], 2 * rows[1]]), {"direction": direction}
+    return g.choice(g.op(op_type, x, w, r, bias, outputs=gates - 1, hidden_size=size, **options))
+
+
 ROWS = {
     # Anchors
     "Attention": _attention_op,
@@ -249,9 +258,11 @@ ROWS = {
     "Conv": _conv,
     "ConvInteger": _conv_integer,
     "ConvTranspose": _conv_transpose,
+    "GRU": partial(_recurrence, "GRU", 3),
     "Gemm": _gemm,
     "GlobalAveragePool": partial(_global_pool, "GlobalAveragePool"),
     "GlobalMaxPool": partial(_global_pool, "GlobalMaxPool"),
+    "LSTM": partial(_recurrence, "LSTM", 4),
     "LayerNormalization": partial(_layer_norm, "LayerNormalization"),
     "LogSoftmax": _softmax,
     "MatMul": _matmul,
