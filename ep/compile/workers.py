@@ -29,6 +29,7 @@ Outcome = tuple[str, Binary | None]
 """A variant's key and, if it compiles, its binary."""
 
 _POLITENESS = 10
+_stoppers: set[Callable[[], object]] = set()
 
 
 def outcome_of(variant: Variant) -> Outcome:
@@ -61,10 +62,18 @@ def working(
         ) as helper:
             # The program may end while a thread in the background is here.
             stop = weakref.finalize(helper, _stop, helper.pid, os.getpid())
+            _stoppers.add(stop)
             try:
                 yield _replies_of(helper)
             finally:
                 stop()
+                _stoppers.discard(stop)
+
+
+def stop_all() -> None:
+    """Whoever waits for their results gets no more."""
+    for stop in [*_stoppers]:
+        stop()
 
 
 def _stop(group: int, owner: int) -> None:

@@ -20,6 +20,8 @@ _PROTOTYPES = {
     "fit": (c_int, c_char_p, c_size_t, POINTER(c_int64), c_size_t),
     "await_wishes": (c_void_p, POINTER(c_size_t)),
     "grant": (c_char_p, c_size_t, c_char_p, c_size_t),
+    "renew_wishes": (None,),
+    "end_wishes": (None,),
     "warm_up": (None, c_int),
     "observe": (None, c_int),
     "load": (c_char_p, c_char_p, c_size_t, c_size_t, c_int, POINTER(c_void_p)),

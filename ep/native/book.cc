@@ -8,6 +8,8 @@ namespace {
 
 // Besides the settled ones. Only a planner that needs exact sizes makes so many.
 constexpr size_t kMaxPlans = 1024;
+// So many outlast the others, since without them a run would wait for a planner.
+constexpr size_t kMaxGeneralPlans = 64;
 
 // Layers with the same key have the same plans for the same signatures.
 std::string key_of(const Description& layer) {
@@ -47,7 +49,10 @@ std::shared_ptr<Book> Book::of(const Description& layer) {
 void Book::add(const RangePlans& plans, bool are_loaded) {
   const std::lock_guard lock(mutex_);
   if (entries_.size() - settled_ >= kMaxPlans) {
-    entries_.erase(entries_.begin() + settled_, entries_.end() - kMaxPlans / 2);
+    const auto first = entries_.begin() + settled_, last = entries_.end() - kMaxPlans / 2;
+    const auto is_general = [](const Entry& entry) { return entry.plan->is_general(); };
+    const auto end_of_general = std::stable_partition(first, last, is_general);
+    entries_.erase(std::min(end_of_general, first + kMaxGeneralPlans), last);
   }
   for (const auto& plan : plans) entries_.push_back({plan, are_loaded});
 }
@@ -106,6 +111,15 @@ bool Book::has_general(const Signature& signature) const {
   return std::any_of(entries_.begin(), entries_.end(), [&](const Entry& entry) {
     return entry.plan->is_general() && entry.plan->fit(signature, Fit::kValid) != Fit::kNone;
   });
+}
+
+RangePlans Book::general_plans() const {
+  const std::lock_guard lock(mutex_);
+  RangePlans plans;
+  for (const Entry& entry : entries_) {
+    if (entry.plan->is_general()) plans.push_back(entry.plan);
+  }
+  return plans;
 }
 
 const Book::Entry* Book::best_of(Entries first, Entries last, const Signature& signature) {

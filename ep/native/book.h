@@ -45,6 +45,7 @@ class Book {
   Choice choose(const Signature& signature) const;
   std::shared_ptr<const RangePlan> best(const Signature& signature) const;
   bool has_general(const Signature& signature) const;
+  RangePlans general_plans() const;
 
  private:
   struct Entry {

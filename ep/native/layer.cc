@@ -65,9 +65,10 @@ std::shared_ptr<const Plan> Layer::from_python(const Signature& signature) {
     try {
       std::shared_ptr<const Plan> plan = bound(choice, signature, host::cubin_of);
       book_->mark_loaded(*choice.plan);
-      has_run_ = true;
+      // The first wish has the general plan's kernels loaded before a new shape needs them.
+      const bool prepares = !has_run_.exchange(true) && !is_interpreted && book_->has_general(signature);
       if (is_warming_up) book_->settle();
-      if (!choice.is_final) wish(book_, description_, signature);
+      if (!choice.is_final || prepares) wish(book_, description_, signature);
       return plan;
     } catch (const host::MissingKernel&) {
       book_->remove(*choice.plan);

@@ -22,7 +22,8 @@ RangePlan::RangePlan(std::string_view message) {
     return patch.result < formulas_.size() && patch.offset < message_.size() &&
            message_.size() - patch.offset >= sizeof(int64_t);
   };
-  if (!std::all_of(open_.begin(), open_.end(), is_word) ||
+  if (std::any_of(sample_.begin(), sample_.end(), [](int64_t word) { return word < 0; }) ||
+      !std::all_of(open_.begin(), open_.end(), is_word) ||
       !std::all_of(patches_.begin(), patches_.end(), is_inside)) {
     throw std::runtime_error("the plan refers to a size that it does not have");
   }

@@ -31,6 +31,7 @@ struct Pending {
   std::mutex mutex;
   std::condition_variable arrived;
   WishesByBook wishes;
+  bool is_over = false;
 }& pending = *new Pending;
 
 // Those that Python is working on. Only its thread uses them.
@@ -47,16 +48,17 @@ bool load(const RangePlan& plan, const Signature& signature, const Wishes& wishe
   }
 }
 
+// The same for a plan of the book, which loses it in that case.
+bool load(Book& book, const RangePlan& plan, const Signature& signature, const Wishes& wishes) {
+  const bool is_loaded = load(plan, signature, wishes);
+  is_loaded ? book.mark_loaded(plan) : book.remove(plan);
+  return is_loaded;
+}
+
 // Whether the book has the plan already.
 bool grant(Book& book, const Signature& signature, const Wishes& wishes) {
   const std::shared_ptr<const RangePlan> best = book.best(signature);
-  if (!best) return false;
-  if (!load(*best, signature, wishes)) {
-    book.remove(*best);
-    return false;
-  }
-  book.mark_loaded(*best);
-  return true;
+  return best && load(book, *best, signature, wishes);
 }
 
 }  // namespace
@@ -72,12 +74,14 @@ void wish(const std::shared_ptr<Book>& book, const Description& layer, const Sig
   if (signatures.size() > kMaxSignatures) signatures.pop_back();
 }
 
-// Waits for wishes that need a new plan. Returns each book's description and signatures.
+// Waits for wishes that need a new plan. Returns each book's description and signatures, or
+// nothing once the wishes are over.
 ORT_TRITON_EXPORT const char* ort_triton_await_wishes(size_t* size) {
   cuda::ignore_captures();
   for (taken.clear(); taken.empty();) {
     std::unique_lock lock(pending.mutex);
-    pending.arrived.wait(lock, [] { return !pending.wishes.empty(); });
+    pending.arrived.wait(lock, [] { return pending.is_over || !pending.wishes.empty(); });
+    if (pending.is_over) break;
     lock.unlock();
     std::this_thread::sleep_for(kGathering);
     lock.lock();
@@ -87,8 +91,10 @@ ORT_TRITON_EXPORT const char* ort_triton_await_wishes(size_t* size) {
     bool any_granted = false;
     for (const auto& [owner, wishes] : all) {
       const std::shared_ptr<Book> book = owner.lock();
+      if (!book) continue;
+      for (const auto& plan : book->general_plans()) load(*book, *plan, plan->sample(), wishes);
       Wishes left{wishes.description, wishes.input_count, {}};
-      for (size_t i = 0; book && i < wishes.signatures.size(); ++i) {
+      for (size_t i = 0; i < wishes.signatures.size(); ++i) {
         const bool is_granted = grant(*book, wishes.signatures[i], wishes);
         if (!is_granted) left.signatures.push_back(wishes.signatures[i]);
         any_granted |= is_granted;
@@ -114,11 +120,22 @@ ORT_TRITON_EXPORT const char* ort_triton_grant(size_t index, const char* list, s
   return error_of([&] {
     const std::shared_ptr<Book> book = taken[index].first.lock();
     for (const std::shared_ptr<const RangePlan>& plan : read_plans({list, size})) {
-      if (!book || !load(*plan, plan->sample(), taken[index].second)) continue;
+      // One that is not the best for its own sample would be wished for again and again.
+      const bool is_best = plan->fit(plan->sample(), Fit::kBest) == Fit::kBest;
+      if (!book || !is_best || !load(*plan, plan->sample(), taken[index].second)) continue;
       book->add({plan}, true);
       ++plan_generation;
     }
   });
+}
+
+// Each provisional plan is wished away again when it next runs.
+ORT_TRITON_EXPORT void ort_triton_renew_wishes() { ++plan_generation; }
+
+ORT_TRITON_EXPORT void ort_triton_end_wishes() {
+  const std::lock_guard lock(pending.mutex);
+  pending.is_over = true;
+  pending.arrived.notify_one();
 }
 
 }  // namespace ort_triton

@@ -5,6 +5,7 @@ Built-in ops are planned in other processes, so that no request has to wait for 
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import itertools
@@ -24,6 +25,10 @@ from .plans import best_plans
 
 _log = logging.getLogger(__name__)
 _starting = threading.Lock()
+_exiting = threading.Event()
+
+_RETRIES = 3
+_FIRST_PAUSE_SECONDS, _MOST_DOUBLINGS = 0.5, 7
 
 
 @dataclass(frozen=True)
@@ -41,15 +46,33 @@ def start() -> None:
 
 @functools.cache
 def _thread() -> None:
-    threading.Thread(target=_serve, name="ort-triton planner", daemon=True).start()
+    thread = threading.Thread(target=_serve, name="ort-triton planner", daemon=True)
+    thread.start()
+    atexit.register(_stop, thread)
+
+
+def _stop(thread: threading.Thread) -> None:
+    """A thread that asks for the GIL from C++ after Python has ended aborts the process."""
+    _exiting.set()
+    while thread.is_alive():  # In a forked process it is not.
+        native_library().ort_triton_end_wishes()
+        workers.stop_all()
+        thread.join(0.05)
 
 
 def _serve() -> None:
+    failures = 0
     while wishes := _awaited():
+        count = 0
         try:
-            _grant(wishes)
+            count = _grant(wishes)
         except Exception as error:  # Such as a process that cannot be started.
             _log.info("made no better plans: %r", error)
+        if failures := 0 if count else failures + 1:
+            # Or each new shape would start workers in vain.
+            _exiting.wait(_FIRST_PAUSE_SECONDS * 2 ** min(failures - 1, _MOST_DOUBLINGS))
+            if failures <= _RETRIES:
+                native_library().ort_triton_renew_wishes()
 
 
 def _awaited() -> list[_Wish]:
@@ -62,7 +85,8 @@ def _awaited() -> list[_Wish]:
     return wishes
 
 
-def _grant(wishes: list[_Wish]) -> None:
+def _grant(wishes: list[_Wish]) -> int:
+    """Returns the number of new plans."""
     begun, count = time.perf_counter(), 0
     ours = [wish for wish in wishes if wish.node.op.is_built_in]
     users = (wish for wish in wishes if not wish.node.op.is_built_in)
@@ -76,13 +100,15 @@ def _grant(wishes: list[_Wish]) -> None:
     _log.info(
         "made %d better plans in the background, in %.2f s", count, time.perf_counter() - begun
     )
+    return count
 
 
 def _fulfilled(wish: _Wish) -> tuple[int, list[bytes], dict[str, Binary]]:
     """With the kernels that were read or compiled for it, since the cache need not keep them."""
     known, message = set(compiler.binaries), wire.Reader(wish.signatures)
     signatures = iter(lambda: tuple(message.words()) if message else None, None)
-    plans = best_plans(wish.node, signatures, wish.device)
+    wanted = itertools.takewhile(lambda _: not _exiting.is_set(), signatures)
+    plans = best_plans(wish.node, wanted, wish.device)
     return (
         wish.number,
         plans,

@@ -44,7 +44,6 @@ void fake_cuda_refuse_graphs(Counter counter) { refused_counter = counter; }
 void fake_cuda_pretend_to_capture(int does) { is_capturing = does; }
 
 int cuStreamIsCapturing(Handle, int* status) { return give<int>(status, is_capturing); }
-int cuThreadExchangeStreamCaptureMode(int*) { return 0; }
 
 int cuGraphCreate(Chain** graph) {
   ++counters[kLive];

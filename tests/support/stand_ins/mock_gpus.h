@@ -83,4 +83,5 @@ int cuCtxPushCurrent_v2(Handle context) {
 }
 int cuCtxPopCurrent_v2(Handle*) { return give(&current, pushed_over[--pushes]); }
 int cuFuncSetAttribute(void*, int, int) { return 0; }
+int cuThreadExchangeStreamCaptureMode(int*) { return 0; }
 }
