@@ -30,12 +30,13 @@ from ..graph_rewrites.runtime.widening import widen
 from ..models.feeds import element_type
 from ..ops.planning.plan import Device
 from ..session.custom_nodes import check_custom_nodes
-from ..warming import input_shapes
-from ..warming.coverage import Coverage
+from ..warming.coverage import MAX_SHAPES, Coverage
 from ..warming.input_shapes import Axes, Shapes
 from .folder import replacing_bundle, write_manifest
 
 MODEL_FILE = "model.onnx"
+
+_SAMPLES, _MOST_ROUNDS = 1000, 8
 
 
 def compile_model(
@@ -80,8 +81,9 @@ def compile_model(
             keep_fp32=keep_fp32,
         )
         drafts, coverage = dry_run(draft / MODEL_FILE, device, axes, feeds)
-        summary = input_shapes.summary(coverage.runs, coverage.is_selection)
-        if batches is not None and not coverage.is_selection:
+        summary = coverage.summary()
+        coverage.warn_of_refusals()
+        if batches is not None and not coverage.selected:
             _warn_of_unused_batches(batches, coverage.runs)
         plans = plans_file.encode(drafts, device, summary)
         (draft / plans_file.FILE_NAME).write_bytes(plans.content)
@@ -127,8 +129,9 @@ def dry_run(
         # A plan that takes the place of one that does not fit may serve fewer sizes.
         while True:
             session = _unoptimised_session(Path(scratch, path.name))
-            coverage = Coverage(session)
-            coverage.cover(axes, [_widened(feed, session) for feed in feeds])
+            coverage = Coverage(session, axes)
+            coverage.cover([_widened(feed, session) for feed in feeds])
+            _close_gaps(coverage, recorder)
             if not fit(recorder.drafts):
                 break
     if idle := recorder.never_ran():
@@ -138,6 +141,22 @@ def dry_run(
             stacklevel=3,
         )
     return recorder.drafts, coverage
+
+
+def _close_gaps(coverage: Coverage, recorder: DryRun) -> None:
+    """Try random shapes until a whole round of them needs no new plan."""
+    for _ in range(_MOST_ROUNDS):
+        recorder.planned.clear()
+        coverage.sample(_SAMPLES)
+        if not recorder.planned:
+            return
+        [(name, count)] = recorder.planned.most_common(1)
+        if count > _SAMPLES // 2:
+            break
+    raise ValueError(
+        f"the plans of {name} serve too few sizes each to cover these ranges: compile for at most "
+        f"{MAX_SHAPES:,} shapes, which are then planned one by one"
+    )
 
 
 def _warn_of_unused_batches(batches: Sequence[int], runs: Sequence[Shapes]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -57,14 +56,28 @@ class Axes:
             raise ValueError("that makes 0 shapes: each list needs at least one size")
         return cls(sizes, [*dims], shapes)
 
+    @property
+    def count(self) -> int:
+        return math.prod(map(len, self.sizes))
+
+    def __str__(self) -> str:
+        """For example `batch=(1-8) height=(32-2048:32)`."""
+        rows, *sizes = self.sizes
+        named = zip(("batch", *self.names), sizes, strict=True)
+        whole = summary([self._shapes_in(row) for row in rows])
+        return " ".join([*(f"{name}={_ranges(each)}" for name, each in named), whole]).rstrip()
+
     def sizing(self, point: Point) -> dict[str, Any]:
         """Arguments for `random_feeds`."""
         row, batch, *sizes = point
         return {
             "batch": batch,
             "dims": dict(zip(self.names, sizes, strict=True)),
-            "shapes": {name: each[row % len(each)] for name, each in self.shapes.items()},
+            "shapes": self._shapes_in(row),
         }
+
+    def _shapes_in(self, row: int) -> Shapes:
+        return {name: each[row % len(each)] for name, each in self.shapes.items()}
 
 
 def _sizes(what: str, given: Any) -> tuple[int, ...]:
@@ -74,16 +87,13 @@ def _sizes(what: str, given: Any) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def summary(runs: Sequence[Shapes], crossed: bool = False) -> str:
-    """For example `ids=(1-8)x(64,128) mask=(1-8)x(64,128)`.
-
-    If `crossed`, the runs stand for every combination of their sizes.
-    """
+def summary(runs: Sequence[Shapes]) -> str:
+    """For example `ids=(1-8)x(64,128) mask=(1-8)x(64,128)`."""
     described = []
     for name in dict.fromkeys(name for run in runs for name in run):
         shapes = sorted({tuple(run[name]) for run in runs if name in run})
         axes = [sorted(set(sizes)) for sizes in zip(*shapes, strict=False)]
-        if len({*map(len, shapes)}) == 1 and (crossed or math.prod(map(len, axes)) == len(shapes)):
+        if len({*map(len, shapes)}) == 1 and math.prod(map(len, axes)) == len(shapes):
             text = "x".join(map(_ranges, axes)) or "scalar"
         else:
             text = _listed(["x".join(map(str, shape)) for shape in shapes])
@@ -92,10 +102,18 @@ def summary(runs: Sequence[Shapes], crossed: bool = False) -> str:
 
 
 def _ranges(sizes: Sequence[int]) -> str:
-    by_run = itertools.groupby(enumerate(sizes), lambda pair: pair[1] - pair[0])
-    runs = [[size for _, size in run] for _, run in by_run]
-    text = _listed([f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs])
-    return f"({text})" if sizes[1:] else text
+    """As the command line takes them."""
+    parts, first = [], 0
+    while first < len(sizes):
+        last, step = first, sizes[min(first + 1, len(sizes) - 1)] - sizes[first]
+        while last + 1 < len(sizes) and sizes[last + 1] - sizes[last] == step:
+            last += 1
+        if step == 1 or last - first > 2:
+            parts.append(f"{sizes[first]}-{sizes[last]}" + f":{step}" * (step > 1))
+        else:
+            parts.append(str(sizes[last := first]))
+        first = last + 1
+    return f"({_listed(parts)})" if sizes[1:] else parts[0]
 
 
 def _listed(items: Sequence[str]) -> str:

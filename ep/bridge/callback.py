@@ -21,6 +21,7 @@ _LIBRARIES = sys.stdlib_module_names | {"numpy", "onnx", "torch", "triton"}
 
 Answerer = Callable[[int, bytes], bytes]
 _stand_in: ContextVar[Answerer | None] = ContextVar("stand_in", default=None)
+_refusals: ContextVar[list[str] | None] = ContextVar("refusals", default=None)
 
 
 def get_library_path() -> str:
@@ -42,6 +43,16 @@ def asking(answerer: Answerer) -> Iterator[None]:
         _stand_in.reset(token)
 
 
+@contextlib.contextmanager
+def refusals() -> Iterator[list[str]]:
+    """Collects the `ValueError`s with which planners turn down this thread's runs."""
+    token = _refusals.set(messages := [])
+    try:
+        yield messages
+    finally:
+        _refusals.reset(token)
+
+
 @Callback
 def _callback(question: int, details: int, size: int, reply: int) -> None:
     # ctypes would print an exception and carry on, so each one is turned into a reply.
@@ -51,6 +62,9 @@ def _callback(question: int, details: int, size: int, reply: int) -> None:
         outcome, message = _INTERRUPTED, b"interrupted"
     except BaseException as error:
         outcome, message = _FAILED, _describe(error).encode(errors="replace")
+        messages = _refusals.get()
+        if messages is not None and isinstance(error, ValueError) and _is_deliberate(error):
+            messages.append(str(error))
     native_library().ort_triton_reply(reply, outcome, message, len(message))
     if outcome == _INTERRUPTED and sys.getprofile() is None:
         sys.setprofile(_notice_interrupt)
@@ -75,13 +89,17 @@ def _answer(question: int, details: bytes) -> bytes:
     return answers.answer(question, details)
 
 
-def _describe(error: BaseException) -> str:
-    """The message of a deliberate error. For a bug in a planner, also its type and place."""
+def _is_deliberate(error: BaseException) -> bool:
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
     by_raise = last and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    if by_raise and isinstance(error, ValueError | RuntimeError) and str(error):
+    return bool(by_raise and isinstance(error, ValueError | RuntimeError) and str(error))
+
+
+def _describe(error: BaseException) -> str:
+    """The message of a deliberate error. For a bug in a planner, also its type and place."""
+    if _is_deliberate(error):
         return str(error)
 
     def blame(place: tuple[FrameType, int]) -> tuple[bool, bool]:

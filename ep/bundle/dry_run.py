@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -38,6 +38,8 @@ class DryRun:
 
     def __init__(self, gpu: Device, dtypes: Mapping[str, np.dtype]) -> None:
         self.drafts: dict[Kind, list[Draft]] = {}
+        self.planned = Counter[str]()
+        """How often each node has needed a new plan."""
         self._gpu = gpu
         self._dtypes = dtypes
         self._nodes: dict[bytes, tuple[Node, Node, Kind]] = {}
@@ -91,6 +93,7 @@ class DryRun:
             drafts += [Draft(name, general, is_spare=True)] * (len(general) == len(calls))
             known += [(draft, signature) for draft in drafts]
             self.drafts[kind] += drafts
+            self.planned[name] += 1
         return wire.encode([_stand_in(wide, draft, signature) for draft in drafts])
 
     def _retyped(self, values: Sequence[Declared]) -> tuple[Declared, ...]:
