@@ -136,20 +136,20 @@ def test_an_op_in_its_own_domain_between_standard_nodes():
     np.testing.assert_array_equal(session.run(None, {"x": X})[0], expected)
 
 
-def test_a_shape_is_planned_once_and_an_empty_one_launches_nothing():
-    shapes = []
+def test_a_range_of_shapes_is_planned_once_and_an_empty_one_launches_nothing():
+    plans = []
 
     @register_op("Copy")
     def planner(plan, x):
-        shapes.append(x.shape)
+        plans.append(plan)
         launch_affine(plan, x, plan.output(x.shape))
 
     session = open_session(model_of("y = ort_triton.Copy(x)"))
-    for round_ in range(2):
-        shapes.clear()
-        for x in (X, X[:1], X[:0]):
-            np.testing.assert_array_equal(session.run(None, {"x": x})[0], x)
-        assert set(shapes) == (set() if round_ else {(2, 5), (1, 5), (0, 5)})
+    for x, is_planned in [(X, True), (X[:1], False), (X[:0], True), (X, False), (X[:0], False)]:
+        plans.clear()
+        before = ep.launch_count()
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0], x)
+        assert (bool(plans), ep.launch_count() - before) == (is_planned, x.size > 0)
 
 
 SCALE_BODY = """
@@ -295,7 +295,7 @@ def test_mistakes_in_registering():
 COMPILE_FOR_HOPPER = """
 import numpy as np, triton, triton.language as tl
 import rms_norm
-from ort_triton.ep.host.executable import encode
+from ort_triton.ep.host.executable import described
 from ort_triton.ops.planning.plan import Device, Plan
 from ort_triton.ops.planning.tensor import Buffer, Role, Tensor
 
@@ -309,10 +309,11 @@ x, weight = (
 )
 plan = Plan(Device("H100", 90, 132, 227 * 1024, True), [x, weight])
 rms_norm.rms_norm(plan, x, weight)
-assert b"ELF" in encode(plan)[0]
+[((_, _, cubin, _), *_)] = described(plan, with_cubins=True)[2]
+assert b"ELF" in cubin
 plan.launch(broken, 1, x)
 try:
-    encode(plan)
+    described(plan)
 except RuntimeError as error:
     print(error)
 """

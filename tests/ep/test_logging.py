@@ -1,9 +1,10 @@
 import re
+import shutil
 
 import pytest
 
 from ort_triton import InferenceSession
-from ort_triton.ep.compile import compiler
+from ort_triton.ep.compile import cache, compiler
 
 from support.graphs import random_feed
 from support.sessions import small_gemm
@@ -18,21 +19,24 @@ def test_a_first_run_is_logged_printably_and_a_steady_one_not_at_all(caplog, cap
     def logged_by(session):
         caplog.clear()
         session.run(None, feed)
-        return caplog.messages
+        return [each.getMessage() for each in caplog.records if each.threadName == "MainThread"]
 
     assert logged_by(InferenceSession(model)) == []
     assert capfd.readouterr().out == ""
 
     caplog.set_level("DEBUG", "ort_triton")
     compiler.binaries.clear()
-    chosen, found, planned = logged_by(session := InferenceSession(model))
-    assert re.fullmatch(r"FusedMatMul for .*: choice .*, from the planner", chosen)
+    shutil.rmtree(cache.folder() / cache.PLANS)
+    best, general, *_, found, planned = logged_by(session := InferenceSession(model))
+    for chosen in (best, general):
+        assert re.fullmatch(r"FusedMatMul for .*: choice .*, from the planner", chosen)
     assert re.fullmatch(r"found kernel \w+ \(\w{8}\) in the cache", found)
     assert re.match(r"planned \w+ node '.*dense.*' for \[\[2, 16\], .* in [\d.]+ ms", planned)
     assert planned.isprintable()
     assert logged_by(session) == []
+    assert logged_by(InferenceSession(model)) == []  # Its plans are in the cache now.
 
     *_, compiled, _ = logged_by(
         InferenceSession(model, None, [("CUDAExecutionProvider", {"use_tf32": 0})])
     )
-    assert re.fullmatch(r"compiled kernel \w+ \(\w{8}\) in [\d.]+ s", compiled)
+    assert re.fullmatch(r"compiled (kernel \w+ \(\w{8}\)|\d of \d kernels) in [\d.]+ s.*", compiled)

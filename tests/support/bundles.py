@@ -50,10 +50,15 @@ def job(folder, **changes):
 
 def run_jobs(*jobs, capability=90):
     """What mock_host.py made of each job, in one process."""
-    command = [sys.executable, "-P", STAND_INS / "mock_host.py", json.dumps(jobs, default=str)]
+    command, text = (
+        [sys.executable, "-P", STAND_INS / "mock_host.py"],
+        json.dumps(jobs, default=str),
+    )
     with tempfile.NamedTemporaryFile() as log:
         environment = with_mock_driver(capability) | {"MOCK_LOG": log.name}
-        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+        result = subprocess.run(
+            command, input=text, env=environment, capture_output=True, text=True
+        )
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 

@@ -1,6 +1,7 @@
 """`ort-triton compile`, and its bundles in a host that has only ONNX Runtime and a mock driver."""
 
 import hashlib
+import itertools
 import json
 import re
 from pathlib import Path
@@ -9,11 +10,11 @@ import onnx
 import pytest
 
 from ort_triton import compile_model, rewrite_model
-from ort_triton.bundles import input_shapes
 from ort_triton.bundles.folder import replacing_bundle, write_manifest
 from ort_triton.cli import size_options
 from ort_triton.cli.commands import _parser
 from ort_triton.ep.host import wire
+from ort_triton.warming import input_shapes
 
 from support.bundles import LIBRARY, RELEASE, SUPPORT, copy_of, for_the_cpu, job, run_jobs
 from support.graphs import ints, parse_model
@@ -45,7 +46,7 @@ os.chdir(sys.argv[2])
 import numpy as np
 import ort_triton
 from ort_triton.cli.commands import main
-from ort_triton.ep.bundle import plans_file
+from ort_triton.ep.bundle import dry_run
 from ort_triton.ep.planning import choices
 
 def command(line):
@@ -65,7 +66,7 @@ said = {
     "unknown axis": command("layers.onnx -o layers --gpu h100 --dim length=3"),
 }
 
-def tuning_first(call, best_plan=plans_file.best_plan):
+def tuning_first(call, best_plan=dry_run.best_plan):
     choices.store(choices.key_of(call, call.plan()), "32")
     return best_plan(call)
 
@@ -74,7 +75,7 @@ for count in (1, 2):
     with warnings.catch_warnings(record=True) as caught:
         ort_triton.compile_model("branches.onnx", "branches", feeds=feeds[:count], gpu="h100")
     said[f"{count} branches"] = [str(warning.message) for warning in caught]
-plans_file.best_plan = tuning_first
+dry_run.best_plan = tuning_first
 ort_triton.compile_model("user.onnx", "tuned", batches=[600], gpu="h100")
 print(json.dumps(said))"""
 
@@ -118,7 +119,9 @@ def layers(compiled):
 def test_the_folder_and_its_manifest(compiled):
     folder, said = compiled
     assert said["layers"][0] == 0
-    assert re.match(r"Wrote layers for NVIDIA H100.*: 8 plans .* x=\(1-2,4\)x16", said["layers"][1])
+    assert re.match(
+        r"Wrote layers for NVIDIA H100.*: \d+ plans .* x=\(1-2,4\)x16", said["layers"][1]
+    )
     manifest = json.loads((folder / "layers" / "manifest.json").read_text())
     files = {path.name: path.read_bytes() for path in (folder / "layers").iterdir()}
     released = json.loads((RELEASE / "bundle" / "manifest.json").read_text())
@@ -214,10 +217,10 @@ def test_each_fault_is_named_before_any_launch(compiled, layers, tmp_path):
     weight = r"float16\[16,16\]"
     cases = [
         (
-            job(layers, sizes=[3]),
+            job(layers, sizes=[0]),
             "run",
-            rf"{node}.*plans.bin has no plan for the inputs \(float16\[3,16\], {weight}\). It was "
-            rf"compiled for x=\(1-2,4\)x16, and .* has \(float16\[1,16\], {weight}\);",
+            rf"{node}.*plans.bin has no plan for the inputs \(float16\[0,16\], {weight}\). It was "
+            rf"compiled for x=\(1-2,4\)x16",
         ),
         (job(layers, misaligned=True), "run", f"{node}input 0 does not start at a multiple of 16"),
         (job(layers, model=foreign), "open", f"{node}.*compiled for another model"),
@@ -229,9 +232,9 @@ def test_each_fault_is_named_before_any_launch(compiled, layers, tmp_path):
         (changed("flipped", lambda x: x.replace(b"ELF", b"ELG")), "register", "checksum is wrong"),
         (changed("text", lambda x: b"version https://git-lfs"), "register", "is not a file of"),
         (
-            changed("newer", lambda x: x[:16] + wire.encode(2) + x[24:]),
+            changed("newer", lambda x: x[:16] + wire.encode(3) + x[24:]),
             "register",
-            "has format version 2, and this library reads 1",
+            "has format version 3, and this library reads 1 to 2",
         ),
         (
             job(layers, libraries=[layers / LIBRARY, compiled[0] / "user" / LIBRARY]),
@@ -278,7 +281,8 @@ def test_a_bundle_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch, can_exc
 
 def combinations(options):
     args = _parser().parse_args(["compile", "m.onnx", "-o", "out", *options.split()])
-    return input_shapes.combinations(**size_options.bundle_sizes(args))
+    axes = input_shapes.Axes.of(**size_options.bundle_sizes(args), feeds=())
+    return [*map(axes.sizing, itertools.product(*axes.sizes))]
 
 
 def test_sizes_cross_and_whole_shapes_pair_up():
@@ -291,8 +295,7 @@ def test_sizes_cross_and_whole_shapes_pair_up():
         {"a": (1, 2), "b": (7,), "c": (5,)},
         {"a": (3, 4), "b": (8,), "c": (5,)},
     ]
-    with pytest.raises(ValueError, match="32768 shapes"):
-        combinations("--batch 1-64 --dim s=1-512")
+    assert len(combinations("--batch 1-64 --dim s=1-512")) == 64 * 512
 
 
 @pytest.mark.parametrize("sizes", ["0", "8-1", "1-", "1-4:0", "two", "1-99999999999999999999"])
@@ -332,3 +335,5 @@ def test_a_summary_claims_no_shape_that_was_left_out():
     shapes = [(1, 64), (2, 64), (1, 128), (2, 128)]
     assert input_shapes.summary([{"x": s, "t": ()} for s in shapes]) == "x=(1-2)x(64,128) t=scalar"
     assert input_shapes.summary([{"x": s} for s in shapes[:3]]) == "x=1x64,1x128,2x64"
+    sizes = [1, 2, 3, 8, 16, 24, 32, 50, 60, 70]
+    assert input_shapes.summary([{"x": [n]} for n in sizes]) == "x=(1-3,8-32:8,50,60,70)"

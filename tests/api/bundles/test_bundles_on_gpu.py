@@ -7,7 +7,7 @@ import ort_triton
 from ort_triton.models.bench.serving.bundles import plain_host
 
 from support.bundles import LIBRARY
-from support.graphs import random_feed
+from support.graphs import assert_outputs_agree, random_feed, run_reference
 from support.sessions import custom_nodes, small_cnn
 
 pytestmark = pytest.mark.gpu
@@ -33,6 +33,11 @@ def test_a_bundle_gives_the_bits_of_the_usual_session(tmp_path, precision):
             np.testing.assert_array_equal(results[batch, tf32], usual.run(None, feed)[0])
         assert precision or (results[3, 1] != results[3, 0]).any(), "use_tf32 changes nothing"
 
-        np.savez(inputs, **random_feed(model, N=2))
-        with pytest.raises(RuntimeError, match=r"node '.+': .*no plan .*\[2,3,8,8\].*x=\(1,3\)x3"):
+        np.savez(inputs, **(feed := random_feed(model, N=2)))  # A general plan serves it.
+        host("run", inputs, outputs, {"use_tf32": 0})
+        expected, computed_in = run_reference(model, feed), precision and "float16"
+        assert_outputs_agree([np.load(outputs)["y"]], expected, computed_in=computed_in)
+
+        np.savez(inputs, **random_feed(model, N=0))
+        with pytest.raises(RuntimeError, match=r"node '.+': .*no plan .*\[0,3,8,8\].*x=\(1,3\)x3"):
             host("run", inputs, outputs, {})

@@ -1,4 +1,4 @@
-"""However runs overlap, they give the bits that a single thread gets."""
+"""However runs overlap after a warm-up, they give the bits that a single thread gets."""
 
 import queue
 import threading
@@ -11,7 +11,7 @@ import onnxruntime as ort
 import pytest
 import torch
 
-from ort_triton import InferenceSession, ep
+from ort_triton import InferenceSession, ep, warm_up
 
 from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
 from support.kernels import ON_GPU
@@ -29,11 +29,18 @@ def two_layers():
     return parse_model(text.replace("K", str(depth)), w=(depth, 16), u=(16, 8))
 
 
+def warmed(session):
+    """The interpreter has no provisional plans, and is slow."""
+    if ON_GPU:
+        warm_up(session, batches=range(5, 9))
+    return session
+
+
 @pytest.fixture(scope="module")
 def requests():
     """Feeds of several shapes, each with its single-threaded answer."""
     model = two_layers()
-    session = InferenceSession(model, providers=providers())
+    session = warmed(InferenceSession(model, providers=providers()))
     feeds = [random_feed(model, N=5 + seed % 4, seed=seed) for seed in range(THREADS)]
     pairs = [(feed, session.run(None, feed)) for feed in feeds]
     for feed, answer in pairs:
@@ -47,7 +54,7 @@ def race(session_for, requests):
 
     def client(index):
         start.wait()
-        session = session_for()
+        session = warmed(session_for())
         for step in range(200 if ON_GPU else 2):
             feed, answer = requests[(index + step) % len(requests)]
             np.testing.assert_array_equal(session.run(None, feed), answer)
@@ -77,7 +84,7 @@ def test_eight_threads_on_the_users_stream(requests):
 def test_run_async(requests):
     options, answers = ort.SessionOptions(), queue.SimpleQueue()
     options.intra_op_num_threads = 3  # ORT runs these on its own pool.
-    session = InferenceSession(two_layers(), options, providers())
+    session = warmed(InferenceSession(two_layers(), options, providers()))
     for feed, answer in requests:
         session.run_async(None, feed, lambda *reply: answers.put(reply), answer)
     for results, answer, error in [answers.get(timeout=120) for _ in requests]:

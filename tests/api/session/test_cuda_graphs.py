@@ -10,7 +10,7 @@ import onnxruntime as ort
 import pytest
 import torch
 
-from ort_triton import InferenceSession, ep, rewrite_model
+from ort_triton import InferenceSession, ep, rewrite_model, warm_up
 from ort_triton.ep.graphs import replays
 from ort_triton.session import preparation
 from ort_triton.session.providers import Placement
@@ -44,6 +44,7 @@ def assert_replayed(session, at_least):
 
 def test_shapes_take_turns_and_grow():
     session = open_graphed()
+    warm_up(session, batches=[2, 3])  # Or a better plan could come, and need a graph of its own.
     serve(session, [2, 3] * 3 + [0, 4000 if ON_GPU else 40, 2, 3])
     assert_replayed(session, 4)
 
@@ -63,6 +64,8 @@ def test_replays_give_the_same_bits_wherever_the_tensors_lie(precision):
         InferenceSession(model, precision=precision, cuda_graph=wanted) for wanted in (True, False)
     )
     assert plain.cuda_graphs is None
+    for session in (graphed, plain):
+        warm_up(session, batches=[16, 1])
     kept = []
     for seed, size in enumerate([16, 1] * 6):
         x = ort.OrtValue.ortvalue_from_numpy(random_feed(model, seed=seed, N=size)["x"], "cuda")

@@ -1,4 +1,4 @@
-"""The library's reader of bundles, under AddressSanitizer, on seeded mutations of a real file."""
+"""The library's reader of bundles, under AddressSanitizer, on seeded mutations of real files."""
 
 import json
 import os
@@ -9,13 +9,14 @@ from collections import Counter
 
 import pytest
 
+from ort_triton import compile_model
 from ort_triton.ep.host import wire
 
 from support.bundles import HEADER_BYTES, RELEASE, STAND_INS, build, resealed
+from support.graphs import parse_model
 from support.hand_made import ROOT
 
 TRIALS = int(os.environ.get("MUTATIONS", "300"))
-PLANS = (RELEASE / "bundle" / "plans.bin").read_bytes()
 WORDS = [-(2**63), -1, 0, 1, 2, 3, 4, 6, 255, 2**20, 2**32, 2**61, 2**63 - 1]
 
 
@@ -23,7 +24,8 @@ WORDS = [-(2**63), -1, 0, 1, 2, 3, 4, 6, 255, 2**20, 2**32, 2**61, 2**63 - 1]
 def read(tmp_path_factory):
     """`read(contents)` gives a line for each. The sanitizer stops at the first bad access."""
     folder, native = tmp_path_factory.mktemp("reader"), ROOT / "ep" / "native"
-    sources = [native / f"{name}.cc" for name in ("bundle", "plan", "cuda_driver")]
+    names = "book", "bundle", "cuda_driver", "formulas", "host", "plan", "range_plan"
+    sources = [native / f"{name}.cc" for name in names]
     sources += [ROOT / "tests" / "ep" / "bundle" / "read_bundles.cc"]
     (folder / "all.cc").write_text("".join(f'#include "{source}"\n' for source in sources))
     flags = ["-fsanitize=address", "-D_GLIBCXX_ASSERTIONS"]
@@ -47,6 +49,24 @@ def read(tmp_path_factory):
     return read
 
 
+def compile_product(folder):
+    model = parse_model(
+        "(float16[N,64] x) => (y) { y = MatMul(x, w) }", dtype="float16", w=(64, 64)
+    )
+    compile_model(model, folder, batches=[2, 3, 300], gpu="h100")
+
+
+@pytest.fixture(scope="module", params=[1, 2])
+def bundle(request, compiling, tmp_path_factory):
+    """The manifest and the plans, in each version of the format."""
+    folder = RELEASE / "bundle"
+    if request.param > 1:
+        compiling(compile_product, folder := tmp_path_factory.mktemp("bundle"))
+    manifest = json.loads((folder / "manifest.json").read_text())
+    assert manifest["version"] == request.param
+    return manifest, (folder / "plans.bin").read_bytes()
+
+
 def without_code(content):
     """The file with each cubin cut down to its header, so that mutations fall on the structure."""
     for elf in reversed([*re.finditer(b"\x7fELF", content)]):
@@ -54,7 +74,7 @@ def without_code(content):
         size = content[start - 8 : start]
         end = start + wire.Reader(size).word()
         content = content[: start - 8] + wire.encode(content[start : start + 64]) + content[end:]
-        # A plan's message has the size too, at the end of the piece that comes before the cubin.
+        # In version 1 a plan has the size too, at the end of the piece before the cubin.
         content = re.sub(
             rb"(_[a-z0-9_]+)" + re.escape(size), lambda name: name[1] + wire.encode(64), content
         )
@@ -79,23 +99,29 @@ def mutated(content, rng):
     return bytes(data)
 
 
-def test_a_whole_file_launches_every_plan(read):
-    count = json.loads((RELEASE / "bundle" / "manifest.json").read_text())["plans"]
-    assert read([PLANS, without_code(PLANS)]) == [f"{2 * count} plans ran"] * 2
+def test_a_whole_file_launches_every_plan(read, bundle):
+    manifest, plans = bundle
+    count = manifest["plans"] * (2 if manifest["version"] == 1 else 1)  # With TF32 and without.
+    assert read([plans, without_code(plans)]) == [f"{count} plans ran"] * 2
 
 
-def test_any_damage_is_noticed(read):
-    rng, small = random.Random(0), without_code(PLANS)
+def test_any_damage_is_noticed(read, bundle):
+    rng, small = random.Random(0), without_code(bundle[1])
     cuts = [small[:size] for size in range(HEADER_BYTES + 2)]
     for line in read([*cuts, *(mutated(small, rng) for _ in range(TRIALS))]):
         assert re.match("it (is damaged|is truncated|is not a file|has format version)", line)
 
 
-def test_damage_behind_a_right_checksum_never_reaches_other_memory(read):
-    rng, small = random.Random(1), without_code(PLANS)
+def test_damage_behind_a_right_checksum_never_reaches_other_memory(read, bundle):
+    manifest, plans = bundle
+    rng, small = random.Random(1), without_code(plans)
     lines = read([resealed(mutated(small, rng)) for _ in range(TRIALS)])
     outcomes = Counter(re.sub(r"\d+", "N", line) for line in lines)
     # Each layer was reached: the file, the plans in it, and their launches.
-    assert outcomes["it is damaged: a piece of a plan is missing"]
+    if manifest["version"] == 1:
+        assert outcomes["it is damaged: a piece of a plan is missing"]
+    else:
+        assert outcomes["it is damaged: the plan has an invalid formula"]
+        assert outcomes["it is damaged: the plan refers to a size that it does not have"]
     assert outcomes["the plan refers to a tensor that the node does not have"]
     assert outcomes["N plans ran"]

@@ -9,7 +9,7 @@ import onnxruntime as ort
 import pytest
 import torch
 
-from ort_triton import ep, rewrite_model
+from ort_triton import ep, rewrite_model, warm_up
 from ort_triton.ep.host import executable
 
 from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
@@ -45,8 +45,9 @@ def python_calls_during(run):
 def test_a_steady_run_never_enters_python():
     model = small_cnn()
     session, feed = open_rewritten(model), random_feed(model, N=3)
-    assert_runs_like(session, model, random_feed(model, N=2))
     assert "_callback" in python_calls_during(lambda: session.run(None, feed))
+    assert_runs_like(session, model, random_feed(model, N=2))
+    warm_up(session, feeds=[feed])
     before = ep.launch_count()
     assert "_callback" not in python_calls_during(lambda: session.run(None, feed))
     assert ep.launch_count() >= before + 4
@@ -113,10 +114,11 @@ def test_kernels_queue_on_the_users_stream():
     assert_outputs_agree([to_numpy(result)], run_reference(model, feed))
 
 
-def test_a_refused_launch_names_the_node(monkeypatch):
+def test_a_refused_launch_names_the_node(monkeypatch, tmp_path):
     """The driver refuses a block of 2048 threads, and leaves the context usable."""
     model, compiled = small_gemm(), executable.compiled
     with monkeypatch.context() as patch:
+        patch.setenv("ORT_TRITON_CACHE", str(tmp_path))  # It would keep the faulty plan.
         patch.setattr(executable, "compiled", lambda variant: replace(compiled(variant), warps=64))
         with pytest.raises(Exception, match=r"FusedMatMul node '.*': cuLaunchKernelEx failed"):
             open_rewritten(model).run(None, random_feed(model))

@@ -78,8 +78,8 @@ def test_a_long_chain_takes_turns_in_two_places():
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_member_is_described_as_the_lone_node_is(version, monkeypatch):
-    described, read = [], answers._read_node
-    monkeypatch.setattr(answers, "_read_node", lambda it: described.append(it) or read(it))
+    described, read = [], answers.read_node
+    monkeypatch.setattr(answers, "read_node", lambda it: described.append(it) or read(it))
     released = onnx.load(RELEASE / "bundle" / "model.onnx")
     model = released if version == 1 else ort_triton.rewrite_model(small_cnn()).model
     open_session(model)
@@ -176,4 +176,4 @@ def test_a_bundles_plans_serve_a_region(tmp_path):
             session.run(None, random_feed(model, N=2))
     assert (len(launches), graph_count("replayed"), asked) == (20, 2, [])
     with pytest.raises(Exception, match=r"FusedMatMul node .* has no plan for the inputs"):
-        session.run(None, random_feed(model, N=3))
+        session.run(None, random_feed(model, N=0))

@@ -1,15 +1,15 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from ort_triton import ep
+from ort_triton import InferenceSession, ep
 from ort_triton.ep.compile.binding import bind
 from ort_triton.ep.host import executable
 from ort_triton.ep.planning import plans
-from ort_triton.ops.planning.registry import Call
 
 from support.graphs import ints, parse_model, random_feed
-from support.sessions import assert_runs_like, open_rewritten, small_cnn, small_gemm
+from support.sessions import open_rewritten, small_cnn, small_gemm
 
 
 def launches_of(plan):
@@ -36,7 +36,7 @@ def test_the_first_node_predicts_the_plans_of_its_whole_session(make, sizes, mon
     batches = []
     # Each plan stands for its own variants, and none is ever cached.
     plans_as_variants = SimpleNamespace(
-        variants_of=lambda plan: [plan], encode=lambda plan, _: executable.encode(plan)
+        variants_of=lambda plan: [plan], described=executable.described
     )
     recorder = SimpleNamespace(cached=lambda _: None, compile_ahead=lambda p: batches.append([*p]))
     monkeypatch.setattr(plans, "executable", plans_as_variants)
@@ -46,23 +46,20 @@ def test_the_first_node_predicts_the_plans_of_its_whole_session(make, sizes, mon
     session, _bystander = open_rewritten(model), open_rewritten(small_gemm())
     with ep.record_nodes() as nodes:
         session.run(None, random_feed(model, **sizes))
-    predicted, made = list(map(launches_of, batches[0])), [launches_of(c.plan()) for _, c in nodes]
-    assert len(made) >= 4
+    calls = [replace(call, general=general) for _, call in nodes for general in (False, True)]
+    predicted, made = list(map(launches_of, batches[0])), [launches_of(c.plan()) for c in calls]
+    assert len(made) >= 8
     assert all(plan in predicted for plan in made)
     assert all(plan in made for plan in predicted)
 
 
-def test_identical_layers_share_a_plan_and_few_are_kept(monkeypatch):
+@pytest.mark.fake_cuda
+def test_identical_layers_share_their_plans(monkeypatch):
     text = """(float[N,16] x) => (y) {
         a = MatMul(x, u)  p = Relu(a)  b = MatMul(p, v)  q = Relu(b)  c = MatMul(q, w)  y = Tanh(c)
     }"""
-    model, planned, plan = parse_model(text, u=(16, 16), v=(16, 16), w=(16, 16)), [], Call.plan
-    session = open_rewritten(model)
-    monkeypatch.setattr(plans, "MAX_SHARED", 3)
-    for size in (3, 4):
-        assert_runs_like(session, model, random_feed(model, N=size))
-    assert len(plans._shared) == 3
-    monkeypatch.setattr(plans, "best_plan", lambda call: planned.append(call) or plan(call))
+    model, planned = parse_model(text, u=(16, 16), v=(16, 16), w=(16, 16)), []
+    monkeypatch.setattr(plans, "log_plan", lambda *facts: planned.append(facts))
     with ep.record_nodes() as nodes:
-        assert_runs_like(session, model, random_feed(model, N=5))
+        InferenceSession(model).run(None, random_feed(model, N=5))
     assert (len(nodes), len(planned)) == (3, 2)

@@ -153,7 +153,7 @@ def test_a_winner_is_forgotten_when_any_candidates_code_changes(register, monkey
 def test_built_in_winners_are_forgotten_when_any_kernel_changes(monkeypatch, tmp_path):
     model, source = small_gemm(), tmp_path / "family" / "seldom_chosen.py"
     [(_, call)] = recorded(open_rewritten(model), random_feed(model))
-    monkeypatch.setattr(choices, "_built_in_sources", choices._built_in_sources.__wrapped__)
+    monkeypatch.setattr(choices, "digest_of_package", choices.digest_of_package.__wrapped__)
     monkeypatch.setattr(choices.ops, "__file__", str(tmp_path / "__init__.py"))
     source.parent.mkdir()
     keys = set()

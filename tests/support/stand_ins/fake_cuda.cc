@@ -26,6 +26,7 @@ struct Block {
 struct Kernel {
   std::string name;
   int parameter_count;
+  uint64_t code;  // A hash of it.
 };
 
 // The driver's copies to or from pinned memory happen as late as they may: when they are awaited.
@@ -52,7 +53,7 @@ struct State {
 }& state = *new State;
 
 std::atomic<Handle> handles;
-std::atomic<void (*)(const char*, int, Handle, const uint64_t*, int, int)> on_launch;
+std::atomic<void (*)(const char*, int, Handle, const uint64_t*, int, int, uint64_t)> on_launch;
 std::atomic<void (*)(Handle)> on_wait;
 
 int create(Handle* handle) { return give(handle, ++handles << 8 | current); }
@@ -108,7 +109,8 @@ std::vector<uint64_t> words_of(const Kernel* kernel, uint64_t** parameters) {
 void report_launch(const Kernel* kernel, Handle stream, const std::vector<uint64_t>& words,
                    bool overlaps) {
   if (const auto tell = on_launch.load()) {
-    tell(kernel->name.c_str(), current - 1, stream, words.data(), words.size(), overlaps);
+    tell(kernel->name.c_str(), current - 1, stream, words.data(), words.size(), overlaps,
+         kernel->code);
   }
 }
 
@@ -156,11 +158,13 @@ int cuEventRecord(Event* event, Handle stream) {
 int cuEventSynchronize(Event* event) { return await(*event); }
 int cuStreamCreate(Handle* stream) { return create(stream); }
 int cuStreamDestroy_v2(Handle) { return 0; }
-int cuModuleLoadData(intptr_t* module, const char* cubin) {
-  return give<intptr_t>(module, count_parameters(cubin));
+int cuModuleLoadData(Kernel** module, const char* cubin) {
+  const std::string_view code(cubin, reinterpret_cast<const Elf64_Ehdr*>(cubin)->e_shoff);
+  return give(module, new Kernel{"", count_parameters(cubin), std::hash<std::string_view>()(code)});
 }
-int cuModuleGetFunction(Kernel** kernel, intptr_t module, const char* name) {
-  return give(kernel, new Kernel{name, static_cast<int>(module)});
+int cuModuleGetFunction(Kernel** kernel, Kernel* module, const char* name) {
+  module->name = name;
+  return give(kernel, module);
 }
 int cuTensorMapEncodeTiled(uint64_t* map, int, unsigned, uint64_t address) {
   return give(map, address);
@@ -287,7 +291,7 @@ void __cudaRegisterFunction(void**, const void* stub, char*, const char* name) {
 int __cudaGetKernel(const void** kernel, const void* stub) { return give(kernel, stub); }
 int __cudaLaunchKernel(const void* stub) {
   if (const auto tell = on_launch.load()) {
-    tell(state.ort_kernels.at(stub), current - 1, 0, nullptr, 0, false);
+    tell(state.ort_kernels.at(stub), current - 1, 0, nullptr, 0, false, 0);
   }
   return 0;
 }

@@ -42,6 +42,8 @@ class Launch:
     arguments: tuple[int, ...]
     """A tensor map appears as the address of its tensor."""
     overlaps: bool
+    code: int
+    """It tells the variants of a kernel apart."""
 
     @property
     def is_ours(self):
@@ -53,9 +55,10 @@ def recorded_launches(on_wait=lambda stream: None, on_launch=lambda launch: None
     """Gives a list that grows. `on_wait` is called in each thread that waits for a stream."""
     launches = []
 
-    @CFUNCTYPE(None, c_char_p, c_int, c_uint64, POINTER(c_uint64), c_int, c_int)
-    def launched(kernel, gpu, stream, words, count, overlaps):
-        launches.append(Launch(kernel.decode(), gpu, stream, tuple(words[:count]), bool(overlaps)))
+    @CFUNCTYPE(None, c_char_p, c_int, c_uint64, POINTER(c_uint64), c_int, c_int, c_uint64)
+    def launched(kernel, gpu, stream, words, count, overlaps, code):
+        arguments = tuple(words[:count])
+        launches.append(Launch(kernel.decode(), gpu, stream, arguments, bool(overlaps), code))
         on_launch(launches[-1])
 
     waiting = CFUNCTYPE(None, c_uint64)(on_wait)
