@@ -116,7 +116,8 @@ class Dynamic(_Integer):
 
     @classmethod
     def open(cls, value: int) -> Dynamic:
-        """A size of an input."""
+        """A size of an input. It owes nothing to the plan that `value` may come from."""
+        value = sample(value)
         return cls(value, 1, Polynomial.of(Atom(Operation.SIZE, (), value, min(value, 1))))
 
     __add__, __radd__ = _ring(operator.add, math.gcd)

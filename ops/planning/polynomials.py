@@ -206,6 +206,9 @@ def _lower_bound(polynomial: Polynomial, lows: Lows) -> float:
     bounds = {atom: lows.get(atom, atom.low) for atom in polynomial.atoms}
     if -math.inf in bounds.values():
         return -math.inf
+    terms = polynomial.terms.items()
+    if min(bounds.values(), default=0) >= 0 and all(n > 0 for monomial, n in terms if monomial):
+        return polynomial.at(lambda atom: int(bounds[atom]))
     shifted = polynomial.substituted(lambda atom: Polynomial({(atom,): 1, (): int(bounds[atom])}))
     grows = all(n > 0 for monomial, n in shifted.terms.items() if monomial)
     return shifted.constant if grows else -math.inf
