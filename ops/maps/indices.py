@@ -208,9 +208,8 @@ class Index:
         """Summed from the largest step down, so that a row's part is added up before a column's."""
         parts = [] if self.terms and surely_equal(self.constant, 0) else [number(self.constant)]
         for atom, n in sorted(self.terms.items(), key=lambda term: -abs(magnitude(term[1]))):
-            parts.append(
-                atom.expr if is_unit(n) else Expr(f"mul.{self.type}", atom.expr, number(n))
-            )
+            term = atom.expr if is_unit(n) else Expr(f"mul.{self.type}", atom.expr, number(n))
+            parts.append(term)
         return functools.reduce(lambda a, b: Expr(f"add.{self.type}", a, b), parts)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
@@ -135,9 +136,7 @@ class Mapped:
             return self
         strides = [steps.get(variable, 0) for variable in variables]
         # TMA wants a pitch even for an axis of one element.
-        pitch = max(
-            (n * s for n, s in zip(self.shape, strides, strict=True)), key=magnitude, default=0
-        )
+        pitch = max(map(operator.mul, self.shape, strides), key=magnitude, default=0)
         strides = [pitch if is_unit(n) else s for n, s in zip(self.shape, strides, strict=True)]
         skipped = load.tensor.byte_offset + load.offset.constant * self.dtype.itemsize
         return replace(load.tensor, shape=self.shape, strides=tuple(strides), byte_offset=skipped)

@@ -10,6 +10,7 @@ import bisect
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -19,10 +20,11 @@ from ..planning.sizes import (
     INT32_LIMIT,
     ceil_div,
     exact_quotient,
+    is_open,
     is_unit,
+    least,
     most,
     surely_divides,
-    surely_equal,
     surely_less,
 )
 from ..planning.tensor import Shape, broadcast_shapes
@@ -34,6 +36,9 @@ MOVEMENTS: dict[str, Callable[..., Source]] = {}
 
 UNDO: dict[str, Callable[..., Source | None]] = {}
 """For those that use no element twice: given the result and the source's shape, the source."""
+
+_ENDLESS = 2**24
+"""A bound from here on stands for an axis's end, and no plan need expect a size to pass it."""
 
 
 def movement(name: str, undo: Callable[..., Source | None] | None = None) -> Callable[[Any], Any]:
@@ -156,8 +161,14 @@ def _roll(x: Source, *, axis: int, start: int) -> Source:
 
 def _clamped(bound: int, size: int, low: int, high: int) -> int:
     """Of two equal ends, the static one is taken."""
+    is_less = surely_less if is_open(bound) or abs(bound) < _ENDLESS else operator.lt
     bound = bound + size if bound < 0 else bound
-    return low if bound < low or surely_equal(bound, low) else high if bound > high else bound
+    if is_less(bound, low + 1):
+        return low
+    if is_less(high, bound):
+        return high
+    is_inside = is_less(low - 1, bound) and is_less(bound, high + 1)
+    return bound if is_inside else least(most(bound, low), high)
 
 
 def _ranges(
@@ -276,11 +287,7 @@ def _concat(*parts: Source, axis: int) -> Source:
 
     def element(at: Position, mask: Condition) -> Expr:
         value = constant(0, dtype)
-        low, high, parts = at[axis].low, at[axis].high, range(len(joined))
-        first = bisect.bisect(parts, False, key=lambda i: not surely_less(edges[i + 1] - 1, low))
-        for index in parts[
-            first : bisect.bisect(parts, False, key=lambda i: surely_less(high, edges[i]))
-        ]:
+        for index in _reached(at[axis], edges):
             x, start, stop = joined[index], edges[index], edges[index + 1]
             inside = both(at[axis].at_least(start), at[axis].below(stop))
             shifted = with_item(at, axis, at[axis] - start)
@@ -289,6 +296,14 @@ def _concat(*parts: Source, axis: int) -> Source:
 
     shape = with_item(joined[0].shape, axis, edges[-1])
     return Mapped(shape, dtype, element, is_computed(*joined)).simplified()
+
+
+def _reached(index: Index, edges: Sequence[int]) -> range:
+    """The parts between these edges, but for those that surely lie before or after the index."""
+    parts = range(len(edges) - 1)
+    first = bisect.bisect(parts, False, key=lambda i: not surely_less(edges[i + 1] - 1, index.low))
+    last = bisect.bisect(parts, False, key=lambda i: surely_less(index.high, edges[i]))
+    return parts[first:last]
 
 
 @movement("Pad")
@@ -329,7 +344,7 @@ def folded(index: Index, size: int, mode: str) -> Index:
     if mode == "edge":
         raised = Expr(f"max.{kind}", index.expr, 0)
         return Index.within(size, Expr(f"min.{kind}", raised, number(last)))
-    period = 2 * last if mode == "reflect" else 2 * size
+    period = most(2 * last, 1) if mode == "reflect" else 2 * size
     if mode == "symmetric" or index.low < -last or index.high > period:
         index %= period
     distance = Expr(f"abs.{kind}", index.expr)

@@ -2,8 +2,10 @@
 
 A plain comparison is always safe, and its outcome is then required of every later shape. So:
 
-- before a shortcut that the plan could do without, ask `surely_...`. False promises nothing;
-- for a choice that affects only speed, use `rounded`, `likely_less` or `magnitude`;
+- before a shortcut that the plan could do without, ask `surely_...`. False promises nothing:
+  the long way must be right where the fact holds too, and a later call may say True;
+- for a choice that affects only speed, use `rounded`, `likely_less` or `magnitude`. What is chosen
+  must be right for any size, so nothing may rest on what divides or exceeds a rounded one;
 - for a number that is only passed on, use `least` and `most` in place of `min` and `max`.
 """
 

@@ -91,11 +91,8 @@ class Tensor:
         """The axes from outermost to innermost. Those with nothing to step over come first."""
 
         def step(axis: int) -> float:
-            return (
-                math.inf
-                if surely_less(self.shape[axis], 2)
-                else magnitude(self.strides[axis]) or math.inf
-            )
+            is_short = surely_less(self.shape[axis], 2)
+            return math.inf if is_short else magnitude(self.strides[axis]) or math.inf
 
         return tuple(sorted(range(self.ndim), key=step, reverse=True))
 

@@ -74,7 +74,7 @@ def slide(
         positions = (ceil_div(slack, stride) if ceil_mode or slack < 0 else slack // stride) + 1
         if ceil_mode:  # The last window is dropped if it would start in the end padding.
             positions = least(positions, most(positions - 1, ceil_div(size + window.pad, stride)))
-        if positions < 0 or (slack < 0 and ceil_mode is None):
+        if positions < 0 or (ceil_mode is None and slack < 0):
             raise ValueError(f"a window of {window.reach} does not fit an input of size {size}")
         windows.append(window._replace(positions=positions))
     if ceil_mode is not None and math.prod(kernel_shape) - _MAX_IDLE_TAPS > math.prod(sizes):

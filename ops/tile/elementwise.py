@@ -207,9 +207,8 @@ def _job(result: Result, block: Block) -> _Job:
     """
     shape, last = result.output.shape, result.output.ndim - 1
     maps = [x for x in result.operands if isinstance(x, Mapped)]
-    tensors = [
-        x for x in result.operands if isinstance(x, Tensor) and not likely_less(x.span, x.size)
-    ]
+    plain = [x for x in result.operands if isinstance(x, Tensor)]
+    tensors = [x for x in plain if not likely_less(x.span, x.size)]
     tensors += [x for each in maps for x in each.footprints if not likely_less(4 * x.span, x.size)]
     innermost = (x.memory_order[-1] for x in tensors if not surely_less(x.size, 2))
     row_axes = next((axis + 1 for axis in innermost if axis != last), 0)

@@ -112,9 +112,8 @@ def launch_program(
     for name, output in zip(evaluation.results, outputs, strict=True):
         if output.dtype == np.float64 and is_computed(evaluation[name]):
             raise ValueError("a program computes in float32, so its output cannot be float64")
-        alike.setdefault((*map(identity, output.shape), output.memory_order), []).append(
-            (name, output)
-        )
+        layout = (*map(identity, output.shape), output.memory_order)
+        alike.setdefault(layout, []).append((name, output))
     jobs = (zip(*pairs, strict=True) for pairs in alike.values())
     results = (bind(targets, *evaluation.lowered(names)) for names, targets in jobs)
     launch_elementwise(plan, *results, tuned=tuned)

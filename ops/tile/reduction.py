@@ -154,10 +154,8 @@ def launch_reduce(
     """Reduce `prologue(inputs)` along the axes where the result has size 1."""
     largest = max(inputs, key=lambda tensor: magnitude(tensor.span))
     shape = largest.shape
-    is_kept = [
-        not is_unit(after) or is_unit(n)
-        for n, after in zip(shape, result.output.shape, strict=True)
-    ]
+    sizes_after = zip(shape, result.output.shape, strict=True)
+    is_kept = [not is_unit(after) or is_unit(n) for n, after in sizes_after]
     kept_axes = [axis for axis in largest.memory_order if is_kept[axis]]
     reduced_axes = [axis for axis in largest.memory_order if axis not in kept_axes]
     kept, reduced = (math.prod(shape[a] for a in axes) for axes in (kept_axes, reduced_axes))

@@ -108,6 +108,12 @@ def shuffled(n, length):
     return program(steps, lambda x: x.transpose(0, 1).reshape(-1, 3)[1::2], (n, length, 6))
 
 
+def reflected_samples(n, *sides):
+    rules = {"padding_mode": "reflection", "align_corners": True}
+    steps = [step("GridSample", "input0", "input1", **rules)]
+    return program(steps, partial(F.grid_sample, **rules), (n, 2, *sides), (n, 2, 3, 2))
+
+
 def gated_by_image(n, *sides):
     trial = trials.conv((n, 8, *sides), (8, 8, 1, 1))
     x, w = trial.inputs
@@ -174,6 +180,7 @@ LAYERS = {
     "loss gradient": lambda: [trials.smooth_l1((1, k), (n, k), gradient=True) for n, k in MATRICES],
     "layout": lambda: [trials.layout_change((n, n + 1, *sides)) for n, *sides in IMAGES],
     "shuffle": lambda: [shuffled(*sizes) for sizes in MATRICES],
+    "reflection": lambda: [reflected_samples(*sizes) for sizes in IMAGES],
     "many pieces": lambda: list(map(head_of_many_pieces, [2, 3, 9, 20])),
 }
 

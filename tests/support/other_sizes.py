@@ -72,10 +72,11 @@ def launches_at(call, plan, other):
 
     grids = [[*map(value, launch.grid)] for launch in plan.launches]
     assert all(0 < n < 2**31 for grid in grids for n in grid)
-    return [
-        (launch.kernel, grid, bind(launch, checked), launch.options)
-        for launch, grid in zip(plan.launches, grids, strict=True)
-    ]
+    with plan.guards.recording():
+        return [
+            (launch.kernel, grid, bind(launch, checked), launch.options)
+            for launch, grid in zip(plan.launches, grids, strict=True)
+        ]
 
 
 class Layer:

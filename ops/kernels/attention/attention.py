@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 
@@ -23,8 +22,6 @@ from ...tile.tensor_core import arithmetic_for
 from . import ATTENTION, FACTORS
 from .attention_kernel import Block, Formula, Matrices, Problem, attention_kernel, padded
 from .scoring import Scoring, regrouped, scoring_of
-
-T = TypeVar("T")
 
 _ABSENT = Scoring(NO_CODE, (), (), ())
 
@@ -54,10 +51,8 @@ def attention(
     products = (*broadcast_shapes(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2])
     past = scoring_of(scores, inputs, products)
     ahead, shown = (scoring_of(p, inputs, products) if p else _ABSENT for p in (future, visible))
-    regrouping, *others = _distinct(
-        (*past.regroupings, *ahead.regroupings, *shown.regroupings)
-    ) or [()]
-    if others:
+    regrouping, *others = past.regroupings + ahead.regroupings + shown.regroupings or [()]
+    if any(other != regrouping for other in others):
         raise ValueError("the programs reshape the products in more than one way")
     q, k = regrouped(q, regrouping), regrouped(k, regrouping)
 
@@ -86,7 +81,8 @@ def attention(
     with fused_epilogue(plan, (*batch, queries, value_size), epilogue) as result:
         if not result.output.size:
             return
-        tiles = _distinct((*past.operands, *shown.operands))
+        operands_read = (*past.operands, *shown.operands)  # A set would fix their open sizes.
+        tiles = [x for index, x in enumerate(operands_read) if x not in operands_read[:index]]
         block = plan.choose(_block_candidates(plan, count, queries, k, v, tiles))
         code, scale = _without_scale(past.code, q.dtype)
         problem = Problem(
@@ -124,11 +120,6 @@ def attention(
             num_stages=block.stages,
             maxnreg=128 if is_capped and not (tiles or ahead.operands) else None,
         )
-
-
-def _distinct(items: Sequence[T]) -> list[T]:
-    """Unlike a set, it asks no open size for its value."""
-    return [item for index, item in enumerate(items) if item not in items[:index]]
 
 
 def _check_factors(q: Source, k: Source, v: Source) -> None:

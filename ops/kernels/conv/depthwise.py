@@ -111,9 +111,8 @@ def launch_depthwise(
     """`result` is channels-last."""
     (down, across), (x, w) = in_two_dimensions(windows, x, w)
     down = down._replace(taps=int(down.taps))
-    column = plan.choose(
-        _column_candidates(plan, rounded(result.output.size), rounded(down.positions))
-    )
+    outputs, rows = rounded(result.output.size), rounded(down.positions)
+    column = plan.choose(_column_candidates(plan, outputs, rows))
     block = 32 * column.warps * column.channels
     bands = ceil_div(down.positions, column.height)
     launch(

@@ -72,14 +72,9 @@ def launch_matmul(
     n, pieces = width * (2 if result.gate else 1), terms[0].pieces
     # Batch axes along which B repeats are just more rows of A, which fills tiles better.
     b_batch = (1,) * (len(outer) + 1 - b.ndim) + b.shape[:-2]
-    batch_axes = max(
-        (axis + 1 for axis, size in enumerate(b_batch) if not is_unit(size)), default=0
-    )
-    if (
-        prologue.instructions
-        and any(map(_is_per_image, a))
-        and likely_less(31, math.prod(outer[1:]))
-    ):
+    batch_axes = max((i + 1 for i, size in enumerate(b_batch) if not is_unit(size)), default=0)
+    has_image_gate = prologue.instructions and any(map(_is_per_image, a))
+    if has_image_gate and likely_less(31, math.prod(outer[1:])):
         batch_axes = 1  # A tile that stays within one image reads its gate as a vector.
     batches, m = math.prod(outer[:batch_axes]), math.prod(outer[batch_axes:])
     arithmetic = arithmetic_for(plan, a[0], b, zero_points, len(outer))
@@ -120,9 +115,8 @@ def launch_matmul(
 
 def _share_loaded(x: Tensor, batch_axes: int) -> float:
     """In bytes for each element of A. A vector is read once for all of a tile's 16 or more rows."""
-    is_vector = not (
-        any(x.strides[batch_axes:-1]) or surely_less(math.prod(x.shape[batch_axes:-1]), 2)
-    )
+    rows = slice(batch_axes, -1)
+    is_vector = not any(x.strides[rows]) and not surely_less(math.prod(x.shape[rows]), 2)
     return x.dtype.itemsize / (16 if is_vector else 1)
 
 

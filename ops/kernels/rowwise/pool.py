@@ -167,9 +167,7 @@ def pool(
     divisor = _fixed_divisor(windows, divisor_override)
     require_dtype("the input", x, FLOATS)
     with fused_epilogue(plan, (*x.shape[:2], *(w.positions for w in windows)), epilogue) as result:
-        if all(
-            surely_same((w.taps, w.positions), (w.size, 1)) and not w.overhangs for w in windows
-        ):
+        if all(map(_is_global, windows)):
             reduction: Any = "max" if kind == "max" else "mean"
             launch_reduce(plan, reduction, [x], result, divisor=divisor, tuned=True)
         else:
@@ -199,6 +197,10 @@ def average_pool_grad(
         raise ValueError(f"dy has shape {list(dy.shape)}, but pooling x gives {list(pooled)}")
     result = Result(plan.output(x.shape, dy.dtype))
     _launch(plan, _average_pool_grad, dy, result, windows, count_include_pad, divisor)
+
+
+def _is_global(window: Window) -> bool:
+    return surely_same((window.taps, window.positions), (window.size, 1)) and not window.overhangs
 
 
 def _fixed_divisor(windows: Sequence[Window], divisor_override: int | None) -> int:
