@@ -5,21 +5,27 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
 from ...ops.planning.dynamic import sample
 from ...ops.planning.plan import Device, Plan
 from ...ops.planning.registry import Call
+from ...ops.planning.sizes import is_open
 from ..compile import compiler
 from ..host import executable, range_plans
-from ..host.nodes import Node, Signature, device_of
+from ..host.nodes import Node, Signature, device_of, signature_of
 from . import stored
-from .choices import best_plan
+from .choices import best_plan, tuning_state
 from .fitting import fitted
 from .lookahead import predicted_calls
 
+_Drafts = list[tuple[Call, Plan]]
+"""The best plan and any general one, before they are fitted to the GPU."""
+
 _log = logging.getLogger(__name__)
+_foreseen: dict[Hashable, _Drafts] = {}
+"""What the last look ahead has planned, for the nodes that are about to ask."""
 
 
 def plans_for(
@@ -28,16 +34,18 @@ def plans_for(
     """The best plan, and then a general one. `session` is read only if a kernel is missing."""
     start, device = time.perf_counter(), device_of(signature)
     call = node.call_for(signature, device)
-    drafts = [(call, best_plan(call)), *(general_plans(call) if wants_general else ())]
+    drafts = _foreseen.pop(_key_of(call), None) or _drafts(call, best_plan(call), wants_general)
     if not all(compiler.cached(v) for _, plan in drafts for v in executable.variants_of(plan)):
-        ahead = [plan for _, plan in drafts]
-        for other, plan in predicted_calls(node, call, session):
-            ahead += [plan, *(general for _, general in general_plans(other))]
+        others = [_drafts(*pair, True) for pair in predicted_calls(node, call, session)]
+        ahead = [plan for each in (drafts, *others) for _, plan in each]
         compiler.compile_ahead(v for plan in ahead for v in executable.variants_of(plan))
+        _foreseen.clear()
+        _foreseen.update((_key_of(each[0][0]), each) for each in others)
 
-    best = fitted(*drafts[0])
+    call, draft = drafts[0]
+    best = fitted(call, draft)
     plans = [encoded(call, best, signature)]
-    for general, draft in drafts[1:]:
+    for general, draft in drafts[1:] * wants_general:
         with _doing_without(node.name):
             plans.append(encoded(general, fitted(general, draft), signature))
     stored.add(node, device, plans)
@@ -78,6 +86,16 @@ def general_plans(call: Call) -> list[tuple[Call, Plan]]:
             if any(plan.guards.value_of(size) is None for size in call.open_sizes):
                 return [(call, plan)]
     return []
+
+
+def _drafts(call: Call, best: Plan, wants_general: bool) -> _Drafts:
+    return [(call, best), *(general_plans(call) if wants_general else ())]
+
+
+def _key_of(call: Call) -> Hashable:
+    marks = [(x.buffer.constant, *map(is_open, x.shape)) for x in call.inputs]
+    form = repr((call.config, marks, call.outputs))
+    return call.op, form, call.device, signature_of(call), tuning_state()
 
 
 @contextlib.contextmanager
