@@ -15,7 +15,7 @@ from ..ep.graphs.replays import CudaGraphs
 from ..ep.transfers.runner import ArrayRunner
 from .preparation import Prepared
 from .providers import Placement
-from .session_options import add_library
+from .session_options import add_library, config_entry
 
 
 class Engine(ort.InferenceSession):
@@ -41,6 +41,7 @@ class Engine(ort.InferenceSession):
                 add_library(options)
                 creation.enter_context(_without_memory_patterns(options))
             if placement.mode is Mode.CUDA:
+                _keep_weights_out_of_arena(options)
                 graphs = CudaGraphs(is_enabled=wants_graphs)
                 creation.enter_context(graphs.claiming_nodes())
                 self.cuda_graphs = graphs if wants_graphs else None
@@ -95,3 +96,10 @@ def _without_memory_patterns(options: ort.SessionOptions) -> Iterator[None]:
     finally:
         if was_enabled:  # If not, another thread may be about to enable it again.
             options.enable_mem_pattern = True
+
+
+def _keep_weights_out_of_arena(options: ort.SessionOptions) -> None:
+    """The arena grows by doubling. Full of weights, it would double them for one workspace."""
+    key = "session.use_device_allocator_for_initializers"
+    if config_entry(options, key) is None:
+        options.add_session_config_entry(key, "1")

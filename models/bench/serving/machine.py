@@ -17,6 +17,7 @@ from ...workers.turns import Need, wait_for
 MIB = 2**20
 
 _IDLE_SECONDS = 0.3
+_MMAP_THRESHOLD = -3
 _PROBE_BYTES = MIB // 4
 
 _sessions: list[object] = []
@@ -73,6 +74,11 @@ def _descendants() -> dict[int, tuple[str, int]]:
 def process_bytes(field: str) -> int:
     status = Path("/proc/self/status").read_text()
     return int(status.partition(f"{field}:")[2].split()[0]) * 1024
+
+
+def return_large_blocks() -> None:
+    """Or malloc would keep up to 64 MiB of them for each thread, as it happens to find room."""
+    ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, MIB)
 
 
 def host_bytes() -> int:

@@ -47,6 +47,7 @@ Shape = tuple[int, int]
 
 def soak(opener: Opener, runs: int, most_seconds: float = math.inf) -> Figures:
     """Two sweeps fill the caches, so growth counts from the end of the second."""
+    machine.return_large_blocks()
     shapes = _shapes(max(1, min(_MOST_SHAPES, runs // (_SWEEPS * _REPEATS))))
     model = synthetic_model(_GRAPH, dict.fromkeys("vw", (_WIDTH, _WIDTH))).SerializeToString()
     rows = _Rows.of(model, 2 * max(map(math.prod, shapes)))
