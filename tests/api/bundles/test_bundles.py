@@ -174,7 +174,8 @@ def test_bundles_launch_what_python_would_and_share_a_process_with_it(compiled, 
     assert other["imported"] == [] and "triton" in usual["imported"]
     assert len(alone["launch"]) >= 2 * len(sizes) and alone["shapes"] == [[11, 16]]
     assert alone["launch"] == usual["launch"] == beside["launch"]
-    assert alone["load"] == usual["load"] and beside["load"] == []
+    assert {*alone["load"]} <= {*usual["load"]}  # Python loads the general plans' kernels too.
+    assert alone["load"] and not {*alone["load"]} & {*beside["load"]}
     assert [line.split()[2] for line in other["launch"]] == ["1", "3"]  # Blocks of 128.
 
 
