@@ -13,7 +13,7 @@ from ..ep.cuda.runtime import CPU_PROVIDER, CUDA_PROVIDER
 from .feeds import Feeds, element_type
 
 if TYPE_CHECKING:
-    from ..ep.tuning.tuner import Recording
+    from ..ep.bridge.answers import Recording
 
 _PROVIDERS = {"cuda": CUDA_PROVIDER, "cpu": CPU_PROVIDER}
 

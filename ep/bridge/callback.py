@@ -46,7 +46,7 @@ def asking(answerer: Answerer) -> Iterator[None]:
 @contextlib.contextmanager
 def refusals() -> Iterator[list[str]]:
     """Collects the `ValueError`s with which planners turn down this thread's runs."""
-    token = _refusals.set(messages := [])
+    token = _refusals.set(messages := list[str]())
     try:
         yield messages
     finally:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -79,13 +78,13 @@ def encode(drafts: Drafts, gpu: Device, shapes: str) -> Encoded:
     # A node takes the first entry that serves it, and those that know of more constants are faster.
     for kind in sorted(drafts, key=lambda kind: -sum(kind.is_constant)):
         plans = [message for draft in drafts[kind] for message in _messages(draft)]
-        constants, elements = [*kind.is_constant], [*kind.output_elements]
-        entries.append((kind.computation, constants, elements, wire.encode([*plans])))
+        listed = wire.encode([*plans])
+        entries.append((kind.computation, [*kind.is_constant], [*kind.output_elements], listed))
         count += len(plans)
         for _, plan in (pair for draft in drafts[kind] for pair in draft.plans):
             cubins |= {v.key: compiler.compiled(v).cubin for v in executable.variants_of(plan)}
     target = gpu.name, gpu.capability, gpu.shared_memory
-    pieces: list[wire.Item] = [*itertools.chain(*cubins.items())]
+    pieces: list[wire.Item] = [piece for pair in cubins.items() for piece in pair]
     payload = wire.encode((listing(Mode.CUDA, attribute_names), shapes, target, pieces, entries))
     header = _MAGIC + wire.encode((VERSION, len(payload), zlib.crc32(payload)))
     return Encoded(header + payload, count, len(cubins))

@@ -53,7 +53,7 @@ def fit(plans: Sequence[bytes], signature: Signature) -> Fit:
 
 def _words_of(call: Call) -> dict[Atom, int]:
     """Where the signature has each open size."""
-    words, position = {}, FIRST_INPUT_WORD
+    words, position = dict[Atom, int](), FIRST_INPUT_WORD
     for tensor in call.inputs:
         for at, size in enumerate(tensor.shape, start=position + 2):
             if isinstance(size, Dynamic):

@@ -183,7 +183,7 @@ class Dynamic(_Integer):
         getattr(int, name)
         return getattr(int(self), name)
 
-    __class__ = property(lambda self: int)  # type: ignore[assignment]
+    __class__ = property(lambda self: int)
 
 
 def sample(size: int) -> int:

@@ -103,7 +103,7 @@ def _launch(
     # Unless it is offered this many registers, ptxas saves some by putting off the loads.
     run = partial(run, maxnreg=128)
     steps, capacity = ceil_div(extent.cols, tile.cols * tile.chunks), most_parts(tile.rows)
-    parts = count_parts(plan, *map(rounded, (row_tiles, steps)), capacity) if block.shared else 1
+    parts = count_parts(plan, rounded(row_tiles), rounded(steps), capacity) if block.shared else 1
     shape = extent.rows // extent.pooled, capacity
     if parts == 1 or math.prod(shape) > extent.rows * extent.cols + _SPARE_PARTIALS:
         run(kernels.normalise_streamed, row_tiles, prologue, epilogue, sweep=Sweep(1, steps))
