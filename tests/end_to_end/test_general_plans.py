@@ -17,6 +17,7 @@ CONSTANTS = {
     "w1": (4, 4, 1),
     "w4": (4, 4, 4),
     "m": (4, 4),
+    "gates": (1, 12, 4),
     **{name: ints(n) for n, name in enumerate(["zero", "one", "two", "three", "four"])},
     "back": ints(-1),
     "few_back": ints(-6),
@@ -79,6 +80,10 @@ GRAPHS = {
     "last few": ("h = Slice(x, few_back, end, two)", 1),
     "reversed": ("h = Slice(x, back, least, two, back)", 1),
     "spread": ("a = ReduceMean(x, two)  h = Mul(a, z)", 1),
+    "recurrent": (
+        "t = Transpose<perm=[2,0,1]>(x)  h = GRU<hidden_size=4>(t, gates, gates)",
+        1,
+    ),
     "flat": ("t = Transpose<perm=[0,2,1]>(x)  f = Flatten<axis=2>(t)  h = MatMul(f, m)", 1),
 }
 SIZES = [(1, 1, 2), (2, 8, 16), (3, 5, 12), (1, 14, 7)]

@@ -1,6 +1,6 @@
 """A plan that is made at one shape is right at every other that passes its guards.
 
-EVERY_PLAN=1 runs every candidate from every shape, where the suite runs a few.
+EVERY_PLAN=1 takes every path through each planner from every shape, and not just a few.
 """
 
 import itertools
@@ -20,7 +20,7 @@ from ort_triton.ops.planning.product import Tile
 
 from support import trials
 from support.candidates import TMA_TILES, detours
-from support.kernels import ORDINAL, Trial, channels_last, needs_tma, random, step
+from support.kernels import ORDINAL, Trial, channels_last, needs_tma, path_of, random, step
 from support.other_sizes import Layer, fit_of, launches_at
 
 IS_THOROUGH = bool(os.environ.get("EVERY_PLAN"))
@@ -114,6 +114,19 @@ def reflected_samples(n, *sides):
     return program(steps, partial(F.grid_sample, **rules), (n, 2, *sides), (n, 2, 3, 2))
 
 
+def side_by_side(rows, width):
+    steps = [step("Concat", "input0", "input1", "input0", axis=1)]
+    return program(steps, lambda x, y: torch.cat([x, y, x], 1), (rows, width), (rows, 32))
+
+
+def recurrence(batch, steps):
+    """It is compared with the plan for its own sizes, which has tests of its own."""
+    inputs = [random(steps, batch, 32), random(2, 16, 4)]
+    attributes = {"kind": "lstm", "direction": "bidirectional", "results": "yh"}
+    trial = Trial("FusedRecurrence", inputs, attributes, constants=(1,))
+    return replace(trial, expected=trial.run())
+
+
 def gated_by_image(n, *sides):
     trial = trials.conv((n, 8, *sides), (8, 8, 1, 1))
     x, w = trial.inputs
@@ -181,6 +194,8 @@ LAYERS = {
     "layout": lambda: [trials.layout_change((n, n + 1, *sides)) for n, *sides in IMAGES],
     "shuffle": lambda: [shuffled(*sizes) for sizes in MATRICES],
     "reflection": lambda: [reflected_samples(*sizes) for sizes in IMAGES],
+    "side by side": lambda: [side_by_side(*s) for s in [(3, 64), (1, 16), (20, 48), (2, 5)]],
+    "recurrence": lambda: [recurrence(*sizes) for sizes in [(2, 3), (1, 1), (9, 2)]],
     "many pieces": lambda: list(map(head_of_many_pieces, [2, 3, 9, 20])),
 }
 
@@ -213,7 +228,8 @@ def choices_for(call):
     is_exact = call.outputs[0].dtype.kind == "i"
     forced = detours(call)[1 : 3 - is_exact] if has_tiles and not candidates[0].tma else []
     if IS_THOROUGH:
-        return [*map(repr, candidates), *forced] or [None]
+        paths = {path_of(each): repr(each) for each in reversed(candidates)}
+        return [*paths.values(), *forced] or [None]
     return [None] if call.general else [None, *forced[-1:]]
 
 

@@ -123,7 +123,7 @@ class Trial:
         """Check one tile for each way through the planner, or else every candidate."""
         paths = {}
         for candidate in self.call().plan().candidates:
-            paths.setdefault(_path_of(candidate), candidate)
+            paths.setdefault(path_of(candidate), candidate)
         for candidate in paths.values():
             self.check(repr(candidate))
         return list(paths.values())
@@ -146,7 +146,7 @@ def trial_of_shapes(op, shapes, dtype, **attributes):
     return Trial(op, inputs, attributes, None, result, images, constants=weights)
 
 
-def _path_of(candidate):
+def path_of(candidate):
     if not hasattr(candidate, "splits"):
         return candidate
     return candidate.splits > 1, *(flag for flag in candidate if isinstance(flag, bool))
