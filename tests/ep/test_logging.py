@@ -5,6 +5,7 @@ import pytest
 
 from ort_triton import InferenceSession
 from ort_triton.ep.compile import cache, compiler
+from ort_triton.ep.planning import plans
 
 from support.graphs import random_feed
 from support.sessions import small_gemm
@@ -26,6 +27,7 @@ def test_a_first_run_is_logged_printably_and_a_steady_one_not_at_all(caplog, cap
 
     caplog.set_level("DEBUG", "ort_triton")
     compiler.binaries.clear()
+    plans._foreseen.clear()
     shutil.rmtree(cache.folder() / cache.PLANS)
     best, general, *_, found, planned = logged_by(session := InferenceSession(model))
     for chosen in (best, general):
