@@ -40,7 +40,8 @@ def plans_for(
         ahead = [plan for each in (drafts, *others) for _, plan in each]
         compiler.compile_ahead(v for plan in ahead for v in executable.variants_of(plan))
         _foreseen.clear()
-        _foreseen.update((_key_of(each[0][0]), each) for each in others)
+        ours = (each for each in others if each[0][0].op.is_built_in)  # A user's may have state.
+        _foreseen.update((_key_of(each[0][0]), each) for each in ours)
 
     call, draft = drafts[0]
     best = fitted(call, draft)
