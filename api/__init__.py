@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import functional as functional
     from .bundles.compiling import compile_model as compile_model
-    from .ep.bridge.callback import get_library_path as get_library_path
     from .ep.eager.calls import call as call
     from .graph_rewrites import ModelError as ModelError
     from .graph_rewrites import Report as Report
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
     from .ops.planning.tensor import Tensor as Tensor
     from .ops.planning.tensor import TensorMap as TensorMap
     from .session.inference_session import InferenceSession as InferenceSession
+    from .session.stock_sessions import get_library_path as get_library_path
     from .tuning import tune as tune
     from .warming.coverage import warm_up as warm_up
 
@@ -46,7 +46,7 @@ _HOMES = {
     "add_node": ".graph_rewrites.by_hand.new_nodes",
     "call": ".ep.eager.calls",
     "compile_model": ".bundles.compiling",
-    "get_library_path": ".ep.bridge.callback",
+    "get_library_path": ".session.stock_sessions",
     "register_op": ".ops.planning.registry",
     "rewrite_model": ".graph_rewrites",
     "tune": ".tuning",

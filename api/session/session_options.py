@@ -13,10 +13,10 @@ from onnxruntime.capi import _pybind_state as native
 
 from ..ep import get_library_path
 from ..ops.spec.node_format import DOMAIN
+from .stock_sessions import LIBRARY_MARK
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
-_LIBRARY_MARK = "ort_triton.registration"  # Set by ep/native/register.cc.
 _FATAL = 4
 _borrowing = threading.RLock()
 
@@ -32,7 +32,7 @@ def config_entry(options: ort.SessionOptions | ort.RunOptions, key: str) -> str 
 
 def has_library(options: ort.SessionOptions) -> bool:
     """The library marks the options, but a copy of them has the mark without the ops."""
-    if not config_entry(options, _LIBRARY_MARK):
+    if not config_entry(options, LIBRARY_MARK):
         return False
     try:
         with temporarily(options):
@@ -43,8 +43,8 @@ def has_library(options: ort.SessionOptions) -> bool:
 
 
 def add_library(options: ort.SessionOptions) -> None:
-    if config_entry(options, _LIBRARY_MARK) and not has_library(options):
-        options.add_session_config_entry(_LIBRARY_MARK, "")
+    if config_entry(options, LIBRARY_MARK) and not has_library(options):
+        options.add_session_config_entry(LIBRARY_MARK, "")
     options.register_custom_ops_library(get_library_path())
 
 

@@ -199,6 +199,10 @@ def users_op(name: str, domain: str) -> Op | None:
     return None if op is None or op.is_built_in else op
 
 
+def users_ops() -> list[Op]:
+    return [op for op in _ops.values() if not op.is_built_in]
+
+
 def find_op(name: str, domain: str = DOMAIN) -> Op:
     try:
         return registered_ops()[domain, name]
