@@ -7,6 +7,7 @@ graph       values, symbolic sizes and views, and the builder of new nodes
 files       loading and saving
 shapes      shape inference
 contents    what a tensor is known to hold
+opsets      old opsets and retired ops, in the terms of later ones
 standard    passes that clean up, and leave only standard nodes
 folding     passes that fold neighbours into convolutions and products
 runtime     what ONNX Runtime needs to open, run and capture the result

@@ -27,6 +27,7 @@ from .folding.pad_folding import fold_pads
 from .fusion.fuse import fuse
 from .fusion.leftovers import report_leftovers
 from .grouping.gated_units import merge_gates
+from .opsets.upgrade import upgrade_opset
 from .precision.conversion import Fp16Conversion
 from .precision.peaks import Feeds
 from .report import Report
@@ -108,6 +109,7 @@ def _standard_passes(fp16: Fp16Conversion | None, initializers_as_constants: boo
         *([freeze_initializers] if initializers_as_constants else []),
         settle_initializers,
         inline_functions,
+        upgrade_opset,
         *([fp16.find_named_nodes] if fp16 else []),
         separate_names,
         count_weight_readers,

@@ -13,9 +13,7 @@ from ...ops.spec.node_format import View
 from ...ops.spec.program import Step
 from ...ops.spec.traits import Traits
 from ..graph.builder import Builder
-
-OLDEST_OPSET = 9
-"""In older ones nothing is fused."""
+from ..opsets.upgrade import OLDEST_OPSET as OLDEST_OPSET
 
 IR_VERSION_WITH_OVERLOADS = 10
 

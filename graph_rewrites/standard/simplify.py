@@ -21,6 +21,7 @@ from ..graph.values import (
     replace_with_constants,
     successor_of,
 )
+from ..opsets.retired_ops import spell_retired_op
 from ..report import Report
 from ..shapes.equal_dims import EqualDims
 from ..shapes.inference import infer_node
@@ -54,6 +55,7 @@ def _sweep(model: ir.Model, report: Report) -> None:
         "strided copy removed": remove_strided_copy,
         "constant folded": ConstantFolder(model),
         "Einsum turned into MatMul": replace_einsum,
+        "retired op spelled out": spell_retired_op,
         "Reshape target made constant": make_target_constant,
         "If on a constant replaced by its branch": _inline_branch,
         "repeated node removed": RepeatRemover(),

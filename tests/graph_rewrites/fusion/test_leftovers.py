@@ -30,7 +30,7 @@ def test_each_kind_of_node_has_its_reason(element, node, reason):
 
 def test_an_old_opset():
     text = "(float[2] x) => (y) { y = Relu(x) }"
-    assert left(text, opset=8) == [("y", "the model's opset is older than 9")]
+    assert left(text, opset=5) == [("y", "the model's opset is older than 9")]
 
 
 def test_subgraphs_but_not_their_reshapes_or_sizes():

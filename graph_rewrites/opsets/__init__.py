@@ -1,0 +1,1 @@
+"""Models of old opsets, in the terms that the other passes know."""
