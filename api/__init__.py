@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from .graph_rewrites import RewriteResult as RewriteResult
     from .graph_rewrites import rewrite_model as rewrite_model
     from .graph_rewrites.by_hand.new_nodes import add_node as add_node
+    from .graph_rewrites.patterns.pattern import register_pattern as register_pattern
+    from .graph_rewrites.patterns.replacing import replace_pattern as replace_pattern
     from .ops.planning.plan import Plan as Plan
     from .ops.planning.registry import register_op as register_op
     from .ops.planning.tensor import Tensor as Tensor
@@ -48,6 +50,8 @@ _HOMES = {
     "compile_model": ".bundles.compiling",
     "get_library_path": ".session.stock_sessions",
     "register_op": ".ops.planning.registry",
+    "register_pattern": ".graph_rewrites.patterns.pattern",
+    "replace_pattern": ".graph_rewrites.patterns.replacing",
     "rewrite_model": ".graph_rewrites",
     "tune": ".tuning",
     "warm_up": ".warming.coverage",

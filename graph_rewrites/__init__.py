@@ -13,8 +13,9 @@ folding     passes that fold neighbours into convolutions and products
 runtime     what ONNX Runtime needs to open, run and capture the result
 nodes       what a custom node may hold, and its config and body
 by_hand     the custom nodes that users add themselves
-precision   which values go to fp16, and how an overflow shows
+patterns    users' ops, in place of the standard nodes that they compute
 composites  norms, softmaxes and GELUs, from any spelling to one
+precision   which values go to fp16, and how an overflow shows
 attention   attention as an anchor
 grouping    which nodes become one
 fusion      each group as a custom node, and the layouts between them

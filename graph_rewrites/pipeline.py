@@ -28,6 +28,7 @@ from .fusion.fuse import fuse
 from .fusion.leftovers import report_leftovers
 from .grouping.gated_units import merge_gates
 from .opsets.upgrade import upgrade_opset
+from .patterns.replacing import replace_patterns
 from .precision.conversion import Fp16Conversion
 from .precision.peaks import Feeds
 from .report import Report
@@ -115,6 +116,7 @@ def _standard_passes(fp16: Fp16Conversion | None, initializers_as_constants: boo
         count_weight_readers,
         remove_dead_code,
         set_declared_shapes_aside,
+        replace_patterns,  # While the nodes are those that the user knows.
         simplify,
         count_heads,
         unfold_heads,

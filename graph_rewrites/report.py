@@ -48,6 +48,8 @@ class Report:
     """The products and the unknown ops that `precision="fp16"` did not convert."""
     unfused_attention: list[LeftAlone] = field(default_factory=list)
     """Each Softmax that looks like part of attention, but became a node of its own."""
+    unmatched: dict[str, str] = field(default_factory=dict)
+    """Each of your ops whose registered patterns match nothing, with what came closest."""
     refusals: dict[ir.Node, LeftAlone] = field(default_factory=dict, repr=False)
     """The latest reason for each node, until the last pass sees which of them are left."""
 
@@ -76,6 +78,7 @@ class Report:
             "Left alone": _by_reason(self.left_alone),
             "Not fused as attention": _by_reason(self.unfused_attention),
             "Kept in fp32": _by_reason(self.kept_in_fp32),
+            "Not matched": [f"  {op}: {reason}" for op, reason in self.unmatched.items()],
             "Notes": [f"  {note}" for note in self.notes],
         }
         lines = [f"Nodes: {self.nodes_before} before, {self.nodes_after} after"]

@@ -96,6 +96,9 @@ class InferenceSession(ort.InferenceSession):
             self._recovery = Recovery(
                 self._opener, engine.prepared, fp16, initializers_as_constants
             )
+        for op, miss in (engine.prepared.report or Report()).unmatched.items():
+            message = f"the pattern of {op} matches nothing in this model: {miss}"
+            warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
         self._opener = replace(self._opener, original=b"")  # A ModelProto is not kept alive.
         self._origin = _origin_of(path_or_bytes)
         self._recovering = threading.Lock()

@@ -8,7 +8,9 @@ that these lead to makes the key of the prepared model.
 from __future__ import annotations
 
 import contextlib
+import inspect
 import json
+import linecache
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -26,8 +28,9 @@ from ..ep.compile import cache
 from ..ep.compile.digests import digest_of, digest_of_file, digest_of_package
 from ..graph_rewrites.files.loading import ModelSource, data_file
 from ..graph_rewrites.graph.values import graphs_in
+from ..graph_rewrites.patterns.pattern import registered_patterns
 from ..graph_rewrites.precision.conversion import Fp16Conversion
-from ..ops.planning.registry import users_op
+from ..ops.planning.registry import Op, users_op
 from . import stored
 from .overrides import Overridable
 from .preparation import Prepared
@@ -136,8 +139,9 @@ class RewriteCache:
             raise _NoKey("the session's options give the model weights")
         sizes = survey.overridable.sizes_fixed_by(self._options) if self._options else {}
         data = [_digest_of_path(path) for path in self._data_files(survey)]
-        own_ops = [(op := users_op(*name)) and list(op.attributes) for name in survey.custom_ops]
-        return cache.key_of(self._survey_key, self._settings, sizes, data, own_ops)
+        own_ops = [(op := users_op(*name)) and _described_op(op) for name in survey.custom_ops]
+        patterns = [(digest_of(it.saved), _described_op(it.op)) for it in registered_patterns()]
+        return cache.key_of(self._survey_key, self._settings, sizes, data, own_ops, patterns)
 
     def _data_files(self, survey: _Survey) -> list[Path]:
         path = Path(self._original) if isinstance(self._original, str | os.PathLike) else None
@@ -171,6 +175,13 @@ def _described(sample: Any) -> object:
     if not isinstance(sample, np.ndarray | np.generic) or sample.dtype.hasobject:
         raise _NoKey("sample_inputs holds something other than an array of numbers")
     return str(sample.dtype), sample.shape, digest_of(sample.tobytes())
+
+
+def _described_op(op: Op) -> object:
+    """Its planner decides which matches it replaces, and whether it takes fp16."""
+    code = inspect.unwrap(op.planner).__code__
+    source = "".join(linecache.getlines(code.co_filename)).encode()
+    return list(op.attributes), code.co_qualname, digest_of(code.co_code + source)
 
 
 def _digest_of_model(source: ModelSource) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.builder import find_schema
-from ..graph.values import add_constant, attribute_of, is_op
+from ..graph.values import add_constant, attribute_of, graphs_in, is_op
 from ..report import Report, name_of
 
 OLDEST_OPSET = 9
@@ -39,8 +39,8 @@ def upgrade_opset(model: ir.Model, report: Report) -> None:
             return
     for node in nodes:
         _respell(model.graph, node)
-    for owner in (model, *model.functions.values()):
-        owner.opset_imports[""] = OLDEST_OPSET
+    for graph in graphs_in(model):
+        graph.opset_imports[""] = OLDEST_OPSET
     report.simplified[f"opset {opset} upgraded to {OLDEST_OPSET}"] += 1
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 
+from ..graph.bodies import body_of
 from ..graph.values import FLOATS, HALVES, given_inputs, is_op, nested_nodes, unique_name
 from ..report import Report, name_of
 from ..shapes.inference import schema_of
@@ -18,6 +20,7 @@ from .op_kinds import is_product
 from .overflow import add_alarm
 from .peaks import Feeds, add_probes, measure, misfits_among
 from .region import Region
+from .users_ops import region_with_users_ops
 
 _CONVERTED = "converted"
 _RECURRENT = ("GRU", "LSTM", "RNN")
@@ -92,7 +95,8 @@ class Fp16Conversion:
 
     def convert(self, model: ir.Model, report: Report) -> None:
         graph = model.graph
-        region = Region(graph, self._named, self._misfits)
+        find = partial(Region, graph, self._named, self._misfits)
+        region = region_with_users_ops(model, self._named, find)
         products = sum(map(is_product, region.nodes))
         kept = {**region.kept, **dict(_out_of_reach(graph))}
         for node, reason in kept.items():
@@ -130,7 +134,7 @@ def _out_of_reach(graph: ir.Graph) -> Iterator[tuple[ir.Node, str]]:
                 yield each, "it is already fused"
             elif is_op(each, *_RECURRENT):
                 yield each, "the errors of a recurrence add up"
-            elif each.domain and schema_of(each) is None:
+            elif each.domain and schema_of(each) is None and not body_of(each):
                 yield each, f"nothing is known of ops from {each.domain}"
 
 

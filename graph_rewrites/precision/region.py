@@ -74,6 +74,11 @@ class Region:
         for node in graph:
             self._visit(node)
 
+    def may_round(self, value: ir.Value) -> bool:
+        """Whether it would do no harm to store it in fp16, whether or not that is a gain."""
+        is_free = value in self.activations and KEEP_FP32 not in value.meta
+        return value in self.narrow or (is_free and self._demands[value].level == Level.NONE)
+
     def _keep_partners(self) -> bool:
         """Attention fuses only if its two products have one type. Returns whether any is new."""
         partners = map(self._layers.attention.get, self.kept)

@@ -15,6 +15,7 @@ from onnx.shape_inference import InferenceError, infer_node_outputs
 
 from ...ops.spec.node_format import DOMAIN
 from ..files.disguises import messages_in, needs_disguise, reveal
+from ..graph.bodies import body_of, copy_body
 from ..graph.builder import Inserter, find_schema
 from ..graph.dims import dims_of, is_negative, symbol
 from ..graph.values import (
@@ -23,6 +24,7 @@ from ..graph.values import (
     input_of,
     is_op,
     nested_nodes,
+    remove_node,
     standard_op,
 )
 from .arithmetic import Element, track_elements
@@ -44,6 +46,8 @@ def schema_of(node: ir.Node) -> onnx.defs.OpSchema | None:
 def infer_node(node: ir.Node) -> None:
     """Set the types and shapes of a node's outputs from those of its inputs."""
     assert node.graph is not None
+    if body := body_of(node):
+        return _infer_through(body, node)
     types, equal = _output_types(node), EqualDims.of(node.graph)
     rule = SHAPE_RULES.get(node.op_type) if types and node.domain == "" else None
     for index, output in enumerate(node.outputs):
@@ -84,6 +88,19 @@ class TypedInserter(Inserter):
     def _place(self, node: ir.Node) -> None:
         super()._place(node)
         infer_node(node)
+
+
+def _infer_through(body: ir.Function, node: ir.Node) -> None:
+    """Its nodes join the graph for a moment, so they use and add to what is known of its sizes."""
+    assert node.graph is not None
+    nodes, results = copy_body(body, node.inputs, node.outputs[0].name or "")
+    node.graph.insert_before(node, nodes)
+    for inner in nodes:
+        infer_node(inner)
+    for output, result in zip(node.outputs, results, strict=True):
+        output.type, output.shape = result.type or output.type, result.shape
+    for inner in nodes:
+        remove_node(inner)
 
 
 def _arbitrated(node: ir.Node, output: ir.Value, ruled: Shape, predicted: Shape) -> Shape:

@@ -1,0 +1,1 @@
+"""Users' own ops, in place of the standard nodes that they compute."""
