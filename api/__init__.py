@@ -3,6 +3,7 @@
 Each folder imports only those above it:
 
 session  InferenceSession: its options, its cache, its engine and its recovery from overflows
+drop_in  our sessions in place of those that a program makes itself
 warming  the plans for ranges of input shapes, ahead of any request
 bundles  compiling a model for a host with no Python
 cli      the `ort-triton` command
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import functional as functional
     from .bundles.compiling import compile_model as compile_model
+    from .drop_in.installing import install as install
     from .ep.eager.calls import call as call
     from .graph_rewrites import ModelError as ModelError
     from .graph_rewrites import Report as Report
@@ -49,6 +51,7 @@ _HOMES = {
     "call": ".ep.eager.calls",
     "compile_model": ".bundles.compiling",
     "get_library_path": ".session.stock_sessions",
+    "install": ".drop_in.installing",
     "register_op": ".ops.planning.registry",
     "register_pattern": ".graph_rewrites.patterns.pattern",
     "replace_pattern": ".graph_rewrites.patterns.replacing",

@@ -16,6 +16,7 @@ from .. import __version__
 from ..ep.cuda.targets import GPU_NAMES
 from ..models.feeds import Feeds, describe_shapes, random_feeds, stored_feeds
 from .model_commands import add_commands
+from .run import add_run_command
 from .size_options import add_bundle_arguments, add_repeatable, add_shape_arguments, bundle_sizes
 
 _EXPLAINED = (ValueError, OSError, RuntimeError, MemoryError)
@@ -53,6 +54,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=strict_parser)
+
+    add_run_command(commands)
 
     rewrite = commands.add_parser("rewrite", help="fuse a model's nodes and save the result")
     _add_model_arguments(rewrite)

@@ -23,10 +23,10 @@ from . import alarms
 from .alarms import Request, T
 from .engine import Engine
 from .opener import Opener
-from .providers import Provider, place
+from .providers import Placement, Provider, place
 from .recovery import Recovery
 
-_ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
+ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 
 
 class InferenceSession(ort.InferenceSession):
@@ -65,7 +65,7 @@ class InferenceSession(ort.InferenceSession):
         cuda_graph: bool = True,
         **kwargs: Any,
     ) -> None:
-        for name in sorted(kwargs.keys() - _ORT_KEYWORDS):  # ORT would ignore it.
+        for name in sorted(kwargs.keys() - ORT_KEYWORDS):  # ORT would ignore it.
             raise TypeError(f"InferenceSession got an unexpected keyword argument {name!r}")
         if not isinstance(sess_options, ort.SessionOptions | None):
             raise TypeError(
@@ -89,10 +89,8 @@ class InferenceSession(ort.InferenceSession):
         )
         engine, reason = self._opener.serve(fp16, initializers_as_constants)
         self._recovery: Recovery | None = None
-        if reason:
-            message = f"ort-triton serves this model as it is: {printable(reason)}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        elif fp16 and fp16.alarm:
+        self._explain(self._opener.placement, reason)
+        if not reason and fp16 and fp16.alarm:
             self._recovery = Recovery(
                 self._opener, engine.prepared, fp16, initializers_as_constants
             )
@@ -181,6 +179,7 @@ class InferenceSession(ort.InferenceSession):
     ) -> None:
         """As in ONNX Runtime, except that a session cannot move to or from the GPU."""
         placement = place(self._opener.options, providers, provider_options)
+        self._explain(placement)
         if placement.mode is not self._opener.placement.mode:
             raise ValueError(
                 "whether a session runs Triton kernels or the nodes' bodies is fixed when it is "
@@ -189,6 +188,12 @@ class InferenceSession(ort.InferenceSession):
         opener = replace(self._opener, placement=placement)
         self._adopt(opener.open(self._engine.prepared))
         self._opener, self._slots = opener, {}
+
+    def _explain(self, placement: Placement, why_not_rewritten: str | None = None) -> None:
+        placement.warn_of_what_is_left_out()
+        if why_not_rewritten:
+            message = f"ort-triton serves this model as it is: {printable(why_not_rewritten)}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
 
     def _answer(self, request: Request[T]) -> T:
         engine = self._engine

@@ -34,6 +34,8 @@ class Placement:
     """The GPU that runs the model, with our kernels or without."""
     too_old: str | None = None
     """Why our kernels cannot run on that GPU."""
+    left_out: tuple[str, ...] = ()
+    """The providers that were asked for, and that this machine does not have."""
 
     @property
     def gpu_provider(self) -> Provider | None:
@@ -43,6 +45,13 @@ class Placement:
     def ort_captures(self) -> bool:
         cuda = {} if self.gpu is None else self.settings[CUDA_PROVIDER]
         return str(cuda.get("enable_cuda_graph")).lower() in ("1", "true")
+
+    def warn_of_what_is_left_out(self) -> None:
+        for name in self.left_out:
+            if name == CUDA_PROVIDER:
+                _say_once(f"ort-triton is not using a GPU. It runs {self.mode.value}.")
+            else:
+                _say_once(f"ort-triton leaves out {name}, which this machine does not have.")
 
     def without_capture(self) -> Placement:
         if not self.ort_captures:
@@ -65,23 +74,22 @@ def place(
     mode = execution_mode()
     if CUDA_PROVIDER in settings:
         if mode is not Mode.CUDA:
-            _say_once(f"ort-triton is not using a GPU. It runs {mode.value}.")
-            return Placement(mode, {CPU_PROVIDER: {}})
+            return Placement(mode, {CPU_PROVIDER: {}}, left_out=(CUDA_PROVIDER,))
         preload_cuda_libraries()
-    for name in [] if is_in_options else list(filter(_is_missing, settings)):
-        _say_once(f"ort-triton leaves out {name}, which this machine does not have.")
-        del settings[name]
+    missing = () if is_in_options else tuple(filter(_is_missing, settings))
+    settings = {name: settings[name] for name in settings if name not in missing}
+    placement = Placement(mode, settings, is_in_options, left_out=missing)
     if mode is not Mode.CUDA:
-        return Placement(mode, settings, is_in_options)
+        return placement
 
     # The CPU provider takes all that is left when its turn comes.
     if CUDA_PROVIDER not in itertools.takewhile(lambda name: name != CPU_PROVIDER, settings):
-        return Placement(Mode.BODIES, settings, is_in_options)
+        return replace(placement, mode=Mode.BODIES)
     gpu = int(settings[CUDA_PROVIDER].get("device_id", 0))
     if gpu not in range(gpu_count()):
         raise ValueError(f"device_id is {gpu}, but the last GPU here is {gpu_count() - 1}")
     too_old = why_too_old(gpu)
-    return Placement(Mode.BODIES if too_old else mode, settings, is_in_options, gpu, too_old)
+    return replace(placement, mode=Mode.BODIES if too_old else mode, gpu=gpu, too_old=too_old)
 
 
 def _settings_of(
@@ -117,4 +125,4 @@ def _is_missing(name: str) -> bool:
 
 @functools.cache
 def _say_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=4)
+    warnings.warn(message, RuntimeWarning, stacklevel=5)

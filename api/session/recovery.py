@@ -6,21 +6,16 @@ Those that do not fit stay in fp32 from then on. Nothing is loaded before it is 
 
 from __future__ import annotations
 
-import copy
-import os
-import weakref
-from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 
 import onnxruntime as ort
 
-from ..graph_rewrites.files.loading import ModelSource
 from ..graph_rewrites.pipeline import passes, probing_passes
 from ..graph_rewrites.precision.conversion import Fp16Conversion
 from .alarms import Request, T
 from .engine import Engine
 from .opener import Opener
+from .original import ModelChanged, Original
 from .preparation import Prepared
 from .session_options import copy_of, temporarily
 
@@ -29,7 +24,7 @@ class Recovery:
     def __init__(
         self, opener: Opener, first: Prepared, fp16: Fp16Conversion, as_constants: bool
     ) -> None:
-        self._original = _Original(opener.original, first.data_files)
+        self._original = Original(opener.original, first.data_files)
         self._fp16, self._as_constants = fp16, as_constants
         self._options = opener.options
         self._can_reload = not (opener.may_override and first.depends_on_options)
@@ -49,7 +44,12 @@ class Recovery:
         return result, opener.open(prepared)
 
     def _as_at_first(self, opener: Opener) -> Opener:
-        return replace(opener, original=self._original.source(), options=self._options)
+        try:
+            return replace(opener, original=self._original.source(), options=self._options)
+        except ModelChanged as cause:
+            raise RuntimeError(
+                f"a value overflowed fp16, and the run cannot be repeated in fp32, because {cause}"
+            ) from None
 
     def _open_probe(self, opener: Opener) -> Engine:
         placement = opener.placement.without_capture()
@@ -58,42 +58,3 @@ class Recovery:
         in_order = ort.ExecutionOrder.PRIORITY_BASED  # Frees each value once it is measured.
         with temporarily(opener.options, execution_order=in_order):
             return opener.open(prepared)
-
-
-class _Original:
-    """The model as it was when the session began, without a copy of any file."""
-
-    def __init__(self, source: ModelSource, data_files: Iterable[Path]) -> None:
-        self._stamps = {path: _stamp(path) for path in data_files}
-        if isinstance(source, str | os.PathLike):
-            self._source: ModelSource = Path(source).absolute()
-            self._file = self._source.open("rb")  # A temporary file may be deleted.
-            self._stamp = _stamp(self._file.fileno())
-            weakref.finalize(self, self._file.close)
-        else:
-            self._source = copy.deepcopy(source)
-
-    def source(self) -> ModelSource:
-        for path in (path for path, stamp in self._stamps.items() if _stamp(path) != stamp):
-            raise _changed(path)
-        if not isinstance(self._source, Path) or _stamp(self._source) == self._stamp:
-            return self._source
-        if self._stamps or _stamp(self._file.fileno()) != self._stamp:
-            raise _changed(self._source)
-        self._file.seek(0)
-        return self._file.read()
-
-
-def _stamp(file: Path | int) -> tuple[int, ...] | None:
-    try:
-        status = file.stat() if isinstance(file, Path) else os.fstat(file)
-    except FileNotFoundError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _changed(path: Path) -> RuntimeError:
-    return RuntimeError(
-        f"a value overflowed fp16, and the run cannot be repeated in fp32, because {path} has "
-        "changed since the session began"
-    )

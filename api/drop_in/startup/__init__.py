@@ -1,0 +1,1 @@
+"""Not for importing: `install` puts this folder on `PYTHONPATH`."""
