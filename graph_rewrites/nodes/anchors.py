@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ..contents.intended_rounding import rounds_on_purpose
 from ..graph.values import standard_op
-from ..report import Refusal, require
+from ..report import require
 from ..shapes.inference import schema_of
 from .anchor import Anchor
 from .product_anchors import gemm, matmul, matmul_integer
@@ -42,16 +42,16 @@ ANCHORS: dict[str, Callable[[ir.Node], Anchor]] = {
 
 
 def is_anchor(node: ir.Node) -> bool:
-    return standard_op(node) in ANCHORS
+    """Before opset 17, a LayerNormalization is a contrib op."""
+    return standard_op(node) in ANCHORS and (is_stand_in(node) or schema_of(node) is not None)
 
 
 def anchor_for(node: ir.Node) -> Anchor:
-    """Describe a node whose type is in `ANCHORS`. Raises Refusal."""
+    """Describe a node that `is_anchor`. Raises Refusal."""
     if is_stand_in(node):
         return ANCHORS[node.op_type](node)
     schema = schema_of(node)
-    if schema is None:
-        raise Refusal("the model's opset does not have it")
+    assert schema is not None
     for name, attribute in node.attributes.items():
         given_type = getattr(schema.AttrType, attribute.type.name, None)
         is_valid = name in schema.attributes and schema.attributes[name].type == given_type

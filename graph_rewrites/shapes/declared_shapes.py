@@ -22,18 +22,17 @@ _KEY = "declared_shapes"
 class _Declared(NamedTuple):
     nodes: list[ir.Node]
     shapes: dict[str | None, ir.Shape | None]
-    kept: set[str | None]
-    """The values whose layout no pass changes, and whose shape we cannot or may not choose."""
+    interface: set[str | None]
+    """The graph's inputs and outputs, whose shapes we may not choose."""
 
 
 def set_declared_shapes_aside(model: ir.Model, report: Report) -> None:
     """Give each dynamic input dim a name of its own, and each constant its true shape."""
     graph = model.graph
-    foreign = [value for node in graph if schema_of(node) is None for value in node.outputs]
     model.meta[_KEY] = _Declared(
         nodes=list(graph),
         shapes={value.name: value.shape for value in values_in(graph)},
-        kept={value.name for value in (*graph.inputs, *graph.outputs, *foreign)},
+        interface={value.name for value in (*graph.inputs, *graph.outputs)},
     )
 
     names: set[str] = set()
@@ -70,6 +69,8 @@ def restore_declared_shapes(model: ir.Model, report: Report) -> None:
     So does every value of a model that was already rewritten and has kept all its nodes.
     """
     nodes, shapes, kept = model.meta.pop(_KEY)
+    foreign = (node for node in nodes if node.graph is model.graph and schema_of(node) is None)
+    kept |= {value.name for node in foreign for value in node.outputs}
     is_settled = nodes == list(model.graph) and any(node.domain == DOMAIN for node in nodes)
     for value in values_in(model.graph):
         shape = shapes.get(value.name) if is_settled or value.name in kept else None

@@ -1,7 +1,7 @@
 """Derive every value's type and shape from the graph's inputs, one node at a time.
 
 Afterwards each dynamic dim has a name, and two dims with the same name are equal in every run.
-Nothing is taken from the shapes that the file declares for intermediate values.
+Of the shapes that the file declares for intermediate values, only the ranks of unknown ops count.
 """
 
 from __future__ import annotations
@@ -17,10 +17,11 @@ from ...ops.spec.node_format import DOMAIN
 from ..files.disguises import messages_in, needs_disguise, reveal
 from ..graph.bodies import body_of, copy_body
 from ..graph.builder import Inserter, find_schema
-from ..graph.dims import dims_of, is_negative, symbol
+from ..graph.dims import dims_of, is_negative, rank_of, symbol
 from ..graph.values import (
     attribute_key,
     constant_of,
+    given_inputs,
     input_of,
     is_op,
     nested_nodes,
@@ -29,6 +30,7 @@ from ..graph.values import (
 )
 from .arithmetic import Element, track_elements
 from .equal_dims import EqualDims
+from .foreign_ops import ask_loader, demanded_type, is_contrib
 from .rules import MEASURABLE, SHAPE_RULES, Shape, hides_disputed_op
 from .trial_runs import measured_shapes
 from .zero_sizes import ZeroSizes
@@ -55,9 +57,8 @@ def infer_node(node: ir.Node) -> None:
         if (proto := types.get(index)) is not None:
             output.type = ir.serde.deserialize_type_proto_for_type(proto) or output.type
             shape = _predicted(node, proto)
-        elif node.domain == DOMAIN and output.shape is not None:
-            # Nothing else describes these ops. Editing a model's sizes leaves their ranks right.
-            shape = [None] * len(output.shape)
+        if shape is None and schema_of(node) is None:
+            output.type, shape = demanded_type(output), _declared(node, output)
         if rule:
             ruled = rule(node, shape) if index == 0 else shape and [None] * len(shape)
             shape = _arbitrated(node, output, ruled, shape)
@@ -78,7 +79,7 @@ def predicted_shapes(node: ir.Node) -> dict[ir.Value, list[Element]]:
 
 
 def onnx_accepts(node: ir.Node) -> bool:
-    """Whether ONNX's inference gets past a node."""
+    """Whether ONNX's inference gets past a node, or ONNX Runtime's if it is a contrib op."""
     return bool(_output_types(node))
 
 
@@ -101,6 +102,12 @@ def _infer_through(body: ir.Function, node: ir.Node) -> None:
         output.type, output.shape = result.type or output.type, result.shape
     for inner in nodes:
         remove_node(inner)
+
+
+def _declared(node: ir.Node, output: ir.Value) -> Shape:
+    """Editing a model's sizes leaves its ranks right. But other tools write "unknown" as rank 0."""
+    rank = rank_of(output)
+    return None if rank is None or (rank == 0 and node.domain != DOMAIN) else [None] * rank
 
 
 def _arbitrated(node: ir.Node, output: ir.Value, ruled: Shape, predicted: Shape) -> Shape:
@@ -160,8 +167,11 @@ def _ask_onnx(node: ir.Node) -> dict[int, onnx.TypeProto]:
     """The output types by position; none if ONNX does not know the op or rejects the node."""
     assert node.graph is not None
     schema = schema_of(node)
-    if schema is None or any(value and value.type is None for value in node.inputs):
+    if any(value and value.type is None for value in node.inputs):
         return {}
+    if schema is None:
+        given = {value.name or "": _type_of(value) for value in given_inputs(node)}
+        return ask_loader(node, given) if is_contrib(node) else {}
     if is_op(node, "GroupNormalization") and (x := input_of(node, 0)):
         return {0: _type_of(x)}  # ONNX infers no shape for it, and before opset 21 no type.
     captured = [v for n in nested_nodes(node) for v in n.inputs if v and v.graph is node.graph]

@@ -19,7 +19,7 @@ REASONS = [
     ("(float[2,2] x, int64[1] a) => (float[?,?] y) { y = ReduceSum(x, a) }", "not constant"),
     ("(float[2,2] x) => (y) { y = ReduceSum<noop_with_empty_axes=1>(x) }", "no axis"),
     ("(float[] x) => (float[] y) { y = GlobalMaxPool(x) }", "rank is unknown"),
-    ("(float[2,2] x) => (float[2,2] y) { u = other.Op(x) y = MatMul(u, x) }", "type is unknown"),
+    ("(float[2] x) => (int64[] y) { u = other.Op(x) p = MatMul(u, u) y = Shape(p) }", "unknown"),
     (IMAGE + "{ y = Conv<strides=[0,1]>(x, w) }", "strides=[0, 1] is invalid"),
     (IMAGE + "{ y = Conv<pads=[1,1]>(x, w) }", "pads=[1, 1] is invalid"),
     (IMAGE + "{ y = ConvTranspose<strides=[100,100]>(x, w) }", "multiply to more than 4096"),
