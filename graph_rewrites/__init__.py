@@ -17,6 +17,7 @@ patterns    users' ops, in place of the standard nodes that they compute
 composites  norms, softmaxes and GELUs, from any spelling to one
 precision   which values go to fp16, and how an overflow shows
 attention   attention as an anchor
+contrib     ONNX Runtime's contrib ops, as standard ones
 grouping    which nodes become one
 fusion      each group as a custom node, and the layouts between them
 """

@@ -20,6 +20,7 @@ from .composites.collapse import collapse_composites
 from .composites.decompositions import decompose_norms
 from .composites.flag_reductions import reduce_flags_as_floats
 from .composites.recurrences import split_recurrences
+from .contrib.spell import spell_contrib_ops
 from .files.loading import ModelSource, load_model
 from .files.saving import check_destination, needs_external_data, save_model, to_proto
 from .folding.channel_affines import fold_channel_affines
@@ -118,6 +119,7 @@ def _standard_passes(fp16: Fp16Conversion | None, initializers_as_constants: boo
         set_declared_shapes_aside,
         replace_patterns,  # While the nodes are those that the user knows.
         simplify,
+        spell_contrib_ops,
         count_heads,
         unfold_heads,
         move_shape_readers,

@@ -5,14 +5,19 @@ ONNX Runtime takes a launch for each, and a copy before it to get them out of a 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
+from ..graph.builder import Builder
 from ..graph.dims import dims_of
-from ..graph.values import FLOATS, attribute_of, given_inputs, is_op, supersede
+from ..graph.values import FLOATS, attribute_of, given_inputs, input_of, is_op, supersede
 from ..nodes.reserved import unfusable_nodes
 from ..report import Refusal, Report, require
 from ..shapes.inference import TypedInserter
+
+_OPTIONS = ("num_heads", "rotary_embedding_dim", "interleaved")
 
 
 def spell_rotations(model: ir.Model, report: Report) -> None:
@@ -30,37 +35,51 @@ def spell_rotations(model: ir.Model, report: Report) -> None:
 
 def _spell(node: ir.Node) -> None:
     require(len(inputs := given_inputs(node)) in (3, 4), "an input is missing")
-    x, tables, positions = inputs[0], inputs[1:3], inputs[3:]
+    options = (attribute_of(node, name, 0) for name in _OPTIONS)
+    supersede(
+        node, rotated(TypedInserter(node), inputs[0], inputs[1:3], input_of(node, 3), *options)
+    )
+
+
+def rotated(
+    op: Builder,
+    x: ir.Value,
+    tables: Sequence[ir.Value],
+    positions: ir.Value | None,
+    num_heads: int,
+    turned: int,
+    interleaved: int,
+) -> ir.Value:
+    """`tables` are the cosines and the sines. Raises Refusal before it adds a node."""
     if x.dtype not in FLOATS or any(table.dtype != x.dtype for table in tables):
         raise Refusal("it is not in float32, float16 or bfloat16")
-    size = _head_size(node, x)
-    turned = attribute_of(node, "rotary_embedding_dim", 0) or size
+    size = _head_size(x, num_heads)
+    turned = turned or size
     half, is_packed = turned // 2, len(dims_of(x) or ()) == 3
-    fits = all((dims_of(table) or ())[2 - len(positions) :] == (half,) for table in tables)
-    fits &= all(len(dims_of(each) or ()) == 2 for each in positions)
+    fits = all((dims_of(table) or ())[1 if positions else 2 :] == (half,) for table in tables)
+    fits &= positions is None or len(dims_of(positions) or ()) == 2
     require(fits and 0 < 2 * half == turned <= size, "its tables are not known to fit its heads")
 
-    op = TypedInserter(node)
-    heads = op.Reshape(x, [0, 0, attribute_of(node, "num_heads"), size]) if is_packed else x
+    heads = op.Reshape(x, [0, 0, num_heads, size]) if is_packed else x
     front = op.Slice(heads, [0], [turned], [3]) if turned < size else heads
     # With an axis for the two members of each pair, a member's partner is a reversed view.
-    axis, shape = (4, [half, 2]) if attribute_of(node, "interleaved") else (3, [2, half])
+    axis, shape = (4, [half, 2]) if interleaved else (3, [2, half])
     pairs = op.Reshape(front, [0, 0, 0, *shape])
     partners = op.Slice(pairs, [1], [-3], [axis], [-1])
     signs = np.array([-1, 1], x.dtype.numpy()).reshape(2, *[1] * (4 - axis))
     cos, sin = (
-        op.Unsqueeze(op.Gather(table, *positions) if positions else table, [1 + is_packed, axis])
-        for table in tables
+        op.Unsqueeze(op.Gather(each, positions) if positions else each, axes=[1 + is_packed, axis])
+        for each in tables
     )
-    rotated = op.Add(op.Mul(pairs, cos), op.Mul(op.Mul(partners, signs), sin))
-    result = op.Reshape(rotated, [0, 0, 0, turned])
+    result = op.Add(op.Mul(pairs, cos), op.Mul(op.Mul(partners, signs), sin))
+    result = op.Reshape(result, [0, 0, 0, turned])
     if turned < size:
         result = op.Concat(result, op.Slice(heads, [turned], [size], [3]), axis=3)
-    supersede(node, op.Reshape(result, [0, 0, (dims_of(x) or ())[2]]) if is_packed else result)
+    return op.Reshape(result, [0, 0, (dims_of(x) or ())[2]]) if is_packed else result
 
 
-def _head_size(node: ir.Node, x: ir.Value) -> int:
-    match dims_of(x), attribute_of(node, "num_heads", 0):
+def _head_size(x: ir.Value, num_heads: int) -> int:
+    match dims_of(x), num_heads:
         case (_, _, _, int(size)), _:
             return size
         case (_, _, int(width)), heads if heads > 0 and width % heads == 0:

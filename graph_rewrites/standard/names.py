@@ -35,21 +35,27 @@ def separate_names(model: ir.Model, report: Report) -> None:
     fixed = {*_interface(main), *interfaces}
     taken = {value.name: value for value in (*interfaces, *main.initializers.values())}
     taken |= {value.name: value for value in _interface(main)}
-    node_names: set[str | None] = set()
     for graph in (main, *main.subgraphs()):
         for value in list(values_in(graph)):
             is_free = value not in fixed
             if value.name and is_free and taken.setdefault(value.name, value) is not value:
                 value.name = unique_name(main, value.name)
+    _separate_node_names(main)
+
+
+def _separate_node_names(main: ir.Graph) -> None:
+    taken: set[str | None] = set()
+    for graph in (main, *main.subgraphs()):
         for node in graph:
-            while node.name and node.name in node_names:
-                node.name = f"{node.name}_{len(node_names)}"
-            node_names.add(node.name)
+            while node.name and node.name in taken:
+                node.name = f"{node.name}_{len(taken)}"
+            taken.add(node.name)
 
 
 def settle_names(model: ir.Model, report: Report) -> None:
     """After all the passes, let no name stand for something other than it did before."""
     _rename_changed_weights(model)
+    _separate_node_names(model.graph)  # The parts of a contrib op have shared its name.
     for node, graph in list(_read_by_name(model.graph)):
         _unshadow_captures(model.graph, node, graph)
 

@@ -19,7 +19,7 @@ def left(text, **options):
     ("element", "node", "reason"),
     [
         ("float", "Det(x)", "there is no kernel for this op"),
-        ("float", "com.microsoft.Gelu(x)", "it is an op of the domain com.microsoft"),
+        ("float", "com.microsoft.Inverse(x)", "it is an op of the domain com.microsoft"),
         ("double", "Tanh(x)", "there is no kernel for this use of it, with float64"),
         ("double", "Softmax(x)", "there is no kernel for float64"),
     ],

@@ -197,19 +197,18 @@ def test_subgraphs_and_unknown_ops_are_reported():
             then_branch = yes () => (float[4,4] t) { t = MatMul(p, w) },
             else_branch = no () => (float[4,4] e) { e = Neg(p) }
         >
-        g = com.microsoft.Gelu(z)  y = MatMul(g, w)
+        g = com.microsoft.Inverse(z)  y = MatMul(g, w)
     }"""
     model = parse_model(text, w=(4, 4), domains=["com.microsoft"])
     feeds = [random_feed(model) | {"flag": np.array(flag)} for flag in (True, False)]
     half, _, result = convert(model, feeds)
-    assert half == "MatMul Relu MatMul"
+    assert half == "MatMul Relu MatMul MatMul"
     assert reasons(result) == {
         "t": "it is inside a subgraph of If",
         "g": "nothing is known of ops from com.microsoft",
-        "y": "its element type is unknown",
     }
     assert "Kept in fp32:" in str(result.report)
-    assert "2 of 4 products" in str(result.report)
+    assert "3 of 4 products" in str(result.report)
 
 
 def test_a_quantised_pattern_stays_whole():

@@ -1,0 +1,1 @@
+"""ONNX Runtime's contrib ops, as the standard ops that they stand for."""
