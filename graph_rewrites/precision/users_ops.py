@@ -139,4 +139,8 @@ def _collapsed_body(model: ir.Model, node: ir.Node) -> ir.Graph:
     alone = ir.Model(graph, ir_version=model.ir_version)
     for run_pass in (simplify, collapse_composites):
         run_pass(alone, Report())
+    for index, result in enumerate(graph.outputs):
+        if result.producer() is None:  # It has been folded, but a node must hold the op's place.
+            graph.outputs[index] = ir.Value(name="result", type=result.type, shape=result.shape)
+            graph.append(ir.node("Identity", [result], outputs=[graph.outputs[index]]))
     return graph

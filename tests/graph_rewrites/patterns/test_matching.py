@@ -185,6 +185,14 @@ def test_layers_share_a_body_and_fusion_goes_on_around_them():
     assert_equivalent(result.model, model, [random_feed(model, B=3, S=5)])
 
 
+def test_a_body_that_folds_to_a_constant_passes_through_fp16():
+    register_pattern(elementwise_op("(x) => (y) { s = Shape(x)  y = ConstantOfShape(s) }"))
+    model = parse_model("(float[3] x) => (y) { s = Shape(x)  y = ConstantOfShape(s) }")
+    result = rewrite_model(model, precision="fp16")
+    assert_equivalent(result.model, model)
+    assert op_counts(result.model) == {"Mine": 1}
+
+
 def test_a_rewrite_reports_what_came_closest():
     register_pattern(RMS_NORM)
     report = rewrite_model(between_products(two=4.0)).report
