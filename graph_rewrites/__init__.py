@@ -9,6 +9,7 @@ shapes      shape inference
 contents    what a tensor is known to hold
 opsets      old opsets and retired ops, in the terms of later ones
 standard    passes that clean up, and leave only standard nodes
+subgraphs   each subgraph of If, Loop and Scan as a model of its own
 folding     passes that fold neighbours into convolutions and products
 runtime     what ONNX Runtime needs to open, run and capture the result
 nodes       what a custom node may hold, and its config and body

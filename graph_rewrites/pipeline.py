@@ -27,6 +27,8 @@ from .folding.channel_affines import fold_channel_affines
 from .folding.pad_folding import fold_pads
 from .fusion.fuse import fuse
 from .fusion.leftovers import report_leftovers
+from .graph.scopes import as_model, scopes_in, sees_whole_model, whole_model
+from .graph.values import count_nodes
 from .grouping.gated_units import merge_gates
 from .opsets.upgrade import upgrade_opset
 from .patterns.replacing import replace_patterns
@@ -50,6 +52,7 @@ from .standard.names import separate_names, settle_names
 from .standard.reshapes import merge_reshapes, unflatten_gemms
 from .standard.shape_readers import move_shape_readers
 from .standard.simplify import simplify
+from .subgraphs.closures import close_subgraphs, reopen_subgraphs
 from .tracing import Tracer
 
 Pass = Callable[[ir.Model, Report], None]
@@ -96,8 +99,9 @@ def passes(
     ]
 
 
+@whole_model
 def _add_alarm(fp16: Fp16Conversion, model: ir.Model, report: Report) -> None:
-    fp16.add_alarm(model, fused_guards(model.graph))
+    fp16.add_alarm(model, fused_guards)
 
 
 def probing_passes(fp16: Fp16Conversion, initializers_as_constants: bool) -> list[Pass]:
@@ -115,6 +119,7 @@ def _standard_passes(fp16: Fp16Conversion | None, initializers_as_constants: boo
         *([fp16.find_named_nodes] if fp16 else []),
         separate_names,
         count_weight_readers,
+        close_subgraphs,  # Until they are reopened, each pass also runs on every subgraph.
         remove_dead_code,
         set_declared_shapes_aside,
         replace_patterns,  # While the nodes are those that the user knows.
@@ -138,9 +143,10 @@ def _standard_passes(fp16: Fp16Conversion | None, initializers_as_constants: boo
 
 _FINAL_PASSES: list[Pass] = [
     attach_checks,
+    restore_declared_shapes,
+    reopen_subgraphs,
     settle_names,
     record_replaced_weights,
-    restore_declared_shapes,
     note_capture_obstacle,
 ]
 
@@ -196,10 +202,11 @@ def run_passes(
     model: ir.Model, pipeline: list[Pass], dump_dir: str | os.PathLike[str] | None = None
 ) -> Report:
     """Rewrite what `load_model` returned, in place."""
-    report = Report(nodes_before=len(model.graph))
+    report = Report(nodes_before=count_nodes(model.graph))
     tracer = Tracer(model, dump_dir)
     for run_pass in pipeline:
         with tracer.watching(run_pass):
-            run_pass(model, report)
-    report.nodes_after = len(model.graph)
+            for graph in [model.graph] if sees_whole_model(run_pass) else scopes_in(model.graph):
+                run_pass(as_model(model, graph), report)
+    report.nodes_after = count_nodes(model.graph)
     return report

@@ -20,7 +20,7 @@ def is_rewritten(model: ir.Model) -> bool:
         and node.op_type.startswith("Fused")
         and CONFIG_ATTRIBUTE in node.attributes
         and not node.overload.startswith(ADDED)
-        for node in model.graph
+        for node in model.graph.all_nodes()
     )
 
 

@@ -116,16 +116,22 @@ class Node:
         ]
         return repr((self.config, inputs, [y.dtype for y in self.outputs]))
 
+    @functools.cached_property
+    def _operands(self) -> list[Declared]:
+        """The inputs, with the constants that only the config knows of."""
+        named = self.config.constants
+        return [replace(x, constant=x.constant or i in named) for i, x in enumerate(self.inputs)]
+
     def call(self, shapes: Sequence[Shape], device: Device) -> Call:
         """The call for inputs of these shapes, with every tensor aligned."""
-        pairs = enumerate(zip(self.inputs, shapes, strict=True))
+        pairs = enumerate(zip(self._operands, shapes, strict=True))
         inputs = [declared.tensor(index, shape) for index, (declared, shape) in pairs]
         return Call(self.op, self.config, inputs, [Output(o.dtype) for o in self.outputs], device)
 
     def call_for(self, signature: Signature, device: Device) -> Call:
         """The call for one run."""
         words, inputs = iter(signature[FIRST_INPUT_WORD:]), []
-        for index, declared in enumerate(self.inputs):
+        for index, declared in enumerate(self._operands):
             dtype, shape = next(words), tuple(itertools.islice(words, next(words)))
             declared = replace(declared, dtype=tensor_dtype_to_np_dtype(dtype))
             inputs.append(declared.tensor(index, shape, bool(next(words))))

@@ -73,13 +73,12 @@ def find_attention(
     graph: ir.Graph, reserved: Mapping[ir.Node, str]
 ) -> Iterator[tuple[ir.Node, Attention | Refusal]]:
     """Each Softmax or Attention op, in order, with what it computes or why it is not fused."""
-    candidates = list(filter(_resembles_attention, graph.all_nodes()))
+    candidates = list(filter(_resembles_attention, graph))
     if not candidates:
         return
     triangles = Triangles(graph)
     for node in candidates:
         try:
-            require(node.graph is graph, "it is inside a subgraph")
             spelling = around_softmax(node) if node.op_type == "Softmax" else from_op(node)
             _check(spelling, reserved)
             yield node, _described(spelling, triangles)

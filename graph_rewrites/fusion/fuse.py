@@ -7,6 +7,8 @@ import onnx_ir as ir
 from ...ops.kernels.attention import ATTENTION
 from ...ops.spec.node_format import DOMAIN
 from ..attention.fuse import attention_anchors
+from ..graph.layouts import Layout
+from ..graph.scopes import as_model, scopes_in, whole_model
 from ..graph.values import given_inputs, unique_name
 from ..grouping.dataflow import Dataflow
 from ..grouping.groups import Group
@@ -18,7 +20,7 @@ from ..nodes.description import OLDEST_OPSET, Fusions
 from ..nodes.emit import emit
 from ..nodes.labels import attention_label, label
 from ..nodes.reserved import reserved_nodes
-from ..report import Refusal, Report, require
+from ..report import Refusal, Report
 from ..runtime.disputed_shapes import disputes_guarded
 from ..standard.canonical_form import remove_dead_code
 from .layout import choose_layouts
@@ -27,16 +29,26 @@ from .weights import repack_constants
 from .writer import describe
 
 
+@whole_model
 def fuse(model: ir.Model, report: Report) -> None:
-    """Rewrite the main graph in place. It must be sorted, with types and shapes inferred.
+    """Rewrite each scope in place. It must be sorted, with types and shapes inferred.
 
     Its inputs, its outputs and the values that subgraphs capture keep their names and layouts.
+    Scopes agree on the layout of a weight that they share.
     """
-    with disputes_guarded(model, report):
-        _fuse(model, report)
+    fusions: Fusions = {}
+    layouts: dict[ir.Value, Layout] = {}
+    for graph in scopes_in(model.graph):
+        with disputes_guarded(scope := as_model(model, graph), report):
+            fused, wished = _fuse(scope, report)
+        fusions |= fused
+        layouts |= wished
+    if fusions:
+        repack_constants(model.graph, fusions, layouts)
+        emit(model, fusions)
 
 
-def _fuse(model: ir.Model, report: Report) -> None:
+def _fuse(model: ir.Model, report: Report) -> tuple[Fusions, dict[ir.Value, Layout]]:
     graph = model.graph
     reserved = _reserved(graph)
     if anchors := attention_anchors(graph, reserved, report):
@@ -46,7 +58,7 @@ def _fuse(model: ir.Model, report: Report) -> None:
     flow = Dataflow(graph, anchors, reserved, report)
     groups = partition(flow)
     if not groups:
-        return
+        return {}, {}
     layouts = choose_layouts(flow, groups)
     fusions: Fusions = {}
     labels, successors = {}, dict[ir.Value, ir.Value]()
@@ -63,8 +75,7 @@ def _fuse(model: ir.Model, report: Report) -> None:
     count = len(live)
     store_in_layouts(graph, live, {successors[v]: layouts[v] for v in layouts if v in successors})
     report.fused.update(["layout change"] * (len(live) - count))
-    repack_constants(live, layouts)
-    emit(model, live)
+    return live, layouts
 
 
 def _reserved(graph: ir.Graph) -> dict[ir.Node, str]:
@@ -77,10 +88,9 @@ def _find_anchors(
     graph: ir.Graph, reserved: dict[ir.Node, str], report: Report
 ) -> dict[ir.Node, Anchor]:
     anchors = {}
-    for node in ir.traversal.RecursiveGraphIterator(graph):
+    for node in graph:
         if is_anchor(node):
             try:
-                require(node.graph is graph, "it is inside a subgraph")
                 if node in reserved:
                     raise Refusal(reserved[node])
                 anchors[node] = anchor_for(node)

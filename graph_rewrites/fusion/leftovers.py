@@ -11,7 +11,8 @@ from ...ops.spec.node_format import DOMAIN
 from ...ops.spec.typed_steps import ELEMENTWISE_OPS
 from ..contents.intended_rounding import rounds_on_purpose
 from ..graph.dims import rank_of
-from ..graph.values import RESHAPES, given_inputs, is_op
+from ..graph.scopes import is_inner
+from ..graph.values import RESHAPES, given_inputs, is_op, subgraphs_of
 from ..nodes.anchors import is_anchor
 from ..nodes.elementwise import is_step
 from ..nodes.movements import moves_data
@@ -25,7 +26,9 @@ _FREE = (*RESHAPES, "Constant", "Identity", "Shape", "Size")
 def report_leftovers(model: ir.Model, report: Report) -> None:
     """Last of all, since a node that one pass refuses may still be taken by another."""
     graph, nodes = model.graph, list(model.graph.all_nodes())
-    reserved, on_sizes = reserved_nodes(graph), set(_arithmetic_on_sizes(nodes))
+    scopes = (graph, *filter(is_inner, graph.subgraphs()))
+    reserved = {node: why for scope in scopes for node, why in reserved_nodes(scope).items()}
+    on_sizes = set(_arithmetic_on_sizes(nodes))
     for node in nodes:
         is_custom = node.domain == DOMAIN or users_op(node.op_type, node.domain)
         if not (is_custom or is_op(node, *_FREE) or node in on_sizes):
@@ -49,8 +52,10 @@ def _arithmetic_on_sizes(nodes: Sequence[ir.Node]) -> Iterator[ir.Node]:
 
 def _reason(node: ir.Node, main: ir.Graph, reserved: Mapping[ir.Node, str]) -> str:
     """For a node that no pass has refused."""
-    if node.graph is not main:
-        return "it is inside a subgraph"
+    if node.graph is not main and not is_inner(node.graph):
+        return "it is inside a subgraph of another op than If, Loop and Scan"
+    if any(map(is_inner, subgraphs_of(node))):
+        return "it only runs its subgraphs, which are rewritten"
     if node.domain:
         return f"it is an op of the domain {node.domain}"
     if not (node.op_type in ELEMENTWISE_OPS or moves_data(node) or is_anchor(node)):

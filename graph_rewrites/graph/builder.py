@@ -21,10 +21,15 @@ from .values import add_constant, unique_name
 
 
 class Builder:
-    """Collects the nodes of a function's body."""
+    """Collects the nodes of a function's body.
 
-    def __init__(self, opset: int) -> None:
+    `depth` is that of the subgraph that calls it. When ONNX Runtime inlines bodies, it would let
+    their names there clash with those in the graphs around it.
+    """
+
+    def __init__(self, opset: int, depth: int = 0) -> None:
         self.opset = opset
+        self._prefix = f"depth{depth}_" if depth else ""
         self.nodes: list[ir.Node] = []
         self._numbers = itertools.count()
 
@@ -59,7 +64,7 @@ class Builder:
         return self._constant(array)
 
     def _name(self, hint: str) -> str:
-        return f"{hint}{next(self._numbers)}"
+        return f"{self._prefix}{hint}{next(self._numbers)}"
 
     def _constant(self, array: np.ndarray) -> ir.Value:
         return self.Constant(value=ir.tensor(array))
@@ -70,7 +75,7 @@ class Builder:
 
 
 class Inserter(Builder):
-    """Puts nodes before one of the main graph. Their results have no types yet.
+    """Puts nodes before another. Their results have no types yet.
 
     The names of the new values start with that of `origin`, to show where they come from.
     """

@@ -123,6 +123,10 @@ def nested_nodes(node: ir.Node) -> Iterator[ir.Node]:
         yield from subgraph.all_nodes()
 
 
+def count_nodes(graph: ir.Graph) -> int:
+    return sum(1 for _ in graph.all_nodes())
+
+
 def graphs_in(model: ir.Model) -> Iterator[ir.Graph]:
     """The main graph, the functions' bodies, and the subgraphs of both."""
     for top in (model.graph, *(function.graph for function in model.functions.values())):
@@ -148,16 +152,25 @@ def descendants(graph: ir.Graph, values: Iterable[ir.Value]) -> set[ir.Value]:
 
 def unique_name(graph: ir.Graph, hint: str) -> str:
     """Reserve a value name that is free in the main graph and all its subgraphs."""
-    if "name_requests" not in graph.meta:
-        graphs = (graph, *graph.subgraphs())
-        graph.meta["name_requests"] = Counter(v.name for g in graphs for v in values_in(g))
-    requests = graph.meta["name_requests"]
+    requests = _name_requests(graph)
     name = hint = hint[:200] or "value"  # Hints that build on each other must not grow forever.
     while name in requests or name in graph.initializers:
         requests[hint] += 1
         name = f"{hint}_{requests[hint]}"
     requests[name] += 1
     return name
+
+
+def share_names(outer: ir.Graph, inner: ir.Graph) -> None:
+    """Let `unique_name` for a subgraph avoid the names of the graph around it."""
+    inner.meta["name_requests"] = _name_requests(outer)
+
+
+def _name_requests(graph: ir.Graph) -> Counter[str | None]:
+    if "name_requests" not in graph.meta:
+        graphs = (graph, *graph.subgraphs())
+        graph.meta["name_requests"] = Counter(v.name for g in graphs for v in values_in(g))
+    return graph.meta["name_requests"]
 
 
 def add_constant(graph: ir.Graph, name_hint: str, array: np.ndarray) -> ir.Value:

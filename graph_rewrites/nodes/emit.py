@@ -13,6 +13,8 @@ from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, OPSET_VERSION, Con
 from ...ops.spec.program import input_name
 from ..graph.builder import Builder
 from ..graph.layouts import inverse, is_identity
+from ..graph.scopes import depth_of, is_inner
+from ..graph.values import constant_of
 from .description import (
     IR_VERSION_WITH_OVERLOADS,
     Fusion,
@@ -34,27 +36,30 @@ def emit(model: ir.Model, fusions: Fusions) -> None:
     fresh = (name for n in itertools.count() if (name := f"body{n}") not in taken)
     overloads: dict[Hashable, str] = {}
     for node, fusion in fusions.items():
-        config = _config(fusion).to_json()
+        config = _config(node, fusion).to_json()
         node.attributes[CONFIG_ATTRIBUTE] = ir.AttrString(CONFIG_ATTRIBUTE, config)
-        key = node.op_type, config, _fingerprint(fusion)
+        key = node.op_type, config, _fingerprint(fusion), (depth := depth_of(node.graph))
         if key not in overloads:
             overloads[key] = next(fresh)
             function = ir.Function(
                 DOMAIN,
                 node.op_type,
                 overloads[key],
-                graph=_Body(model.opset_imports[""]).write(fusion),
+                graph=_Body(model.opset_imports[""], depth).write(fusion),
                 attributes=[ir.Attr(CONFIG_ATTRIBUTE, ir.AttributeType.STRING, None)],
             )
             model.functions[function.identifier()] = function
         node.overload = overloads[key]
 
 
-def _config(fusion: Fusion) -> Config:
+def _config(node: ir.Node, fusion: Fusion) -> Config:
     def given(views: Sequence[View | None]) -> dict[int, View]:
         return {i: v for i, v in enumerate(views) if v is not None and not is_identity(v)}
 
-    return Config(fusion.attributes, given(fusion.input_views), given(fusion.output_views))
+    inputs = node.inputs if is_inner(node.graph) else ()
+    constants = tuple(i for i, value in enumerate(inputs) if constant_of(value) is not None)
+    views = given(fusion.input_views), given(fusion.output_views)
+    return Config(fusion.attributes, *views, constants)
 
 
 def _fingerprint(fusion: Fusion) -> Hashable:
@@ -86,8 +91,8 @@ def _moves_batch_axis(value: ir.Value | None) -> bool:
 
 
 class _Body(Builder):
-    def __init__(self, opset: int) -> None:
-        super().__init__(opset)
+    def __init__(self, opset: int, depth: int) -> None:
+        super().__init__(opset, depth)
         self.values: dict[str, ir.Value] = {}
         self.unseen: dict[str, tuple[ir.Value, View]] = {}
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ...ops.spec.node_format import DOMAIN, OPSET_VERSION
 from ..graph.bodies import BODY
 from ..graph.builder import Builder
+from ..graph.scopes import depth_of
 from ..graph.values import is_op
 from ..nodes.description import IR_VERSION_WITH_OVERLOADS
 
@@ -28,8 +29,8 @@ def find_bodies(model: ir.Model) -> None:
 class BodyWriter(Builder):
     """Copies nodes under names that do not vary, so that equal layers share one body."""
 
-    def __init__(self, model: ir.Model, inputs: Sequence[ir.Value]) -> None:
-        super().__init__(model.opset_imports[""])
+    def __init__(self, model: ir.Model, inputs: Sequence[ir.Value], place: ir.Node) -> None:
+        super().__init__(model.opset_imports[""], depth_of(place.graph))
         self._model = model
         self._inputs = [ir.Value(name=f"input{index}") for index in range(len(inputs))]
         self.copies = dict(zip(inputs, self._inputs, strict=True))
@@ -66,7 +67,7 @@ class BodyWriter(Builder):
 def narrow_body(model: ir.Model, node: ir.Node) -> None:
     """For a node that is about to take and give fp16. It still computes in fp32."""
     body, fp32 = node.meta[BODY], ir.DataType.FLOAT
-    op = BodyWriter(model, body.inputs)
+    op = BodyWriter(model, body.inputs, node)
     for formal, value in zip(body.inputs, node.inputs, strict=True):
         if value and value.dtype == fp32:
             op.copies[formal] = op.Cast(op.copies[formal], to=fp32)

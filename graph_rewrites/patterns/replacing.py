@@ -24,9 +24,9 @@ from ..graph.values import (
 )
 from ..nodes.reserved import unfusable_nodes
 from ..report import Refusal, Report, name_of, printable, require
+from ..shapes.control_flow import infer_nested
 from ..shapes.declared_shapes import set_declared_shapes_aside
 from ..shapes.host_sizes import host_values
-from ..shapes.inference import infer_node
 from ..standard.canonical_form import settle_initializers
 from .matching import Match, Matcher, Miss
 from .new_bodies import BodyWriter, find_bodies
@@ -93,7 +93,7 @@ def _apply(model: ir.Model, patterns: Sequence[Pattern], report: Report) -> None
 def _infer_as_it_is(graph: ir.Graph) -> None:
     """Constant nodes stay, but their results show their data."""
     for node in graph:
-        infer_node(node)
+        infer_nested(node)
         for name, attribute in node.attributes.items() if is_op(node, "Constant") else ():
             if name == "value":
                 node.outputs[0].const_value = attribute.value
@@ -149,7 +149,7 @@ class _Replacer:
         attributes = map(self.pattern.attribute, match.attributes, match.attributes.values())
         node = ir.Node(DOMAIN, function.name, inputs, attributes, outputs=results)
         node.name, node.meta[REPLACED_NAMES] = name_of(root), {each.name for each in nodes}
-        body = BodyWriter(self.model, inputs)
+        body = BodyWriter(self.model, inputs, place)
         body.copy(nodes, match.constants)
         body.give_to(node, outputs)
         self.graph.insert_before(place, node)

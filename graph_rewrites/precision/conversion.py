@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -11,13 +12,15 @@ from typing import Any
 import onnx_ir as ir
 
 from ..graph.bodies import body_of
+from ..graph.scopes import Flow, scopes_in, whole_model
 from ..graph.values import FLOATS, HALVES, given_inputs, is_op, nested_nodes, unique_name
 from ..report import Report, name_of
 from ..shapes.inference import schema_of
+from ..standard.names import make_node_names_unique
 from .magnitudes import Misfit, is_fused
 from .narrowing import narrow
 from .op_kinds import is_product
-from .overflow import add_alarm
+from .overflow import Guards, add_alarm
 from .peaks import Feeds, add_probes, measure, misfits_among
 from .region import Region
 from .users_ops import region_with_users_ops
@@ -62,16 +65,21 @@ class Fp16Conversion:
         self._misfits = {name: Misfit(kind) for name, kind in findings["misfits"].items()}
 
     def find_named_nodes(self, model: ir.Model, report: Report) -> None:
-        """Early, while the nodes are those that the user knows."""
-        nodes = {name_of(node): node for node in model.graph.all_nodes()}
+        """Early, while the nodes are those that the user knows. One includes its subgraphs."""
+        nodes, named = defaultdict(list), []
+        for node in model.graph.all_nodes():
+            nodes[name_of(node)].append(node)  # Branches often use the same names.
         for pattern in self.keep_fp32:
             names = [pattern] if pattern in nodes else [n for n in nodes if fnmatchcase(n, pattern)]
             if not names:
                 raise PrecisionError(f"keep_fp32 has {pattern!r}, which is the name of no node")
-            for name in names:
-                nodes[name].name = name  # Its result may be renamed.
-            self._named.update(names)
+            named += [each for n in names for it in nodes[n] for each in (it, *nested_nodes(it))]
+        for node in named:
+            node.name = name_of(node)  # Its result may be renamed.
+        make_node_names_unique(model.graph)
+        self._named.update(map(name_of, named))
 
+    @whole_model
     def run_samples(self, model: ir.Model, report: Report) -> None:
         samples, self.samples = self.samples, ()
         try:
@@ -80,6 +88,7 @@ class Fp16Conversion:
             message = f"ONNX Runtime's CPU provider cannot run the model on sample_inputs: {error}"
             raise PrecisionError(message) from None
 
+    @whole_model
     def add_probes(self, model: ir.Model, report: Report) -> None:
         """In place of converting again: the alarm's output gets the peaks of what was narrowed."""
         assert self.alarm is not None
@@ -93,6 +102,7 @@ class Fp16Conversion:
         self._misfits |= too_large
         return is_news
 
+    @whole_model
     def convert(self, model: ir.Model, report: Report) -> None:
         graph = model.graph
         find = partial(Region, graph, self._named, self._misfits)
@@ -102,7 +112,7 @@ class Fp16Conversion:
         for node, reason in kept.items():
             report.keep_in_fp32(node, reason)
 
-        halves = narrow(graph, region)
+        halves = {k: v for scope in scopes_in(graph) for k, v in narrow(scope, region).items()}
         self._narrowed = {wide.name for wide in halves}
         graph.meta[_CONVERTED] = set(halves.values()), region.activations
         if region.nodes:
@@ -112,12 +122,12 @@ class Fp16Conversion:
             f"and {_share_of_halves(model):.0%} of the weights."
         )
 
-    def add_alarm(self, model: ir.Model, guards: Sequence[ir.Node]) -> None:
-        """After `convert`. Fusion can make each of `guards` zero a masked row and no other NaN."""
+    def add_alarm(self, model: ir.Model, guards_in: Guards) -> None:
+        """After `convert`."""
         halves, activations = model.graph.meta.pop(_CONVERTED)
         if halves or self.alarm:
             self.alarm = self.alarm or unique_name(model.graph, "overflow_alarm")
-            add_alarm(model.graph, halves, activations, guards, self.alarm)
+            add_alarm(model.graph, halves, activations, guards_in, self.alarm)
 
 
 def _out_of_reach(graph: ir.Graph) -> Iterator[tuple[ir.Node, str]]:
@@ -126,7 +136,7 @@ def _out_of_reach(graph: ir.Graph) -> Iterator[tuple[ir.Node, str]]:
     def may_be_fp32(node: ir.Node) -> bool:
         return any(value.dtype in (ir.DataType.FLOAT, None) for value in given_inputs(node))
 
-    for node in graph:
+    for node in Flow(graph).nodes:
         for each in filter(may_be_fp32, (node, *nested_nodes(node))):
             if each is not node and (is_product(each) or is_op(each, *_RECURRENT) or each.domain):
                 yield each, f"it is inside a subgraph of {node.op_type}"

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
 import onnx_ir as ir
 
-from ..graph.values import HALVES, given_inputs, is_op, nested_nodes
+from ..graph.scopes import Flow, Link, closed_nodes
+from ..graph.values import HALVES, attribute_of, given_inputs, is_op, nested_nodes
 from ..shapes.host_sizes import is_read_on_host
 from .layers import Layers, ends_a_layer
 from .op_kinds import (
+    CHOICES,
     DECISIONS,
     NARROWABLE,
     OBSERVERS,
@@ -37,6 +39,8 @@ class Level(IntEnum):
     """So do the products that make it from raw data. Hidden features have errors already."""
     EXACT = 5
     """So does all that it is computed from."""
+    ENDS_LOOP = 6
+    """Nor may a comparison that leads to it see errors, which a loop might wait in vain to fall."""
 
 
 @dataclass(frozen=True, order=True)
@@ -46,16 +50,22 @@ class Demand:
     """The type of the op that first asked for as much."""
 
 
-def find_demands(
-    graph: ir.Graph, layers: Layers, kept: Mapping[ir.Node, str]
-) -> dict[ir.Value, Demand]:
+def find_demands(flow: Flow, layers: Layers, kept: Mapping[ir.Node, str]) -> dict[ir.Value, Demand]:
     """`kept` has the nodes that stay in fp32 whatever reads them."""
     demands: dict[ir.Value, Demand] = defaultdict(Demand)
 
     def ask(value: ir.Value, demand: Demand) -> None:
         demands[value] = max(demands[value], demand)
 
-    for node in reversed(graph):
+    for value, demand in _of_control(flow):
+        ask(value, demand)
+    for node in flow.sweep(lambda value: demands[value].level, backwards=True):
+        if isinstance(
+            node, Link
+        ):  # It stays in fp32, so nothing is gained by narrowing its source.
+            if demands[node.target].level >= Level.RANGE:
+                ask(node.source, demands[node.target])
+            continue
         wanted = max((demands[value] for value in node.outputs), default=Demand())
         for index, value in enumerate(node.inputs):
             if value is not None:
@@ -65,6 +75,18 @@ def find_demands(
         for value in (value for inner in nested_nodes(node) for value in given_inputs(inner)):
             ask(value, max(wanted, Demand(Level.DIGITS, node.op_type)))
     return demands
+
+
+def _of_control(flow: Flow) -> Iterator[tuple[ir.Value, Demand]]:
+    """Of conditions and trip counts."""
+    for node in (node for graph in flow.graphs for node in closed_nodes(graph)):
+        if node.op_type == "If":
+            yield given_inputs(node)[0], Demand(Level.DIGITS, "If")
+        elif node.op_type == "Loop":
+            count, condition = node.inputs[:2]
+            conditions = filter(None, (condition, attribute_of(node, "body").outputs[0]))
+            yield from ((value, Demand(Level.ENDS_LOOP, "Loop")) for value in conditions)
+            yield from [(count, Demand(Level.EXACT, "Loop"))] if count else ()
 
 
 def needs_fp32(product: ir.Node, wanted: Level, layers: Layers) -> bool:
@@ -78,6 +100,9 @@ def needs_fp32(product: ir.Node, wanted: Level, layers: Layers) -> bool:
 def _asked_of_input(node: ir.Node, index: int, wanted: Level, layers: Layers) -> Level:
     if is_op(node, *OBSERVERS):
         return Level.NONE
+    if wanted == Level.ENDS_LOOP and not is_op(node, *CHOICES):
+        dtype = source.dtype if (source := node.inputs[index]) else None
+        return Level.EXACT if dtype is None or dtype.is_floating_point() else wanted
     if is_op(node, *DECISIONS):
         return Level.RANGE
     if wanted == Level.EXACT or _magnifies_errors(node, index, wanted):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..graph.operands import base_of, operands
+from ..graph.scopes import Flow, Link
 from ..graph.values import constant_of, given_inputs, is_op, next_node
 from .op_kinds import (
     BLENDS,
@@ -29,11 +30,17 @@ class Layers:
     attention: dict[ir.Node, ir.Node]
     """For each of the two products around a Softmax, the other."""
 
-    def __init__(self, graph: ir.Graph) -> None:
+    def __init__(self, flow: Flow) -> None:
         self.hidden, self.steep, self.attention = set(), set(), {}
         last_product: dict[ir.Value, ir.Node] = {}
         weighing: dict[ir.Value, ir.Node] = {}
-        for node in graph:
+        for node in flow.sweep(lambda value: (value in self.hidden, value in self.steep)):
+            if isinstance(node, Link):
+                for kind in (self.hidden, self.steep):
+                    kind.update([node.target] if node.source in kind else ())
+                if node.source in last_product:
+                    last_product[node.target] = last_product[node.source]
+                continue
             inputs = [] if is_op(node, *OBSERVERS) else given_inputs(node)
             before = next((last_product[v] for v in inputs if v in last_product), None)
             if source := node if is_product(node) else before:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN
 from ..graph.rounding import magnitude
+from ..graph.scopes import Flow, Link
 from ..graph.values import attribute_of, given_inputs, is_op, nested_nodes
 from .op_kinds import BOUNDED, DECISIONS, OBSERVERS, clip_bounds, data_inputs, is_fp32, is_product
 
@@ -38,12 +39,16 @@ def misfit_of(peak: float | None) -> Misfit | None:
     return Misfit.SMALL if peak < SMALLEST else Misfit.LARGE
 
 
-def find_misfits(graph: ir.Graph) -> dict[ir.Value, Misfit]:
+def find_misfits(flow: Flow) -> dict[ir.Value, Misfit]:
     """A misfit passes to what is computed from it, until an op with a bounded result."""
-    misfits = {v: kind for v in graph.initializers.values() if (kind := misfit_of(peak_of(v)))}
-    for node in graph:
-        if kind := _of_result(node, misfits):
-            misfits.update(dict.fromkeys(node.outputs, kind))
+    constants = (value for graph in flow.graphs for value in graph.initializers.values())
+    misfits = {value: kind for value in constants if (kind := misfit_of(peak_of(value)))}
+    for step in flow.sweep(misfits.get):
+        if isinstance(step, Link):
+            if step.source in misfits and misfits.get(step.target) is not Misfit.LARGE:
+                misfits[step.target] = misfits[step.source]
+        elif kind := _of_result(step, misfits):
+            misfits.update(dict.fromkeys(step.outputs, kind))
     return misfits
 
 

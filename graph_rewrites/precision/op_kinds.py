@@ -45,10 +45,8 @@ STATISTICS = (
 )
 """They need fp32's range, but a small relative error stays small."""
 
-DECISIONS = (
-    *("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK"),
-    *("Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
-)
+CHOICES = ("ArgMax", "ArgMin", "NonMaxSuppression", "TopK")
+DECISIONS = (*CHOICES, "NonZero", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 """A small error changes their results only where it was nearly a tie."""
 
 OBSERVERS = ("IsNaN", "Shape", "Size")

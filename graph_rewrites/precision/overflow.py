@@ -9,24 +9,30 @@ carry the news any further, the activation is a witness: it is finite unless som
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
 
+from ..graph.builder import Builder
 from ..graph.dims import dims_of, static
+from ..graph.scopes import closed_nodes
 from ..graph.values import (
+    FLOATS,
     add_constant,
     descendants,
     given_inputs,
     is_op,
     is_read,
+    subgraphs_of,
     successor_of,
     unique_name,
+    values_in,
 )
 from ..shapes.inference import TypedInserter
 from ..standard.no_ops import remove_no_op
+from ..subgraphs.exports import appending, export
 from .op_kinds import CLAMPS, OBSERVERS, SELECTIONS
 from .propagation import passes_on
 
@@ -45,19 +51,15 @@ _SATURATING = (
 )
 
 
+Guards = Callable[[ir.Graph], Sequence[ir.Node]]
+"""Finds the nodes that fusion can make zero a masked row and no other NaN."""
+
+
 def add_alarm(
-    graph: ir.Graph,
-    halves: Set[ir.Value],
-    activations: Set[ir.Value],
-    guards: Sequence[ir.Node],
-    name: str,
+    graph: ir.Graph, halves: Set[ir.Value], activations: Set[ir.Value], guards_in: Guards, name: str
 ) -> None:
     """Add an output: an fp32 scalar that is finite unless one of `halves` has overflowed."""
-    tainted = descendants(graph, halves)
-    for guard in (guard for guard in guards if guard.inputs[0] in tainted):
-        guard.meta[SHOWS_OVERFLOW] = True
-        tainted.discard(given_inputs(guard)[0])
-    witnesses = _Witnesses(tainted).find(graph, halves, activations)
+    witnesses = _witnesses_in(graph, halves, activations, guards_in)
     if len(witnesses) == 1 and _is_small_output(witnesses[0]):
         graph.meta[SMALL_WITNESS] = witnesses[0].name
     witnesses = witnesses or [add_constant(graph, "no_overflow", np.zeros(1, np.float32))]
@@ -66,10 +68,45 @@ def add_alarm(
     graph.outputs.append(alarm)
     op = TypedInserter(total)
     for index, value in enumerate(witnesses):
-        if value.dtype != alarm.dtype:
-            value = op.Cast(value, to=alarm.dtype)
-        total.replace_input_with(index, op.ReduceSum(value, keepdims=0))
+        total.replace_input_with(index, _sum_of(op, value))
     remove_no_op(total)
+
+
+def _witnesses_in(
+    graph: ir.Graph, halves: Set[ir.Value], activations: Set[ir.Value], guards_in: Guards
+) -> list[ir.Value]:
+    """Each scope watches its own values, and a node with subgraphs gives their alarms as one."""
+    alarms = []
+    for node in closed_nodes(graph):
+        inner = {}
+        for scope in subgraphs_of(node):
+            if witnesses := _witnesses_in(scope, halves, activations, guards_in):
+                with appending(scope) as op:
+                    inner[scope] = reduce(op.Add, [_sum_of(op, value) for value in witnesses])
+                if node.op_type == "Loop":
+                    _stop_on_alarm(scope, inner[scope])
+        alarms += [export(node, inner, "Add")] if inner else []
+    tainted = descendants(graph, filter(halves.__contains__, values_in(graph)))
+    for guard in (guard for guard in guards_in(graph) if guard.inputs[0] in tainted):
+        guard.meta[SHOWS_OVERFLOW] = True
+        tainted.discard(given_inputs(guard)[0])
+    return _Witnesses(tainted).find(graph, halves, activations) + alarms
+
+
+def _sum_of(op: Builder, value: ir.Value) -> ir.Value:
+    if value.dtype != ir.DataType.FLOAT:
+        value = op.Cast(value, to=ir.DataType.FLOAT)
+    return value if dims_of(value) == () else op.ReduceSum(value, keepdims=0)
+
+
+def _stop_on_alarm(body: ir.Graph, alarm: ir.Value) -> None:
+    """A loop that waits for a token, or the like, may never see it after an overflow."""
+    condition = body.outputs[0]
+    floats = (value for value in values_in(body) if value.dtype in FLOATS)
+    states = (value for value in body.inputs[2:] if value.dtype == ir.DataType.BOOL)
+    if condition in descendants(body, (*floats, *states)):
+        with appending(body) as op:
+            body.outputs[0] = op.And(condition, op.Less(op.Abs(alarm), math.inf))
 
 
 def _is_small_output(value: ir.Value) -> bool:

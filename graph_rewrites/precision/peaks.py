@@ -11,10 +11,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ..files.saving import save_model
-from ..graph.values import add_constant, constant_of, unique_name, values_in
+from ..graph.scopes import as_model, closed_nodes, scopes_in
+from ..graph.values import add_constant, constant_of, subgraphs_of, unique_name, values_in
 from ..report import Report
 from ..runtime.disputed_shapes import disputes_guarded
 from ..shapes.inference import TypedInserter
+from ..subgraphs.closures import clone_of, reopen_subgraphs
+from ..subgraphs.exports import export
 from .magnitudes import Misfit, misfit_of
 from .op_kinds import is_fp32
 
@@ -26,28 +29,41 @@ _HEADROOM = 4
 
 def add_probes(model: ir.Model, names: Set[str | None], output: str) -> list[str]:
     """Add an output with the largest magnitude in each of these fp32 values. Returns its order."""
-    graph = model.graph
+    peaks, order = _probe(model, names)
+    peaks.name = output
+    model.graph.outputs.append(peaks)
+    return order
+
+
+def _probe(model: ir.Model, names: Set[str | None]) -> tuple[ir.Value, list[str]]:
+    """The peaks of a scope and of those inside it, over all iterations. Padding has no name."""
+    graph, parts, order = model.graph, [], []
+    for node in closed_nodes(graph):
+        for scope in subgraphs_of(node):
+            inner, inner_order = _probe(as_model(model, scope), names)
+            parts.append(export(node, {scope: inner}, "Max"))
+            order += inner_order
     with disputes_guarded(model, Report()):  # No fusion follows, which would see to it.
         values = [value for value in values_in(graph) if value.name in names and is_fp32(value)]
     flat = add_constant(graph, "flat", np.array([-1], np.int64))
     zero = add_constant(graph, "zero", np.zeros(1, np.float32))
-    peaks = ir.val(output, ir.DataType.FLOAT, ir.Shape([len(values) + 1]))
-    last = ir.node("Concat", [zero] * (len(values) + 1), {"axis": 0}, outputs=[peaks])
+    order += [*(value.name or "" for value in values), ""]
+    peaks = ir.val(unique_name(graph, "peaks"), ir.DataType.FLOAT, ir.Shape([len(order)]))
+    last = ir.node("Concat", [*parts, *[zero] * (len(values) + 1)], {"axis": 0}, outputs=[peaks])
     graph.append(last)
-    graph.outputs.append(peaks)
     following = dict(zip([None, *graph], graph, strict=False))
-    for index, value in enumerate(values):
+    for index, value in enumerate(values, len(parts)):
         op = TypedInserter(following[value.producer()])
         elements = op.Concat(op.Reshape(value, flat), zero, axis=0)  # It may be empty.
         last.replace_input_with(index, op.ReduceMax(op.Abs(elements)))
-    return [value.name or "" for value in values]
+    return peaks, order
 
 
 def misfits_among(names: Sequence[str], peaks: Iterable[float]) -> dict[str, Misfit]:
     """An infinity comes from an input or a mask, and says nothing of a value's range."""
     return {
         name: kind
-        for name, peak in zip(names, peaks, strict=False)  # The last peak is only padding.
+        for name, peak in zip(names, peaks, strict=True)
         if np.isfinite(peak) and (kind := misfit_of(float(peak) * _HEADROOM))
     }
 
@@ -56,12 +72,11 @@ def measure(model: ir.Model, samples: Sequence[Feeds]) -> dict[str, Misfit]:
     """Run a copy of the model on ONNX Runtime's CPU provider."""
     import onnxruntime as ort
 
-    probed = model.clone()
-    graph = probed.graph
-    graph.meta.clear()
-    output = unique_name(graph, "peaks")
-    computed = {value.name for value in values_in(graph) if constant_of(value) is None}
-    names = add_probes(probed, computed, output)
+    probed = clone_of(model)
+    output = unique_name(probed.graph, "peaks")
+    values = (value for graph in scopes_in(probed.graph) for value in values_in(graph))
+    names = add_probes(probed, {v.name for v in values if constant_of(v) is None}, output)
+    reopen_subgraphs(probed, Report())
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from ..graph.dims import dims_of
 from ..graph.rounding import KEEP_FP32
+from ..graph.scopes import Flow, closed_nodes
 from ..graph.values import attribute_of, constant_of, given_inputs, is_op, producer_of, values_in
 from ..nodes.reserved import unfusable_nodes
 from ..nodes.stand_ins import is_stand_in
@@ -52,26 +53,30 @@ class Region:
 
     def __init__(self, graph: ir.Graph, named: Set[str], measured: Mapping[str, Misfit]) -> None:
         """`named` has the nodes to keep in fp32, and `measured` the values that did not fit."""
-        self._misfits = find_misfits(graph)
-        self._misfits |= {v: kind for v in values_in(graph) if (kind := measured.get(v.name or ""))}
-        layers = self._layers = Layers(graph)
-        unfusable = unfusable_nodes(graph)
-        self._fixed = unfusable | {n: "it was named" for n in graph if n.name in named}
-        products = [n for n in graph if is_product(n) and n.outputs[0].dtype in _MAYBE_FP32]
+        flow = Flow(graph)
+        values = (value for scope in flow.graphs for value in values_in(scope))
+        self._misfits = find_misfits(flow)
+        self._misfits |= {v: kind for v in values if (kind := measured.get(v.name or ""))}
+        layers = self._layers = Layers(flow)
+        unfusable = {n: why for scope in flow.graphs for n, why in unfusable_nodes(scope).items()}
+        self._fixed = unfusable | {n: "it was named" for n in flow.nodes if n.name in named}
+        products = [n for n in flow.nodes if is_product(n) and n.outputs[0].dtype in _MAYBE_FP32]
         self.kept = {node: reason for node in products if (reason := self._obstacle(node))}
         self.kept |= {n: why for n, why in self._fixed.items() if n not in unfusable}
         self._keep_partners()
-        self._demands = find_demands(graph, layers, self.kept)
+        self._demands = find_demands(flow, layers, self.kept)
         for node in products:
             if needs_fp32(node, (demand := self._demands[node.outputs[0]]).level, layers):
                 self.kept.setdefault(node, f"{demand.reader} needs the digits of its result")
         if self._keep_partners():
-            self._demands = find_demands(graph, layers, self.kept)
+            self._demands = find_demands(flow, layers, self.kept)
 
         self.nodes = {node for node in products if node not in self.kept}
         self.activations, self.narrow = set(), set()
-        self.activations.update(filter(self._is_rounded_anyway, graph.inputs))
-        for node in graph:
+        for scope in flow.graphs:
+            results = (value for node in closed_nodes(scope) for value in node.outputs)
+            self.activations.update(filter(self._is_rounded_anyway, (*scope.inputs, *results)))
+        for node in flow.nodes:
             self._visit(node)
 
     def may_round(self, value: ir.Value) -> bool:

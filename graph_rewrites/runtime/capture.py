@@ -46,6 +46,8 @@ def _obstacles(graph: ir.Graph, ort_version: tuple[int, ...]) -> Iterator[str]:
 
 def _reason(node: ir.Node, varying: set[ir.Value], ort_version: tuple[int, ...]) -> str | None:
     """`varying` holds the values that can differ between two runs with the same shapes."""
+    if node.op_type in _NEVER:
+        return _NEVER[node.op_type]
     if node.op_type == "GatherND" and ort_version < _GATHER_ND_MENDED:
         return "would read freed host memory in ONNX Runtime before 1.32"
     if node.op_type == "Dropout" and may_be_nonzero(input_of(node, 2)):  # Training mode.
@@ -53,4 +55,4 @@ def _reason(node: ir.Node, varying: set[ir.Value], ort_version: tuple[int, ...])
     for index, value in enumerate(node.inputs):
         if value and value in varying and is_read_on_host(node, index):
             return f"reads '{value.name}' on the host, and that depends on the inputs' values"
-    return _NEVER.get(node.op_type)
+    return None

@@ -18,6 +18,7 @@ import onnx_ir as ir
 
 from ...ops.spec.formulas import FORMULAS
 from ..graph.dims import Dims, dims_of, is_negative, long_axes, symbol
+from ..graph.scopes import is_closed, is_inner
 from ..graph.values import (
     WEIGHTED,
     add_constant,
@@ -43,9 +44,9 @@ _PENDING = "ort_triton.pending"
 @contextmanager
 def disputes_guarded(model: ir.Model, report: Report) -> Iterator[None]:
     """Add the Reshapes to a model whose shapes are inferred. No pass in the block removes them."""
-    for node in list(model.graph):
+    for node in [node for node in model.graph if not is_closed(node)]:
         is_opaque = hides_disputed_op(node)
-        if is_opaque:  # A branch's result is allocated in the shape that the loader infers.
+        if is_opaque:
             _veil_operands(node, [value for value in _tensors(node) if not _is_weight(value)])
         if _is_rejected(node) and (hidden := _offending_operands(node)):
             _veil_operands(node, hidden)
@@ -54,7 +55,7 @@ def disputes_guarded(model: ir.Model, report: Report) -> Iterator[None]:
         for output in node.outputs:
             dims, predicted = dims_of(output), predictions.get(output, ())
             if is_opaque or _is_unconfirmed(dims, predicted):
-                if output.uses() and isinstance(output.type, ir.TensorType):
+                if _is_passed_on(output) and isinstance(output.type, ir.TensorType):
                     _veil_result(node, output)
                     report.simplified["result hidden from ONNX's shape inference"] += 1
             elif sizes := _disputed_sizes(dims or (), predicted):
@@ -65,6 +66,11 @@ def disputes_guarded(model: ir.Model, report: Report) -> Iterator[None]:
     for node in model.graph:
         if node.domain == _PENDING:
             node.domain = ""
+
+
+def _is_passed_on(value: ir.Value) -> bool:
+    """A branch's result is allocated in the shape that the loader infers."""
+    return bool(value.uses()) or (value.is_graph_output() and is_inner(value.graph))
 
 
 def _disputed_sizes(dims: Dims, predicted: Sequence[Element]) -> dict[int, int]:
@@ -88,8 +94,10 @@ def _is_rejected(node: ir.Node) -> bool:
 
     But only the loader shows a subgraph the constants that it captures.
     """
-    if node.domain or schema_of(node) is None or is_op(node, *WEIGHTED, *MEASURABLE):
-        return False  # Windows and products are checked as strictly by their kernels.
+    if node.domain or schema_of(node) is None:
+        return False
+    if is_op(node, *WEIGHTED, *MEASURABLE) and not is_inner(node.graph):
+        return False  # Their kernels check as strictly, unless they are in a branch not taken.
     has_subgraphs = any(True for _ in subgraphs_of(node))
     if not has_subgraphs and (node.outputs[0].shape is not None or onnx_accepts(node)):
         return False
@@ -105,8 +113,12 @@ def _is_weight(value: ir.Value) -> bool:
 
 
 def _offending_operands(node: ir.Node) -> list[ir.Value]:
-    """The last one if hiding it satisfies the loader, or else all of them if that does."""
-    for hidden in (_tensors(node)[-1:], _tensors(node)):
+    """The last one if hiding it satisfies the loader, or else all of them if that does.
+
+    In a branch the computed ones come first, since an optimiser sees through a constant's veil.
+    """
+    computed = [value for value in _tensors(node) if not value.is_initializer()]
+    for hidden in [computed] * is_inner(node.graph) + [_tensors(node)[-1:], _tensors(node)]:
         stand_ins = {value: _stand_in(value) for value in hidden}
         _replace_operands(node, stand_ins)
         is_accepted = loader_accepts(node)
@@ -171,7 +183,7 @@ def _pin(chain: Sequence[ir.Value], sizes: dict[int, int]) -> None:
     last = chain[-1]
     node, graph, dims = last.producer(), last.graph, dims_of(last)
     assert node is not None and graph is not None and dims is not None
-    if last.uses():
+    if _is_passed_on(last):
         pinned = successor_of(last, "unpinned")
         shape = np.array([sizes.get(axis, 0) for axis in range(len(dims))], np.int64)
         target = add_constant(graph, "shape", shape)

@@ -45,6 +45,10 @@ def listed_elements(value: ir.Value | None) -> list[Element] | None:
     return None if elements is None else elements.ravel().tolist()
 
 
+def share_elements(source: ir.Value, copy: ir.Value) -> None:
+    copy.meta[_KEY] = source.meta.get(_KEY)
+
+
 def track_elements(node: ir.Node) -> None:
     """Record the elements of a node's output, whose type and shape are already inferred."""
     output = node.outputs[0]

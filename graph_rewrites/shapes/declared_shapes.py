@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ...ops.spec.node_format import DOMAIN
 from ..graph.dims import dims_of, symbol
+from ..graph.scopes import is_inner
 from ..graph.values import values_in
 from ..report import Report
 from .inference import schema_of
@@ -23,16 +24,17 @@ class _Declared(NamedTuple):
     nodes: list[ir.Node]
     shapes: dict[str | None, ir.Shape | None]
     interface: set[str | None]
-    """The graph's inputs and outputs, whose shapes we may not choose."""
+    """The main graph's inputs and outputs, whose shapes we may not choose."""
 
 
 def set_declared_shapes_aside(model: ir.Model, report: Report) -> None:
     """Give each dynamic input dim a name of its own, and each constant its true shape."""
     graph = model.graph
-    model.meta[_KEY] = _Declared(
+    interface = () if is_inner(graph) else (*graph.inputs, *graph.outputs)
+    graph.meta[_KEY] = _Declared(
         nodes=list(graph),
         shapes={value.name: value.shape for value in values_in(graph)},
-        interface={value.name for value in (*graph.inputs, *graph.outputs)},
+        interface={value.name for value in interface},
     )
 
     names: set[str] = set()
@@ -54,7 +56,7 @@ def set_declared_shapes_aside(model: ir.Model, report: Report) -> None:
 
 def declared_names(model: ir.Model) -> dict[str, str]:
     """What the file calls each dynamic dim of an input. Dims that should be equal share a name."""
-    shapes = model.meta[_KEY].shapes
+    shapes = model.graph.meta[_KEY].shapes
     return {
         dim: declared.value
         for value in model.graph.inputs
@@ -68,10 +70,11 @@ def restore_declared_shapes(model: ir.Model, report: Report) -> None:
 
     So does every value of a model that was already rewritten and has kept all its nodes.
     """
-    nodes, shapes, kept = model.meta.pop(_KEY)
+    nodes, shapes, kept = model.graph.meta.pop(_KEY)
     foreign = (node for node in nodes if node.graph is model.graph and schema_of(node) is None)
     kept |= {value.name for node in foreign for value in node.outputs}
-    is_settled = nodes == list(model.graph) and any(node.domain == DOMAIN for node in nodes)
+    is_rewritten = any(node.domain == DOMAIN for node in model.graph.all_nodes())
+    is_settled = is_rewritten and nodes == list(model.graph)
     for value in values_in(model.graph):
         shape = shapes.get(value.name) if is_settled or value.name in kept else None
         if shape is not None and not _contradicts(shape, value.shape):

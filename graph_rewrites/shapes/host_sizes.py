@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from ..graph.dims import rank_of
-from ..graph.values import given_inputs, standard_op
+from ..graph.scopes import is_inner
+from ..graph.values import given_inputs, is_op, standard_op
 
 _FIRST_ON_HOST = {
     **dict.fromkeys(("ConstantOfShape", "Range"), 0),
@@ -50,10 +51,20 @@ def size_makers(nodes: Sequence[ir.Node]) -> set[ir.Node]:
     found: set[ir.Node] = set()
     for node in reversed(nodes):
         uses = [use for value in node.outputs for use in value.uses()]
-        is_small = all(rank_of(v) in (0, 1) and not v.is_graph_output() for v in node.outputs)
+        is_small = all(rank_of(v) in (0, 1) and not _is_returned(v) for v in node.outputs)
         if is_small and all(use.node in found or is_read_on_host(*use) for use in uses):
             found.add(node)
     return found
+
+
+def _is_returned(value: ir.Value) -> bool:
+    return value.is_graph_output() and not (is_inner(value.graph) and _may_steer(value))
+
+
+def _may_steer(value: ir.Value | None) -> bool:
+    """Integers and flags that enter or leave a subgraph may be sizes, counts or conditions."""
+    dtype = value.dtype if value and rank_of(value) in (0, 1) else None
+    return dtype in (ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64)
 
 
 def _reads(node: ir.Node, values: set[ir.Value]) -> bool:
@@ -68,4 +79,6 @@ def _is_movable(value: ir.Value) -> bool:
 
 def is_read_on_host(reader: ir.Node, index: int) -> bool:
     """Whether this input holds sizes, axes or the like, and not the node's data."""
+    if is_op(reader, "If", "Loop", "Scan"):
+        return _may_steer(reader.inputs[index])
     return index >= _FIRST_ON_HOST.get(standard_op(reader), len(reader.inputs))

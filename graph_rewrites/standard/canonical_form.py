@@ -81,7 +81,7 @@ def _inlined_size(model: ir.Model) -> float:
 
 
 def remove_dead_code(model: ir.Model, report: Report) -> None:
-    """Remove the main graph's nodes and initializers that no output or check depends on."""
+    """Remove the nodes and initializers that no output or check depends on."""
     graph = model.graph
     for node in reversed(graph):
         if not any(map(is_read, node.outputs)) and not is_check(node):

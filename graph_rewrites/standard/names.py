@@ -25,12 +25,14 @@ def separate_names(model: ir.Model, report: Report) -> None:
 
     Only a subgraph whose op may read it by name goes on sharing the names of its interface.
     """
-    main = model.graph
     model.meta[_WEIGHT_NAMES] = set()
     for name, tensor in _weights(model):
         model.meta[_WEIGHT_NAMES].add(name)
         tensor.meta.setdefault(_WEIGHT_NAMES, set()).add(name)
+    make_names_unique(model.graph)
 
+
+def make_names_unique(main: ir.Graph) -> None:
     interfaces = [value for _, graph in _read_by_name(main) for value in _interface(graph)]
     fixed = {*_interface(main), *interfaces}
     taken = {value.name: value for value in (*interfaces, *main.initializers.values())}
@@ -40,10 +42,10 @@ def separate_names(model: ir.Model, report: Report) -> None:
             is_free = value not in fixed
             if value.name and is_free and taken.setdefault(value.name, value) is not value:
                 value.name = unique_name(main, value.name)
-    _separate_node_names(main)
+    make_node_names_unique(main)
 
 
-def _separate_node_names(main: ir.Graph) -> None:
+def make_node_names_unique(main: ir.Graph) -> None:
     taken: set[str | None] = set()
     for graph in (main, *main.subgraphs()):
         for node in graph:
@@ -55,7 +57,7 @@ def _separate_node_names(main: ir.Graph) -> None:
 def settle_names(model: ir.Model, report: Report) -> None:
     """After all the passes, let no name stand for something other than it did before."""
     _rename_changed_weights(model)
-    _separate_node_names(model.graph)  # The parts of a contrib op have shared its name.
+    make_node_names_unique(model.graph)  # The parts of a contrib op have shared its name.
     for node, graph in list(_read_by_name(model.graph)):
         _unshadow_captures(model.graph, node, graph)
 

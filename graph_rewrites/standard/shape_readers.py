@@ -9,15 +9,16 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..graph.builder import Inserter
-from ..graph.dims import Dim, Dims, dims_of
+from ..graph.dims import Dim, Dims, dims_of, rank_of
 from ..graph.values import RESHAPES, WEIGHTED, is_op, replace_node
 from ..report import Report
-from ..shapes.arithmetic import shape_window
+from ..shapes.arithmetic import listed_elements, shape_window
 
 
 def move_shape_readers(model: ir.Model, report: Report) -> None:
     """Rebuild each Shape of an intermediate from the first stored tensors with its dims."""
     sources = _SizeSources(model.graph)
+    _rebuild_captured_sizes(model.graph, sources)
     for node in model.graph:
         for value in node.inputs if is_op(node, *WEIGHTED) else ():
             sources.offer(value)
@@ -29,6 +30,17 @@ def move_shape_readers(model: ir.Model, report: Report) -> None:
         if _is_computed_on_device(source) and dims and sources.can_replace(source, dims):
             replace_node(node, sources.assemble(dims, node))
             report.simplified["Shape moved to an earlier tensor"] += 1
+
+
+def _rebuild_captured_sizes(graph: ir.Graph, sources: _SizeSources) -> None:
+    """Fusion needs a formula for a size, and ONNX Runtime would take a captured one to the GPU."""
+    first = next(iter(graph), None)
+    for value in (value for value in graph.inputs if not value.is_graph_output()):
+        elements = listed_elements(value) if value.dtype == ir.DataType.INT64 else None
+        dims = tuple(filter(None, elements or ())) if rank_of(value) in (0, 1) else ()
+        if first and dims and list(dims) == elements and sources.can_replace(value, dims):
+            sizes = sources.assemble(dims, first)
+            value.replace_all_uses_with(sizes if rank_of(value) else Inserter(first).Squeeze(sizes))
 
 
 def _is_computed_on_device(value: ir.Value) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.operands import widened_from
+from ..graph.scopes import Ports, as_model, is_closed, whole_model
 from ..graph.values import (
     RESHAPES,
     add_constant,
@@ -19,10 +20,13 @@ from ..graph.values import (
     producer_of,
     remove_node,
     replace_with_constants,
+    subgraphs_of,
     successor_of,
+    unique_name,
 )
 from ..opsets.retired_ops import spell_retired_op
 from ..report import Report
+from ..shapes.control_flow import infer_entries, infer_results
 from ..shapes.equal_dims import EqualDims
 from ..shapes.inference import infer_node
 from ..shapes.zero_sizes import ZeroSizes
@@ -35,21 +39,25 @@ from .strided_gathers import remove_strided_copy
 
 _MAX_SWEEPS = 4
 
+_Pass = Callable[[ir.Model, Report], None]
 
+
+@whole_model
 def simplify(model: ir.Model, report: Report) -> None:
-    """Visit the main graph in order, and apply to each node the first rule that fits.
+    """Visit the graph and its subgraphs in order, and apply to each node the first rule that fits.
 
-    Afterwards its values have the types and shapes that `shapes.inference` describes.
+    Afterwards their values have the types and shapes that `shapes.inference` describes.
     """
     equal_dims, zero_sizes = EqualDims.of(model.graph), ZeroSizes.of(model.graph)
-    for _ in range(_MAX_SWEEPS):
+    for number in range(_MAX_SWEEPS):
         known = len(equal_dims), zero_sizes.doubts_lifted
-        _sweep(model, report)
+        _sweep(model, report, None if number else simplify)  # Or the sweeps would multiply.
         if (len(equal_dims), zero_sizes.doubts_lifted) == known:
             break
 
 
-def _sweep(model: ir.Model, report: Report) -> None:
+def _sweep(model: ir.Model, report: Report, inside: _Pass | None = None) -> None:
+    """Subgraphs get one sweep too, unless `inside` is given."""
     rules: dict[str, Callable[[ir.Node], bool]] = {
         "no-op removed": remove_no_op,
         "strided copy removed": remove_strided_copy,
@@ -57,11 +65,13 @@ def _sweep(model: ir.Model, report: Report) -> None:
         "Einsum turned into MatMul": replace_einsum,
         "retired op spelled out": spell_retired_op,
         "Reshape target made constant": make_target_constant,
-        "If on a constant replaced by its branch": _inline_branch,
         "repeated node removed": RepeatRemover(),
     }
     for node in model.graph:
-        if _lift_constant(node):
+        if lift_constant(node):
+            continue
+        if is_closed(node):
+            _descend(node, model, report, inside or _sweep)
             continue
         _name_cast_type(node)
         _skip_widening(node)
@@ -73,7 +83,18 @@ def _sweep(model: ir.Model, report: Report) -> None:
             report.simplified[applied] += 1
 
 
-def _lift_constant(node: ir.Node) -> bool:
+def _descend(node: ir.Node, model: ir.Model, report: Report, run_pass: _Pass) -> None:
+    """The nodes that follow need the shapes of its results, which folding inside it reveals."""
+    if _inline_branch(node):
+        report.simplified["If on a constant replaced by its branch"] += 1
+        return
+    infer_entries(node)
+    for graph in subgraphs_of(node):
+        run_pass(as_model(model, graph), report)
+    infer_results(node)
+
+
+def lift_constant(node: ir.Node) -> bool:
     """A Constant node becomes an initializer."""
     for name, attribute in node.attributes.items() if is_op(node, "Constant") else ():
         if name == "value":
@@ -136,11 +157,16 @@ def _inline_branch(node: ir.Node) -> bool:
         return False
     graph, branch = node.graph, attribute_of(node, "then_branch" if condition else "else_branch")
     assert graph is not None
+    for source, copy in Ports.of(node, branch).captured:
+        copy.replace_all_uses_with(source)
     moved, results = list(branch), list(branch.outputs)
     branch.outputs.clear()
     branch.remove(moved)
     for name in list(branch.initializers):
-        graph.register_initializer(branch.initializers.pop(name))
+        constant = branch.initializers.pop(name)
+        if name in graph.initializers:  # The branch had captured it.
+            constant.name = unique_name(graph, name)
+        graph.register_initializer(constant)
     for output, result in zip(node.outputs, results, strict=True):
         copy = ir.Value(name=output.name, type=output.type)
         output.replace_all_uses_with(copy, replace_graph_outputs=True)

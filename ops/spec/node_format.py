@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -54,6 +55,8 @@ class Config:
     """The planner's keyword arguments: JSON values and programs."""
     input_views: Mapping[int, View] = field(default_factory=dict)
     output_views: Mapping[int, View] = field(default_factory=dict)
+    constants: tuple[int, ...] = ()
+    """Inputs that are weights, of which ONNX Runtime does not tell a node in a subgraph."""
 
     def to_json(self) -> str:
         fields = {
@@ -61,6 +64,7 @@ class Config:
             "attributes": self.attributes,
             "input_views": self.input_views,
             "output_views": self.output_views,
+            "constants": self.constants,
         }
         present = {name: value for name, value in fields.items() if value}
         return json.dumps(
@@ -86,6 +90,7 @@ class Config:
                     dict(fields.get("attributes", {})),
                     _parse_views(fields.get("input_views", {})),
                     _parse_views(fields.get("output_views", {})),
+                    tuple(map(operator.index, fields.get("constants", ()))),
                 )
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ValueError(f"attribute '{CONFIG_ATTRIBUTE}' is damaged: {error!r}") from None

@@ -1,19 +1,18 @@
 """Run the rewriter without fusion, so that a test sees the standard nodes that its pass made."""
 
-from ort_triton.graph_rewrites import Report, RewriteResult, load_model
+from ort_triton.graph_rewrites import RewriteResult, load_model
 from ort_triton.graph_rewrites.composites.collapse import collapse_composites
 from ort_triton.graph_rewrites.files.saving import to_proto
 from ort_triton.graph_rewrites.fusion.fuse import fuse
-from ort_triton.graph_rewrites.pipeline import conversion_for, passes
+from ort_triton.graph_rewrites.pipeline import conversion_for, passes, run_passes
 
 from .graphs import assert_equivalent
 
 
 def normalise(source, initializers_as_constants=False, precision=None, **options):
-    model, report = load_model(source), Report()
-    for run_pass in passes(conversion_for(precision, **options), initializers_as_constants):
-        if run_pass not in (collapse_composites, fuse):
-            run_pass(model, report)
+    model = load_model(source)
+    pipeline = passes(conversion_for(precision, **options), initializers_as_constants)
+    report = run_passes(model, [p for p in pipeline if p not in (collapse_composites, fuse)])
     return RewriteResult(to_proto(model), report)
 
 

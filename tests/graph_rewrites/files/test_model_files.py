@@ -104,7 +104,7 @@ def nested(depth):
 
 def test_subgraphs_nest_as_deep_as_a_file_can_hold():
     for source in (nested(31), nested(31).SerializeToString()):
-        assert rewrite_model(source).report.nodes_after == 1
+        assert rewrite_model(source).report.fused == {"Abs": 31, "Neg": 1}
     for source in (nested(32), nested(400), nested(40).SerializeToString()):
         assert_refused(source, "nested more than 31 deep")
 

@@ -35,11 +35,12 @@ def test_an_old_opset():
 
 def test_subgraphs_but_not_their_reshapes_or_sizes():
     text = """(float[N,2] x, bool c) => (float[?,?] y) { s = Shape(x)  y = If(c) <
-        then_branch = a () => (float[?,?] t) { t = MatMul(x, w) },
+        then_branch = a () => (float[?,?] t) { t = Hardmax(x) },
         else_branch = b () => (float[?,?] e) { n = Neg(x)  z = Abs(s)  e = Reshape(n, z) }> }"""
-    inside = "it is inside a subgraph"
-    expected = [("n", inside), ("t", inside), ("y", "there is no kernel for this op")]
-    assert sorted(left(text, w=(2, 2))) == expected
+    assert sorted(left(text)) == [
+        ("t", "there is no kernel for this op"),
+        ("y", "it only runs its subgraphs, which are rewritten"),
+    ]
 
 
 def test_arithmetic_on_sizes_is_no_work_but_its_use_on_a_tensor_is():

@@ -37,9 +37,8 @@ REASONS = [
         "DequantizeLinear",
     ),
     (
-        """(float[2,2] x, bool c) => (y) { y = If(c) <
-            then_branch = a () => (float[2,2] t) { t = MatMul(x, x) },
-            else_branch = b () => (float[2,2] e) { e = Neg(x) }> }""",
+        """(float[2,2] x) => (float[2,2] y) {
+            y = other.Apply<body = a () => (float[2,2] t) { t = MatMul(x, x) }>() }""",
         "inside a subgraph",
     ),
 ]
