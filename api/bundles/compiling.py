@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ from ..ops.planning.plan import Device
 from ..session.custom_nodes import check_custom_nodes
 from ..warming.coverage import MAX_SHAPES, Coverage
 from ..warming.input_shapes import Axes, Shapes
+from .branches import leave_to_bodies, unforeseeable
 from .folder import replacing_bundle, write_manifest
 
 MODEL_FILE = "model.onnx"
@@ -80,7 +82,9 @@ def compile_model(
             sample_inputs=sample_inputs,
             keep_fp32=keep_fp32,
         )
-        drafts, coverage = dry_run(draft / MODEL_FILE, device, axes, feeds)
+        inline = partial(leave_to_bodies, draft / MODEL_FILE)
+        inline(unforeseeable(draft / MODEL_FILE, has_made_up_inputs=axes is not None))
+        drafts, coverage = dry_run(draft / MODEL_FILE, device, axes, feeds, mend=inline)
         summary = coverage.summary()
         coverage.warn_of_refusals()
         if batches is not None and not coverage.selected:
@@ -119,8 +123,12 @@ def dry_run(
     axes: Axes | None,
     feeds: Sequence[Mapping[str, np.ndarray]],
     fit: Callable[[plans_file.Drafts], bool] = plans_file.fit,
+    mend: Callable[[list[str]], list[str]] = list,
 ) -> tuple[plans_file.Drafts, Coverage]:
-    """The plans that the model's nodes need for these inputs, and the runs that showed it."""
+    """The plans that the model's nodes need for these inputs, and the runs that showed it.
+
+    `mend` is given the nodes that never ran, and returns those that still need a plan.
+    """
     model = load_model(path)
     check_custom_nodes(model, Mode.CUDA)
     recorder = DryRun(device, widen(model))
@@ -134,7 +142,7 @@ def dry_run(
             _close_gaps(coverage, recorder)
             if not fit(recorder.drafts):
                 break
-    if idle := recorder.never_ran():
+    if idle := mend(recorder.never_ran()):
         warnings.warn(
             f"{len(idle)} node(s), such as {idle[0]!r}, ran for none of these inputs and have no "
             "plans: give compile_model feeds that reach them",

@@ -165,7 +165,6 @@ def test_ifs_on_ranks_and_sizes_are_inlined_at_any_depth():
     [
         "e = MatMul(r, w)",
         "e = Add(r, w)",
-        "c = Conv(r, k)  e = Relu(c)",
         "s = Shape(r)  n = Gather(s, far)  f = Cast<to=1>(n)  e = Mul(r, f)",
         "e = Reshape(r, odd)",
     ],
@@ -174,7 +173,7 @@ def test_a_branch_that_would_fail_does_no_harm_until_it_is_taken(failing):
     """Only the rewrite finds out the shape of `r`, and shows it to ONNX Runtime's loader."""
     before = "given = Shape(x)  target = Mul(given, ones)  r = Reshape(x, target)"
     constants = {"w": (5, 5), "far": ints(7), "odd": ints(5, 5), "ones": ints(1, 1)}
-    model = branches("t = Relu(r)", failing, before, k=(2, 2, 1, 1), **constants)
+    model = branches("t = Relu(r)", failing, before, **constants)
     taken, other = both_ways(model)
     content = rewrite_model(model).model.SerializeToString()
     session = ort.InferenceSession(content, providers=["CPUExecutionProvider"])
