@@ -6,7 +6,7 @@ This comes before any other change, so a pattern describes the nodes that the fi
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -14,12 +14,14 @@ import onnx_ir as ir
 from ...ops.spec.node_format import DOMAIN
 from ..files.loading import load_model
 from ..files.saving import to_proto
+from ..graph.scopes import DEPTH, depth_of, scopes_in, whole_model
 from ..graph.values import (
     constant_of,
     discard_unread,
     given_inputs,
     is_op,
     nested_nodes,
+    subgraphs_of,
     values_in,
 )
 from ..nodes.reserved import unfusable_nodes
@@ -36,8 +38,6 @@ from .trials import Typed, objection_of
 REPLACED_NAMES = "replaced_names"
 """The key in a new node's `meta` of the names of the nodes that it stands for."""
 
-_MISSES = "closest_misses"
-
 
 def replace_pattern(model: onnx.ModelProto, pattern: PatternSource) -> int:
     """Put your op in place of the nodes that match, in place, and return how often.
@@ -52,42 +52,55 @@ def replace_pattern(model: onnx.ModelProto, pattern: PatternSource) -> int:
         raise TypeError(f"expected a ModelProto, not {type(model).__name__}")
     parsed, working, report = Pattern.parse(pattern), load_model(model), Report()
     declared = {v: (v.type, v.shape) for graph in working.graphs() for v in values_in(graph)}
+    output_shapes = [value.shape for value in _outputs(working)]
     settle_initializers(working, report)
     set_declared_shapes_aside(working, report)
-    _apply(working, [parsed], report)
-    if not report.fused:
-        reason = working.meta[_MISSES][parsed.name].reason
+    for reason in _apply(working, _open_scopes(working.graph), [parsed], report).values():
         raise ValueError(printable(f"the pattern of {parsed.name} matches nothing: {reason}"))
     for value in (value for graph in working.graphs() for value in values_in(graph)):
         if value in declared:
             value.type, value.shape = declared[value]
         elif value.shape is not None:  # Our names for open sizes mean nothing to other tools.
             value.shape = ir.Shape(dim if isinstance(dim, int) else None for dim in value.shape)
-    shapes = {value.name: shape for value, (_, shape) in declared.items()}
-    for value in working.graph.outputs:
-        value.shape = shapes[value.name]
+    for value, shape in zip(_outputs(working), output_shapes, strict=True):
+        value.shape = shape
     model.CopyFrom(to_proto(working))
     return report.fused[parsed.name]
 
 
+def _open_scopes(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """`scopes_in` for subgraphs that are not closed, since closing moves their weights."""
+    yield graph
+    for inner in (inner for node in graph for inner in subgraphs_of(node)):
+        inner.opset_imports.update(graph.opset_imports)
+        inner.meta[DEPTH] = depth_of(graph) + 1
+        yield from _open_scopes(inner)
+
+
+def _outputs(model: ir.Model) -> list[ir.Value]:
+    return [value for graph in model.graphs() for value in graph.outputs]
+
+
+@whole_model
 def replace_patterns(model: ir.Model, report: Report) -> None:
-    """The registered ones."""
-    _apply(model, registered_patterns(), report)
+    """The registered ones. An op that the model had already is not missed."""
+    if misses := _apply(model, scopes_in(model.graph), registered_patterns(), report):
+        present = {node.op_type for node in model.graph.all_nodes() if node.domain == DOMAIN}
+        report.unmatched = {name: why for name, why in misses.items() if name not in present}
 
 
-def _apply(model: ir.Model, patterns: Sequence[Pattern], report: Report) -> None:
+def _apply(
+    model: ir.Model, graphs: Iterable[ir.Graph], patterns: Sequence[Pattern], report: Report
+) -> dict[str, str]:
+    """Returns what came closest, for each op that has replaced nothing."""
     find_bodies(model)
-    if not patterns:
-        return
-    _infer_as_it_is(model.graph)
-    misses = model.meta.setdefault(_MISSES, {})
-    for pattern in patterns:
-        miss = misses.setdefault(pattern.name, Miss(f"the model has no {pattern.root.op_type}"))
-        _Replacer(model, Matcher(pattern, model.opset_imports.get("", 0), miss), report).run()
-        report.unmatched[pattern.name] = miss.reason
-    present = (node.op_type for node in model.graph.all_nodes() if node.domain == DOMAIN)
-    for name in {*present, *report.fused}:
-        report.unmatched.pop(name, None)
+    misses = {it.name: Miss(f"the model has no {it.root.op_type}") for it in patterns}
+    for graph in graphs if patterns else ():
+        _infer_as_it_is(graph)
+        for pattern in patterns:
+            matcher = Matcher(pattern, model.opset_imports.get("", 0), misses[pattern.name])
+            _Replacer(model, graph, matcher, report).run()
+    return {name: miss.reason for name, miss in misses.items() if not report.fused[name]}
 
 
 def _infer_as_it_is(graph: ir.Graph) -> None:
@@ -102,9 +115,9 @@ def _infer_as_it_is(graph: ir.Graph) -> None:
 
 
 class _Replacer:
-    def __init__(self, model: ir.Model, matcher: Matcher, report: Report) -> None:
+    def __init__(self, model: ir.Model, graph: ir.Graph, matcher: Matcher, report: Report) -> None:
         self.model, self.matcher, self.report = model, matcher, report
-        self.graph, self.pattern = (graph := model.graph), matcher.pattern
+        self.graph, self.pattern = graph, matcher.pattern
         self.reserved, self.on_host = unfusable_nodes(graph), host_values(graph)
         self.order: dict[ir.Node | None, float] = {node: i for i, node in enumerate(graph)}
         self.owners = {inner: node for node in graph for inner in nested_nodes(node)}

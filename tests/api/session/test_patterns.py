@@ -1,6 +1,8 @@
 """Users' patterns through sessions: their kernels, fp16 and the cache."""
 
+import copy
 import logging
+import re
 
 import numpy as np
 import onnx
@@ -14,11 +16,14 @@ from ort_triton import InferenceSession, ep, register_pattern, rewrite_model
 from support.graphs import (
     assert_equivalent,
     assert_outputs_agree,
+    ints,
+    parse_model,
     random_feed,
     run_reference,
 )
 from support.sessions import providers
 from support.user_patterns import (
+    NORM,
     RMS_NORM,
     between_products,
     own_registries,  # noqa: F401
@@ -127,3 +132,23 @@ def test_the_cache_tells_patterns_apart_and_a_miss_is_said_each_time(tmp_path, m
     assert caplog.text.count("found the rewritten model") == 1
     register_pattern(RMS_NORM)
     assert InferenceSession(path, providers=providers()).report.fused["RMSNorm"] == 1
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_inside_a_branch(precision):
+    inner = re.sub(r"\b([hpmsrun])\b", r"\g<1>2", NORM).replace('["norm"]', "")
+    text = f"""(float[B,S,8] x, bool flag) => (float[B,S,8] y) {{
+        h = MatMul(x, w)  {NORM}  k = MatMul(n, w)
+        y = If(flag) <
+            then_branch = a () => (float[] t) {{ h2 = MatMul(k, w)  {inner}  t = MatMul(n2, w) }},
+            else_branch = b () => (float[] e) {{ e = MatMul(k, w) }}> }}"""
+    model = parse_model(text, w=(8, 8), g=(8,), two=2.0, eps=0.25, last=ints(-1))
+    feed = random_feed(model) | {"flag": np.array(True)}
+    by_hand = copy.deepcopy(model)
+    assert ort_triton.replace_pattern(by_hand, RMS_NORM) == 2
+    assert_equivalent(by_hand, model, [feed])
+    for source in (by_hand, model):
+        session = InferenceSession(source, providers=providers(use_tf32=0), precision=precision)
+        dtype = "float16" if precision else "float32"
+        assert types_met(session, model, feed, computed_in=dtype) == {dtype}
+        register_pattern(RMS_NORM)
