@@ -16,6 +16,7 @@ from .. import __version__
 from ..ep.cuda.targets import GPU_NAMES
 from ..models.feeds import Feeds, describe_shapes, random_feeds, stored_feeds
 from .model_commands import add_commands
+from .program_benchmark import add_program_benchmark
 from .run import add_run_command
 from .size_options import add_bundle_arguments, add_repeatable, add_shape_arguments, bundle_sizes
 
@@ -86,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor.set_defaults(run=_doctor)
 
     add_commands(commands)
+    add_program_benchmark(commands)
     return parser
 
 

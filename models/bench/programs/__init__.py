@@ -1,0 +1,1 @@
+"""The calls that real programs make of ONNX Runtime, recorded once and replayed anywhere."""
