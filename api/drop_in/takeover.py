@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import onnxruntime as ort
 
 from ..ep import Mode, execution_mode
+from ..ep.bridge.callback import resume_exit
 from ..ep.cuda.runtime import CPU_PROVIDER, CUDA_PROVIDER
 from ..session.inference_session import ORT_KEYWORDS, InferenceSession
 from ..session.original import Original
@@ -57,7 +58,11 @@ class Takeover:
         ):
             raise Declined("the session saves its model, which would then hold our nodes")
         known = {name: keywords[name] for name in keywords.keys() & ORT_KEYWORDS}
-        self._ours = _Session(model, options, *choice, **known, **our_options)
+        try:
+            self._ours = _Session(model, options, *choice, **known, **our_options)
+        except Exception:
+            resume_exit()
+            raise
         self._current: ort.InferenceSession = self._ours
         self._model, self._options, self._choice, self._keywords = model, options, choice, keywords
         self._precision = our_options.get("precision")
@@ -147,6 +152,7 @@ class Takeover:
         try:
             return request(session)
         except Exception as failure:  # ORT's exceptions share no base class.
+            resume_exit()
             is_in_doubt = session is self._ours and not _REFUSED_FEEDS.match(str(failure))
             if not (is_in_doubt and is_repeatable() and (stock := self._open_stock())):
                 raise

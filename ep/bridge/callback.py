@@ -22,6 +22,7 @@ _LIBRARIES = sys.stdlib_module_names | {"numpy", "onnx", "torch", "triton"}
 Answerer = Callable[[int, bytes], bytes]
 _stand_in: ContextVar[Answerer | None] = ContextVar("stand_in", default=None)
 _refusals: ContextVar[list[str] | None] = ContextVar("refusals", default=None)
+_exit: ContextVar[SystemExit | None] = ContextVar("exit", default=None)
 
 
 def get_library_path() -> str:
@@ -53,6 +54,13 @@ def refusals() -> Iterator[list[str]]:
         _refusals.reset(token)
 
 
+def resume_exit() -> None:
+    """Raise the `SystemExit` that became an error of ORT's, as from a program's signal handler."""
+    if wanted := _exit.get():
+        _exit.set(None)
+        raise wanted from None
+
+
 @Callback
 def _callback(question: int, details: int, size: int, reply: int) -> None:
     # ctypes would print an exception and carry on, so each one is turned into a reply.
@@ -65,6 +73,7 @@ def _callback(question: int, details: int, size: int, reply: int) -> None:
         messages = _refusals.get()
         if messages is not None and isinstance(error, ValueError) and _is_deliberate(error):
             messages.append(str(error))
+        _exit.set(SystemExit(error.code) if isinstance(error, SystemExit) else None)
     native_library().ort_triton_reply(reply, outcome, message, len(message))
     if outcome == _INTERRUPTED and sys.getprofile() is None:
         sys.setprofile(_notice_interrupt)

@@ -4,6 +4,8 @@ import gc
 import os
 import pickle
 import queue
+import signal
+import sys
 import weakref
 from unittest import mock
 
@@ -185,6 +187,7 @@ def test_a_session_is_freed_with_its_last_reference(path):
         gc.enable()
 
 
+@pytest.mark.filterwarnings("ignore:ort-triton is not using a GPU")
 def test_our_own_class_keeps_its_own_options(path, said):
     ort_triton.install(precision="fp16")
     assert_runs_like(ort_triton.InferenceSession(path, providers=GPU), MODEL, FEED)
@@ -244,6 +247,17 @@ def test_a_run_that_only_we_fail_gets_the_stock_answer(path, said, failing_plans
         assert_outputs_agree(call(session, FEED), run_reference(MODEL, FEED))
     [line] = said()
     assert "since a run failed" in line and "no kernel today" in line and session.report is None
+
+
+@pytest.mark.parametrize("question", ["_check_node", "_plan"])
+def test_a_signal_handlers_exit_is_no_failure_of_ours(path, monkeypatch, question):
+    monkeypatch.setattr(answers, question, lambda _: signal.raise_signal(signal.SIGUSR1))
+    before = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(3))
+    try:
+        with pytest.raises(SystemExit, match="3"):
+            InferenceSession(path, providers=GPU).run(None, FEED)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_a_run_that_may_have_overwritten_its_input_is_not_repeated(failing_plans):
