@@ -14,7 +14,7 @@ endif
 # the thread pools of NumPy and torch would only spin.
 PYTEST = PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n $(JOBS) --dist worksteal
 
-.PHONY: demo test quick lint install
+.PHONY: demo test quick lint install programs
 
 demo: $(ENVIRONMENT)
 	$(PYTHON) -m ort_triton demo
@@ -37,6 +37,17 @@ lint: $(ENVIRONMENT)
 		--cache-dir "$(CURDIR)/.mypy_cache" -p ort_triton
 
 install: $(ENVIRONMENT)
+
+# The `programs` extra, in an environment that sees ours and cannot change it. ONNX Runtime's CPU
+# package, which piper brings, would hide the GPU's.
+PROGRAMS := $(VENV)/programs
+programs: $(ENVIRONMENT)
+	$(PYTHON) -m venv --without-pip $(PROGRAMS)
+	$(PYTHON) -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo $(PROGRAMS)/lib/python*/site-packages)/ours.pth"
+	$(PROGRAMS)/bin/python -m pip install --no-compile --no-warn-conflicts $$($(PYTHON) -c 'import tomllib; \
+		print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["programs"])')
+	$(PROGRAMS)/bin/python -m pip uninstall --yes onnxruntime
 
 $(VENV)/.installed: pyproject.toml setup.py $(shell find ep/native -name '*.cc' -o -name '*.h')
 	test -x $(PYTHON) || python3 -m venv $(VENV)

@@ -37,12 +37,12 @@ def samples(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
-def pages_with(language):
-    pages = [page for page in PAGES if samples(page, language)]
+def pages_with(language, but=()):
+    pages = [page for page in PAGES if samples(page, language) and page.name not in but]
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-@pages_with("python")
+@pages_with("python", but=["libraries.md"])  # Those are in drop_in/test_libraries.py.
 def test_the_samples_of_a_page_run_as_one_script(page, tmp_path):
     model = parse_model(
         "(float[batch,length,16] input) => (y) { p = MatMul(input, w)  y = Relu(p) }", w=(16, 16)
