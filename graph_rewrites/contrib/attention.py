@@ -115,7 +115,7 @@ def _attend(
     q_dims, k_dims, v_dims = (shaped(x, "query, key or value", 4) for x in (q, k, v))
     check_factors(q, k, v, [q_dims[3], k_dims[3], v_dims[3]])
     term = mask and masks.padding(op, mask, k, mask_filter_value)
-    if unidirectional:
+    if unidirectional == 1:
         if q_dims[1] != k_dims[1]:  # The providers then place the diagonal differently.
             raise Refusal("it is causal, and its queries are not known to be as many as its keys")
         is_outweighed = score_bias or (mask and not abs(mask_filter_value) < _MODERATE)
@@ -149,4 +149,4 @@ def rotary_embedding(
         num_heads = fixed(dims[-1], "heads") // (2 * fixed(shaped(cos, "table", 2)[1], "table"))
     if len(dims_of(positions) or ()) < 2:  # That of the first token.
         positions = op.Unsqueeze(op.Add(op.positions(x, len(dims) - 2), positions), axes=[0])
-    return rotated(op, x, [cos, sin], positions, num_heads, rotary_embedding_dim, interleaved)
+    return rotated(op, x, [cos, sin], positions, num_heads, rotary_embedding_dim, interleaved == 1)

@@ -43,8 +43,8 @@ def rms_norm(
     epsilon: float = 1e-5,
     stash_type: int = FP32,
 ) -> ir.Value:
-    options = {"axis": axis, "epsilon": epsilon, "stash_type": stash_type}
-    return layer_norm(op, x, scale, **options, kind="RMSNormalization")
+    kind = "RMSNormalization"
+    return layer_norm(op, x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type, kind=kind)
 
 
 def skip_layer_norm(
@@ -90,6 +90,7 @@ def embed_layer_norm(
     mask_index_type: int = 1,
 ) -> Results:
     shaped(ids, "input", 2)
+    require(bool(segments) == bool(segment_ids), "it has only one of its two segment inputs")
     total = op.Gather(words, ids)
     if segments and segment_ids:
         total = op.Add(total, op.Gather(segments, segment_ids))

@@ -86,7 +86,8 @@ def _spelled(node: ir.Node, op: Speller) -> Mapping[int, ir.Value]:
     results = {0: spelled} if isinstance(spelled, ir.Value) else spelled
     for index, output in enumerate(node.outputs):
         require(index in results or not is_read(output), f"its output {index} is used")
-    require(all(dims_of(x) is not None for x in results.values()), "its inputs do not fit together")
+    is_valid = all(dims_of(result) is not None for result in results.values())
+    require(is_valid, "the standard ops do not take its inputs")
     return results
 
 

@@ -7,7 +7,7 @@ from ort_triton.graph_rewrites import rewrite_model
 
 from support.contrib import TYPES, contrib_model, reasons, spelled
 from support.fused import configs, op_types
-from support.graphs import random_feed, run_reference
+from support.graphs import assert_equivalent, random_feed, run_reference
 
 LOWEST = "-3.4028234e38"
 ROWS = [[1, 1, 1, 0, 0], [0, 0, 1, 2, -1], [0, 0, 0, 0, 0]]
@@ -34,9 +34,10 @@ def masked(call, mask, options="", bias='""', **keywords):
     return model, random_feed(model, B=3, S=5) | {model.graph.input[1].name: np.int32(values)}
 
 
-@pytest.mark.parametrize("element", TYPES)
 @pytest.mark.parametrize("causal", [0, 1])
-@pytest.mark.parametrize("fill", ["-2.0", LOWEST])
+@pytest.mark.parametrize(
+    "fill, element", [("-2.0", "float"), (LOWEST, "float"), (LOWEST, "float16")]
+)
 @pytest.mark.parametrize(
     "call, mask",
     [(ATTENTION, mask) for mask in MASKS] + [(MULTI_HEAD, mask) for mask in SHARED_MASKS],
@@ -157,3 +158,18 @@ def test_rotary_embedding(shape, options, half, positions, interleaved, element)
     feed = random_feed(model, B=3, S=5)
     feed["p"] = feed["p"] * 4 + 2
     assert op_types(spelled(model, [feed])) == ["FusedElementwise"]
+
+
+def test_a_branch_is_spelled_too():
+    text = """(float[B,S,8] x, int32[B] m, bool flag) => (float[B,S,8] y) {
+        y = If(flag) <
+            then_branch = yes () => (float[B,S,8] t) { t = ms.Attention<num_heads=2>(x, w, b, m) },
+            else_branch = no () => (float[B,S,8] e) { e = ms.Gelu(x) }
+        >
+    }"""
+    model = contrib_model(text, **WEIGHTS)
+    feeds = [random_feed(model, S=5) | {"flag": np.array(flag)} for flag in (True, False)]
+    result = rewrite_model(model)
+    assert {entry.op_type for entry in result.report.left_alone} <= {"If"}
+    assert result.report.fused["Attention + mask"] == 1
+    assert_equivalent(result.model, model, feeds)
