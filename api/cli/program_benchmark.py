@@ -14,6 +14,8 @@ def add_program_benchmark(commands: argparse._SubParsersAction) -> None:
     add = parser.add_argument
     add("recordings", nargs="+", type=Path, metavar="RECORDING", help="as in benchmarks/calls/")
     add("--models", type=Path, default=Path(), metavar="FOLDER", help="where their models are")
+    both = ["fp32", "fp16"]
+    add("--precision", nargs="+", choices=both, default=both, help="ours (default: both)")
     add("--json", type=Path, metavar="FILE", help="write the results here, as they come")
     add("--time-limit", type=positive_integer, metavar="SECONDS", help="for the whole run")
     parser.set_defaults(run=_bench_programs)
@@ -27,6 +29,6 @@ def _bench_programs(args: argparse.Namespace) -> int:
 
     recordings = [Recording.load(path) for path in args.recordings]
     settings = Settings(args.json, time_limit=args.time_limit, verbose=True)
-    results = run_program_benchmark(recordings, args.models, install, settings)
+    results = run_program_benchmark(recordings, args.models, args.precision, install, settings)
     print(format_program_results(results))
     return int(bool(results.problems()))

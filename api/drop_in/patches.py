@@ -32,7 +32,7 @@ _stock_binding = ort.IOBinding.__init__
 
 
 def apply() -> None:
-    patches = {"__init__": _init, "set_providers": _set_providers}
+    patches: dict[str, Callable[..., Any]] = {"__init__": _init, "set_providers": _set_providers}
     for name, patch in (patches | {name: _forwarded(name) for name in _RUNS}).items():
         setattr(ort.InferenceSession, name, functools.wraps(_stock[name])(patch))
     ort.IOBinding.__init__ = functools.wraps(_stock_binding)(_init_binding)

@@ -59,7 +59,7 @@ class Takeover:
             raise Declined("the session saves its model, which would then hold our nodes")
         known = {name: keywords[name] for name in keywords.keys() & ORT_KEYWORDS}
         try:
-            self._ours = _Session(model, options, *choice, **known, **our_options)
+            self._ours = _Session(model, options, choice[0], choice[1], **known, **our_options)
         except Exception:
             resume_exit()
             raise

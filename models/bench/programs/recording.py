@@ -43,7 +43,7 @@ class Recording:
         create, run = ort.InferenceSession.__init__, ort.InferenceSession.run
 
         def on_create(session: Any, path: str, *, providers: list[Any], **others: Any) -> None:
-            options = dict(each for each in providers if isinstance(each, tuple))[CUDA_PROVIDER]
+            [options] = (each[1] for each in providers if each[0] == CUDA_PROVIDER)
             recording.cuda_options[Path(path).name] = {k: str(v) for k, v in options.items()}
             create(session, path, **others)
 

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +41,7 @@ class Replay:
         self.reference.write_bytes(pickle.dumps(_answers(sessions, timed)))
         return {}
 
-    def time_stock(self, device: str, setting: Mapping[str, str]) -> Figures:
+    def time_stock(self, device: str, setting: dict[str, str]) -> Figures:
         wait_for(Need.SHARED_GPU)
         sessions = self._open(
             lambda path, own: open_session(path, device, cuda_options=own | setting)
@@ -56,12 +55,7 @@ class Replay:
     def time_ours(self, install: Callable[[], None]) -> Figures:
         wait_for(Need.SHARED_GPU)
         install()
-        # `install` leaves alone any session that has ort-triton among its callers.
-        with ThreadPoolExecutor(1) as program:
-            create = partial(program.submit, ort.InferenceSession)
-            sessions = self._open(
-                lambda path, own: create(path, None, [(CUDA_PROVIDER, own)]).result()
-            )
+        sessions = self._open(_open_as_a_program)
         early, timed = self._halves()
         _times(sessions, early)
         requests = itertools.cycle(early)
@@ -85,6 +79,13 @@ class Replay:
         """The requests that warm up, and those that are timed."""
         requests = self.recording.calls()
         return requests[: len(requests) // 2], requests[len(requests) // 2 :]
+
+
+def _open_as_a_program(path: Path, cuda_options: dict[str, str]) -> ort.InferenceSession:
+    """In a thread, since `install` leaves alone any session with ort-triton among its callers."""
+    providers = [(CUDA_PROVIDER, cuda_options)]
+    with ThreadPoolExecutor(1) as program:
+        return program.submit(ort.InferenceSession, path, providers=providers).result()
 
 
 def _serve(sessions: Mapping[str, Any], request: Sequence[Call]) -> None:

@@ -17,7 +17,7 @@ from ..steps import Benchmark, Step
 from .recording import Recording
 from .replay import Replay
 
-_OURS = {"ours": None, "ours, fp16": "fp16"}
+_OURS = {"ours, fp32": None, "ours, fp16": "fp16"}
 _ON_THE_CPU = "ORT, CPU provider"
 _SEARCH = "cudnn_conv_algo_search"
 _SETTINGS: dict[str, dict[str, str]] = {
@@ -30,7 +30,11 @@ _PASSES = {"new_ms": "new", "again_ms": "again"}
 
 
 def run_program_benchmark(
-    recordings: Sequence[Recording], models: Path, install: Callable[..., None], settings: Settings
+    recordings: Sequence[Recording],
+    models: Path,
+    precisions: Sequence[str],
+    install: Callable[..., None],
+    settings: Settings,
 ) -> Results:
     """With no GPU this is a rehearsal, whose times mean nothing."""
     for name in (name for each in recordings for name in each.cuda_options):
@@ -40,8 +44,8 @@ def run_program_benchmark(
 
     def steps(replay: Replay) -> Iterator[Step]:
         case = CaseName(replay.recording.name)
-        for label, precision in _OURS.items():
-            work = partial(replay.time_ours, partial(install, precision=precision))
+        for label in dict.fromkeys(f"ours, {precision}" for precision in precisions):
+            work = partial(replay.time_ours, partial(install, precision=_OURS[label]))
             yield Step(case, label, Job(work, run.empty_caches(), cores=len(usable_cores())))
         settings = _distinct_settings(replay.recording) if device == "cuda" else ()
         for rank, (label, setting) in enumerate(settings):  # The slowest to measure go last.
@@ -59,7 +63,7 @@ def run_program_benchmark(
     return run.results
 
 
-def _distinct_settings(recording: Recording) -> Iterator[tuple[str, Mapping[str, str]]]:
+def _distinct_settings(recording: Recording) -> Iterator[tuple[str, dict[str, str]]]:
     for label, setting in _SETTINGS.items():
         own = recording.cuda_options.values()
         if not setting or any(options | setting != options for options in own):

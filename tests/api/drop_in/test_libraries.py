@@ -1,7 +1,7 @@
 """The samples of docs/libraries.md, on the real libraries and models, with us and without.
 
-With no GPU the rewritten models run as their nodes' bodies, since the interpreter would take many
-minutes. The models that are not in a wheel come from Hugging Face.
+With no GPU, MiniLM's kernels run in the interpreter. The far larger work of RapidOCR and piper runs
+as the rewritten nodes' bodies. The models that are not in a wheel come from Hugging Face.
 """
 
 import os
@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from support.hand_made import ROOT
+from support.kernels import ON_GPU
 
 PYTHON = ROOT / ".venv" / "programs" / "bin" / "python"
 SAMPLE = re.compile(r"^## (\S+)\n.*?^```python\n(.*?)^```", re.S | re.M)
@@ -21,18 +22,20 @@ TEXT = ["Fused kernels", "read this page"]
 pytestmark = pytest.mark.skipif(not PYTHON.exists(), reason="`make programs` installs them")
 
 
-def results_of(folder, libraries, names, sessions):
+def results_of(folder, libraries, names, sessions, may_interpret=False):
     """For each of the samples' variables, its value under `ort-triton run` and under Python."""
     saving = f"import numpy; numpy.savez('results', {', '.join(names)})"
     (folder / "app.py").write_text("\n".join([*map(SAMPLES.get, libraries), saving]))
-    environment = os.environ | {"TRITON_INTERPRET": "0", "NVIDIA_TF32_OVERRIDE": "0"}
+    environment = os.environ | {"NVIDIA_TF32_OVERRIDE": "0"}
+    environment |= {} if may_interpret else {"TRITON_INTERPRET": "0"}
+    ours = r" [1-9]\d+ are fused; running " + "Triton kernels" * (may_interpret or ON_GPU)
     results = []
     for launcher, served in ((["-m", "ort_triton", "run"], sessions), ([], 0)):
         command = [PYTHON, *launcher, "app.py"]
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         lines = re.findall(r"^ort-triton: .*", done.stderr, re.M)
-        assert len(lines) == served and all(re.search(r" [1-9]\d+ are fused", x) for x in lines)
+        assert len(lines) == served and all(re.search(ours, line) for line in lines)
         with np.load(folder / "results.npz") as saved:
             results.append(list(saved.values()))
     return zip(*results, strict=True)
@@ -43,8 +46,8 @@ def test_every_sample_is_tested():
 
 
 def test_optimum_and_sentence_transformers_give_the_same_embeddings(tmp_path):
-    libraries = ["Optimum", "sentence-transformers"]
-    for ours, stock in results_of(tmp_path, libraries, ["states", "embeddings"], sessions=2):
+    libraries, names = ["Optimum", "sentence-transformers"], ["states", "embeddings"]
+    for ours, stock in results_of(tmp_path, libraries, names, sessions=2, may_interpret=True):
         assert stock.shape[-1] == 384
         np.testing.assert_allclose(ours, stock, atol=1e-4)
 

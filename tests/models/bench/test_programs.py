@@ -36,7 +36,7 @@ def test_a_recorded_program_is_replayed_by_every_contender(tmp_path, monkeypatch
 
 
 def test_a_ratio_is_to_the_best_setting_over_the_requests_that_it_ran():
-    times = {"ours": [1, 100], "ORT, a": [4], "ORT, b": [5, 500]}
+    times = {"ours, fp32": [1, 100], "ORT, a": [4], "ORT, b": [5, 500]}
     rows = [Row(CaseName("x"), name, {"new_ms": ms, "again_ms": ms}) for name, ms in times.items()]
     assert format_program_results(Results("", "", {}, {}, rows)).count("4.00x") == 2
 
