@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import re
 import threading
@@ -26,6 +27,7 @@ T = TypeVar("T")
 Choice = tuple[Any, Any]
 """Providers, and their options."""
 
+_LOGGERS = logging.getLogger(__name__.partition(".")[0])
 _OUR_ATTRIBUTES = "report", "cuda_graphs"
 _REFUSED_FEEDS = re.compile(
     r"Required inputs|\[ONNXRuntimeError\].* INVALID_ARGUMENT : (?!Non-zero)"
@@ -57,6 +59,8 @@ class Takeover:
             options.optimized_model_filepath or config_entry(options, "ep.context_enable") == "1"
         ):
             raise Declined("the session saves its model, which would then hold our nodes")
+        # A program that logs at INFO has not asked for a line about each of our plans.
+        _LOGGERS.setLevel(_LOGGERS.level or logging.WARNING)
         known = {name: keywords[name] for name in keywords.keys() & ORT_KEYWORDS}
         try:
             self._ours = _Session(model, options, choice[0], choice[1], **known, **our_options)

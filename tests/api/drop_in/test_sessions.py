@@ -1,6 +1,7 @@
 """The sessions of a program that has called `install`."""
 
 import gc
+import logging
 import os
 import pickle
 import queue
@@ -54,6 +55,7 @@ def _installed():
     with mock.patch.dict(os.environ):
         ort_triton.install()
         yield
+    logging.getLogger("ort_triton").setLevel(logging.NOTSET)
     for kind, before in classes.items():
         for name in vars(kind).keys() - before.keys():
             delattr(kind, name)
@@ -157,6 +159,13 @@ def test_a_session_for_the_cpu_is_untouched(path, said, providers):
     session = InferenceSession(path, providers=providers)
     assert_is_stock(session)
     assert not hasattr(session, "report") and not said()
+
+
+@pytest.mark.parametrize("logger", [None, "ort_triton"])
+def test_our_log_reaches_only_a_program_that_names_it(path, caplog, logger):
+    with caplog.at_level(logging.INFO, logger):
+        InferenceSession(path, providers=GPU).run(None, FEED)
+    assert any(each.name.startswith("ort_triton") for each in caplog.records) == bool(logger)
 
 
 def test_a_subclass_keeps_its_methods_and_pickles(path, said):
