@@ -9,6 +9,7 @@ from support.fp16_cases import assert_near
 from support.graphs import parse_model, random_feed, run_reference
 from support.nesting import WRAPPERS, all_op_counts, wrapped
 from support.sessions import assert_runs_like, deep_chain, providers, small_cnn
+from support.stand_ins.fake_cuda import graph_count, recorded_launches
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
 
@@ -149,3 +150,15 @@ def test_digits_and_ranges_are_followed_across_scopes(op_type, cut):
     model = wrapped(parse_model(text, w=(16, 16), huge=1e6), op_type, cut)
     reasons = {each.reason for each in rewrite_model(model, precision="fp16").report.kept_in_fp32}
     assert reasons == {"Sin needs the digits of its result", "its values are too large for fp16"}
+
+
+@pytest.mark.fake_cuda
+def test_the_cuda_provider_runs_regions_inside_and_replays_them():
+    for op_type in ("Loop", "Scan", "If"):
+        model, replays = wrapped(deep_chain(), op_type), graph_count("replayed")
+        session = InferenceSession(model, providers=["CUDAExecutionProvider"])
+        with recorded_launches() as launches:
+            for feed in with_flags(model, random_feed(model)) * 4:
+                session.run(None, feed)
+        assert sum("matmul" in launch.kernel for launch in launches) == 8 * 5
+        assert graph_count("replayed") > replays
