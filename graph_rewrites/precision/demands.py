@@ -57,8 +57,8 @@ def find_demands(flow: Flow, layers: Layers, kept: Mapping[ir.Node, str]) -> dic
     def ask(value: ir.Value, demand: Demand) -> None:
         demands[value] = max(demands[value], demand)
 
-    for value, demand in _of_control(flow):
-        ask(value, demand)
+    for control, demand in _of_control(flow):
+        ask(control, demand)
     for node in flow.sweep(lambda value: demands[value].level, backwards=True):
         if isinstance(
             node, Link

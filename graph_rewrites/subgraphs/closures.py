@@ -154,9 +154,14 @@ def _declare_ports(node: ir.Node, graph: ir.Graph, ports: Ports) -> None:
 
 
 def _compute_outputs(graph: ir.Graph, captures: set[ir.Value]) -> None:
-    """A subgraph may not return a value of an outer graph, which a constant may become."""
+    """A subgraph may not return a value of an outer graph, which a constant may become.
+
+    Nor may it return one twice: ONNX Runtime would leave one of the results unwritten.
+    """
+    returned = set()
     for index, value in enumerate(graph.outputs):
-        if value in captures or value.is_initializer():
-            name, value.name = value.name, unique_name(graph, f"{value.name}_value")
+        if value in captures or value.is_initializer() or value in returned:
+            name = unique_name(graph, f"{value.name}_result")
             graph.outputs[index] = copy = ir.Value(name=name, type=value.type, shape=value.shape)
             graph.append(ir.node("Identity", [value], outputs=[copy]))
+        returned.add(value)

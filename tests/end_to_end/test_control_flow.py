@@ -116,6 +116,13 @@ def test_an_overflow_in_one_iteration_of_which_nothing_else_remains():
     assert "too large for fp16" in str(session.report)
 
 
+def test_a_scalar_that_is_both_a_result_and_the_alarm():
+    model = wrapped(parse_model("(float[16] x) => (y) { y = MatMul(x, w) }", w=(16,)), "If")
+    session = in_fp16(model)
+    for feed in with_flags(model, random_feed(model)):
+        assert_runs_like(session, model, feed, np.float16)
+
+
 def test_a_loop_that_waits_for_a_choice_ends_after_an_overflow():
     text = """(float[1,16] x, bool go) => (int64[1] y) { y = Loop("", go, last) <
         body = step (int64 i, bool more, int64[1] old) => (bool again, int64[1] token) {
