@@ -150,7 +150,12 @@ class Layer:
                 x.name, helper.np_dtype_to_tensor_dtype(x.dtype), dims
             )
 
-        op, _, config, inputs, [y] = vars(self.node).values()
+        op, config, inputs, [y] = (
+            self.node.op,
+            self.node.config,
+            self.node.inputs,
+            self.node.outputs,
+        )
         names = [x.name for x in inputs]
         node = helper.make_node(op.name, names, ["y"], domain=DOMAIN, config=config.to_json())
         fed = [info(x, [None if n == "" else n for n in x.dims]) for x in inputs if not x.constant]

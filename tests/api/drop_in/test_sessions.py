@@ -86,6 +86,7 @@ def failing_plans(monkeypatch):
         raise RuntimeError("no kernel today")
 
     monkeypatch.setattr(answers, "_plan", plan)
+    monkeypatch.setattr(answers.stored, "read", lambda node, device: [])
 
 
 def assert_is_stock(session):
@@ -260,6 +261,7 @@ def test_a_run_that_only_we_fail_gets_the_stock_answer(path, said, failing_plans
 
 @pytest.mark.parametrize("question", ["_check_node", "_plan"])
 def test_a_signal_handlers_exit_is_no_failure_of_ours(path, monkeypatch, question):
+    monkeypatch.setattr(answers.stored, "read", lambda node, device: [])
     monkeypatch.setattr(answers, question, lambda _: signal.raise_signal(signal.SIGUSR1))
     before = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(3))
     try:

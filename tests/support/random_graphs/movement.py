@@ -1,6 +1,7 @@
 """The rows that move data."""
 
 import numpy as np
+import onnxruntime as ort
 from onnx import numpy_helper
 
 from .builder import require
@@ -117,6 +118,8 @@ def pad(g, x):
     require(mode != "wrap" or g.opset >= 19)
     low = -1 if mode is None and g.chance(0.2) else 0
     pads = [g.randint(low, 2) * (axis >= first) for axis in [*range(x.rank)] * 2]
+    if mode == "wrap" and ort.__version__.startswith("1.30."):  # It reads past a shorter axis.
+        require(all(np.less_equal(pads, array.shape * 2).all() for array in x.arrays))
     fill = {"constant_value" if g.opset >= 11 else "value": g.choice([None, None, 0.0, 1.5])}
     return g.op("Pad", x, pads=pads, mode=mode, **fill)
 
