@@ -169,6 +169,11 @@ void download(void* to, const void* from, size_t bytes, Stream stream) {
   if (bytes) copy(to, from, bytes, stream);
 }
 
+void copy(void* to, const void* from, size_t bytes, Stream stream) {
+  static const Entry<void*, const void*, size_t, Stream> enqueue{"cuMemcpyAsync"};
+  enqueue(to, from, bytes, stream);
+}
+
 void synchronize(Stream stream) {
   static const Entry<Stream> wait{"cuStreamSynchronize"};
   wait(stream);

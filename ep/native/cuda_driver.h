@@ -90,6 +90,7 @@ void launch(const Launch& launch, Stream stream);
 inline Stream stream_of_this_thread() { return reinterpret_cast<Stream>(2); }
 void upload(void* to, const void* from, size_t bytes, Stream stream);
 void download(void* to, const void* from, size_t bytes, Stream stream);
+void copy(void* to, const void* from, size_t bytes, Stream stream);  // Either may be pinned.
 void synchronize(Stream stream);
 
 }  // namespace ort_triton::cuda

@@ -1,5 +1,7 @@
 #include "node.h"
 
+#include <algorithm>
+#include <cstring>
 #include <optional>
 
 #include "staging.h"
@@ -93,9 +95,8 @@ void Node::compute(ort::KernelContext* context) {
 void Node::run_on_stream(ort::KernelContext* context, Situation situation, cuda::Stream stream) {
   Addresses addresses;
   addresses.reserve(region_.outer_count() + 1);
-  for (const ort::Value* input : inputs_of(context, situation)) {
-    add_address(input, addresses, situation);
-  }
+  const std::vector<const ort::Value*> inputs = inputs_of(context, situation);
+  for (const ort::Value* input : inputs) add_address(input, addresses, situation);
 
   // An output has no address until a schedule gives its shape, so it is first taken to be aligned.
   // The workspace comes before it, and so stays where it is when the caller keeps outputs.
@@ -109,6 +110,24 @@ void Node::run_on_stream(ort::KernelContext* context, Situation situation, cuda:
   if (!are_aligned) {
     schedule = schedule_for(situation);
     workspace.emplace(context, arena_.get(), schedule->workspace_bytes());
+  }
+
+  // A host may bind one buffer as an input and as an output, which suits ORT's unfused nodes. Our
+  // kernels would overwrite what is still to be read, so they read a copy.
+  std::list<Scratch> copies;
+  const auto outputs = addresses.begin() + inputs.size();
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!region_.constant_types[i].empty()) continue;
+    if (std::find(outputs, addresses.end(), addresses[i]) == addresses.end()) continue;
+    const size_t bytes = bytes_in(inputs[i]);
+    if (bytes == 0) continue;
+    void* const copy = copies.emplace_back(context, arena_.get(), bytes).data;
+    if (executor_ == Executor::kCuda) {
+      cuda::copy(copy, addresses[i], bytes, stream);
+    } else {
+      std::memcpy(copy, addresses[i], bytes);
+    }
+    addresses[i] = copy;
   }
   addresses.push_back(workspace->data);
 

@@ -40,13 +40,13 @@ cuda::Context context_on(int device) {
   return context ? context : context = cuda::primary_context(device);
 }
 
+}  // namespace
+
 size_t bytes_in(const ort::Value* tensor) {
   std::vector<int64_t> type;
   ort::append_type(tensor, type);
   return bytes_of(type[0], type.data() + 2, type.size() - 2);
 }
-
-}  // namespace
 
 void require_cuda_provider() {
   const auto is_provider = [](dl_phdr_info* library, size_t, void*) -> int {

@@ -12,6 +12,8 @@
 
 namespace ort_triton {
 
+size_t bytes_in(const ort::Value* tensor);
+
 // Throws if no session can have a GPU. Whether a given one has is known only in a run.
 void require_cuda_provider();
 

@@ -1,5 +1,6 @@
 """Regions give the answers, plans and errors of their members, in less memory."""
 
+import ctypes
 import json
 import random
 from pathlib import Path
@@ -19,8 +20,9 @@ from ort_triton.ops.planning import registry
 from ort_triton.session.custom_nodes import has_kernel
 
 from support.bundles import LIBRARY, RELEASE
-from support.graphs import ints, parse_model, random_feed
+from support.graphs import assert_outputs_agree, ints, parse_model, random_feed, run_reference
 from support.sessions import (
+    ON_GPU,
     assert_runs_like,
     deep_chain,
     library_options,
@@ -74,6 +76,47 @@ def test_a_long_chain_takes_turns_in_two_places():
     used = {word for launch in launches for word in launch.arguments if memory_at(word)}
     assert len(launches) == 12 and len(used) == 5  # With the input, the weight and the output.
     assert all(address % 256 == 0 for address in used)
+
+
+def bound_in_place(session, x, device):
+    state, binding = ort.OrtValue.ortvalue_from_numpy(x.copy(), device), session.io_binding()
+    binding.bind_ortvalue_input("x", state)
+    binding.bind_ortvalue_output("y", state)
+    return state, binding
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "p = MatMul(x, w)  y = Tanh(p)",
+        "p = MatMul(x, w)  s = Softmax(p)  t = Transpose(x)  y = Add(s, t)",
+    ],
+    ids=["node", "region"],
+)
+def test_one_buffer_may_be_an_input_and_an_output(nodes):
+    model = parse_model(f"(float[300,300] x) => (float[300,300] y) {{ {nodes} }}", w=(300, 300))
+    session, feed = InferenceSession(model, None, providers()), random_feed(model)
+    state, binding = bound_in_place(session, feed["x"], "cuda" if ON_GPU else "cpu")
+    session.run_with_iobinding(binding)
+    assert_outputs_agree([state.numpy()], run_reference(model, feed))
+
+
+@pytest.mark.fake_cuda
+def test_launches_and_replays_read_a_fresh_copy_of_such_an_input():
+    def note_what_is_read(launch):
+        if len(launches) % 5 == 1:
+            source = next(filter(memory_at, launch.arguments))
+            read.append((source == state.data_ptr(), ctypes.string_at(source, x.nbytes)))
+
+    session, x, read = InferenceSession(deep_chain()), np.ones((2, 16), np.float32), []
+    state, binding = bound_in_place(session, x, "cuda")
+    with recorded_launches(on_launch=note_what_is_read) as launches:
+        for step in range(5):
+            state.update_inplace(x * step)
+            session.run_with_iobinding(binding)
+            assert state.data_ptr() in launches[-1].arguments
+    assert read == [(False, (x * step).tobytes()) for step in range(5)]
+    assert session.cuda_graphs.replays == 3
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -255,6 +255,9 @@ int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t size, Handle stream) {
 int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t size, Handle stream) {
   return enqueue_copy(to, from, size, stream, to);
 }
+int cuMemcpyAsync(void* to, void* from, size_t size, Handle stream) {
+  return enqueue_copy(to, from, size, stream, from);
+}
 int cudaMemsetAsync(void* to, int byte, size_t size) {
   std::memset(to, byte, size);
   return 0;
