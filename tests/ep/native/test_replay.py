@@ -98,9 +98,10 @@ def test_runs_in_flight_have_a_graph_each():
 def test_shapes_that_take_turns_displace_nothing_and_a_hot_one_does(monkeypatch):
     monkeypatch.setattr(replays, "CAPACITY", 64)  # Two small graphs.
     session = InferenceSession(MODEL)
-    assert run(session, *[2, 3, 4, 5] * 40) == 2 * 38
-    assert graph_count("instantiated") == 2
-    assert run(session, *[6] * 18) == 3
+    with ep.record_nodes():  # So no better plan arrives from the background, and resets a count.
+        assert run(session, *[2, 3, 4, 5] * 40) == 2 * 38
+        assert graph_count("instantiated") == 2
+        assert run(session, *[6] * 18) == 3
     assert (len(session.cuda_graphs), graph_count("live")) == (2, 4)
     assert [run(session, size) for size in (2, 3)] == [0, 1]
 
