@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import importlib.util
 import sys
 import time
 import warnings
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
+from ..drop_in.users_code import import_source
 from ..ep.cuda.targets import GPU_NAMES
 from ..models.feeds import Feeds, describe_shapes, random_feeds, stored_feeds
 from .model_commands import add_commands
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             for source in vars(args).get("imports", ()):
-                _import(source)
+                import_source(source, Path.cwd())
             return args.run(args)
     except KeyboardInterrupt:
         return 130
@@ -64,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     rewrite.add_argument(
         "--dump-dir", type=Path, metavar="FOLDER", help="write the graph after each pass, as text"
     )
+    _add_import_argument(rewrite)
     rewrite.set_defaults(run=_rewrite)
 
     tune = commands.add_parser("tune", help="find and cache the fastest kernels for this GPU")
@@ -123,7 +124,7 @@ def _samples(args: argparse.Namespace) -> list[Feeds]:
 
 
 def _add_import_argument(parser: argparse.ArgumentParser) -> None:
-    summary = "run this Python code first, to register your own ops"
+    summary = "run this Python code first, to register your own ops and patterns"
     add_repeatable(parser, "--import", "FILE_OR_MODULE", summary, dest="imports")
 
 
@@ -173,21 +174,3 @@ def _doctor(args: argparse.Namespace) -> int:
     from .doctor import run_doctor
 
     return run_doctor()
-
-
-def _import(source: str) -> None:
-    """Import a file beside its siblings, or a module from the working directory or the path."""
-    path = Path(source)
-    is_file = path.suffix == ".py"
-    sys.path.append(str(path.resolve().parent if is_file else Path.cwd()))
-    try:
-        if is_file:
-            name = f"_imported_{path.stem}"  # The file's own name may be another module's.
-            spec = importlib.util.spec_from_file_location(name, path)
-            assert spec and spec.loader
-            module = sys.modules[name] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-        else:
-            importlib.import_module(source.lstrip("."))
-    except (ImportError, OSError, SyntaxError) as error:
-        raise ValueError(f"cannot import {source!r}: {error}") from None

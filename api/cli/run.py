@@ -36,6 +36,15 @@ def add_run_command(commands: argparse._SubParsersAction) -> None:
     summary = "a node's name, which may have wildcards, to leave out of fp16; may be repeated"
     add("--keep-fp32", action="append", default=[], metavar="NODE", help=summary)
     add("--no-cuda-graph", action="store_true", help="make every launch by itself")
+    summary = "code that registers your own ops and patterns, run before the first session"
+    add(
+        "--import",
+        dest="later_imports",
+        action="append",
+        default=[],
+        metavar="FILE_OR_MODULE",
+        help=f"{summary}; may be repeated",
+    )
     add("-m", dest="is_module", action="store_true", help="the program is a module")
     add("program", nargs=argparse.REMAINDER, help="and its arguments, which are passed on unread")
     parser.set_defaults(run=partial(_run, parser))
@@ -50,6 +59,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> NoReturn:
             initializers_as_constants=args.initializers_as_constants,
             keep_fp32=args.keep_fp32,
             cuda_graph=not args.no_cuda_graph,
+            imports=args.later_imports,
         )
         if not args.is_module and not Path(words[0]).is_file() and shutil.which(words[0]):
             os.execvp(words[0], words)

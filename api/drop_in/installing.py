@@ -22,24 +22,34 @@ def install(
     initializers_as_constants: bool = False,
     keep_fp32: str | Sequence[str] = (),
     cuda_graph: bool = True,
+    imports: str | Sequence[str] = (),
 ) -> None:
     """From now on, serve every `onnxruntime.InferenceSession` that asks for the CUDA provider.
 
     That includes its subclasses, and the Python processes that this one starts. The options are
     those of `ort_triton.InferenceSession`, and a later call replaces them. Where we fail, the
     program gets a stock session. Each session says on stderr what was done.
+
+    `imports` names files or modules that register your own ops and patterns. Each process runs
+    them when it first makes such a session.
     """
     import json
+    from pathlib import Path
 
     if precision not in (None, "fp16"):
         raise ValueError(f"precision must be None or 'fp16', not {precision!r}")
     if keep_fp32 and not precision:
         raise ValueError("keep_fp32 needs precision='fp16'")
+    sources = [imports] if isinstance(imports, str) else list(imports)
+    for source in sources:
+        if source.endswith(".py") and not Path(source).is_file():
+            raise ValueError(f"cannot import {source!r}: there is no such file")
     options = {
         "precision": precision,
         "initializers_as_constants": bool(initializers_as_constants),
         "keep_fp32": [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32),
         "cuda_graph": bool(cuda_graph),
+        "imports": [(source, str(Path.cwd())) for source in sources],  # The program may move.
     }
     os.environ[_OPTIONS] = json.dumps(options)
     path = os.environ.get("PYTHONPATH")

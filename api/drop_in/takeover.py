@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import re
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import onnxruntime as ort
@@ -22,17 +24,20 @@ from ..session.providers import Placement
 from ..session.session_options import config_entry
 from .bindings import MovableBinding
 from .notices import Declined, announce, reason_for
+from .users_code import import_source
 
 T = TypeVar("T")
 Choice = tuple[Any, Any]
 """Providers, and their options."""
 
 _LOGGERS = logging.getLogger(__name__.partition(".")[0])
+_import_once = functools.cache(import_source)
 _OUR_ATTRIBUTES = "report", "cuda_graphs"
-_REFUSED_FEEDS = re.compile(
+_PROGRAMS_DOING = re.compile(
     r"Required inputs|\[ONNXRuntimeError\].* INVALID_ARGUMENT : (?!Non-zero)"
+    r"|.*Exiting due to terminate flag"
 )
-"""ONNX Runtime's checks before any node runs, which a stock session would only repeat."""
+"""Feeds that ONNX Runtime refuses before any node runs, and runs that the program cancels."""
 
 
 def within_reach(choice: Choice) -> Choice:
@@ -61,6 +66,9 @@ class Takeover:
             raise Declined("the session saves its model, which would then hold our nodes")
         # A program that logs at INFO has not asked for a line about each of our plans.
         _LOGGERS.setLevel(_LOGGERS.level or logging.WARNING)
+        our_options = dict(our_options)
+        for source, folder in our_options.pop("imports", ()):
+            _import_once(source, Path(folder))
         known = {name: keywords[name] for name in keywords.keys() & ORT_KEYWORDS}
         try:
             self._ours = _Session(model, options, choice[0], choice[1], **known, **our_options)
@@ -157,7 +165,7 @@ class Takeover:
             return request(session)
         except Exception as failure:  # ORT's exceptions share no base class.
             resume_exit()
-            is_in_doubt = session is self._ours and not _REFUSED_FEEDS.match(str(failure))
+            is_in_doubt = session is self._ours and not _PROGRAMS_DOING.match(str(failure))
             if not (is_in_doubt and is_repeatable() and (stock := self._open_stock())):
                 raise
             reason = reason_for(failure)

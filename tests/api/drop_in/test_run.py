@@ -12,6 +12,7 @@ import pytest
 
 from ort_triton.cli.commands import _parser
 
+from support.graphs import parse_model
 from support.sessions import small_gemm
 
 RUN = [sys.executable, "-m", "ort_triton", "run"]
@@ -32,6 +33,35 @@ if __name__ == "__main__":
             print(method, pool.apply(serve), flush=True)
     subprocess.run([sys.executable, "-c", "import app; print('plain', app.serve())"], check=True)
     assert "ort_triton.ep" not in sys.modules, "a parent that may fork has looked for a GPU"
+"""
+MY_OPS = """import ort_triton
+print("imported", flush=True)
+
+@ort_triton.register_op
+def Folded(plan, x):
+    plan.launch(kernel, x.size, x, plan.output(x.shape))
+
+import triton
+import triton.language as tl
+
+@triton.jit
+def kernel(x, y):
+    tl.store(y + tl.program_id(0), -tl.abs(tl.load(x + tl.program_id(0))))
+
+ort_triton.register_pattern('<opset_import: ["": 18]> Folded (x) => (y) { a = Abs(x)  y = Neg(a) }')
+"""
+MOVING = """import multiprocessing, os, sys
+from onnxruntime import InferenceSession
+
+def serve(provider):
+    session = InferenceSession("../model.onnx", providers=[provider])
+    return getattr(session, "report", None) and session.report.fused["Folded"]
+
+if __name__ == "__main__":
+    os.chdir("elsewhere")
+    print(serve("CPUExecutionProvider"), flush=True)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.map(serve, ["CUDAExecutionProvider"] * 2))
 """
 
 
@@ -90,6 +120,34 @@ def test_workers_are_served_with_the_same_options(tmp_path, command, install, me
     )
 
 
+@pytest.fixture
+def _a_pattern_and_its_model(tmp_path):
+    onnx.save(parse_model("(float[N] x) => (y) { a = Abs(x)  y = Neg(a) }"), "model.onnx")
+    (tmp_path / "my_ops.py").write_text(MY_OPS)
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/app.py").write_text(MOVING)
+
+
+@pytest.mark.usefixtures("_a_pattern_and_its_model")
+@pytest.mark.parametrize("source", ["my_ops.py", "my_ops"])
+def test_a_worker_imports_patterns_for_its_first_session(source):
+    finished = finish(*RUN, "--import", source, "elsewhere/app.py")
+    assert finished.stdout.splitlines() == ["None", "imported", "[1, 1]"], finished.stderr
+
+
+@pytest.mark.usefixtures("_a_pattern_and_its_model")
+def test_an_import_that_fails_gives_stock_sessions():
+    finished = finish(*RUN, "--import", "absent", "elsewhere/app.py")
+    assert finished.stdout.splitlines() == ["None", "[None, None]"], finished.stderr
+    assert finished.stderr.count("left to ONNX Runtime: ValueError: cannot import 'absent'") == 2
+
+
+@pytest.mark.usefixtures("_a_pattern_and_its_model")
+def test_the_rewrite_command_imports_them_too():
+    finish(*RUN[:-1], "rewrite", "model.onnx", "--import", "my_ops.py").check_returncode()
+    assert [node.op_type for node in onnx.load("model.triton.onnx").graph.node] == ["Folded"]
+
+
 def test_another_sitecustomize_still_runs(tmp_path, monkeypatch):
     (folder := tmp_path / "site").mkdir()
     (folder / "sitecustomize.py").write_text("import onnxruntime; print('first')")
@@ -121,7 +179,11 @@ def test_a_program_whose_files_hide_our_imports_gets_the_stock_session(tmp_path)
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([], "name a script"), (["--keep-fp32", "a", "app.py"], "needs precision")],
+    [
+        ([], "name a script"),
+        (["--keep-fp32", "a", "app.py"], "needs precision"),
+        (["--import", "a.py", "app.py"], "no such file"),
+    ],
 )
 def test_bad_options_stop_before_the_program(arguments, message, capsys):
     args, before = _parser().parse_args(["run", *arguments]), dict(os.environ)

@@ -271,6 +271,14 @@ def test_a_signal_handlers_exit_is_no_failure_of_ours(path, monkeypatch, questio
         signal.signal(signal.SIGUSR1, before)
 
 
+def test_a_run_that_the_program_cancels_is_not_repeated(path):
+    session, options = InferenceSession(path, providers=GPU), ort.RunOptions()
+    options.terminate = True
+    with pytest.raises(Exception, match="terminate flag"):
+        session.run(None, FEED, options)
+    assert session._ort_triton._stock is None
+
+
 def test_a_run_that_may_have_overwritten_its_input_is_not_repeated(failing_plans):
     model = parse_model("(float[4,16] x) => (y) { y = MatMul(x, w) }", w=(16, 16))
     session = InferenceSession(model.SerializeToString(), providers=GPU)
