@@ -96,7 +96,10 @@ def _witnesses_in(
 def _sum_of(op: Builder, value: ir.Value) -> ir.Value:
     if value.dtype != ir.DataType.FLOAT:
         value = op.Cast(value, to=ir.DataType.FLOAT)
-    return value if dims_of(value) == () else op.ReduceSum(value, keepdims=0)
+    if dims_of(value) != ():
+        value = op.ReduceSum(value, keepdims=0)
+        value.shape = ir.Shape([])  # ONNX infers none from an unknown rank.
+    return value
 
 
 def _stop_on_alarm(body: ir.Graph, alarm: ir.Value) -> None:

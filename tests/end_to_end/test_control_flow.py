@@ -123,6 +123,17 @@ def test_a_scalar_that_is_both_a_result_and_the_alarm():
         assert_runs_like(session, model, feed, np.float16)
 
 
+def test_an_overflow_in_a_value_of_unknown_rank():
+    text = """(float[] x) => (float[] y) {
+        p = MatMul(x, w)  r = Relu(p)  h = MatMul(r, u)  y = Tanh(h) }"""
+    eye = np.eye(16, dtype=np.float32)
+    model = wrapped(parse_model(text, w=eye * 200, u=eye / 1e3), "If")
+    session = in_fp16(model)
+    for feed in with_flags(model, {"x": np.linspace(1, 1000, 16, dtype=np.float32)[None]}):
+        assert_near(session.run(None, feed), run_reference(model, feed))
+    assert "too large for fp16" in str(session.report)
+
+
 def test_a_loop_that_waits_for_a_choice_ends_after_an_overflow():
     text = """(float[1,16] x, bool go) => (int64[1] y) { y = Loop("", go, last) <
         body = step (int64 i, bool more, int64[1] old) => (bool again, int64[1] token) {
