@@ -74,6 +74,8 @@ def checked_sizes(node: ir.Node) -> tuple[int, int, int]:
         and (b is None or dims_of(b) == (directions, 2 * width)),
         "the shapes of its weights are unknown, or do not fit its attributes",
     )
+    features = (dims_of(x) or [depth])[-1]  # A branch that never runs may get this wrong.
+    require(isinstance(features, str) or features == depth, "its input does not fit its weights")
     require(size <= MAX_HIDDEN_SIZE, f"its hidden size is above {MAX_HIDDEN_SIZE}")
     return directions, gates, size
 

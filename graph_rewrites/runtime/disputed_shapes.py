@@ -135,6 +135,8 @@ def _veil_operands(node: ir.Node, hidden: Sequence[ir.Value]) -> None:
         reshape = ir.Node(_PENDING, "Reshape", [value, None], outputs=[result])
         node.prepend(reshape)
         _hide_target(reshape)
+        if is_inner(node.graph) and dims_of(value):  # A branch not taken may mistake a rank too.
+            _hide_rank(reshape)
 
 
 def _replace_operands(node: ir.Node, replacements: Mapping[ir.Value, ir.Value]) -> None:
@@ -156,13 +158,21 @@ def _stand_in(value: ir.Value) -> ir.Value:
 
 
 def _hide_target(reshape: ir.Node) -> None:
-    """ONNX gives no shape to a Reshape whose target it cannot follow, as through an Abs.
+    """ONNX gives no sizes to a Reshape whose target it cannot follow, as through an Abs.
 
     The target is all zeros, since an optimiser may fold the Shape to the sizes that ONNX predicts.
     """
     op = TypedInserter(reshape)
     shape = op.Shape(reshape.inputs[0])
     reshape.replace_input_with(1, op.Abs(op.Sub(shape, shape)))
+
+
+def _hide_rank(reshape: ir.Node) -> None:
+    """ONNX takes it from the length of the target, which is reshaped by its own first zero."""
+    op, zeros = TypedInserter(reshape), given_inputs(reshape)[1]
+    target = op.Reshape(zeros, op.Slice(zeros, starts=[0], ends=[1]))
+    target.shape = None
+    reshape.replace_input_with(1, target)
 
 
 def _elementwise_chain(value: ir.Value, axes: Container[int]) -> Iterator[ir.Value]:

@@ -182,6 +182,19 @@ def test_a_branch_that_would_fail_does_no_harm_until_it_is_taken(failing):
         session.run(None, other)
 
 
+@pytest.mark.parametrize("shape", ["N,16", "N,1,8"])
+def test_a_recurrence_that_is_not_taken_may_get_the_wrong_rank_or_width(shape):
+    before = """given = Shape(x)  n = Shape(given)  rank = Abs(n)
+        target = Slice(given, zero, rank)  r = Reshape(x, target)"""
+    failing = '"", h = LSTM<hidden_size=1>(r, w, u)  e = Flatten(h)'
+    constants = {"zero": ints(0), "w": (1, 4, 16), "u": (1, 4, 1)}
+    model = branches("t = Flatten(r)", failing, before, f"float[{shape}] x", **constants)
+    taken, _ = both_ways(model)
+    content = rewrite_model(model).model.SerializeToString()
+    session = ort.InferenceSession(content, providers=["CPUExecutionProvider"])
+    assert_outputs_agree(session.run(None, taken), run_reference(model, taken))
+
+
 def test_the_shapes_that_branches_declare_are_not_believed():
     text = """(float[N,4] x, bool flag) => (int64[2] y) { z = If(flag) <
         then_branch = a () => (float[N,4] t) { t = Relu(x) },
