@@ -21,7 +21,7 @@ Recording = list[tuple[str, Call]]
 
 _ON_CUDA, _IN_INTERPRETER, _STAGED = range(3)
 
-# The op exists on the CPU as well, for nodes that the CUDA provider gives up (native/staging.h).
+# The op is on the CPU too, for nodes that the CUDA provider gives up (native/regions/staging.h).
 PLACEMENTS = {
     Mode.CUDA: [(CUDA_PROVIDER, _ON_CUDA), (CPU_PROVIDER, _STAGED)],
     Mode.INTERPRETER: [(CPU_PROVIDER, _IN_INTERPRETER)],

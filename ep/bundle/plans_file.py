@@ -1,4 +1,4 @@
-"""The file of plans that lets the library run without Python. native/bundle.cc reads it."""
+"""The file of plans that lets the library run without Python. native/plans/bundle.cc reads it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A session's CUDA graphs, which the library builds and replays by itself (native/replay.h)."""
+"""A session's CUDA graphs, which the library builds and replays (native/regions/replay.h)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A plan in the form that the library launches (native/plan.cc)."""
+"""A plan in the form that the library launches (native/plans/plan.cc)."""
 
 from __future__ import annotations
 

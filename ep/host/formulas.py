@@ -1,4 +1,4 @@
-"""Guards and sizes as the instructions that the library evaluates (native/formulas.cc)."""
+"""Guards and sizes as the instructions that the library evaluates (native/plans/formulas.cc)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Nodes and runs as the library describes them (native/description.cc and native/layer.h)."""
+"""Nodes and runs as the library describes them (native/description.cc and native/plans/layer.h)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A plan for all the sizes that pass its guards, as the library reads it (native/range_plan.cc)."""
+"""A plan for all sizes that pass its guards, for the library (native/plans/range_plan.cc)."""
 
 from __future__ import annotations
 

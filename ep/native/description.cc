@@ -1,6 +1,6 @@
 #include "description.h"
 
-#include "ort_support.h"
+#include "ort/ort_support.h"
 #include "wire.h"
 
 namespace ort_triton {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "interface.h"
-#include "ort_abi.h"
+#include "ort/ort_abi.h"
 
 namespace ort_triton {
 

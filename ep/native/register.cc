@@ -3,11 +3,11 @@
 #include <map>
 #include <mutex>
 
-#include "bundle.h"
 #include "host.h"
-#include "node.h"
-#include "ort_support.h"
-#include "staging.h"
+#include "ort/ort_support.h"
+#include "plans/bundle.h"
+#include "regions/node.h"
+#include "regions/staging.h"
 
 namespace ort_triton {
 namespace {

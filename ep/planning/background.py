@@ -1,4 +1,4 @@
-"""Brings the better plans that runs have wished for (native/wishes.h), while those runs go on.
+"""Brings the better plans that runs wish for (native/plans/wishes.h), while those runs go on.
 
 Built-in ops are planned in other processes, so that no request has to wait for the GIL.
 """

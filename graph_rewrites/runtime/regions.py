@@ -1,7 +1,7 @@
 """Join custom nodes into regions, which ONNX Runtime runs as one node each.
 
 The library plans a region's memory and replays its launches as a CUDA graph. There are as few
-regions as the other nodes allow. ep/native/region.cc reads their attributes:
+regions as the other nodes allow. ep/native/regions/region.cc reads their attributes:
 
     member3.domain, .op, .name   of the fourth node
     member3.inputs, .outputs     values by number: the region's inputs, its outputs, then the rest

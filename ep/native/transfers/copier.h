@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "../cuda_driver.h"
+#include "../cuda/cuda_driver.h"
 
 namespace ort_triton::transfers {
 

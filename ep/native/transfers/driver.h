@@ -1,8 +1,8 @@
 // The driver's functions for memory, streams and events. They act on the current context.
 #pragma once
 
-#include "../cuda_driver.h"
-#include "../cuda_entry.h"
+#include "../cuda/cuda_driver.h"
+#include "../cuda/cuda_entry.h"
 
 namespace ort_triton::transfers {
 

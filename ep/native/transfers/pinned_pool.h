@@ -9,7 +9,7 @@
 #include <map>
 #include <mutex>
 
-#include "../cuda_driver.h"
+#include "../cuda/cuda_driver.h"
 
 namespace ort_triton::transfers {
 

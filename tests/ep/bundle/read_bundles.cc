@@ -4,8 +4,8 @@
 #include <fstream>
 #include <sstream>
 
-#include "bundle.h"
-#include "plan.h"
+#include "plans/bundle.h"
+#include "plans/plan.h"
 
 using namespace ort_triton;
 

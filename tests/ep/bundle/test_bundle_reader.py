@@ -25,7 +25,7 @@ def read(tmp_path_factory):
     """`read(contents)` gives a line for each. The sanitizer stops at the first bad access."""
     folder, native = tmp_path_factory.mktemp("reader"), ROOT / "ep" / "native"
     names = "book", "bundle", "cuda_driver", "formulas", "host", "plan", "range_plan"
-    sources = [native / f"{name}.cc" for name in names]
+    sources = [next(native.rglob(f"{name}.cc")) for name in names]
     sources += [ROOT / "tests" / "ep" / "bundle" / "read_bundles.cc"]
     (folder / "all.cc").write_text("".join(f'#include "{source}"\n' for source in sources))
     flags = ["-fsanitize=address", "-D_GLIBCXX_ASSERTIONS"]

@@ -1,4 +1,4 @@
-"""ep/native/ort_abi.h says what ONNX Runtime's real header says."""
+"""ep/native/ort/ort_abi.h says what ONNX Runtime's real header says."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-NATIVE = Path(__file__).parents[3] / "ep" / "native"
+NATIVE = Path(__file__).parents[3] / "ep" / "native" / "ort"
 
 CHECKS = r"""
 #include <type_traits>

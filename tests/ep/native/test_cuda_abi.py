@@ -7,7 +7,7 @@ from pathlib import Path
 
 import triton
 
-NATIVE = Path(__file__).parents[3] / "ep" / "native"
+NATIVE = Path(__file__).parents[3] / "ep" / "native" / "cuda"
 INCLUDE = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
 
 CHECKS = r"""

@@ -4,9 +4,9 @@
 #include <optional>
 #include <utility>
 
-#include "cuda_graph.h"
-#include "host.h"
-#include "nvtx.h"
+#include "../cuda/cuda_graph.h"
+#include "../cuda/nvtx.h"
+#include "../host.h"
 
 namespace ort_triton {
 namespace {

@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
+#include "../cuda/cuda_driver.h"
+#include "../interface.h"
 #include "book.h"
-#include "cuda_driver.h"
-#include "interface.h"
 
 namespace ort_triton {
 

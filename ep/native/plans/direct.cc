@@ -4,7 +4,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "host.h"
+#include "../host.h"
 #include "plan.h"
 
 namespace ort_triton {

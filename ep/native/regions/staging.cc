@@ -5,7 +5,7 @@
 #include <cstring>
 #include <map>
 
-#include "interface.h"
+#include "../interface.h"
 
 namespace ort_triton {
 namespace {

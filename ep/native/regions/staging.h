@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "cuda_driver.h"
-#include "ort_support.h"
+#include "../cuda/cuda_driver.h"
+#include "../ort/ort_support.h"
 
 namespace ort_triton {
 

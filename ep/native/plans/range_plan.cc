@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "host.h"
+#include "../host.h"
 
 namespace ort_triton {
 

@@ -1,7 +1,7 @@
 #include "plan.h"
 
-#include "host.h"
-#include "wire.h"
+#include "../host.h"
+#include "../wire.h"
 
 namespace ort_triton {
 

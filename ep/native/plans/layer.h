@@ -4,8 +4,8 @@
 #include <atomic>
 #include <memory>
 
+#include "../description.h"
 #include "book.h"
-#include "description.h"
 #include "plan.h"
 
 namespace ort_triton {

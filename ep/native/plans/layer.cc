@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <list>
 
+#include "../host.h"
 #include "bundle.h"
-#include "host.h"
 #include "wishes.h"
 
 namespace ort_triton {

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "interface.h"
-#include "wire.h"
+#include "../interface.h"
+#include "../wire.h"
 
 namespace ort_triton {
 

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "description.h"
-#include "layer.h"
+#include "../description.h"
+#include "../plans/layer.h"
 
 namespace ort_triton {
 

@@ -8,7 +8,7 @@
 #include <thread>
 #include <utility>
 
-#include "host.h"
+#include "../host.h"
 
 namespace ort_triton {
 namespace {

@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "../interface.h"
 #include "formulas.h"
-#include "interface.h"
 
 namespace ort_triton {
 

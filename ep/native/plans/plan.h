@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "cuda_driver.h"
+#include "../cuda/cuda_driver.h"
 
 namespace ort_triton {
 

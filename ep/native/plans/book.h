@@ -10,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-#include "description.h"
+#include "../description.h"
 #include "plan.h"
 #include "range_plan.h"
 

@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "layer.h"
-#include "plan.h"
+#include "../plans/layer.h"
+#include "../plans/plan.h"
 #include "region.h"
 
 namespace ort_triton {

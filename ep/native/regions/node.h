@@ -6,7 +6,7 @@
 #include <memory>
 #include <mutex>
 
-#include "ort_support.h"
+#include "../ort/ort_support.h"
 #include "region.h"
 #include "replay.h"
 #include "schedule.h"

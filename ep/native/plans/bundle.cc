@@ -11,7 +11,7 @@
 #include <memory>
 #include <mutex>
 
-#include "wire.h"
+#include "../wire.h"
 
 namespace ort_triton {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "nvtx.h"
-#include "ort_support.h"
+#include "../cuda/nvtx.h"
+#include "../ort/ort_support.h"
 #include "workspace.h"
 
 namespace ort_triton {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ort_support.h"
+#include "../ort/ort_support.h"
 
 namespace ort_triton {
 namespace {
