@@ -18,7 +18,7 @@ from ..planning.sizes import exact_quotient, least, most, surely_divides
 from ..planning.tensor import Shape, broadcast_shapes
 from ..spec.code import Code, Expr, assemble
 from ..spec.program import ANCHOR, Program, Size, Step, input_name
-from . import generators, sampling  # noqa: F401 (they register their movements)
+from . import generators, quantized, sampling  # noqa: F401 (they register their movements)
 from .indices import Condition
 from .mapped import MOST_POSITIONS, Mapped, Position, Source, broadcast_position, computed, read
 from .movements import MOVEMENTS, UNDO, checked_axis
