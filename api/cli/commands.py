@@ -15,6 +15,7 @@ from .. import __version__
 from ..drop_in.users_code import import_source
 from ..ep.cuda.targets import GPU_NAMES
 from ..models.feeds import Feeds, describe_shapes, random_feeds, stored_feeds
+from .decode_benchmark import add_decode_benchmark
 from .model_commands import add_commands
 from .program_benchmark import add_program_benchmark
 from .run import add_run_command
@@ -89,6 +90,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add_commands(commands)
     add_program_benchmark(commands)
+    add_decode_benchmark(commands)
     return parser
 
 

@@ -59,7 +59,7 @@ def add_commands(subparsers: argparse._SubParsersAction) -> None:
 
     validate = command("validate", "check rewritten models against the originals")
     _add_model_arguments(validate, "every zoo model", _VALIDATE)
-    _add_run_arguments(validate, cores_per_job=2)
+    add_run_arguments(validate, cores_per_job=2)
     validate.add_argument(
         "--convert",
         action="store_true",
@@ -72,7 +72,7 @@ def add_commands(subparsers: argparse._SubParsersAction) -> None:
 
     bench = command("bench", "time models beside stock ONNX Runtime and torch.compile")
     _add_suite_arguments(bench)
-    _add_run_arguments(bench, cores_per_job=1)
+    add_run_arguments(bench, cores_per_job=1)
     _add_bench_arguments(bench)
     bench.set_defaults(run=_bench)
 
@@ -84,7 +84,7 @@ def add_commands(subparsers: argparse._SubParsersAction) -> None:
     summary = "time start-up, new shapes, run() and bundles, and watch memory over many runs"
     serving = command("bench-serving", summary)
     _add_served_arguments(serving)
-    _add_run_arguments(serving, cores_per_job=1)
+    add_run_arguments(serving, cores_per_job=1)
     _add_serving_arguments(serving)
     serving.set_defaults(run=_bench_serving)
 
@@ -112,7 +112,7 @@ def _add_model_arguments(
     add("--exporter", choices=EXPORTERS, default=EXPORTERS[0], help="how zoo models are exported")
 
 
-def _add_run_arguments(parser: argparse.ArgumentParser, cores_per_job: int) -> None:
+def add_run_arguments(parser: argparse.ArgumentParser, cores_per_job: int) -> None:
     add = parser.add_argument
     add("--json", type=Path, metavar="FILE", help="write the results here, as they come")
     add(
@@ -141,10 +141,9 @@ def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     summary = "more models for the same run, with their own sizes and contenders"
     add_repeatable(parser, "--also", "'MODEL... OPTION...'", summary)
-    add("--runs", type=positive_integer, default=200, help="most timed runs (default: %(default)s)")
-    _add_limits(parser)
+    add_timing_arguments(parser)
+    add_limits(parser)
     add("--keep-caches", action="store_true", help="use and fill the usual caches, not empty ones")
-    add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu only rehearses a run")
     add("--chart", type=Path, metavar="FILE", help="draw the results, as PNG, SVG or PDF")
     add(
         "--from",
@@ -156,7 +155,13 @@ def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_limits(parser: argparse.ArgumentParser) -> None:
+def add_timing_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--runs", type=positive_integer, default=200, help="most timed runs (default: %(default)s)")
+    add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu only rehearses a run")
+
+
+def add_limits(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--time-limit", type=positive_integer, metavar="SECONDS", help="stop after this long")
     add(
@@ -188,7 +193,7 @@ def _add_serving_arguments(parser: argparse.ArgumentParser) -> None:
     add_repeatable(parser, "--also", "'MODEL... OPTION...'", summary)
     add("--gpu", choices=GPU_NAMES, help="the GPU to count variants for (default: this machine's)")
     add("--soak-runs", type=positive_integer, default=100_000, help="default: %(default)s")
-    _add_limits(parser)
+    add_limits(parser)
 
 
 def _names(args: argparse.Namespace) -> list[str]:

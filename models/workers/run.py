@@ -20,6 +20,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from ...ep.compile import cache
 from ...graph_rewrites.report import printable
 from ...ops.files import replacing
 from .fork_server import fork_server
@@ -129,6 +130,12 @@ class Run:
     def empty_caches(self) -> dict[str, str]:
         names = "ORT_TRITON_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"
         return {name: str(self.new_folder()) for name in names}
+
+    def cache_without_tuning(self) -> dict[str, str]:
+        """It shares the usual cache's kernels."""
+        (kernels := cache.folder().resolve() / "kernels").mkdir(parents=True, exist_ok=True)
+        ((folder := self.new_folder()) / kernels.name).symlink_to(kernels)
+        return {"ORT_TRITON_CACHE": str(folder)}
 
     def _share_of_cores(self, job: Job) -> set[int]:
         rivals = min(self._lock.limit, len(self._lock.tickets))

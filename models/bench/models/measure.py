@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -28,7 +28,8 @@ from .runners import BoundSession, CompiledModule, Runner
 WRONG = 0.1
 """No rounding explains this relative error, so such a contender's time does not count."""
 
-_WARM_UP_RUNS = 5
+WARM_UP_RUNS = 5
+
 _WARM_UP_SECONDS = 0.1
 _ENOUGH_SECONDS = 0.2
 _FEWEST_RUNS = 30
@@ -37,27 +38,34 @@ _FEWEST_RUNS = 30
 def time_contender(
     contender: Contender, case: Case, model: Path, device: str, runs: int
 ) -> Figures:
-    with _sharing_gpu(device):
+    with sharing_gpu(device):
         # Warming up on other inputs proves that the timed runs are what wrote the checked outputs.
         runner, first_run_seconds = _start(contender, case, model, device)
-        for _ in range(_WARM_UP_RUNS):
+        for _ in range(WARM_UP_RUNS):
             runner.run()
         runner.load(case.feeds)
     wait_for(Need.WHOLE_MACHINE)
     seconds = time_runs(runner.run, runs)
     outputs = runner.outputs()
     _kept.append(runner)
-    if (error := case.error_of(outputs)) > WRONG:
-        raise RuntimeError(f"its output is wrong: the error against fp32 is {error:.2g}")
-    low, median, high = np.percentile(seconds, [10, 50, 90]) * 1e3
-    times = {"median_ms": median, "p10_ms": low, "p90_ms": high, "runs": len(seconds)}
+    refuse_if_wrong(error := case.error_of(outputs))
     accuracy = {"error": error, "cosine": case.cosine_of(outputs)}
-    return times | accuracy | {"first_run_seconds": first_run_seconds}
+    return summary_of(seconds) | accuracy | {"first_run_seconds": first_run_seconds}
+
+
+def refuse_if_wrong(error: float) -> None:
+    if error > WRONG:
+        raise RuntimeError(f"its output is wrong: the error against fp32 is {error:.2g}")
+
+
+def summary_of(seconds: Sequence[float]) -> Figures:
+    low, median, high = np.percentile(seconds, [10, 50, 90]) * 1e3
+    return {"median_ms": median, "p10_ms": low, "p90_ms": high, "runs": len(seconds)}
 
 
 def tune_case(case: Case, model: Path, device: str) -> float:
     """Fill the cache for the tuned contenders. The time covers all that `ort-triton tune` does."""
-    with _sharing_gpu(device):
+    with sharing_gpu(device):
         start = clock()
         nodes = planned_nodes(model, device, case.feeds)
         in_background(tuner.compiled_contests, nodes)
@@ -67,7 +75,7 @@ def tune_case(case: Case, model: Path, device: str) -> float:
 
 
 def profile_case(contender: Contender, case: Case, model: Path, device: str) -> Figures:
-    with _sharing_gpu(device):
+    with sharing_gpu(device):
         nodes = planned_nodes(model, device, case.feeds)
     wait_for(Need.WHOLE_MACHINE)
     profile = {"tuned": contender.tuned, "nodes": [asdict(node) for node in ep.profile(nodes)]}
@@ -79,7 +87,7 @@ _kept: list[Runner] = []
 
 
 @contextmanager
-def _sharing_gpu(device: str) -> Iterator[None]:
+def sharing_gpu(device: str) -> Iterator[None]:
     """A session's first run mostly compiles, and others' GPU turns need not wait for that."""
     wait_for(Need.SHARED_GPU)
     if device == "cuda":

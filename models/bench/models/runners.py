@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
@@ -70,7 +71,6 @@ class CompiledModule:
         import torch
         import torch._inductor.config
         from torch._inductor import freezing
-        from torch._inductor.runtime.benchmarking import benchmarker
 
         from ...zoo.weights import DTYPES, build
 
@@ -106,17 +106,16 @@ class CompiledModule:
         start = clock()
         self._compiled = torch.compile(module, backend=self._inductor_in_turns(), fullgraph=whole)
         self._step: Callable[[], None] = self._call
-        alone = holding(Need.WHOLE_GPU)(benchmarker.benchmark_gpu)
         self._synchronize()
         with (
             holding(Need.CPU),
-            patch.object(benchmarker, "benchmark_gpu", alone),
+            timing_kernels_alone(),
             patch.object(freezing, "freeze", holding(Need.SHARED_GPU)(freezing.freeze)),
         ):
             self.run()
         self.first_run_seconds = clock() - start
         if device == "cuda":
-            self._step = self._capture()
+            self._step = captured(self._call)
 
     def _inductor_in_turns(self) -> Callable[..., Any]:
         from torch._dynamo import lookup_backend
@@ -142,18 +141,6 @@ class CompiledModule:
     def _call(self) -> None:
         self._output = self._compiled(*self._inputs.values())
 
-    def _capture(self) -> Callable[[], None]:
-        import torch
-
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        with torch.cuda.stream(stream):  # cuBLAS must have met the stream before capture.
-            for _ in range(3):
-                self._call()
-        torch.cuda.synchronize()
-        with torch.cuda.graph(graph, stream=stream):
-            self._call()
-        return graph.replay
-
     def run(self) -> None:
         self._step()
         self._synchronize()
@@ -170,3 +157,25 @@ class CompiledModule:
 
 
 Runner = BoundSession | CompiledModule
+
+
+def timing_kernels_alone() -> AbstractContextManager:
+    """Inductor then has the GPU to itself whenever it times a kernel."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    alone = holding(Need.WHOLE_GPU)(benchmarker.benchmark_gpu)
+    return patch.object(benchmarker, "benchmark_gpu", alone)
+
+
+def captured(call: Callable[[], None]) -> Callable[[], None]:
+    """What replays the work of a call of PyTorch's as a CUDA graph."""
+    import torch
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):  # cuBLAS must have met the stream before capture.
+        for _ in range(3):
+            call()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=stream):
+        call()
+    return graph.replay

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from .... import ep
-from ....ep.compile import cache
 from ...validate.requests import Request
 from ...workers.gpu_memory import open_gauge
 from ...workers.process import Job
@@ -138,11 +137,7 @@ class _Chain:
         """Empty ones, unless they are kept. Even then the untuned must find no tuning results."""
         if not self.method.keep_caches:
             return self.run.empty_caches()
-        if tuned:
-            return {}
-        (kernels := cache.folder().resolve() / "kernels").mkdir(parents=True, exist_ok=True)
-        ((folder := self.run.new_folder()) / kernels.name).symlink_to(kernels)
-        return {"ORT_TRITON_CACHE": str(folder)}
+        return {} if tuned else self.run.cache_without_tuning()
 
 
 def _names(contenders: Sequence[Contender]) -> list[str]:

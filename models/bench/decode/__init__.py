@@ -1,0 +1,1 @@
+"""One step of a language model, with its caches in place."""
