@@ -86,6 +86,24 @@ def _solves_beside_zero(node: ir.Node) -> bool:
     return bool({-1, None} & set(elements)) and ZeroSizes.of(node.graph).may_be_zero(*elements)
 
 
+def unflatten_softmax(node: ir.Node) -> bool:
+    """ONNX's version converter puts a Softmax of an opset before 13 between two reshapes."""
+    rows = input_of(node, 0) if is_op(node, "Reshape") else None
+    softmax = producer_of(rows, "LogSoftmax", "Softmax")
+    flatten = producer_of(softmax.inputs[0], "Flatten") if softmax else None
+    if rows is None or softmax is None or flatten is None or sole_reader(rows) is not node:
+        return False
+    dims = dims_of(flatten.inputs[0])
+    if not dims or dims != dims_of(node.outputs[0]) or attribute_of(softmax, "axis", 1) % 2 == 0:
+        return False
+    if attribute_of(flatten, "axis", 1) not in (-1, len(dims) - 1):
+        return False
+    whole = Inserter(node).node(softmax.op_type, flatten.inputs[0], axis=len(dims) - 1)
+    whole.name = softmax.name
+    supersede(node, whole.outputs[0])
+    return True
+
+
 def merge_reshapes(model: ir.Model, report: Report) -> None:
     """Merge consecutive Reshapes (in any spelling), and consecutive Transposes."""
     for node in model.graph:

@@ -34,7 +34,7 @@ from .constant_folding import ConstantFolder
 from .einsums import replace_einsum
 from .no_ops import remove_no_op
 from .repeats import RepeatRemover
-from .reshapes import drop_empty_axes, make_target_constant
+from .reshapes import drop_empty_axes, make_target_constant, unflatten_softmax
 from .strided_gathers import remove_strided_copy
 
 _MAX_SWEEPS = 4
@@ -64,6 +64,7 @@ def _sweep(model: ir.Model, report: Report, inside: _Pass | None = None) -> None
         "constant folded": ConstantFolder(model),
         "Einsum turned into MatMul": replace_einsum,
         "retired op spelled out": spell_retired_op,
+        "Softmax between reshapes unflattened": unflatten_softmax,
         "Reshape target made constant": make_target_constant,
         "repeated node removed": RepeatRemover(),
     }

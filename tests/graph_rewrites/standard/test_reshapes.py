@@ -201,3 +201,15 @@ def test_a_residual_proves_that_the_length_is_not_zero(last, unflattens):
     result = rewrite_model(model)
     assert (dict(result.report.fused) == {"MatMul + residual": 1}) == unflattens
     assert_equivalent(result.model, model, feeds_that_run(model, B=[0, 2], S=[0, 3]))
+
+
+@pytest.mark.parametrize(
+    "flattened, axis, left",
+    [(2, -1, "Softmax"), (1, -1, "Flatten Softmax Reshape"), (2, 0, "Flatten Softmax Reshape")],
+)
+def test_a_softmax_from_the_version_converter_loses_its_reshapes(flattened, axis, left):
+    text = f"""(float[B,3,4] x) => (float[B,3,4] y) {{
+        shape = Shape(x)  rows = Flatten<axis={flattened}>(x)
+        p = Softmax<axis={axis}>(rows)  y = Reshape(p, shape)
+    }}"""
+    check_normalised(parse_model(text), left)
