@@ -34,6 +34,7 @@ from .opsets.upgrade import upgrade_opset
 from .patterns.replacing import replace_patterns
 from .precision.conversion import Fp16Conversion
 from .precision.peaks import Feeds
+from .quantized.dequantize_linear import absorb_dequantized_weights
 from .report import Report
 from .runtime.capture import note_capture_obstacle
 from .runtime.replaced_weights import count_weight_readers, record_replaced_weights
@@ -124,6 +125,7 @@ def _standard_passes(fp16: Fp16Conversion | None, initializers_as_constants: boo
         set_declared_shapes_aside,
         replace_patterns,  # While the nodes are those that the user knows.
         simplify,
+        absorb_dequantized_weights,
         spell_contrib_ops,
         count_heads,
         unfold_heads,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +11,9 @@ import onnx_ir as ir
 
 from ..graph.builder import Inserter
 from ..graph.dims import dims_of
+from ..graph.quantized import is_layer_weight
 from ..graph.values import (
-    FLOATS,
     add_constant,
-    attribute_of,
     constant_of,
     discard_unread,
     given_inputs,
@@ -30,6 +29,7 @@ from ..shapes.inference import TypedInserter
 from ..standard.reshapes import is_plain_gemm
 from .factors import origin_of
 from .fuse import fusable_spellings
+from .matrices import Matrix, joined
 
 _WORTH_A_SPLIT = 3
 """Fewer products than this take no more launches than their merger and its Split."""
@@ -38,21 +38,16 @@ _WORTH_A_SPLIT = 3
 @dataclass(frozen=True)
 class Projection:
     node: ir.Node
-    weight: ir.Value
+    weight: Matrix
     bias: ir.Value | None
     result: ir.Value
 
     @property
-    def matrix(self) -> np.ndarray:
-        """As [K, N]."""
-        array = constant_of(self.weight)
-        assert array is not None
-        return array.T if attribute_of(self.node, "transB") else array
-
-    @property
     def addend(self) -> np.ndarray:
-        array = constant_of(self.bias)
-        return np.zeros(self.matrix.shape[1], self.matrix.dtype) if array is None else array
+        if (array := constant_of(self.bias)) is not None:
+            return array
+        assert self.result.dtype is not None
+        return np.zeros(self.weight.columns, self.result.dtype.numpy())
 
 
 def merge_siblings(model: ir.Model, report: Report) -> None:
@@ -71,24 +66,23 @@ def merge_siblings(model: ir.Model, report: Report) -> None:
 
 
 def sibling_projections(graph: ir.Graph) -> list[list[Projection]]:
-    """For each value that several products with constant weights read, those."""
-    by_input: dict[ir.Value, list[Projection]] = defaultdict(list)
+    """For each value that several products with constant weights of one kind read, those."""
+    by_input: dict[Hashable, list[Projection]] = defaultdict(list)
     for node in graph:
         if projection := _projection(node):
-            by_input[given_inputs(node)[0]].append(projection)
+            by_input[node.inputs[0], projection.weight.kind].append(projection)
     families = [family for family in by_input.values() if len(family) > 1]
     return families if families and graph.opset_imports[""] >= OLDEST_OPSET else []
 
 
 def merge_families(graph: ir.Graph, families: Iterable[list[Projection]], report: Report) -> None:
     """Layers that share all their weights also share the merged ones."""
-    by_weights: dict[tuple[object, ...], list[list[Projection]]] = defaultdict(list)
+    by_weights: dict[Hashable, list[list[Projection]]] = defaultdict(list)
     for family in filter(None, families):
-        key = tuple((p.weight, p.bias, attribute_of(p.node, "transB", 0)) for p in family)
-        by_weights[key].append(family)
+        by_weights[tuple((p.weight, p.bias) for p in family)].append(family)
     parts: dict[ir.Value, ir.Value] = {}
     for layers in by_weights.values():
-        if all(len(p.weight.uses()) == len(layers) for p in layers[0]):
+        if all(len(p.weight.stored[0].uses()) == len(layers) for p in layers[0]):
             weight, bias = _merged_constants(graph, layers[0])
             for family in layers:
                 parts |= _merge(family, weight, bias)
@@ -97,14 +91,10 @@ def merge_families(graph: ir.Graph, families: Iterable[list[Projection]], report
 
 
 def _projection(node: ir.Node) -> Projection | None:
-    weight = input_of(node, 1) if is_op(node, "MatMul", "Gemm") else None
-    if weight is None or (array := constant_of(weight)) is None or weight.is_graph_output():
+    weight = Matrix.of(node) if is_op(node, "MatMul", "Gemm") and is_plain_gemm(node) else None
+    if weight is None or not (dims := dims_of(result := node.outputs[0])):
         return None
-    result, bias = node.outputs[0], input_of(node, 2)
-    if not (is_plain_gemm(node) and array.ndim == 2 and array.size and weight.dtype in FLOATS):
-        return None
-    if not (dims := dims_of(result)):
-        return None
+    bias = input_of(node, 2)
 
     def is_bias(value: ir.Value) -> bool:
         return constant_of(value) is not None and dims_of(value) == dims[-1:]
@@ -116,8 +106,6 @@ def _projection(node: ir.Node) -> Projection | None:
 
 
 def _worth_merging(family: list[Projection], in_place: set[ir.Value]) -> list[Projection]:
-    if len({projection.matrix.shape[0] for projection in family}) > 1:
-        return []
     attended = [projection for projection in family if projection.result in in_place]
     if len(attended) >= _WORTH_A_SPLIT:
         return attended
@@ -131,26 +119,24 @@ def _has_epilogue(value: ir.Value) -> bool:
     return not value.is_graph_output() and all(map(is_step, value.consumers()))
 
 
-def _merged_constants(
-    graph: ir.Graph, family: list[Projection]
-) -> tuple[ir.Value, ir.Value | None]:
-    name = f"{family[0].weight.name}_merged"
-    weight = add_constant(graph, name, np.concatenate([p.matrix for p in family], axis=1))
+def _merged_constants(graph: ir.Graph, family: list[Projection]) -> tuple[Matrix, ir.Value | None]:
+    weight = joined(graph, [projection.weight for projection in family])
     if not any(projection.bias for projection in family):
         return weight, None
-    return weight, add_constant(graph, f"{name}_bias", np.concatenate([p.addend for p in family]))
+    addends = np.concatenate([projection.addend for projection in family])
+    return weight, add_constant(graph, f"{weight.stored[0].name}_bias", addends)
 
 
 def _merge(
-    family: list[Projection], weight: ir.Value, bias: ir.Value | None
+    family: list[Projection], weight: Matrix, bias: ir.Value | None
 ) -> dict[ir.Value, ir.Value]:
     """The part of the merged product that equals each projection's result."""
     first = family[0].node
     op = TypedInserter(first)
-    merged = op.MatMul(given_inputs(first)[0], weight)
+    merged = op.MatMul(given_inputs(first)[0], weight.factor(op))
     (merged.producer() or first).name = first.name
     biased = op.Add(merged, bias) if bias else merged
-    widths = [projection.matrix.shape[1] for projection in family]
+    widths = [projection.weight.columns for projection in family]
     axis = len(dims_of(family[0].result) or ()) - 1
     parts = (
         Inserter(first).node("Split", biased, split=widths, axis=axis, results=len(family)).outputs
@@ -170,6 +156,6 @@ def _supersede_all(graph: ir.Graph, parts: dict[ir.Value, ir.Value]) -> None:
     # A bias was added to a product that nothing else reads.
     added = (v.producer() for node in nodes if is_op(node, "Add") for v in given_inputs(node))
     nodes |= {node for node in added if node}
-    inputs = [value for node in nodes for value in given_inputs(node) if value.is_initializer()]
+    inputs = [value for node in nodes for value in given_inputs(node) if is_layer_weight(value)]
     graph.remove(nodes, safe=True)
     discard_unread(*inputs)

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from ...ops.spec.program import MAX_STEPS
 from ..graph.dims import dims_of
+from ..graph.quantized import is_layer_weight
 from ..graph.values import (
     FLOATS,
     RESHAPES,
@@ -31,7 +32,7 @@ def around_softmax(softmax: ir.Node) -> Spelling:
     second, guard, reshapes = _weighted_sum(softmax)
     first, steps = _product_before(softmax)
     (q, k), v, product = given_inputs(first), given_inputs(second)[1], first.outputs[0]
-    if constant_of(k) is not None and constant_of(v) is not None:
+    if is_layer_weight(k) and is_layer_weight(v):
         raise Refusal("it stands between two layers with constant weights")
     matrix_dims(k)
     return Spelling(

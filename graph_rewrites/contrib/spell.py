@@ -21,7 +21,7 @@ from ..shapes.foreign_ops import CONTRIB, is_contrib
 from ..shapes.inference import infer_node, onnx_accepts
 from ..standard.canonical_form import remove_dead_code
 from ..standard.simplify import simplify
-from . import activations, attention, norms, products
+from . import activations, attention, norms, products, quantized
 from .speller import Results, Speller
 
 SPELLINGS: dict[tuple[str, str], Callable[..., Results]] = {
@@ -36,9 +36,11 @@ SPELLINGS: dict[tuple[str, str], Callable[..., Results]] = {
     (CONTRIB, "FusedConv"): products.fused_conv,
     (CONTRIB, "FusedGemm"): products.fused_gemm,
     (CONTRIB, "FusedMatMul"): products.fused_matmul,
+    (CONTRIB, "GatherBlockQuantized"): quantized.gather_block_quantized,
     (CONTRIB, "Gelu"): activations.gelu,
     (CONTRIB, "GemmFastGelu"): products.gemm_fast_gelu,
     (CONTRIB, "GroupNorm"): norms.group_norm,
+    (CONTRIB, "MatMulNBits"): quantized.matmul_n_bits,
     (CONTRIB, "MultiHeadAttention"): attention.multi_head_attention,
     (CONTRIB, "NhwcConv"): products.nhwc_conv,
     (CONTRIB, "QuickGelu"): activations.quick_gelu,

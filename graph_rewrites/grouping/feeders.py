@@ -8,6 +8,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from ...ops.spec.program import MAX_STEPS
+from ..graph.quantized import dequantizer_of
 from ..graph.values import FLOATS
 from ..nodes.anchor import Anchor
 from ..nodes.movements import REPEATING
@@ -50,6 +51,8 @@ def feed(flow: Dataflow, group: Group) -> None:
 def _prologue(flow: Dataflow, anchor: Anchor, index: int, is_own: bool) -> set[ir.Value]:
     """What this anchor's kernel can do for an operand, beyond the views that all of them take."""
     x = anchor.operands[index].value
+    if dequantizer := dequantizer_of(x):  # Or the weight would be stored expanded.
+        return {x, dequantizer.outputs[0]}
     if index == 0 and (joining := joining_steps(x, flow)):
         return joining
     if is_own and index in anchor.read_once:

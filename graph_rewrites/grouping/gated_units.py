@@ -25,7 +25,7 @@ def merge_gates(model: ir.Model, report: Report) -> None:
     for index, family in enumerate(sibling_projections(model.graph)):
         for projection in family:
             if meeting := _meeting(projection.result):
-                pairs[meeting, index, projection.matrix.shape].append(projection)
+                pairs[meeting, index, projection.weight.columns].append(projection)
     if found := [(key[0], pair) for key, pair in pairs.items() if len(pair) == 2]:
         reserved = unfusable_nodes(model.graph)
         free = (p for at, p in found if not any(n in reserved for n in (at, p[0].node, p[1].node)))

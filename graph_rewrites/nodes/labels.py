@@ -14,6 +14,7 @@ from ...ops.spec.formulas import FORMULAS
 from ...ops.spec.program import RETURN, Argument, Program, Step, input_name, step_name
 from ...ops.spec.typed_steps import TYPE
 from ..graph.dims import rank_of
+from ..graph.quantized import DEQUANTIZE
 from .movements import VIEWS
 
 _UNSEEN = ("Cast", "Identity", RETURN, *VIEWS)
@@ -53,9 +54,12 @@ def label(
         if value.is_initializer() or rank_of(value) == 1
     }
     prologues, epilogue = attributes.get("prologues", ()), attributes.get("epilogue", Program())
-    parts = [name for each in prologues for name in _name_steps(each.steps, parameters, False)]
+    weights = [each for each in prologues[1:] if each and each.steps[0].op == DEQUANTIZE]
+    others = (each for each in prologues if each not in weights)
+    parts = [name for each in others for name in _name_steps(each.steps, parameters, False)]
     if anchor_type:
-        parts.append(_anchor_name(anchor_type, attributes))
+        widths = (_width_of(each.steps[0]) for each in weights)
+        parts.append(" ".join((*widths, _anchor_name(anchor_type, attributes))))
     parts += _name_steps(epilogue.steps, parameters, bool(anchor_type))
     if len(parts) > _LONGEST_LABEL:
         parts[_LONGEST_LABEL - 1 :] = ["..."]
@@ -68,6 +72,10 @@ def _anchor_name(op_type: str, attributes: Mapping[str, Any]) -> str:
     if op_type == "LayerNormalization" and attributes.get("axes", [])[:2] == [2, 3]:
         return "InstanceNormalization"
     return _REDUCTIONS.get(op_type, op_type)
+
+
+def _width_of(dequantizer: Step) -> str:
+    return f"{dequantizer.attributes['bits']}-bit"
 
 
 def attention_label(attributes: Mapping[str, Any]) -> str:
@@ -89,6 +97,9 @@ def _name_steps(steps: Sequence[Step], parameters: set[str], anchored: bool) -> 
         for run in _unary_runs(result, unnamed):
             if known := _ACTIVATIONS.get(_spell(result, run)):
                 name, covered = known, list(run)
+        if step.op == DEQUANTIZE:  # Of rows that were looked up in each of its tensors.
+            name = f"{_width_of(step)} Gather"
+            covered += {arg for arg in step.names if arg in unnamed}
         parts.append(name)
         for key in covered:
             del unnamed[key]

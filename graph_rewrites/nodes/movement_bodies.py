@@ -10,6 +10,8 @@ import onnx_ir as ir
 
 from ...ops.spec.program import Size, Step
 from ..graph.builder import Builder
+from ..graph.quantized import DEQUANTIZE, Packing
+from .dequantizers import spell_dequantizer
 
 _END = 2**63 - 1
 
@@ -42,6 +44,8 @@ def spell_movement(
         list(map(read, step.names)),
         {n: argument(v) for n, v in step.attributes.items()},
     )
+    if step.op == DEQUANTIZE:
+        return spell_dequantizer(op, tensors, Packing(**given), ir.DataType.from_numpy(dtype))
     if step.op == "Range":
         return op.Range(*(scalar(given[name], dtype) for name in ("start", "limit", "delta")))
     if step.op == "ConstantOfShape":

@@ -14,6 +14,7 @@ from ...ops.spec.program import MAX_ARGUMENTS
 from ...ops.spec.typed_steps import TYPE
 from ..graph.dims import Dims, dims_of, static
 from ..graph.layouts import permutation_of
+from ..graph.quantized import DEQUANTIZE, packing_of
 from ..graph.values import (
     FLOATS,
     RESHAPES,
@@ -63,11 +64,13 @@ class Movement:
 
 
 def moves_data(node: ir.Node) -> bool:
-    return is_op(node, *MOVING)
+    return is_op(node, *MOVING) or packing_of(node) is not None
 
 
 def movements_of(node: ir.Node, formulas: SizeFormulas) -> list[Movement]:
     """One for each output of a node that `moves_data`."""
+    if packing := packing_of(node):
+        return [Movement(DEQUANTIZE, given_inputs(node), packing._asdict())]
     schema = schema_of(node)
     if schema is None or not schema.min_input <= len(node.inputs) <= schema.max_input:
         raise Refusal("the model's opset does not have it, or not with these inputs")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..graph.operands import base_of, operands
+from ..graph.quantized import is_layer_weight
 from ..graph.scopes import Flow, Link
 from ..graph.values import constant_of, given_inputs, is_op, next_node
 from .op_kinds import (
@@ -73,7 +74,7 @@ def ends_a_layer(node: ir.Node) -> bool:
 
 
 def _has_no_weight(product: ir.Node) -> bool:
-    return all(constant_of(value) is None for value in product.inputs[:2])
+    return not any(map(is_layer_weight, product.inputs[:2]))
 
 
 def _is_square(node: ir.Node) -> bool:

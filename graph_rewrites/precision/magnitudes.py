@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN
+from ..graph.quantized import Packing, packing_of
 from ..graph.rounding import magnitude
 from ..graph.scopes import Flow, Link
 from ..graph.values import attribute_of, given_inputs, is_op, nested_nodes
@@ -59,6 +60,8 @@ def is_fused(node: ir.Node) -> bool:
 def _of_result(node: ir.Node, misfits: dict[ir.Value, Misfit]) -> Misfit | None:
     if is_op(node, *OBSERVERS, *DECISIONS):
         return None
+    if packing := packing_of(node):
+        return _of_dequantized(node, packing)
     if is_fused(node) or Misfit.LARGE in map(misfit_of, _hidden_peaks(node)):
         return Misfit.LARGE  # A fused node's constants are out of sight.
     inputs = list(data_inputs(node).values())
@@ -74,6 +77,19 @@ def _of_result(node: ir.Node, misfits: dict[ir.Value, Misfit]) -> Misfit | None:
         return Misfit.SMALL if Misfit.SMALL in kinds[:2] else None
     is_small = kinds and all(kind is Misfit.SMALL for kind in kinds)
     return Misfit.SMALL if is_small and not is_op(node, *BOUNDED) else None
+
+
+def _of_dequantized(node: ir.Node, packing: Packing) -> Misfit | None:
+    """The scales must keep their digits, and the largest of them must fit times any integer."""
+    scale, *zero = (peak_of(_table_of(value)) or 0 for value in given_inputs(node)[1:])
+    reach = 2**packing.bits + sum(zero) if len(node.inputs) > 2 else packing.default_zero
+    return misfit_of(scale) or misfit_of(scale * reach) or misfit_of(reach)
+
+
+def _table_of(rows: ir.Value) -> ir.Value:
+    while node := rows.producer():
+        rows = given_inputs(node)[0]
+    return rows
 
 
 def _hidden_peaks(node: ir.Node) -> Iterator[float | None]:

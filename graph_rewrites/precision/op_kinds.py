@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from ..graph.quantized import DEQUANTIZE
 from ..graph.values import RESHAPES, WEIGHTED, attribute_of, input_of, is_op, scalar_of
 
 REARRANGEMENTS = (
@@ -17,7 +18,7 @@ SELECTIONS = ("Gather", "GatherElements", "GatherND", "Pad", "Slice", "Split", "
 """They copy some elements of their data."""
 
 BLENDS = (
-    *("Abs", "Add", "Div", "Mul", "Neg", "Sub", "Sum", "RotaryEmbedding"),
+    *("Abs", "Add", "Div", "Mul", "Neg", "Sub", "Sum", "RotaryEmbedding", DEQUANTIZE),
     *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "Resize", "Upsample"),
     *("ReduceMax", "ReduceMean", "ReduceMin"),
 )

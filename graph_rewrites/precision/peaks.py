@@ -13,6 +13,7 @@ import onnx_ir as ir
 from ..files.saving import save_model
 from ..graph.scopes import as_model, closed_nodes, scopes_in
 from ..graph.values import add_constant, constant_of, subgraphs_of, unique_name, values_in
+from ..nodes.dequantizers import spell_dequantizers
 from ..report import Report
 from ..runtime.disputed_shapes import disputes_guarded
 from ..shapes.inference import TypedInserter
@@ -30,6 +31,7 @@ _HEADROOM = 4
 def add_probes(model: ir.Model, names: Set[str | None], output: str) -> list[str]:
     """Add an output with the largest magnitude in each of these fp32 values. Returns its order."""
     peaks, order = _probe(model, names)
+    spell_dequantizers(model.graph)
     peaks.name = output
     model.graph.outputs.append(peaks)
     return order

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.dims import dims_of
+from ..graph.quantized import DEQUANTIZE
 from ..graph.rounding import KEEP_FP32
 from ..graph.scopes import Flow, closed_nodes
 from ..graph.values import attribute_of, constant_of, given_inputs, is_op, producer_of, values_in
@@ -146,7 +147,7 @@ class Region:
         if not _takes_fp16(node) or Misfit.LARGE in map(self._misfits.get, inputs):
             return False
         if all(map(self._is_rounded_anyway, results)):
-            is_lookup = is_op(node, *SELECTIONS) and all(map(_is_constant, inputs))
+            is_lookup = is_op(node, *SELECTIONS, DEQUANTIZE) and all(map(_is_constant, inputs))
             if is_lookup or is_op(node, *REARRANGEMENTS):
                 return True
         return self.narrow.issuperset(results) and all(

@@ -22,6 +22,7 @@ _SIZED_OUTPUTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits"), (0,)),
     **dict.fromkeys(("DequantizeLinear", "QLinearAdd", "QuantizeLinear"), (0,)),
     "EmbedLayerNormalization": (0, 1, 2),
+    "GatherBlockQuantized": (0,),
     "SkipGroupNorm": (0, 1),
 }
 """Where the loader's sizes are the kernel's. Those of caches and windows may not be."""

@@ -18,6 +18,7 @@ from ..files.disguises import messages_in, needs_disguise, reveal
 from ..graph.bodies import body_of, copy_body
 from ..graph.builder import Inserter, find_schema
 from ..graph.dims import dims_of, is_negative, rank_of, symbol
+from ..graph.quantized import packing_of
 from ..graph.values import (
     attribute_key,
     constant_of,
@@ -50,6 +51,8 @@ def infer_node(node: ir.Node) -> None:
     assert node.graph is not None
     if body := body_of(node):
         return _infer_through(body, node)
+    if packing := packing_of(node):
+        return _infer_dequantized(node, packing.size)
     types, equal = _output_types(node), EqualDims.of(node.graph)
     rule = SHAPE_RULES.get(node.op_type) if types and node.domain == "" else None
     for index, output in enumerate(node.outputs):
@@ -102,6 +105,11 @@ def _infer_through(body: ir.Function, node: ir.Node) -> None:
         output.type, output.shape = result.type or output.type, result.shape
     for inner in nodes:
         remove_node(inner)
+
+
+def _infer_dequantized(node: ir.Node, size: int) -> None:
+    scales, result = given_inputs(node)[1], node.outputs[0]
+    result.type, result.shape = scales.type, ir.Shape([*(dims_of(scales) or ())[:-1], size])
 
 
 def _declared(node: ir.Node, output: ir.Value) -> Shape:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.dims import dims_of, static
+from ..graph.quantized import DEQUANTIZE
 from ..graph.values import (
     FLOATS,
     RANDOM,
@@ -34,6 +35,7 @@ NEVER_FOLDED = {
     *(*RANDOM, "Dropout"),
     # Runtimes recognise a quantized model by these.
     *("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"),
+    DEQUANTIZE,
 }
 
 
@@ -92,7 +94,7 @@ def _is_foldable(node: ir.Node) -> bool:
         and all(static(dims_of(value)) is not None for value in node.outputs)
         and ir.DataType.STRING not in (v.dtype for v in (*given_inputs(node), *node.outputs))
         and next(subgraphs_of(node), None) is None
-        and not _transposes_tied_weight(node)
+        and not (_transposes_tied_weight(node) or _reshapes_tied_weight(node))
     )
 
 
@@ -101,6 +103,13 @@ def _transposes_tied_weight(node: ir.Node) -> bool:
     table = node.inputs[0] if is_op(node, "Transpose") else None
     is_tied = table is not None and any(is_op(reader, "Gather") for reader in table.consumers())
     return is_tied and all(is_op(reader, "MatMul") for reader in node.outputs[0].consumers())
+
+
+def _reshapes_tied_weight(node: ir.Node) -> bool:
+    """A lookup reads the packed weight of a head, and its spelling must see that they are one."""
+    readers = node.outputs[0].consumers() if is_op(node, *RESHAPES) else ()
+    is_looked_up = any(reader.op_type == "GatherBlockQuantized" for reader in readers)
+    return is_looked_up and sole_reader(given_inputs(node)[0]) is None
 
 
 def _sums_up(node: ir.Node) -> bool:

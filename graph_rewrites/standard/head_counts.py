@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from ..graph.builder import Inserter
 from ..graph.dims import Dim, Dims, alternatives, dims_of, exact_quotient, static
+from ..graph.quantized import is_layer_weight
 from ..graph.values import WEIGHTED, constant_of, given_inputs, input_of, is_op, supersede
 from ..report import Report, printable
 from ..shapes.arithmetic import listed_elements
@@ -57,10 +58,14 @@ def _before_attention(graph: ir.Graph) -> set[ir.Node | None]:
     found: set[ir.Node | None] = set()
     for node in reversed(graph):
         inputs = given_inputs(node)
-        attends = is_op(node, "Attention", "MatMul") and all(v.producer() for v in inputs[:2])
+        attends = is_op(node, "Attention", "MatMul") and all(map(_is_computed, inputs[:2]))
         if attends or (node in found and not is_op(node, *WEIGHTED)):
             found.update(value.producer() for value in inputs)
     return found
+
+
+def _is_computed(value: ir.Value) -> bool:
+    return value.producer() is not None and not is_layer_weight(value)
 
 
 def _asked_for(reshape: ir.Node) -> Dims:

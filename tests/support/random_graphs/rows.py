@@ -124,6 +124,21 @@ def _matmul(g, x):
     return g.op("MatMul", x, g.weight([*batch, x.dims[-1], *columns], 4))
 
 
+def _quantized_weight(g, x):
+    """A product by it, and perhaps a lookup in it as well."""
+    size, rows, axis = x.size(-1), g.randint(1, 6), g.randint(0, 1)
+    block = g.choice([None, 2, 3, 16]) if g.opset >= 21 else None
+    grid = (rows, -(-size // block)) if block else g.choice([(), (rows,)])
+    dtype = g.choice([np.int8, np.uint8])
+    q, zero = (g.numbers.integers(0, 256, shape).astype(dtype) for shape in ((rows, size), grid))
+    stored = q, g.numbers.uniform(0.002, 0.01, grid), *[zero] * g.chance()
+    stored = (np.transpose(each) if axis == 0 else each for each in stored)
+    w = g.op("DequantizeLinear", *stored, axis=axis if block else 1 - axis, block_size=block)
+    if axis and g.chance(0.3):
+        x = g.op("Add", x, g.op("Gather", w, np.array(g.integers(-rows, rows - 1, 1))))
+    return g.op("MatMul", x, g.op("Transpose", w) if axis else w)
+
+
 def _gemm(g, x):
     x = x if x.rank == 2 else g.op("Flatten", x, axis=g.randint(0, x.rank))
     trans_a, trans_b, columns = int(g.chance(0.2)), g.randint(0, 1), g.dim()
@@ -276,6 +291,7 @@ ROWS = {
     "Softmax": _spelled_attention,
     # Spelled out or folded before fusion
     "BatchNormalization": _batch_norm,
+    "DequantizeLinear": _quantized_weight,
     "GroupNormalization": partial(_group_norm, "GroupNormalization"),
     "InstanceNormalization": partial(_group_norm, "InstanceNormalization"),
     "Log": _spelled_softmax,

@@ -1,0 +1,1 @@
+"""Each spelling of a block-quantised weight, in the one form of `graph.quantized`."""
