@@ -70,7 +70,7 @@ class Evaluation:
     def __init__(
         self, program: Program, inputs: Sequence[Source], anchor: Source | None = None
     ) -> None:
-        self.steps, self.results = program.named_steps, program.results
+        self.program, self.steps, self.results = program, program.named_steps, program.results
         self.values = {input_name(index): x for index, x in enumerate(inputs)}
         self.frames: dict[str, Frame | None] = {}
         """For each value that depends on the anchor. None if its kernel cannot follow that far."""

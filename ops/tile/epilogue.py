@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,17 @@ from ..planning.tensor import Tensor
 from ..spec.code import NO_CODE, Code
 from .addressing import Operand, load_tile, operand, store_tile
 from .primitives import run
+
+
+class ProgramArgs(NamedTuple):
+    """What a kernel is passed to compute a tile as it loads it."""
+
+    code: Code
+    operands: tuple[Operand | Lookup, ...]
+
+    @classmethod
+    def of(cls, code: Code, operands: Sequence[Source], column_axes: int = 1) -> ProgramArgs:
+        return cls(code, tuple(operand(x, x.ndim - column_axes) for x in operands))
 
 
 class EpilogueArgs(NamedTuple):

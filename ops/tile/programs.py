@@ -15,7 +15,7 @@ from ..planning.plan import Plan
 from ..planning.sizes import identity
 from ..planning.tensor import FLOATS, Buffer, Role, Shape, Tensor, require_dtype
 from ..spec.code import NO_CODE
-from ..spec.program import NO_STEPS, Program
+from ..spec.program import ANCHOR, NO_STEPS, Program
 from .elementwise import bind, computed, launch_elementwise
 from .epilogue import Result
 
@@ -77,22 +77,37 @@ def fused_epilogue(
     operand broadcasts it. The result then goes to scratch memory, and a launch follows. A kernel
     that can run a gate names the axis of its columns.
     """
-    held = np.dtype(np.int32 if dtype == np.int32 else np.float32)
-    anchor = Tensor.contiguous(Buffer(Role.SCRATCH), held, shape)  # Only its shape is read.
-    evaluation = Evaluation(epilogue, plan.inputs, anchor)
+    evaluation = after_anchor(plan, epilogue, shape, dtype)
     stored = None if epilogue else dtype
     outputs = [plan.output(evaluation[name].shape, stored) for name in evaluation.results]
-    if result := _after_anchor(evaluation, outputs):
+    with epilogue_into(plan, evaluation, outputs, gated_axis) as result:
+        yield result
+
+
+def after_anchor(
+    plan: Plan, program: Program, shape: Shape, dtype: np.dtype | None = None
+) -> Evaluation:
+    """The values of a program whose anchor is not stored."""
+    held = np.dtype(np.int32 if dtype == np.int32 else np.float32)
+    return Evaluation(program, plan.inputs, Tensor.contiguous(Buffer(Role.SCRATCH), held, shape))
+
+
+@contextmanager
+def epilogue_into(
+    plan: Plan, evaluation: Evaluation, outputs: Sequence[Tensor], gated_axis: int | None = None
+) -> Iterator[Result]:
+    """As `fused_epilogue`, for tensors that the planner has."""
+    if result := _in_registers(evaluation, outputs):
         yield result
     elif gated_axis is not None and (found := gated(evaluation, outputs, gated_axis)):
         yield replace(bind(found.outputs, *found.lowered), gate=found.gate)
     else:
-        unfinished = plan.scratch(shape, held)
+        unfinished = plan.scratch(evaluation[ANCHOR].shape, evaluation[ANCHOR].dtype)
         yield Result(unfinished)
-        launch_program(plan, Evaluation(epilogue, plan.inputs, unfinished), outputs)
+        launch_program(plan, Evaluation(evaluation.program, plan.inputs, unfinished), outputs)
 
 
-def _after_anchor(evaluation: Evaluation, outputs: Sequence[Tensor]) -> Result | None:
+def _in_registers(evaluation: Evaluation, outputs: Sequence[Tensor]) -> Result | None:
     if (lowered := evaluation.lowered_after_anchor()) is None:
         return None
     targets = []

@@ -87,10 +87,10 @@ def arithmetic_for(
     )
 
 
-def prefetch_of(plan: Plan, weight: Tensor) -> tuple[Prefetch, ...]:
+def prefetch_of(plan: Plan, weight: Tensor, most_bytes: int = 8 * 2**20) -> tuple[Prefetch, ...]:
     """Weights come from DRAM in a real run. Asking for all of them at once hides its latency."""
     is_weight = plan.device.capability and weight.buffer.constant
-    if not is_weight or weight.span * weight.dtype.itemsize > 8 * 2**20:
+    if not is_weight or weight.span * weight.dtype.itemsize > most_bytes:
         return ()
     return (Prefetch(weight, weight.span, 128 // weight.dtype.itemsize),)
 

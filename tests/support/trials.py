@@ -204,6 +204,59 @@ def gated_matmul(a, b, gate="halves", dtype=torch.float16):
     return trial
 
 
+def normed(make, a, width, kind="rms", **options):
+    """A projection of rows that first pass through a norm, with a scale and a bias."""
+    trial = make(a, width, **options)
+    x = trial.inputs[0] * 3 + 1
+    scale, bias = (random(x.shape[-1], dtype=x.dtype, scale=0.5, seed=seed) for seed in (4, 5))
+    deviations = x.double() - x.double().mean(-1, True) * (kind == "standard")
+    rows = deviations * (deviations.square().mean(-1, True) + 0.25).rsqrt() * scale + bias
+    first = len(trial.inputs)
+    affine = [step("Mul", "anchor", f"input{first}"), step("Add", "step0", f"input{first + 1}")]
+    trial.attributes |= {"norm": kind, "epsilon": 0.25, "affine": affine}
+    trial.inputs = [x, *trial.inputs[1:], scale, bias]
+    trial.expected, trial.constants = (
+        rows @ _weights_in(trial),
+        (*trial.constants, first, first + 1),
+    )
+    return trial
+
+
+def projection(a, width, dtype=torch.float16):
+    """A product with weights as the rewriter stores them."""
+    return matmul(a, (a[-1], width), dtype=dtype, transposed="b")
+
+
+def quantized_projection(a, width, dtype=torch.float16, bits=4, block=32, zeros=None):
+    """`zeros` is the type of the zero points."""
+    x, blocks = random(*a, dtype=dtype), -(-a[-1] // block)
+    packed = random(width, -(-blocks * block * bits // 8), dtype=torch.uint8)
+    scales = random(width, blocks, dtype=dtype, scale=a[-1] ** -0.5 * 2.0 ** (2 - bits), seed=1)
+    points = zeros and (random(width, blocks, seed=2).sigmoid() * 2**bits).to(zeros)
+    stored = [packed, scales, *([points] if zeros else [])]
+    names = [f"input{1 + index}" for index in range(len(stored))]
+    steps = [
+        step("DequantizeBlocks", *names, bits=bits, block_size=block, size=a[-1]),
+        step("Transpose", "step0", perm=[1, 0]),
+    ]
+    trial = Trial("FusedMatMul", [x, *stored], {"prologues": [[], steps]})
+    trial.expected, trial.constants = x.double() @ _weights_in(trial), (1, 2, 3)[: len(stored)]
+    return trial
+
+
+def _weights_in(trial):
+    if "prologues" not in trial.attributes:
+        return trial.inputs[1].double()
+    given = trial.attributes["prologues"][1][0]
+    packed, *numbers = trial.inputs[1 : 1 + len(given["args"])]
+    bits, size = given["bits"], given["size"]
+    scales, *zeros = (
+        x.double().repeat_interleave(given["block_size"], 1)[:, :size] for x in numbers
+    )
+    integers = (packed[..., None] >> torch.arange(0, 8, bits) & 2**bits - 1).flatten(1)[:, :size]
+    return ((integers - (zeros[0] if zeros else 2 ** (bits - 1))) * scales).T
+
+
 def in_pieces(trial, widths):
     """The same product or convolution, whose first input is the Concat of several."""
     is_conv = trial.op == "FusedConv"

@@ -5,21 +5,41 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
+from ...maps.evaluation import Evaluation, Lowered
+from ...maps.mapped import Source
+from ...maps.quantized import Quantized
 from ...planning.dynamic import known_multiple, sample
 from ...planning.plan import Plan
 from ...planning.product import Product
 from ...planning.registry import register_op
-from ...planning.sizes import VECTOR_BYTES, is_unit, likely_less, magnitude, surely_less
-from ...planning.tensor import FLOATS, Tensor, broadcast_shapes
+from ...planning.sizes import (
+    VECTOR_BYTES,
+    is_unit,
+    likely_less,
+    magnitude,
+    surely_less,
+    surely_same,
+)
+from ...planning.tensor import FLOATS, Tensor, broadcast_shapes, require_dtype
 from ...planning.tiles import reads_pieces, tile_candidates
-from ...spec.program import NO_STEPS, Program
+from ...spec.program import ANCHOR, NO_STEPS, RESHAPES, Program
 from ...tile.epilogue import Result
 from ...tile.pieces import joined, pieces_of, seam_spacing
-from ...tile.programs import fused_epilogue, in_memory, loaded
+from ...tile.programs import (
+    after_anchor,
+    epilogue_into,
+    fused_epilogue,
+    in_memory,
+    loaded,
+    prologue_of,
+)
 from ...tile.tensor_core import ZeroPoints, arithmetic_for, result_dtype, zero_points_of
 from ...tile.tma import as_matrix, pointwise_terms, tma_geometry
+from ..rowwise.normalise import launch_normalise
 from . import MATMUL
+from .few_rows import Factor, has_few_rows, launch_few_rows
 from .strided_matmul import Term, launch_strided
 from .tma_matmul import launch_tma
 
@@ -36,10 +56,50 @@ def matmul(
     *operands: Tensor,
     zero_points: Sequence[int | None] | None = None,
     prologues: Sequence[Program] = (),
+    norm: Literal["standard", "rms"] | None = None,
+    epsilon: float = 1e-5,
+    affine: Program = NO_STEPS,
     epilogue: Program = NO_STEPS,
 ) -> None:
-    b = in_memory(plan, loaded(prologues, plan.inputs, 1))
-    whole = loaded(prologues, plan.inputs, 0)
+    whole, weights = (loaded(prologues, plan.inputs, index) for index in range(2))
+    if norm and not whole.ndim:
+        raise ValueError("a norm needs rows")
+    scaled = after_anchor(plan, affine, whole.shape)
+    if len(scaled.results) > 1 or (affine and not norm):
+        raise ValueError("attribute 'affine' needs 'norm', and has one result")
+    shape = scaled[scaled.results[0]].shape
+    is_few = zero_points is None and has_few_rows(plan, shape, weights)
+    if is_few and (lowered := _in_rows(scaled)):
+        factor = Factor(prologue_of(prologues, plan.inputs), norm or "", epsilon, lowered)
+        shape = (*shape[:-1], weights.shape[1])
+        with fused_epilogue(plan, shape, epilogue, gated_axis=len(shape) - 1) as result:
+            launch_few_rows(plan, factor, weights, result)
+        return
+    b = in_memory(plan, weights, weights.memory_order if isinstance(weights, Quantized) else None)
+    if norm:
+        require_dtype("the second input", b, FLOATS)
+        rows, whole = prologue_of(prologues, plan.inputs), plan.scratch(shape, b.dtype)
+        with epilogue_into(plan, scaled, [whole]) as result:
+            axes = {rows.operands[0].ndim - 1}
+            launch_normalise(plan, norm, rows, result, axes, epsilon=epsilon, tuned=False)
+    _multiply(plan, whole, b, zero_points, epilogue)
+
+
+def _in_rows(affine: Evaluation) -> Lowered | None:
+    """If the program leaves each element in its column, and the rows in their order."""
+    steps = (step for name, step in affine.steps.items() if name in affine.frames)
+    is_as_wide = surely_same(affine[ANCHOR].shape[-1:], affine[affine.results[0]].shape[-1:])
+    stays = is_as_wide and all(step.is_elementwise or step.op in RESHAPES for step in steps)
+    return affine.lowered_after_anchor() if stays else None
+
+
+def _multiply(
+    plan: Plan,
+    whole: Source,
+    b: Tensor,
+    zero_points: Sequence[int | None] | None,
+    epilogue: Program,
+) -> None:
     is_plain = whole.ndim > 1 and b.ndim == 2
     pieces = (is_plain and pieces_of(whole, whole.ndim - 1, b)) or ()
     a = pieces[0] if pieces else in_memory(plan, whole, dtype=b.dtype)

@@ -20,8 +20,8 @@ from ...planning.sizes import (
     rounded,
     surely_less,
 )
-from ...tile.addressing import launch, operand
-from ...tile.epilogue import EpilogueArgs, Result
+from ...tile.addressing import launch
+from ...tile.epilogue import EpilogueArgs, ProgramArgs, Result
 from . import normalise_kernels as kernels
 from .normalise_blocks import (
     MOST_ROWS_POOLED,
@@ -32,7 +32,7 @@ from .normalise_blocks import (
     count_parts,
     most_parts,
 )
-from .normalise_kernels import Extent, Partials, PrologueArgs, Sweep, Tile
+from .normalise_kernels import Extent, Partials, Sweep, Tile
 from .statistics import Kind
 
 _SPARE_PARTIALS = 2**24
@@ -48,6 +48,7 @@ def launch_normalise(
     *,
     groups: int = 1,
     epsilon: float = 0.0,
+    tuned: bool = True,
 ) -> None:
     """Normalise the prologue's result over `axes`, of which the first is cut into `groups`."""
     code, sources = prologue
@@ -72,12 +73,13 @@ def launch_normalise(
     rows, cols = (math.prod(largest.shape[axis] for axis in side) for side in (kept, reduced))
     is_across = largest.memory_order[-1] in kept and not surely_less(cols * pooled, 2)
     problem = Problem(rows, cols, itemsize, is_across, row_unit)
-    block = plan.choose(block_candidates(plan, problem, kind in ("softmax", "log_softmax")))
+    blocks = block_candidates(plan, problem, kind in ("softmax", "log_softmax"))
+    block = plan.choose(blocks) if tuned else blocks[0]
     rows, cols = noting_alignment(rows) if is_across else Dynamic(rows), noting_alignment(cols)
     _launch(
         plan,
         kind,
-        PrologueArgs(code, tuple(operand(x.view(*kept, *reduced), len(kept)) for x in sources)),
+        ProgramArgs.of(code, [x.view(*kept, *reduced) for x in sources], len(reduced)),
         result.view(*kept, *reduced).epilogue_args(len(kept)),
         Extent(rows, cols, pooled, cols * pooled, epsilon),
         Tile(block.rows, problem.used(block.rows), block.cols, block.chunks),
@@ -88,7 +90,7 @@ def launch_normalise(
 def _launch(
     plan: Plan,
     kind: Kind,
-    prologue: PrologueArgs,
+    prologue: ProgramArgs,
     epilogue: EpilogueArgs,
     extent: Extent,
     tile: Tile,

@@ -11,18 +11,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...maps.mapped import Lookup
 from ...planning.tensor import Tensor
-from ...spec.code import Code
-from ...tile.addressing import Mode, Operand, await_inputs, program_index
-from ...tile.epilogue import EpilogueArgs, finish, load_operands
+from ...tile.addressing import Mode, await_inputs, program_index
+from ...tile.epilogue import EpilogueArgs, ProgramArgs, finish, load_operands
 from ...tile.primitives import evaluate
 from .statistics import centre_of_nothing, merged, normalised, of_whole_rows, updated
-
-
-class PrologueArgs(NamedTuple):
-    code: Code
-    operands: tuple[Operand | Lookup, ...]
 
 
 class Extent(NamedTuple):
@@ -78,7 +71,7 @@ def _rows_at(index: tl.tensor, extent: Extent, tile: Tile) -> _Rows:
 
 @triton.jit
 def normalise_held(
-    prologue: PrologueArgs,
+    prologue: ProgramArgs,
     epilogue: EpilogueArgs,
     extent: Extent,
     tile: Tile,
@@ -118,7 +111,7 @@ def _cols_from_end(turn: tl.tensor, chunk: tl.constexpr, extent: Extent, tile: T
 
 @triton.jit
 def _load_from_end(
-    prologue: PrologueArgs, rows: _Rows, turn: tl.tensor, extent: Extent, tile: Tile
+    prologue: ProgramArgs, rows: _Rows, turn: tl.tensor, extent: Extent, tile: Tile
 ) -> tuple[tuple[tl.tensor, ...], ...]:
     chunks: "tuple[tuple[tl.tensor, ...], ...]" = ()
     for i in tl.static_range(tile.chunks):
@@ -131,7 +124,7 @@ def _load_from_end(
 
 @triton.jit
 def _measure(
-    prologue: PrologueArgs,
+    prologue: ProgramArgs,
     rows: _Rows,
     part: tl.tensor,
     extent: Extent,
@@ -177,7 +170,7 @@ def _cols_at(turn: tl.tensor, extent: Extent, tile: Tile) -> tl.tensor:
 
 @triton.jit
 def _load_at(
-    prologue: PrologueArgs, rows: _Rows, turn: tl.tensor, extent: Extent, tile: Tile
+    prologue: ProgramArgs, rows: _Rows, turn: tl.tensor, extent: Extent, tile: Tile
 ) -> tuple[tl.tensor, ...]:
     cols = _cols_at(turn, extent, tile)
     return load_operands(prologue.operands, rows.index, cols, rows.mask, cols < extent.cols)
@@ -185,7 +178,7 @@ def _load_at(
 
 @triton.jit
 def _apply(
-    prologue: PrologueArgs,
+    prologue: ProgramArgs,
     epilogue: EpilogueArgs,
     ahead: "tuple[tl.tensor, ...]",
     centre: tl.tensor,
@@ -208,7 +201,7 @@ def _apply(
 
 @triton.jit
 def normalise_streamed(
-    prologue: PrologueArgs,
+    prologue: ProgramArgs,
     epilogue: EpilogueArgs,
     extent: Extent,
     tile: Tile,
@@ -225,7 +218,7 @@ def normalise_streamed(
 
 @triton.jit
 def measure_parts(
-    prologue: PrologueArgs,
+    prologue: ProgramArgs,
     partials: Partials,
     extent: Extent,
     tile: Tile,
@@ -244,7 +237,7 @@ def measure_parts(
 
 @triton.jit
 def normalise_parts(
-    prologue: PrologueArgs,
+    prologue: ProgramArgs,
     epilogue: EpilogueArgs,
     partials: Partials,
     extent: Extent,

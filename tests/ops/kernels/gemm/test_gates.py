@@ -34,7 +34,7 @@ def test_through_tma(gate, width, tile):
 
 @pytest.mark.parametrize("gate", GATES)
 def test_a_split_product_is_gated_as_its_parts_are_added(gate):
-    gated_matmul((3, 200), (200, 2 * 21), gate).check_launches(2, Tile(16, 32, 32, 4, 3, splits=3))
+    gated_matmul((17, 200), (200, 2 * 21), gate).check_launches(2, Tile(16, 32, 32, 4, 3, splits=3))
 
 
 def test_repacked_factors():

@@ -1,0 +1,253 @@
+"""Products of a few rows with a weight matrix, as in a step of a decoder.
+
+Their time is that of reading the weights, or else that of a launch. So one launch does it all: the
+norm before the product, the whole depth, and the epilogue. A program holds its first weights before
+the launch ahead of it has ended, and then waits only for the rows.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from ...maps.evaluation import Lowered
+from ...maps.mapped import Source
+from ...planning.dynamic import sample
+from ...planning.plan import Plan
+from ...planning.sizes import (
+    ceil_div,
+    least,
+    likely_less,
+    next_power_of_2,
+    rounded,
+    rounded_to_power,
+    surely_less,
+)
+from ...planning.tensor import FLOATS, Shape, Tensor
+from ...tile.addressing import Mode, await_inputs, launch, program_index, release_successor
+from ...tile.epilogue import EpilogueArgs, ProgramArgs, Result, load_operands, store_result
+from ...tile.gates import halves
+from ...tile.primitives import evaluate
+from ...tile.tensor_core import (
+    Arithmetic,
+    Prefetch,
+    arithmetic_for,
+    float_dot,
+    prefetch,
+    prefetch_of,
+)
+from .weight_fragments import Chunk, Weights, load_chunk, partners_of, total_of, weights_of
+
+_ROWS = 16
+_QUANTIZED_ROWS = 64
+"""So far it is quicker to read such weights for every 16 rows than to expand them first."""
+_PREFETCHED_BYTES = 24 * 2**20
+_CHAINS, _CHAIN_DEPTH = 4, 64
+"""Shorter ones would part a thread's neighbours, and the rows would cross shared memory singly."""
+_REGISTERS = 64
+"""The most that a thread may take for a chunk of the weights, and again for the rows."""
+
+
+class Factor(NamedTuple):
+    """The rows: a prologue's result, normalised if there is a `norm`, and then through `affine`."""
+
+    prologue: Lowered
+    norm: str
+    epsilon: float
+    affine: Lowered
+
+
+class Block(NamedTuple):
+    columns: int
+    depth: int
+    warps: int
+    release: Literal["start", "rows", "end"] = "start"
+    """When the next launch may begin: at once, when the rows are there, or with the epilogue."""
+
+
+class _Rows(NamedTuple):
+    prologue: ProgramArgs
+    affine: ProgramArgs
+    norm: str
+    epsilon: float
+    height: int
+    depth: int
+    tile: int
+    is_plain: bool
+    """They are merely loaded, and so are zero past their depth."""
+
+
+_Loaded = tuple[tl.tensor, tl.tensor, tuple[tl.tensor, ...]]
+"""Rows over a chunk's depth: their elements, which of those exist, and the operands of `affine`."""
+
+
+@triton.jit
+def _load_rows(x: _Rows, rows: tl.tensor, start: tl.tensor, chunk: Chunk) -> "_Loaded":
+    # Full-size columns load a scale in the rows' own layout, with no conversion.
+    cols = start + tl.arange(0, chunk.depth)[None, :] + tl.zeros_like(rows)
+    operands = load_operands(x.prologue.operands, rows, cols, rows < x.height, cols < x.depth)
+    tile = tl.broadcast_to(evaluate(x.prologue.code, operands), x.tile, chunk.depth)
+    operands = load_operands(x.affine.operands, rows, cols, rows < x.height, cols < x.depth)
+    return tile, cols < x.depth, operands
+
+
+@triton.jit
+def _terms(loaded: "_Loaded", centre: tl.tensor, POWER: tl.constexpr) -> tl.tensor:
+    deviations = tl.where(loaded[1], loaded[0] - centre, 0.0)
+    return deviations * deviations if POWER == 2 else deviations
+
+
+@triton.jit
+def _moment(
+    x: _Rows,
+    rows: tl.tensor,
+    first: "_Loaded",
+    centre: tl.tensor,
+    POWER: tl.constexpr,
+    chunk: Chunk,
+) -> tl.tensor:
+    total = _terms(first, centre, POWER)
+    for start in tl.range(chunk.depth, x.depth, chunk.depth, num_stages=1):
+        total += _terms(_load_rows(x, rows, start, chunk), centre, POWER)
+    return tl.sum(total, 1, keep_dims=True) * (1.0 / x.depth)
+
+
+@triton.jit
+def _factor(x: _Rows, loaded: "_Loaded", mean: tl.tensor, rate: tl.tensor) -> tl.tensor:
+    tile, exists, operands = loaded
+    if x.norm != "":
+        tile = evaluate(x.affine.code, ((tile - mean) * rate,) + operands)
+    return tile if x.is_plain else tl.where(exists, tile, 0.0)
+
+
+@triton.jit
+def _few_rows(
+    x: _Rows,
+    weights: Weights,
+    epilogue: EpilogueArgs,
+    arithmetic: Arithmetic,
+    constants: "tuple[Prefetch, ...]",
+    chunk: Chunk,
+    mode: Mode,
+    RELEASE: tl.constexpr,
+) -> None:
+    if RELEASE == "start":
+        release_successor(mode)
+    WIDTH: tl.constexpr = chunk.rows // 2 if len(weights.gate) > 0 else chunk.rows
+    program, row_tiles = program_index(mode), (x.height + x.tile - 1) // x.tile
+    rows, left = (
+        program % row_tiles * x.tile + tl.arange(0, x.tile)[:, None],
+        program // row_tiles * WIDTH,
+    )
+    cols = left + tl.arange(0, WIDTH)[None, :]
+    row_mask, col_mask = rows < x.height, cols < weights.columns
+    prefetch(constants, 32 * chunk.warps)
+    held = load_chunk(weights, (left, tl.zeros_like(left)), chunk)
+
+    await_inputs(mode)
+    if RELEASE == "rows":
+        release_successor(mode)
+    first = _load_rows(x, rows, 0, chunk)
+    operands = load_operands(epilogue.operands, rows, cols, row_mask, col_mask)
+    mean = _moment(x, rows, first, 0.0, 1, chunk) if x.norm == "standard" else 0.0
+    rate = tl.rsqrt(_moment(x, rows, first, mean, 2, chunk) + x.epsilon) if x.norm != "" else 1.0
+    tile = _factor(x, first, mean, rate).to(held.dtype)
+    sums = float_dot(partners_of(tile, weights, chunk), held, None, arithmetic)
+    for start in tl.range(chunk.depth, x.depth, chunk.depth, num_stages=1):
+        loaded, more = _load_rows(x, rows, start, chunk), load_chunk(weights, (left, start), chunk)
+        tile = _factor(x, loaded, mean, rate).to(held.dtype)
+        sums = float_dot(partners_of(tile, weights, chunk), more, sums, arithmetic)
+    if RELEASE == "end":
+        release_successor(mode)
+    product = total_of(sums, chunk)
+    anchor = halves(product) if len(weights.gate) > 0 else (product,)
+    store_result(epilogue, anchor + operands, rows, cols, row_mask & col_mask)
+
+
+def has_few_rows(plan: Plan, shape: Shape, b: Source) -> bool:
+    """Whether the kernel suits a first factor of this shape."""
+    if b.ndim != 2 or shape[-1:] != b.shape[:1] or b.dtype not in FLOATS or plan.last_resort:
+        return False
+    if (b.dtype == np.float32 and not plan.device.tf32) or not b.size:
+        return False
+    if not ((weights := weights_of(b)) and all(x.buffer.constant for x in weights.tensors)):
+        return False
+    most = _QUANTIZED_ROWS if weights.quantisation else _ROWS
+    return surely_less(math.prod(shape[:-1]), most + 1)
+
+
+def launch_few_rows(plan: Plan, factor: Factor, b: Source, result: Result) -> None:
+    weights, (depth, width) = weights_of(b), b.shape
+    assert weights is not None
+    *outer, columns = result.output.shape
+    weights = weights._replace(columns=columns, gate=tuple(result.gate or ()))
+    rows = math.prod(outer)
+    tile = rounded_to_power(least(rows, _ROWS))
+    block = plan.choose(_blocks(plan, rounded(rows), b, weights))
+    later = [x for x in (*factor.affine.operands, *result.operands) if isinstance(x, Tensor)]
+    programs = ceil_div(rows, tile) * ceil_div(width, block.columns)
+    if depth > block.depth or likely_less(plan.device.multiprocessors, programs):
+        later += weights.tensors
+    code, (x, *others) = factor.prologue
+    is_plain = isinstance(x, Tensor) and x.load_bytes(-1) > 0 and not (code.instructions or others)
+    prologue, affine = ProgramArgs.of(*factor.prologue), ProgramArgs.of(*factor.affine)
+    arithmetic = arithmetic_for(plan, b, b)
+    plan.flops += sample(2 * rows * depth * width)
+    launch(
+        plan,
+        _few_rows,
+        programs,
+        _Rows(
+            prologue,
+            affine,
+            factor.norm,
+            factor.epsilon,
+            rows,
+            depth,
+            tile,
+            is_plain and not factor.norm,
+        ),
+        weights,
+        result.epilogue_args(len(outer)),
+        arithmetic._replace(tf32x3=arithmetic.tf32 and tile == 1),  # cuBLAS keeps a vector in fp32.
+        tuple(region for x in later for region in prefetch_of(plan, x, _PREFETCHED_BYTES)),
+        _chunk(plan, block, b, weights),
+        RELEASE=block.release,
+        num_warps=block.warps,
+        maxnreg=128 if block.warps > 8 else 168,  # Offered no number, ptxas spills to save a few.
+    )
+
+
+def _chunk(plan: Plan, block: Block, b: Source, weights: Weights) -> Chunk:
+    chains = max(min(8 * _CHAINS // block.columns, block.depth // (_CHAIN_DEPTH * block.warps)), 1)
+    pack, is_compiled = 4 // b.dtype.itemsize, bool(plan.device.capability)
+    return Chunk(block.columns, block.depth, block.warps, weights.vector, pack, chains, is_compiled)
+
+
+def _blocks(plan: Plan, rows: int, b: Source, weights: Weights) -> list[Block]:
+    """As many columns as leave work for every multiprocessor, over as much depth as fits."""
+    (depth, width), tile = b.shape, next_power_of_2(min(rows, _ROWS))
+    share = width * ceil_div(rows, tile) // plan.device.multiprocessors
+    # Every program reads all its rows, so the more of those, the more columns should share them.
+    wanted = min(max(share, 16 if weights.gate else 8), 64 if tile > 4 else 32)
+
+    def blocks_of(columns: int, warps: int) -> Iterator[Block]:
+        room, step = _REGISTERS * 32 * warps, 4 * weights.vector
+        longest = min(room * 4 // (columns * b.dtype.itemsize), room // tile)
+        if (chunk := min(max(next_power_of_2(depth), 4 * step), longest)) >= step * warps:
+            yield Block(columns, chunk, warps)
+
+    def misfit(block: Block) -> tuple[float, ...]:
+        registers = block.columns * block.depth * b.dtype.itemsize / (128 * block.warps)
+        off_width = abs(block.columns.bit_length() - wanted.bit_length())
+        return off_width, ceil_div(depth, block.depth), abs(math.log2(2 * registers / _REGISTERS))
+
+    shapes = itertools.product((8, 16, 32, 64), (4, 8, 16))
+    best, *others = sorted((x for shape in shapes for x in blocks_of(*shape)), key=misfit)
+    return [best, *others, best._replace(release="rows"), best._replace(release="end")]
