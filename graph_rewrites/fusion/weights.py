@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 
-import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.node_format import seen_through
+from ..graph.arrays import transposed
 from ..graph.dims import rank_of
 from ..graph.layouts import (
     Layout,
@@ -24,9 +24,6 @@ from ..graph.scopes import scopes_in
 from ..graph.values import constant_of
 from ..nodes.description import Fusion, Fusions
 from ..subgraphs.shared_weights import is_weight, twins_among
-
-_SLAB_ROWS = 64
-_CACHE_LINE_BYTES = 64
 
 
 def repack_constants(graph: ir.Graph, fusions: Fusions, layouts: Mapping[ir.Value, Layout]) -> None:
@@ -52,7 +49,7 @@ def repack_constants(graph: ir.Graph, fusions: Fusions, layouts: Mapping[ir.Valu
         layout = _best_layout(fusions[node], index, array.shape, layouts.get(first))
         if is_identity(layout):
             continue
-        packed = ir.tensor(_transposed(array, inverse(layout)), name=first.name)
+        packed = ir.tensor(transposed(array, inverse(layout)), name=first.name)
         for value in twins:
             value.const_value, value.shape = packed, ir.Shape(packed.shape.numpy())
         for node, index in uses:
@@ -62,20 +59,6 @@ def repack_constants(graph: ir.Graph, fusions: Fusions, layouts: Mapping[ir.Valu
 
 def _has_layouts(value: ir.Value) -> bool:
     return is_weight(value) and bool(value.uses()) and (rank_of(value) or 0) > 1
-
-
-def _transposed(array: np.ndarray, perm: Layout) -> np.ndarray:
-    """A matrix goes a few rows at a time, padded so that a column spreads over the CPU's cache."""
-    if array.ndim != 2 or len(array) < _SLAB_ROWS:
-        return np.ascontiguousarray(array.transpose(perm))
-    rows, columns = array.shape
-    result = np.empty((columns, rows), array.dtype)
-    padded = np.empty((_SLAB_ROWS, columns + _CACHE_LINE_BYTES // array.itemsize), array.dtype)
-    for start in range(0, rows, _SLAB_ROWS):
-        slab = padded[: rows - start, :columns]
-        slab[...] = array[start : start + _SLAB_ROWS]
-        result[:, start : start + _SLAB_ROWS] = slab.T
-    return result
 
 
 def _best_layout(fusion: Fusion, index: int, shape: tuple[int, ...], wish: Layout | None) -> Layout:

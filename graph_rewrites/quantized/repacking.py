@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 import onnx_ir as ir
 
+from ..graph.arrays import transposed
 from ..graph.dims import dims_of, static
 from ..graph.quantized import Packing
 from ..graph.values import FLOATS, RESHAPES, add_constant, constant_of, producer_of
@@ -130,7 +131,7 @@ def _packed(array: np.ndarray, shape: tuple[int, int], axis: int, bits: int) -> 
     for place in range(1, per_byte):
         part = integers[:, place::per_byte]
         packed[:, : part.shape[1]] |= part << place * bits
-    return np.ascontiguousarray(packed)
+    return packed if axis else transposed(packed.T, (1, 0))
 
 
 def _unpacked(array: np.ndarray, rows: int, length: int, bits: int) -> np.ndarray:
