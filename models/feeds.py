@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
+from .decoder_inputs import MASK as MASK
+from .decoder_inputs import DecoderInputs
+
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
 Feeds = dict[str, np.ndarray]
-
-MASK = "attention_mask"
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def random_feeds(
 
     `shapes` gives whole inputs their shape and `dims` sizes axes by name. A leading axis that
     is still open is the batch. Floats are standard normal; integers are 0 or 1, which is valid
-    for both masks and indices.
+    for both masks and indices. A decoder's lengths, positions and mask fit its cache.
     """
     inputs = required_inputs(session_or_model)
     dims, shapes = dict(dims or {}), shapes or {}
@@ -53,14 +55,25 @@ def random_feeds(
         if each.shape and isinstance(each.shape[0], str):
             dims.setdefault(each.shape[0], batch)
 
+    declared = {each.name: shapes.get(each.name) or each.shape or () for each in inputs}
+    is_model = isinstance(session_or_model, onnx.ModelProto)
+    if decoder := DecoderInputs.of(declared, session_or_model.graph if is_model else None):
+        dims = decoder.implied_sizes(declared, dims) | dims
+    # A mask's length is asked for last, since it may follow from the others.
+    in_order = sorted(inputs, key=lambda each: each.name == MASK)
+    sizes = {each.name: shapes.get(each.name) or _resolve(each, dims, batch) for each in in_order}
+    values = decoder.values(sizes) if decoder else {}
+
     random = np.random.default_rng(0)
     feeds = {}
     for each in inputs:
-        shape = shapes.get(each.name) or _resolve(each, dims, batch)
-        is_zero = zero_floats and each.dtype.kind == "f"
-        feeds[each.name] = (
-            np.zeros(shape, each.dtype) if is_zero else _draw(random, each.dtype, shape)
-        )
+        shape, is_float = sizes[each.name], each.dtype.kind == "f"
+        if is_float and zero_floats:
+            feeds[each.name] = np.zeros(shape, each.dtype)
+        elif each.name in values and not is_float:
+            feeds[each.name] = np.full(shape, values[each.name], each.dtype)
+        else:
+            feeds[each.name] = _draw(random, each.dtype, shape)
     return feeds
 
 
@@ -90,9 +103,12 @@ def element_type(ort_type: str) -> np.dtype:
 
 
 def describe_shapes(feeds: Feeds) -> str:
-    """Inputs that all have one shape show it once."""
+    """Inputs that all have one shape show it once, and so do many in a row, such as caches."""
     shapes = ["x".join(map(str, array.shape)) or "scalar" for array in feeds.values()]
-    return ", ".join(shapes[:1] if len(set(shapes)) == 1 else shapes)
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    runs = (list(run) for _, run in itertools.groupby(shapes))
+    return ", ".join(f"{len(run)} of {run[0]}" if run[3:] else ", ".join(run) for run in runs)
 
 
 def required_inputs(source: InferenceSession | onnx.ModelProto) -> list[Input]:

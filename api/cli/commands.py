@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from .. import __version__
 from ..drop_in.users_code import import_source
 from ..ep.cuda.targets import GPU_NAMES
@@ -114,15 +116,17 @@ def _rewrite_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _samples(args: argparse.Namespace) -> list[Feeds]:
-    import onnx
-
-    from ..graph_rewrites import load_model
-
     if not args.sample_inputs:
         return []
-    load_model(args.model)  # It says plainly what is wrong with a file.
-    model = onnx.load(args.model, format="protobuf", load_external_data=False)
+    model = _declared(args.model)
     return [stored_feeds(model, path) for path in args.sample_inputs]
+
+
+def _declared(path: Path) -> onnx.ModelProto:
+    from ..graph_rewrites import load_model
+
+    load_model(path)  # It says plainly what is wrong with a file.
+    return onnx.load(path, format="protobuf", load_external_data=False)
 
 
 def _add_import_argument(parser: argparse.ArgumentParser) -> None:
@@ -145,8 +149,9 @@ def _tune(args: argparse.Namespace) -> int:
 
     started = time.perf_counter()
     sessions = open_for_tuning(args.model, **_rewrite_options(args))
+    model = _declared(args.model)
     # A model whose batch is fixed has the same shapes for each.
-    made_up = (random_feeds(sessions[0], args.dim, batch, args.shape) for batch in args.batch)
+    made_up = (random_feeds(model, args.dim, batch, args.shape) for batch in args.batch)
     for shapes, feeds in {describe_shapes(feeds): feeds for feeds in made_up}.items():
         results = tune_sessions(sessions, feeds, args.compare_all)
         before = sum(result.default_seconds for result in results) * 1e6

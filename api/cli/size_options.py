@@ -30,7 +30,7 @@ def add_shape_arguments(parser: argparse.ArgumentParser, usual_batches: str | No
     parser.add_argument(
         "--dim",
         action=_Collect,
-        type=_named(positive_integer),
+        type=_named(_size),
         default={},
         metavar="NAME=SIZE",
         help="the size of a named axis; may be repeated",
@@ -69,6 +69,11 @@ def positive_integer(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def _size(text: str) -> int:
+    """It may be 0, as a decoder's cache is before the prompt."""
+    return 0 if text == "0" else positive_integer(text)
 
 
 def _shape(text: str) -> tuple[int, ...]:
