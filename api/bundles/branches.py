@@ -10,12 +10,11 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
 
 from ..graph_rewrites import Report, load_model
-from ..graph_rewrites.files.loading import DATA_FILES
-from ..graph_rewrites.files.saving import save_model
 from ..graph_rewrites.graph.scopes import Flow, Link, closed_nodes
 from ..graph_rewrites.graph.values import attribute_of, is_op, nested_nodes
 from ..graph_rewrites.subgraphs.closures import close_subgraphs
 from ..session.custom_nodes import has_kernel
+from .folder import save_again
 
 
 def unforeseeable(path: Path, has_made_up_inputs: bool) -> set[str]:
@@ -48,10 +47,7 @@ def leave_to_bodies(path: Path, names: Collection[str]) -> list[str]:
         )
         wanted -= {node.name for node in nodes}
         _inline(model, nodes)
-        saved = save_model(model, path)
-        kept = {entry.value for tensor in saved.graph.initializer for entry in tensor.external_data}
-        for file in (file for file in model.meta[DATA_FILES] if file.name not in kept):
-            file.unlink()
+        save_again(model, path)
     return [name for name in names if name in wanted]
 
 

@@ -27,14 +27,15 @@ from ..graph_rewrites.files.loading import ModelSource
 from ..graph_rewrites.files.saving import save_model
 from ..graph_rewrites.precision.peaks import Feeds
 from ..graph_rewrites.report import printable
+from ..graph_rewrites.runtime.regions import form_regions
 from ..graph_rewrites.runtime.widening import widen
 from ..models.feeds import element_type
 from ..ops.planning.plan import Device
-from ..session.custom_nodes import check_custom_nodes
+from ..session.custom_nodes import check_custom_nodes, has_kernel
 from ..warming.coverage import MAX_SHAPES, Coverage
 from ..warming.input_shapes import Axes, Shapes
 from .branches import leave_to_bodies, unforeseeable
-from .folder import replacing_bundle, write_manifest
+from .folder import replacing_bundle, save_again, write_manifest
 
 MODEL_FILE = "model.onnx"
 
@@ -85,6 +86,8 @@ def compile_model(
         inline = partial(leave_to_bodies, draft / MODEL_FILE)
         inline(unforeseeable(draft / MODEL_FILE, has_made_up_inputs=axes is not None))
         drafts, coverage = dry_run(draft / MODEL_FILE, device, axes, feeds, mend=inline)
+        if form_regions(joined := load_model(draft / MODEL_FILE), has_kernel, with_bodies=True):
+            save_again(joined, draft / MODEL_FILE)
         summary = coverage.summary()
         coverage.warn_of_refusals()
         if batches is not None and not coverage.selected:

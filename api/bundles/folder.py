@@ -9,11 +9,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
+from ..graph_rewrites.files.loading import DATA_FILES
+from ..graph_rewrites.files.saving import save_model
 from ..ops.files import replacing_folder
 
 MANIFEST = "manifest.json"
 
 _FORMAT = "ort-triton bundle"
+
+
+def save_again(model: ir.Model, path: Path) -> None:
+    """Save it where it was loaded from, and remove the data files that it no longer reads."""
+    saved = save_model(model, path)
+    kept = {entry.value for tensor in saved.graph.initializer for entry in tensor.external_data}
+    for file in (file for file in model.meta[DATA_FILES] if file.name not in kept):
+        file.unlink()
 
 
 def write_manifest(folder: Path, facts: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,10 +13,15 @@ import onnx_ir as ir
 from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from ...ops.planning.registry import Op, users_op
-from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, OPSET_VERSION, Config
+from ...ops.spec.node_format import (
+    CONFIG_ATTRIBUTE,
+    DOMAIN,
+    IR_VERSION_WITH_OVERLOADS,
+    OPSET_VERSION,
+    Config,
+)
 from ..graph.builder import Builder, find_schema
 from ..graph.values import FLOATS
-from ..nodes.description import IR_VERSION_WITH_OVERLOADS
 from .op_bodies import OLDEST_BODY_OPSET, RECIPES, Dims, declared_dims
 
 ADDED = "added"

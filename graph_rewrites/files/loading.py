@@ -24,6 +24,7 @@ from .disguises import (
     needs_disguise,
     original_bytes,
 )
+from .region_bodies import dissolve_regions
 from .wire_format import INLINE, without_weights
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -65,6 +66,7 @@ def load_model(source: ModelSource, supply: Callable[[ir.Model], None] | None = 
             supply(model)
         _load_tensors(model, _DataFolder(path, content))
         _sort(model)
+        _dissolve_regions(model)
     except _Unusable as cause:
         raise ModelError(printable(f"{label}: {cause}")) from None
     return model
@@ -147,6 +149,13 @@ def _sort(model: ir.Model) -> None:
         model.graph.sort()
     except ValueError:
         raise _Unusable("it is not valid ONNX: its graph has a cycle") from None
+
+
+def _dissolve_regions(model: ir.Model) -> None:
+    try:
+        dissolve_regions(model)
+    except (ValueError, RuntimeError, ir.passes.InvariantError) as error:
+        raise _Unusable(f"a region of it is damaged: {error}") from None
 
 
 class _DataFolder:

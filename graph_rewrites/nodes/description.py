@@ -15,8 +15,6 @@ from ...ops.spec.traits import Traits
 from ..graph.builder import Builder
 from ..opsets.upgrade import OLDEST_OPSET as OLDEST_OPSET
 
-IR_VERSION_WITH_OVERLOADS = 10
-
 Source: TypeAlias = str | np.ndarray | None
 """What a standard node reads: a program's name for a value, a constant, or an omitted input."""
 

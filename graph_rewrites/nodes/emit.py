@@ -9,14 +9,20 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, OPSET_VERSION, Config, View
+from ...ops.spec.node_format import (
+    CONFIG_ATTRIBUTE,
+    DOMAIN,
+    IR_VERSION_WITH_OVERLOADS,
+    OPSET_VERSION,
+    Config,
+    View,
+)
 from ...ops.spec.program import input_name
 from ..graph.builder import Builder
 from ..graph.layouts import inverse, is_identity
 from ..graph.scopes import depth_of, is_inner
 from ..graph.values import constant_of
 from .description import (
-    IR_VERSION_WITH_OVERLOADS,
     Fusion,
     Fusions,
     Move,

@@ -8,12 +8,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ...ops.spec.node_format import DOMAIN, OPSET_VERSION
+from ...ops.spec.node_format import DOMAIN, IR_VERSION_WITH_OVERLOADS, OPSET_VERSION
 from ..graph.bodies import BODY
 from ..graph.builder import Builder
 from ..graph.scopes import depth_of
 from ..graph.values import is_op
-from ..nodes.description import IR_VERSION_WITH_OVERLOADS
 
 _REPLACED = "replaced_"
 """Starts the overload of such a body. It marks the node in a saved model."""

@@ -8,6 +8,8 @@ regions as the other nodes allow. ep/native/regions/region.cc reads their attrib
     member3:config               the node's own attribute `config`
     value7.name, .type           of one of the rest: its element type, then its sizes or -1
     value7.symbol0               the name of its first size
+
+Bundles hold regions, so a change to these takes a new version of plans.bin.
 """
 
 from __future__ import annotations
@@ -18,24 +20,28 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
-from ...ops.spec.node_format import DOMAIN, OPSET_VERSION
+from ...ops.spec.node_format import DOMAIN, OPSET_VERSION, REGION
+from ..files.region_bodies import body_of, copy_of, give_body
 from ..graph.values import given_inputs, nested_nodes, remove_node, subgraphs_of
-
-REGION = "FusedRegion"
 
 _SIZED_TYPES = {ir.DataType(number) for number in range(1, 21)} - {ir.DataType.STRING}
 """Those whose size the library knows."""
 
 
-def form_regions(model: ir.Model, has_kernel: Callable[[ir.Node], bool]) -> bool:
-    """Return whether any was formed. A region has no body, so the model then needs the library."""
+def form_regions(
+    model: ir.Model, has_kernel: Callable[[ir.Node], bool], with_bodies: bool = False
+) -> bool:
+    """Return whether any was formed. A body calls the members; without it the library is needed."""
     count = 0
     for graph in list(model.graphs()):
         stages = _stages(graph, lambda node: has_kernel(node) and _can_join(node))
         order, before = [], count
         for number, nodes in sorted(stages.items()):
             if number % 2 and len(nodes) > 1 and (outputs := _read_elsewhere(nodes)):
+                body = body_of(nodes, _inputs_of(nodes), outputs) if with_bodies else None
                 graph.append(region := _join(nodes, outputs, f"region_{count}"))
+                if body is not None:
+                    give_body(model, region, body)
                 nodes, count = [region], count + 1
             order += nodes
         if count > before:
@@ -65,6 +71,12 @@ def _stages(graph: ir.Graph, is_member: Callable[[ir.Node], bool]) -> Mapping[in
     return stages
 
 
+def _inputs_of(members: Sequence[ir.Node]) -> list[ir.Value]:
+    inside = set(members)
+    read = dict.fromkeys(value for node in members for value in given_inputs(node))
+    return [value for value in read if value.producer() not in inside]
+
+
 def _read_elsewhere(members: Sequence[ir.Node]) -> list[ir.Value]:
     inside = set(members)
     return [
@@ -77,9 +89,8 @@ def _read_elsewhere(members: Sequence[ir.Node]) -> list[ir.Value]:
 
 def _join(members: Sequence[ir.Node], outputs: Sequence[ir.Value], name: str) -> ir.Node:
     """A node that takes over the members' readers. The members are removed."""
-    made = dict.fromkeys(value for node in members for value in node.outputs)
-    inputs = dict.fromkeys(v for node in members for v in given_inputs(node) if v not in made)
-    values = list(inputs | dict.fromkeys(outputs) | made)
+    inputs, made = _inputs_of(members), (value for node in members for value in node.outputs)
+    values = list(dict.fromkeys([*inputs, *outputs, *made]))
     numbers = {value: number for number, value in enumerate(values)}
 
     attributes: list[ir.Attr] = []
@@ -87,7 +98,7 @@ def _join(members: Sequence[ir.Node], outputs: Sequence[ir.Value], name: str) ->
         attributes += _describe_member(f"member{index}", node, numbers)
     for value in values[len(inputs) + len(outputs) :]:
         attributes += _describe_value(f"value{numbers[value]}", value)
-    results = [ir.Value(name=value.name, type=value.type, shape=value.shape) for value in outputs]
+    results = [copy_of(value) for value in outputs]
     region = ir.Node(DOMAIN, REGION, inputs, attributes, outputs=results, name=name)
     for output, result in zip(outputs, results, strict=True):
         output.replace_all_uses_with(result, replace_graph_outputs=True)

@@ -12,8 +12,10 @@ from .program import Program
 
 DOMAIN = "ort_triton"
 OPSET_VERSION = 1
+IR_VERSION_WITH_OVERLOADS = 10
 FORMAT_VERSION = 2
 """That of the configs that are written. `migration.py` reads the older one."""
+REGION = "FusedRegion"
 CONFIG_ATTRIBUTE = "config"
 
 MAX_HEAD_SIZE = 256
