@@ -131,7 +131,8 @@ void Node::run_on_stream(ort::KernelContext* context, Situation situation, cuda:
   }
   addresses.push_back(workspace->data);
 
-  if (executor_ == Executor::kCuda && replays_->replay(*schedule, addresses, stream)) return;
+  const bool may_replay = executor_ == Executor::kCuda;
+  if (may_replay && replays_->replay(*schedule, addresses, stream, ++turn_)) return;
   schedule->launch(addresses, stream);
 }
 

@@ -41,6 +41,7 @@ class Node {
   const Region region_;
   const ort::Owned<ort::Allocator> arena_;
   const std::shared_ptr<Replays> replays_;
+  std::atomic<int64_t> turn_{0};
   std::mutex mutex_;
   std::list<Kept> kept_;  // The one that ran longest ago is first.
   std::map<Situation, std::list<Kept>::iterator> positions_;

@@ -17,10 +17,13 @@ constexpr size_t kMinLaunches = 4;
 // A session has at most 256 graphs, and fewer large ones.
 constexpr size_t kCapacity = 8192, kMinCost = 32;
 
-// Building a graph costs what several replays save. Where there is room, the third run gets one.
-// Otherwise a schedule takes the place of graphs that were idle all through 16 of its own runs, so
-// shapes that merely take turns displace nothing.
-constexpr uint64_t kRunsToRecord = 3, kRunsToDisplace = 16;
+// A graph holds memory, and building it costs what several replays save. So only the first few come
+// at a schedule's third run. Later ones take 8 of the node's recent runs, which a rare shape never
+// has. With no room left, a schedule takes the place of graphs that were idle all through 16 of its
+// own runs, so shapes that merely take turns displace nothing.
+constexpr size_t kFirstGraphs = 8;
+constexpr uint64_t kRunsAtFirst = 3, kRunsLater = 8, kRunsToDisplace = 16;
+constexpr int64_t kRecentTurns = 4096;
 
 // What Python has chosen for the session that this thread is creating.
 thread_local const std::shared_ptr<Replays>* chosen = nullptr;
@@ -84,13 +87,14 @@ std::shared_ptr<Replays> Replays::of_session(const void* session) {
   return replays;
 }
 
-bool Replays::replay(const Schedule& schedule, const Addresses& addresses, cuda::Stream stream) {
+bool Replays::replay(const Schedule& schedule, const Addresses& addresses, cuda::Stream stream,
+                     int64_t turn) {
   const size_t launches = schedule.launch_count();
   if (launches < kMinLaunches || launches > capacity_) return false;
   if (nvtx::is_profiled()) return false;  // A profiler is to see which layer made each launch.
   try {
     if (cuda::is_capturing(stream)) return false;
-    const std::shared_ptr<Recording> recording = recording_for(schedule, stream);
+    const std::shared_ptr<Recording> recording = recording_for(schedule, stream, turn);
     if (!recording || !recording->launch(schedule, addresses, stream)) return false;
   } catch (const std::runtime_error& error) {
     refuse(schedule, stream, error.what());
@@ -102,7 +106,7 @@ bool Replays::replay(const Schedule& schedule, const Addresses& addresses, cuda:
 }
 
 std::shared_ptr<Replays::Recording> Replays::recording_for(const Schedule& schedule,
-                                                           cuda::Stream stream) {
+                                                           cuda::Stream stream, int64_t turn) {
   Dropped dropped;
   const std::lock_guard lock(mutex_);
   Track& track = tracks_[&schedule][stream];
@@ -111,9 +115,11 @@ std::shared_ptr<Replays::Recording> Replays::recording_for(const Schedule& sched
     recorded_.splice(recorded_.end(), recorded_, track.position);
     return track.recording;
   }
-  if (track.runs++ == 0) track.first_run = clock_;
+  if (turn - track.first_turn > kRecentTurns) track.runs = 0;
+  if (track.runs++ == 0) track.first_run = clock_, track.first_turn = turn;
+  const uint64_t needed = recorded_.size() < kFirstGraphs ? kRunsAtFirst : kRunsLater;
   const size_t cost = std::max(schedule.launch_count(), kMinCost);
-  if (track.is_refused || track.runs < kRunsToRecord || !make_room(cost, track, dropped)) return {};
+  if (track.is_refused || track.runs < needed || !make_room(cost, track, dropped)) return {};
   track.recording = std::make_shared<Recording>(cost);
   track.position = recorded_.insert(recorded_.end(), &track);
   track.runs = 0;

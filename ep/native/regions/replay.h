@@ -21,8 +21,10 @@ class Replays {
   // For a node that is being created.
   static std::shared_ptr<Replays> of_session(const void* session);
 
-  // Returns false if it has launched nothing, which the caller must then do.
-  bool replay(const Schedule& schedule, const Addresses& addresses, cuda::Stream stream);
+  // Returns false if it has launched nothing, which the caller must then do. `turn` counts the runs
+  // of the schedule's node, with any shapes.
+  bool replay(const Schedule& schedule, const Addresses& addresses, cuda::Stream stream,
+              int64_t turn);
 
   bool has_graph(const Schedule& schedule);
 
@@ -43,14 +45,16 @@ class Replays {
     std::shared_ptr<Recording> recording;
     std::list<Track*>::iterator position;  // In `recorded_`, if it has a recording.
     uint64_t last_run = 0;
-    uint64_t first_run = 0, runs = 0;  // Those without a graph, since it last asked for one.
+    uint64_t first_run = 0, runs = 0;  // Its recent ones without a graph, since it last asked.
+    int64_t first_turn = 0;
     bool is_refused = false;
   };
 
   // Destroyed once the lock is released.
   using Dropped = std::vector<std::shared_ptr<Recording>>;
 
-  std::shared_ptr<Recording> recording_for(const Schedule& schedule, cuda::Stream stream);
+  std::shared_ptr<Recording> recording_for(const Schedule& schedule, cuda::Stream stream,
+                                           int64_t turn);
   bool make_room(size_t cost, Track& track, Dropped& dropped);
   void drop(Track& track, Dropped& dropped);
   void refuse(const Schedule& schedule, cuda::Stream stream, const char* reason);

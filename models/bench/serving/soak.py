@@ -165,7 +165,7 @@ class _Clients:
         }
 
     def _serve(self, shapes: Sequence[Shape], seed: float, kept: list[Any] | None) -> None:
-        """A shape comes a few times in a row, with other values each time, to get its graph."""
+        """A shape comes a few times in a row, with other values each time. Some get graphs."""
         chance = random.Random(seed)
         for shape in shapes:
             for left in reversed(range(self._repeats)):

@@ -29,7 +29,8 @@ from .machine import keep_until_weighed, outlast_background, take_machine
 from .served import Opener, Served, Shapes
 
 _CHECKED_EVERY = 4
-_REPEATS_TO_SETTLE = 4
+_REPEATS_TO_SETTLE = 8
+"""So many earn a shape its CUDA graph, however many the session has."""
 _TIMED_REPEATS = 3
 _BACKGROUND_SECONDS = 15
 _STOCK_SECONDS = 2

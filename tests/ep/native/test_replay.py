@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import onnxruntime as ort
 import pytest
 
-from ort_triton import InferenceSession, ep
+from ort_triton import InferenceSession, ep, warm_up
 from ort_triton.ep.graphs import replays
 
 from support.graphs import random_feed
@@ -106,11 +106,21 @@ def test_shapes_that_take_turns_displace_nothing_and_a_hot_one_does(monkeypatch)
     assert [run(session, size) for size in (2, 3)] == [0, 1]
 
 
-def test_a_sweep_of_shapes_gets_no_graph_and_takes_none_away():
-    session = InferenceSession(MODEL)
-    assert run(session, 2, 2, 2) == 1
-    assert run(session, *[*range(3, 143)] * 3) == 0
-    assert (run(session, 2), graph_count("instantiated")) == (1, 1)
+def test_rare_shapes_get_only_the_first_graphs_and_steady_ones_get_all():
+    session, sizes = InferenceSession(MODEL), range(1025, 1600, 2)
+    warm_up(session, batches=sizes)  # So no better plan arrives, and resets a count.
+    hot, swept, rare, steady = sizes[0], sizes[1:141], sizes[141:181], sizes[181:281]
+    assert run(session, hot, hot, hot) == 1
+    assert run(session, *[*swept] * 3) == 0
+    assert (run(session, hot), graph_count("instantiated")) == (1, 1)
+
+    run(session, *[size for size in rare for _ in range(7)])
+    assert len(session.cuda_graphs) == 8
+    feed = random_feed(MODEL, N=hot)
+    for _ in range(4096):
+        session.run(None, feed)
+    assert run(session, rare[-1]) == 0  # Its seven runs no longer count.
+    assert (run(session, *[*steady] * 8), len(session.cuda_graphs)) == (100, 108)
 
 
 def test_where_graphs_are_refused_or_not_wanted_the_launches_are_made_one_by_one():
