@@ -50,6 +50,8 @@ def warm_up(
     From then on equal inputs give equal bits, whatever their shapes. The session may be ours, or a
     stock one with the library. The other arguments are those of `compile_model`.
     """
+    if not isinstance(session, ort.InferenceSession):
+        raise TypeError(f"expected an InferenceSession, not {type(session).__name__}")
     # Made-up inputs must not teach a session what overflows.
     coverage = Coverage(getattr(session, "_engine", session), Axes.of(batches, dims, shapes, feeds))
     coverage.cover(feeds)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import reprlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, ClassVar
+
+import numpy as np
 
 _MOST_DESCRIBED = 8
 
@@ -36,15 +39,17 @@ class Axes:
         feeds: Sequence[object],
     ) -> Axes | None:
         """None if there are only feeds."""
-        if isinstance(feeds, Mapping):
+        if not isinstance(feeds, Sequence) or not all(isinstance(x, Mapping) for x in feeds):
             raise ValueError("feeds must be a list, with a dictionary of inputs for each run")
+        dims = _lists_by_name("dims", dims, '{"length": [64, 128]}')
+        shapes = _lists_by_name("shapes", shapes, '{"input": [(1, 64), (8, 128)]}')
         if feeds and batches is None and not dims and not shapes:
             return None
         batches = [1] if batches is None else _sizes("batches", batches)
-        dims = {name: _sizes(f"dims[{name!r}]", sizes) for name, sizes in (dims or {}).items()}
+        dims = {name: _sizes(f"dims[{name!r}]", sizes) for name, sizes in dims.items()}
         shapes = {
             name: [_sizes(f"each of shapes[{name!r}]", shape) for shape in each]
-            for name, each in (shapes or {}).items()
+            for name, each in shapes.items()
         }
         counts = {len(each) for each in shapes.values()} - {1}
         if len(counts) > 1:
@@ -80,8 +85,21 @@ class Axes:
         return {name: each[row % len(each)] for name, each in self.shapes.items()}
 
 
+def _lists_by_name(what: str, given: Any, example: str) -> Mapping[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise ValueError(
+            f"{what} must map names to lists, as in {example}, not {reprlib.repr(given)}"
+        )
+    for name, each in given.items():
+        if not np.iterable(each):
+            raise ValueError(f"{what}[{name!r}] must be a list, as in {example}, not {each!r}")
+    return given
+
+
 def _sizes(what: str, given: Any) -> tuple[int, ...]:
-    sizes = tuple(given) if isinstance(given, Iterable) else None
+    sizes = tuple(given) if np.iterable(given) else None
     if sizes is None or not all(isinstance(n, Integral) and int(n) >= 0 for n in sizes):
         raise ValueError(f"{what} must be a list of sizes, not {given!r}")
     return tuple(map(int, sizes))

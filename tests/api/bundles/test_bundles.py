@@ -6,6 +6,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
@@ -314,6 +315,12 @@ def test_sizes_that_make_no_sense(sizes, capsys):
         ({"dims": {"N": "128"}}, r"dims\['N'\] must be a list of sizes"),
         ({"shapes": {"x": (2, 16)}}, r"each of shapes\['x'\] must be a list of sizes, not 2"),
         ({"feeds": {"x": [1.0]}}, "feeds must be a list"),
+        ({"feeds": [[1.0]]}, "feeds must be a list, with a dictionary"),
+        ({"shapes": [(2, 16)]}, r"shapes must map names to lists, as in .*, not \[\(2, 16\)\]"),
+        ({"dims": [128]}, "dims must map names to lists"),
+        ({"dims": {0: [128]}}, "dims must map names to lists"),
+        ({"shapes": {"x": 2}}, r"shapes\['x'\] must be a list, as in"),
+        ({"batches": np.array(4)}, "batches must be a list of sizes"),
         ({"gpu": 0}, "the GPU 0 is not known"),
     ],
 )

@@ -122,3 +122,8 @@ print(session.cuda_graphs.replays)"""
     result = run_python("-c", script, path)
     assert (result.returncode, result.stdout) == (0, "2\n"), result.stderr
     assert "Traceback" not in result.stderr and "CUDA failure" not in result.stderr
+
+
+def test_only_a_session_can_be_warmed_up():
+    with pytest.raises(TypeError, match="expected an InferenceSession, not str"):
+        warm_up("model.onnx", batches=[1])
