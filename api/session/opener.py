@@ -12,6 +12,7 @@ import onnxruntime as ort
 from ..ep import Mode
 from ..graph_rewrites import ModelError, load_model
 from ..graph_rewrites.files.loading import ModelSource
+from ..graph_rewrites.patterns.trials import recorded_trials
 from ..graph_rewrites.pipeline import Pass, passes, run_passes
 from ..graph_rewrites.precision.conversion import Fp16Conversion, PrecisionError
 from ..graph_rewrites.report import printable
@@ -51,7 +52,8 @@ class Opener:
             check_overrides(model, self.original, self.options)
         is_final = self.placement.too_old or (is_rewritten(model) and not (fp16 or as_constants))
         try:
-            prepared = self.prepare(model, None if is_final else passes(fp16, as_constants))
+            with recorded_trials() as trials:
+                prepared = self.prepare(model, None if is_final else passes(fp16, as_constants))
             del model  # ORT is about to hold the weights too.
             engine = self.open(prepared)
         except Exception as failure:
@@ -59,7 +61,7 @@ class Opener:
                 raise
             reason = f"rewriting it failed: {_reason(failure)}"
         else:
-            cache.keep(prepared)
+            cache.keep(prepared, trials)
             return engine, self.placement.too_old
         return self.open(self.prepare(self.load())), reason
 

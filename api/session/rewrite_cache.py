@@ -29,6 +29,7 @@ from ..ep.compile.digests import digest_of, digest_of_file, digest_of_package
 from ..graph_rewrites.files.loading import ModelSource, data_file
 from ..graph_rewrites.graph.values import graphs_in
 from ..graph_rewrites.patterns.pattern import registered_patterns
+from ..graph_rewrites.patterns.trials import Trial
 from ..graph_rewrites.precision.conversion import Fp16Conversion
 from ..ops.planning.registry import Op, users_op
 from . import stored
@@ -115,14 +116,15 @@ class RewriteCache:
             with _at_no_risk("not using the cache"):
                 self._take(_Survey.of(model))
 
-    def keep(self, prepared: Prepared) -> None:
+    def keep(self, prepared: Prepared, trials: list[Trial]) -> None:
         if not (self._may_write and self._survey and self._key):
             return
         with _at_no_risk("cannot keep the rewritten model in the cache"):
             is_same = self._content == _digest_of_model(self._original)
             if not is_same or self._key != self._key_for(self._survey):
                 raise _NoKey("its files or its options changed meanwhile")
-            stored.store(self._key, prepared, self._fp16.findings() if self._fp16 else None)
+            findings = self._fp16.findings() if self._fp16 else None
+            stored.store(self._key, prepared, findings, trials)
             cache.write(cache.MODELS, self._survey_key, self._survey.to_bytes())
             _log.info("kept the rewritten model (%.8s) in the cache", self._key)
 
@@ -178,7 +180,7 @@ def _described(sample: Any) -> object:
 
 
 def _described_op(op: Op) -> object:
-    """Its planner decides which matches it replaces, and whether it takes fp16."""
+    """Its signature decides which nodes are valid. What it answers is kept as trials."""
     code = inspect.unwrap(op.planner).__code__
     source = "".join(linecache.getlines(code.co_filename)).encode()
     return list(op.attributes), code.co_qualname, digest_of(code.co_code + source)

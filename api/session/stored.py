@@ -15,6 +15,7 @@ from ..ep.compile import cache
 from ..graph_rewrites import Report
 from ..graph_rewrites.files.loading import ModelSource
 from ..graph_rewrites.files.splitting import SplitModel
+from ..graph_rewrites.patterns.trials import Trial, still_holds
 from .preparation import Prepared, as_it_is
 
 Findings = dict[str, Any] | None
@@ -23,21 +24,24 @@ Findings = dict[str, Any] | None
 _NOT_FACTS = {"source", "is_original", "report", "data_files", "folder", "blobs"}
 
 
-def store(key: str, prepared: Prepared, findings: Findings) -> None:
+def store(key: str, prepared: Prepared, findings: Findings, trials: list[Trial]) -> None:
     record = {
         "blobs": [] if prepared.is_original else _write_blobs(prepared.source),
         "facts": {name: value for name, value in vars(prepared).items() if name not in _NOT_FACTS},
         "report": prepared.report and prepared.report.to_data(),
         "findings": findings,
+        "trials": trials,
     }
     cache.write(cache.MODELS, key, json.dumps(record, default=list).encode())
 
 
 def fetch(key: str, original: ModelSource) -> tuple[Prepared, Findings] | None:
-    """None unless every part is there, and whole."""
+    """None unless every part is there and whole, and users' planners answer as they did."""
     if (data := cache.read(cache.MODELS, key)) is None:
         return None
     record, blobs = json.loads(data), {}
+    if not all(map(still_holds, record["trials"])):
+        return None
     for name in record["blobs"]:
         if (content := cache.read_blob(cache.MODELS, name)) is None:
             return None

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
 from ...ops.planning.plan import Device, Output
-from ...ops.planning.registry import Call, Op
+from ...ops.planning.registry import Call, Op, users_op
 from ...ops.planning.tensor import Buffer, Role, Tensor
 from ...ops.spec.node_format import Config
 from ..graph.dims import Dims, dims_of
@@ -18,6 +20,11 @@ _DEVICE = Device("any", capability=90, multiprocessors=132, shared_memory=227 * 
 """A rewrite is for no GPU in particular."""
 
 _USUAL_SIZE = 128
+
+Trial = list[Any]
+"""A question to a planner and its answer, fit for JSON."""
+
+_recorded: ContextVar[list[Trial] | None] = ContextVar("trials", default=None)
 
 
 @dataclass(frozen=True)
@@ -37,10 +44,38 @@ class Typed:
 def objection_of(
     op: Op, attributes: Mapping[str, Any], inputs: Sequence[Typed], outputs: Sequence[Typed]
 ) -> str | None:
-    """Why the op cannot stand there, if so.
+    """Why the op cannot stand there, if so."""
+    objection = _objection(op, attributes, inputs, outputs)
+    if (trials := _recorded.get()) is not None:
+        tensors = [[(each.dtype, each.dims) for each in side] for side in (inputs, outputs)]
+        trials.append([op.name, op.domain, dict(attributes), tensors, objection])
+    return objection
 
-    A size that is open may equal any other, so the planner must refuse each of them in its place.
-    """
+
+@contextmanager
+def recorded_trials() -> Iterator[list[Trial]]:
+    """A rewrite holds only as long as these do, and a planner's answers can depend on anything."""
+    token = _recorded.set(trials := list[Trial]())
+    try:
+        yield trials
+    finally:
+        _recorded.reset(token)
+
+
+def still_holds(trial: Trial) -> bool:
+    name, domain, attributes, tensors, objection = trial
+    inputs, outputs = (
+        [Typed(ir.DataType(dtype), None if dims is None else tuple(dims)) for dtype, dims in side]
+        for side in tensors
+    )
+    op = users_op(name, domain)
+    return op is not None and _objection(op, attributes, inputs, outputs) == objection
+
+
+def _objection(
+    op: Op, attributes: Mapping[str, Any], inputs: Sequence[Typed], outputs: Sequence[Typed]
+) -> str | None:
+    """An open size may equal any other, so the planner must refuse each of them in its place."""
     if any(each.dims is None for each in inputs):
         return "the rank of an input is unknown"
     dims = [dim for each in inputs for dim in each.dims or ()]

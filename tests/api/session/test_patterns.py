@@ -3,6 +3,7 @@
 import copy
 import logging
 import re
+import warnings
 
 import numpy as np
 import onnx
@@ -132,6 +133,30 @@ def test_the_cache_tells_patterns_apart_and_a_miss_is_said_each_time(tmp_path, m
     assert caplog.text.count("found the rewritten model") == 1
     register_pattern(RMS_NORM)
     assert InferenceSession(path, providers=providers()).report.fused["RMSNorm"] == 1
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_the_cache_notices_a_planner_that_answers_otherwise(
+    precision, tmp_path, monkeypatch, caplog
+):
+    def fickle(plan, x, weight, *, eps: float):
+        if x.dtype in refused:
+            raise ValueError("no longer")
+        rms_norm(plan, x, weight, eps=eps)
+
+    monkeypatch.setenv("ORT_TRITON_CACHE_MODELS", "files")
+    caplog.set_level(logging.INFO, "ort_triton.session")
+    ort_triton.register_op("RMSNorm")(fickle)
+    register_pattern(RMS_NORM)
+    onnx.save(model := between_products(), path := tmp_path / "model.onnx")
+    feed, refused = random_feed(model), []
+    for _ in range(2):
+        InferenceSession(path, providers=providers(), precision=precision)
+    refused.append(np.dtype("float16" if precision else "float32"))
+    with warnings.catch_warnings(action="ignore"):  # The pattern may now match nothing.
+        session = InferenceSession(path, providers=providers(), precision=precision)
+    assert_outputs_agree(session.run(None, feed), run_reference(model, feed), computed_in="f2")
+    assert caplog.text.count("found the rewritten model") == 1
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
