@@ -69,5 +69,5 @@ def gather_block_quantized(
         packing = Packing(bits, block_size, shape[1] * 8 // bits)
         stored = from_bytes(data, scales, zero_points, shape[0], packing)
     else:
-        stored, packing = from_integers(data, scales, zero_points, 1, block_size)
+        stored, packing = from_integers(data, scales, zero_points, 1, block_size, scales.dtype)
     return looked_up(op, stored, packing, "Gather", indices)

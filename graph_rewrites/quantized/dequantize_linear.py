@@ -14,6 +14,7 @@ import onnx_ir as ir
 from ..graph.dims import dims_of
 from ..graph.layouts import permutation_of
 from ..graph.values import (
+    HALVES,
     RESHAPES,
     attribute_of,
     constant_of,
@@ -33,6 +34,8 @@ from ..shapes.host_sizes import size_makers, size_readers
 from ..shapes.inference import TypedInserter, onnx_accepts
 from .readers import as_factor, looked_up
 from .repacking import data_of, from_integers
+
+_FP32 = ir.DataType.FLOAT
 
 
 class _Reader(NamedTuple):
@@ -72,6 +75,9 @@ def _readers_of(matrix: ir.Value, is_transposed: bool = False) -> Iterator[_Read
             swaps = permutation_of(node) == (1, 0)
             yield from _readers_of(node.outputs[0], is_transposed != swaps)
             continue
+        if is_op(node, "Cast") and matrix.dtype == _FP32 and node.outputs[0].dtype in HALVES:
+            yield from _readers_of(node.outputs[0], is_transposed)  # The scales are cast instead.
+            continue
         is_weight = is_op(node, "Gemm", "MatMul") and index == 1
         is_table = _takes_rows(node) and index == 0 and dims_of(node.outputs[0]) is not None
         require(is_weight or is_table, "it is not only a weight of products, or a table of rows")
@@ -100,13 +106,13 @@ def _has_quantized_activations(reader: ir.Node) -> bool:
 
 def _absorb(node: ir.Node, readers: list[_Reader]) -> None:
     require(readers and onnx_accepts(node), "ONNX does not accept it")
-    integers, scales = given_inputs(node)[:2]
-    require(node.outputs[0].dtype == scales.dtype, "its result has another type than its scales")
     axis, block_size = _blocks_of(node, readers[0].best_axis)
     lookups = (reader for reader in readers if _takes_rows(reader.node))
     require(all(each.best_axis == axis for each in lookups), "it does not look up rows of blocks")
-    stored, packing = from_integers(integers, scales, input_of(node, 2), axis, block_size)
-    for reader, is_transposed in readers:
+    (integers, scales), zero_points = given_inputs(node)[:2], input_of(node, 2)
+    dtypes = (reader.node.outputs[0].dtype for reader in readers)
+    forms = [from_integers(integers, scales, zero_points, axis, block_size, it) for it in dtypes]
+    for (reader, is_transposed), (stored, packing) in zip(readers, forms, strict=True):
         op = TypedInserter(reader, origin=node.outputs[0])
         if _takes_rows(reader):
             supersede(reader, looked_up(op, stored, packing, reader.op_type, *reader.inputs[1:]))

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from ..graph.arrays import transposed
 from ..graph.dims import dims_of, static
 from ..graph.quantized import Packing
+from ..graph.rounding import overflows, rounded, underflows
 from ..graph.values import FLOATS, RESHAPES, add_constant, constant_of, producer_of
 from ..report import Refusal, require
 
@@ -26,7 +27,7 @@ def from_bytes(
 ) -> list[ir.Value]:
     """From rows that are packed already, in any shape. Zero points of uint8 are packed too."""
     require(packing.bits in _BITS.values(), f"there is no kernel for {packing.bits} bits")
-    stored = [_repacked(packed, _as_rows, rows), _scales(scales, rows, packing.blocks)]
+    stored = [_repacked(packed, _as_rows, rows), _repacked(scales, _as_rows, rows, packing.blocks)]
     if zero_points is None:
         return stored
     if zero_points.dtype in FLOATS:
@@ -37,19 +38,29 @@ def from_bytes(
 
 
 def from_integers(
-    integers: ir.Value, scales: ir.Value, zero_points: ir.Value | None, axis: int, block_size: int
+    integers: ir.Value,
+    scales: ir.Value,
+    zero_points: ir.Value | None,
+    axis: int,
+    block_size: int,
+    dtype: ir.DataType | None,
 ) -> tuple[list[ir.Value], Packing]:
     """From a matrix of one of ONNX's integer types, whose blocks run along `axis`.
 
     The scales and the zero points are matrices too, or have one number for each row or for all.
+    `dtype` is that of the dequantised matrix.
     """
     if integers.dtype not in _BITS or (shape := data_of(integers).shape).count(0):
         raise Refusal("its weight is empty, or does not have integers of 2, 4 or 8 bits")
-    require(zero_points is None or zero_points.dtype == integers.dtype, "its types differ")
+    if dtype is None or not {dtype, scales.dtype} <= set(FLOATS):
+        raise Refusal("it is not in float32, float16 or bfloat16")
     bits, size, rows = _BITS[integers.dtype], shape[axis], shape[1 - axis]
     packing = Packing(bits, min(block_size, size), size)
     grid = axis, rows, packing.blocks
-    stored = [_repacked(integers, _packed, shape, axis, bits), _scales(scales, *grid[1:], axis)]
+    stored = [
+        _repacked(integers, _packed, shape, axis, bits),
+        _repacked(scales, _scale_grid, dtype.numpy(), *grid),
+    ]
     if zero_points is not None:
         points = _repacked(zero_points, _unsigned_grid, bits, *grid)
     elif integers.dtype.is_signed():
@@ -83,13 +94,6 @@ def _repacked(value: ir.Value, convert: Callable[..., np.ndarray], *args: Hashab
     return known[key]
 
 
-def _scales(scales: ir.Value, rows: int, blocks: int, axis: int | None = None) -> ir.Value:
-    require(scales.dtype in FLOATS, "it is not in float32, float16 or bfloat16")
-    if axis is None:
-        return _repacked(scales, _as_rows, rows, blocks)
-    return _repacked(scales, _grid, axis, rows, blocks)
-
-
 def _with_zero_points(stored: list[ir.Value], points: ir.Value, packing: Packing) -> list[ir.Value]:
     return stored if (data_of(points) == packing.default_zero).all() else [*stored, points]
 
@@ -108,8 +112,14 @@ def _grid(array: np.ndarray, axis: int, rows: int, blocks: int) -> np.ndarray:
     return np.ascontiguousarray(grid)
 
 
-def _unsigned_grid(array: np.ndarray, bits: int, axis: int, rows: int, blocks: int) -> np.ndarray:
-    return _grid(_unsigned(array, bits), axis, rows, blocks)
+def _scale_grid(array: np.ndarray, dtype: np.dtype, *grid: int) -> np.ndarray:
+    fits = array.dtype == dtype or not (overflows(array, dtype) or underflows(array, dtype))
+    require(fits, f"its scales do not fit {dtype}")
+    return _grid(rounded(array, dtype), *grid)
+
+
+def _unsigned_grid(array: np.ndarray, bits: int, *grid: int) -> np.ndarray:
+    return _grid(_unsigned(array, bits), *grid)
 
 
 def _zeros(_: np.ndarray, rows: int, blocks: int) -> np.ndarray:

@@ -12,11 +12,11 @@ from support.graphs import ints, op_counts, parse_model, random_feed
 INT4, UINT4 = ml_dtypes.int4, ml_dtypes.uint4
 
 
-def weighted(text, dtype=np.int8, shape=(21, 6), grid=(), zero=True, opset=21, **more):
+def weighted(text, dtype=np.int8, shape=(21, 6), grid=(), zero=True, opset=21, scale=1, **more):
     """`DQ` in the text stands for the inputs of a DequantizeLinear."""
     rng = np.random.default_rng(0)
     q, z = (np.asarray(rng.integers(0, 256, each)).astype(dtype) for each in (shape, grid))
-    s = np.asarray(rng.uniform(0.01, 0.03, grid), np.float32)
+    s = np.asarray(rng.uniform(0.01, 0.03, grid) * scale, np.float32)
     text = text.replace("DQ", "q, s, z" if zero else "q, s")
     return parse_model(text, opset=opset, ir_version=10, q=q, s=s, z=z, **more)
 
@@ -54,6 +54,20 @@ def test_blocks_across_the_columns_of_a_square_weight():
     assert op_types(spelled(weighted(text, shape=(6, 6), grid=(6,)), kernels=True)) == [
         "FusedMatMul"
     ]
+
+
+HALF = "(float16[B,21] x) => (y) { d = DequantizeLinear(DQ)  w = Cast<to=10>(d)  y = MatMul(x, w) }"
+
+
+def test_a_cast_to_fp16_goes_into_the_scales():
+    result = spelled(weighted(HALF, grid=(6,), zero=False, opset=13))
+    assert_products_read_blocks(result, 1)
+    assert stored(result) == [("float16", 6, 1), ("uint8", 6, 21)]
+
+
+def test_scales_that_would_lose_their_digits_are_not_cast():
+    model = weighted(HALF, scale=1e-4)
+    assert "do not fit float16" in reasons(model, random_feed(model))["DequantizeLinear"]
 
 
 def test_a_table_that_is_also_the_head_is_stored_once():

@@ -7,21 +7,21 @@ from ort_triton import InferenceSession
 from ort_triton.graph_rewrites import rewrite_model
 
 from support.blocked_weights import assert_products_read_blocks, blocked, stored
-from support.contrib import contrib_model, spelled
+from support.contrib import TYPES, contrib_model, spelled
 from support.fp16_cases import assert_near
 from support.fused import op_types
 from support.graphs import assert_equivalent, ints, random_feed, run_reference
 from support.sessions import assert_kernels_agree, launches_of, providers
 
 
-def model_of(text, weights, **constants):
+def model_of(text, weights, element="float", **constants):
     """`name = NBITS(x)` in the text is a product by the weight of that name."""
     for name, options in weights.items():
-        call, own = blocked(f"w{name}", **options)
+        call, own = blocked(f"w{name}", dtype=TYPES[element], **options)
         before, _, after = text.partition(f" {name} = NBITS(")
         x, _, after = after.partition(")")
         text, constants = f"{before} {name} = {call.format(x)}{after}", constants | own
-    return contrib_model(text, opset=21, **constants)
+    return contrib_model(text, element=element, opset=21, **constants)
 
 
 ATTENTION = """(float[B,S,32] x) => (float[B,S,16] y) {
@@ -54,24 +54,24 @@ def test_only_weights_that_are_packed_alike_are_merged(other):
     assert op_types(result) == ["FusedMatMul", "FusedMatMul", "FusedAttention"]
 
 
-GATED = """(float[B,S,32] x) => (float[B,S,32] y) {
+GATED = """(REAL[B,S,32] x) => (REAL[B,S,32] y) {
     g = NBITS(x)  u = NBITS(x)  s = Sigmoid(g)  a = Mul(g, s)  h = Mul(a, u)
     d = NBITS(h)  y = Add(d, x)
 }"""
 
 
-def gated(**options):
+def gated(element="float", **options):
     weights = {"g": SIZES | options, "u": SIZES, "d": {"k": 16, "n": 32}}
-    return model_of(GATED, weights)
+    return model_of(GATED, weights, element)
 
 
 def test_a_gate_runs_in_the_epilogue():
-    model = gated()
+    model = gated("float16")
     result = rewrite_model(model)
     assert result.report.fused == {"4-bit MatMul + SiLU + Mul": 1, "4-bit MatMul + residual": 1}
     assert_products_read_blocks(result.model, 2)
     assert_kernels_agree(result.model, model, [feed := random_feed(model)])
-    assert launches_of(result.model, feed) <= 4  # Each product may dequantise first.
+    assert launches_of(result.model, feed) == 2
 
 
 @pytest.mark.parametrize("zero", [None, "float"])
