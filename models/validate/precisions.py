@@ -39,13 +39,17 @@ def files_for(path: Path, precision: str, folder: Path) -> ModelFiles:
     """A file that is already narrower than fp32 keeps its own precision."""
     model = load_model(path)
     types = {dtype.name for dtype in widen(model).values()}
+    # This attribute lets MatMulNBits round its input, as far as to int8.
+    levels = [node.attributes.pop("accuracy_level", None) for node in model.graph.all_nodes()]
+    is_exact = not any(levels) and types.isdisjoint(_NARROW)
+    reference = path if is_exact else save_beside_weights(model, folder / "fp32.onnx")
     for dtype, name in _NARROW.items():
         if dtype in types:
-            return ModelFiles(name, path, path, save_beside_weights(model, folder / "fp32.onnx"))
+            return ModelFiles(name, path, path, reference)
     if precision == "fp32":
-        return ModelFiles(precision, path, path, path)
+        return ModelFiles(precision, path, path, reference)
     stock = save_beside_weights(_narrow(path), folder / "fp16.onnx")
-    return ModelFiles(precision, path, stock, path)
+    return ModelFiles(precision, path, stock, reference)
 
 
 def _narrow(path: Path) -> ir.Model:

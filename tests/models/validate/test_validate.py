@@ -7,10 +7,13 @@ import onnx
 import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
+from ort_triton.models.validate.precisions import files_for
 from ort_triton.models.validate.requests import Request
 from ort_triton.models.validate.suite import format_rows, validate
 
-from support.graphs import ints, parse_model
+from support.blocked_weights import blocked
+from support.contrib import contrib_model
+from support.graphs import assert_outputs_agree, ints, parse_model, random_feed, run_reference
 from support.models.commands import run_command, small_resnet_file
 
 
@@ -220,3 +223,13 @@ def test_a_wrong_type_of_zero_point_is_reported(tmp_path):
     }"""
     original, candidate = (parse_model(text, step=0.05, zero=t(0)) for t in (np.int8, np.uint8))
     assert "has an error of" in validated(tmp_path, original, candidate).problem
+
+
+def test_the_reference_is_exact_where_a_quantised_product_need_not_be(tmp_path):
+    call, constants = blocked("w", 64, 8, block=32)
+    call = call.format("x").replace("<", "<accuracy_level=4, ")
+    model = contrib_model(f"(float[4,64] x) => (float[4,8] y) {{ y = {call} }}", **constants)
+    onnx.save(model, path := tmp_path / "model.onnx")
+    reference, feed = files_for(path, "fp32", tmp_path).reference, random_feed(model)
+    ours = rewrite_model(model).model
+    assert_outputs_agree(run_reference(ours, feed), run_reference(reference, feed))
