@@ -20,7 +20,7 @@ from .composites.collapse import collapse_composites
 from .composites.decompositions import decompose_norms
 from .composites.flag_reductions import reduce_flags_as_floats
 from .composites.recurrences import split_recurrences
-from .contrib.spell import spell_contrib_ops
+from .contrib.spell import spell_contrib_ops, spell_grouped_queries
 from .files.loading import ModelSource, load_model
 from .files.saving import check_destination, needs_external_data, save_model, to_proto
 from .folding.channel_affines import fold_channel_affines
@@ -91,6 +91,7 @@ def passes(
         spell_rotations,
         reduce_flags_as_floats,
         split_heads,
+        spell_grouped_queries,
         merge_siblings,
         merge_gates,
         split_recurrences,

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ...ops.kernels.attention import FACTORS
 from ...ops.spec.formulas import PREDICATES
 from ...ops.spec.program import ANCHOR, Argument, Program, Step, input_name, step_name
 from ...ops.spec.typed_steps import TYPE, type_named
 from ..graph.builder import Builder
 from ..nodes.movement_bodies import spell_movement
+from .cache_body import attended, hidden_keys, valid_values
 from .spelling import Spelling, matrix_dims
 
 _FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
@@ -27,7 +29,7 @@ class Body:
 
     attributes: Mapping[str, Any] = field(compare=False)
     input_types: tuple[ir.DataType | None, ...]
-    result_type: ir.DataType | None
+    result_types: tuple[ir.DataType | None, ...]
     key_rank: int
     product_rank: int
     weight_rank: int
@@ -38,26 +40,31 @@ class Body:
         return cls(
             attributes,
             tuple(value.dtype for value in root.inputs if value),
-            root.outputs[0].dtype,
+            tuple(value.dtype for value in root.outputs),
             len(matrix_dims(root.inputs[1])),
             len(spelling.dims),
             spelling.weight_rank,
             spelling.shared_heads,
         )
 
-    def write(self, op: Builder, *inputs: ir.Value) -> ir.Value:
+    def write(self, op: Builder, *inputs: ir.Value) -> list[ir.Value]:
         given, axis = self.attributes, self.weight_rank - 1
         scope = _Scope(op, inputs, self.input_types)
-        q, k, v = (scope.read(input_name(index)) for index in range(3))
+        factors = [scope.read(input_name(index)) for index in range(FACTORS)]
+        pasts = [scope.read(input_name(index)) for index in given.get("cache", ())]
+        sizes = (inputs[given[name]] if name in given else None for name in ("lengths", "capacity"))
+        keys = attended(op, factors, pasts, *sizes)
+        q, k, v = factors[0], keys.k, valid_values(op, keys)
         if self.shared_heads:
             k, v = (op.Gather(x, self.shared_heads, axis=1) for x in (k, v))
         *leading, rows, columns = range(self.key_rank)
         products = op.MatMul(q, op.Transpose(k, perm=[*leading, columns, rows]))
         scope.values[ANCHOR] = products, _FLOAT
         scores = scope.run(given["scores"])
-        if is_future := given["causal"] and _future_keys(op, products, self.product_rank - 1):
+        causal, window = given["causal"], given.get("window", 0)
+        if is_hidden := hidden_keys(op, products, self.product_rank - 1, keys, causal, window):
             future = scope.run(given["future"]) if given["future"] else -np.inf
-            scores = op.Where(is_future, future, scores)
+            scores = op.Where(is_hidden, future, scores)
         weights = op.Softmax(scores, axis=axis)
         if given["zero_nan_rows"]:
             weights = op.Where(op.IsNaN(weights), 0.0, weights)
@@ -65,11 +72,13 @@ class Body:
             weights = op.Where(op.Less(op.ReduceMax(scores, axes=[axis]), _LOWEST), 0.0, weights)
         if given["visible"]:
             visible = op.Expand(scope.run(given["visible"]), op.Shape(scores))
-            if is_future:
-                visible = op.Where(is_future, 0.0, visible)
+            if is_hidden:
+                visible = op.Where(is_hidden, 0.0, visible)
             weights = op.Where(op.Cast(op.ReduceMax(visible, axes=[axis]), to=_BOOL), weights, 0.0)
         result = op.MatMul(weights, v)
-        return result if self.result_type == _FLOAT else op.Cast(result, to=self.result_type)
+        result = op.Where(keys.stops, np.nan, result) if keys.stops else result
+        typed = zip((result, keys.k, keys.v), self.result_types, strict=False)
+        return [x if dtype == _FLOAT else op.Cast(x, to=dtype) for x, dtype in typed]
 
 
 class _Scope:
@@ -121,13 +130,3 @@ class _Scope:
         if dtype == _FLOAT or not isinstance(x, ir.Value):
             return x
         return self.op.Cast(self.op.Cast(x, to=dtype), to=_FLOAT)
-
-
-def _future_keys(op: Builder, scores: ir.Value, last_axis: int) -> ir.Value:
-    """NonZero counts in every opset, which Range and Trilu do not."""
-    shape, one = op.Shape(scores), ir.tensor(np.ones(1, np.float32))
-    rows, columns = (
-        op.NonZero(op.ConstantOfShape(op.Gather(shape, [axis]), value=one))
-        for axis in (last_axis - 1, last_axis)
-    )
-    return op.Greater(columns, op.Transpose(rows))

@@ -53,6 +53,8 @@ class Factor:
 
 
 def factors_of(spelling: Spelling) -> tuple[Factor, Factor, Factor]:
+    if spelling.cache:  # It keeps the keys and values as they are.
+        return _factor(spelling.q, scales=True, casts=False), Factor(spelling.k), Factor(spelling.v)
     q, k = (_factor(x, scales=True, casts=True) for x in (spelling.q, spelling.k))
     if q.source.dtype != k.source.dtype:
         q, k = (_factor(x, scales=True, casts=False) for x in (spelling.q, spelling.k))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,19 +15,21 @@ from ...ops.spec.program import ANCHOR, input_name
 from ..contents.triangles import Triangles
 from ..graph.dims import dims_of, product
 from ..graph.layouts import identity
-from ..graph.values import is_op, supersede
+from ..graph.values import discard_unread, is_op, supersede
 from ..nodes.anchor import Anchor
 from ..nodes.description import Operand
 from ..nodes.reserved import reserved_nodes
 from ..precision.overflow import SHOWS_OVERFLOW
 from ..report import Refusal, Report, require
+from .appends import with_appends
 from .body import Body
+from .caches import postpone_readers, take_over_presents
 from .factors import Factor, factors_of, origin_of
 from .op_spelling import from_op
-from .programs import Scores, scores_from
+from .programs import Scores, scores_from, unsplit_scores
 from .scores import Terms, apply
 from .softmax_spelling import around_softmax
-from .spelling import Spelling, check_factors, matrix_dims
+from .spelling import Cache, Spelling, check_factors, matrix_dims
 
 _LONGEST_DETOUR = 5
 """The most nodes between a Softmax and a product, for it to be worth a line in the report."""
@@ -48,13 +51,30 @@ def attention_anchors(
         if isinstance(found, Refusal):
             report.leave_alone(node, found)
             continue
-        last = found.spelling.members[-1]
-        inputs = [*(factor.unscaled(last) for factor in found.factors), *found.scores.operands]
-        last.prepend(root := ir.Node(DOMAIN, ATTENTION.name, inputs, name=node.name or None))
-        supersede(last, root.outputs[0])
-        replaced[root] = found
+        replaced[_replace(found, node.name or None)] = found
     # Only now are their inputs settled, since one may read another's result.
     return {root: _anchor(root, found.spelling, found.scores) for root, found in replaced.items()}
+
+
+def _replace(found: Attention, name: str | None) -> ir.Node:
+    spelling, last = found.spelling, found.spelling.members[-1]
+    inputs = [*(factor.unscaled(last) for factor in found.factors), *found.scores.operands]
+    inputs += (value for values in _further_inputs(spelling).values() for value in values)
+    count = 3 if spelling.cache else 1
+    last.prepend(root := ir.Node(DOMAIN, ATTENTION.name, inputs, num_outputs=count, name=name))
+    if spelling.cache:
+        take_over_presents(root, spelling.cache)
+    supersede(last, root.outputs[0])
+    discard_unread(*(spelling.cache.presents if spelling.cache else ()))
+    postpone_readers(root.outputs[1:])
+    return root
+
+
+def _further_inputs(spelling: Spelling) -> dict[str, Sequence[ir.Value]]:
+    """Those after the operands of the scores, by the attribute that names them."""
+    cache = spelling.cache or Cache((), ())
+    given = {"cache": cache.pasts, "lengths": [spelling.lengths], "capacity": [cache.capacity]}
+    return {name: list(filter(None, values)) for name, values in given.items() if any(values)}
 
 
 def fused_guards(graph: ir.Graph) -> list[ir.Node]:
@@ -111,11 +131,17 @@ def _check(spelling: Spelling, reserved: Mapping[ir.Node, str]) -> None:
 def _described(spelling: Spelling, triangles: Triangles) -> Attention:
     q, k, _ = factors = factors_of(spelling)
     terms, start = Terms(triangles, spelling.dims), apply("Mul", ANCHOR, q.scale * k.scale)
+    if spelling.counts_keys:
+        parts = spelling.scores(terms, start), spelling.visible(terms)
+        return Attention(spelling, factors, unsplit_scores(*parts, spelling.causal))
     scores = scores_from(
         lambda side: spelling.scores(replace(terms, side=side), start),
         lambda side: spelling.visible(replace(terms, side=side)),
         spelling.causal,
     )
+    # A cache would move the diagonal.
+    if not scores.causal and (cached := with_appends(spelling, factors, scores.operands)):
+        return Attention(*cached, scores)
     return Attention(spelling, factors, scores)
 
 
@@ -132,8 +158,14 @@ def _anchor(root: ir.Node, spelling: Spelling, scores: Scores) -> Anchor:
         "future": scores.future,
         "visible": scores.visible,
         "zero_nan_rows": spelling.guard is not None and not shows_overflow,
-        "zero_masked_rows": shows_overflow,
+        "zero_masked_rows": shows_overflow or spelling.zeroes_blind_rows,
+        "window": spelling.window,
     }
+    scored = range(FACTORS, FACTORS + len(scores.operands))
+    places = itertools.count(scored.stop)
+    for name, values in _further_inputs(spelling).items():
+        indices = [next(places) for _ in values]
+        given[name] = indices if name == "cache" else indices[0]
     sizes = [product(dims_of(value) or ()) for value in root.inputs]
     return Anchor(
         ATTENTION,
@@ -141,5 +173,6 @@ def _anchor(root: ir.Node, spelling: Spelling, scores: Scores) -> Anchor:
         {name: value for name, value in given.items() if value},
         [input_name(index) for index in range(len(operands))],
         spelling=Body.of(root, spelling, given),
-        read_once={i for i in range(FACTORS, len(sizes)) if sizes[i] == product(spelling.dims)},
+        read_once={i for i in scored if sizes[i] == product(spelling.dims)},
+        computed=range(FACTORS if spelling.cache else 0),
     )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -58,6 +58,11 @@ def scores_from(scores_on: _OnSide, visible_on: _OnSide, is_causal: bool) -> Sco
         if _is_worth_splitting(split, excludes_future=visible_on("upper") == 0.0):
             return split
     return _written(scores_on(None), visible_on(None))
+
+
+def unsplit_scores(scores: Term, visible: Term, is_causal: bool) -> Scores:
+    """For a node whose diagonal is not that of its masks. Raises Refusal."""
+    return replace(_written(scores, visible), causal=is_causal)
 
 
 def _is_worth_splitting(split: Scores, excludes_future: bool) -> bool:

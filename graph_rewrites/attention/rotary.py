@@ -10,11 +10,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.builder import Builder
 from ..graph.dims import dims_of
 from ..graph.values import FLOATS, attribute_of, given_inputs, input_of, is_op, supersede
 from ..nodes.reserved import unfusable_nodes
 from ..report import Refusal, Report, require
+from ..runtime.uploads import uploaded
 from ..shapes.inference import TypedInserter
 
 _OPTIONS = ("num_heads", "rotary_embedding_dim", "interleaved")
@@ -28,21 +28,19 @@ def spell_rotations(model: ir.Model, report: Report) -> None:
         try:
             if node in unfusable:
                 raise Refusal(unfusable[node])
-            _spell(node)
+            _spell(node, TypedInserter(node))
         except Refusal as refusal:
             report.leave_alone(node, refusal)
 
 
-def _spell(node: ir.Node) -> None:
+def _spell(node: ir.Node, op: TypedInserter) -> None:
     require(len(inputs := given_inputs(node)) in (3, 4), "an input is missing")
     options = (attribute_of(node, name, 0) for name in _OPTIONS)
-    supersede(
-        node, rotated(TypedInserter(node), inputs[0], inputs[1:3], input_of(node, 3), *options)
-    )
+    supersede(node, rotated(op, inputs[0], inputs[1:3], input_of(node, 3), *options))
 
 
 def rotated(
-    op: Builder,
+    op: TypedInserter,
     x: ir.Value,
     tables: Sequence[ir.Value],
     positions: ir.Value | None,
@@ -67,15 +65,29 @@ def rotated(
     pairs = op.Reshape(front, [0, 0, 0, *shape])
     partners = op.Slice(pairs, [1], [-3], [axis], [-1])
     signs = np.array([-1, 1], x.dtype.numpy()).reshape(2, *[1] * (4 - axis))
-    cos, sin = (
-        op.Unsqueeze(op.Gather(each, positions) if positions else each, axes=[1 + is_packed, axis])
-        for each in tables
-    )
-    result = op.Add(op.Mul(pairs, cos), op.Mul(op.Mul(partners, signs), sin))
+    if positions:
+        rows = op.once((*tables, positions), lambda: _looked_up(op, tables, positions))
+        tables = [op.Slice(rows, [start], [start + half], [2]) for start in (0, half)]
+    cos, sin = (op.Unsqueeze(each, axes=[1 + is_packed, axis]) for each in tables)
+    signed = op.Mul(partners, op.once(("signs", axis, x.dtype), lambda: op.constant(signs)))
+    result = op.Add(op.Mul(pairs, cos), op.Mul(signed, sin))
     result = op.Reshape(result, [0, 0, 0, turned])
     if turned < size:
         result = op.Concat(result, op.Slice(heads, [turned], [size], [3]), axis=3)
     return op.Reshape(result, [0, 0, (dims_of(x) or ())[2]]) if is_packed else result
+
+
+def _looked_up(op: TypedInserter, tables: Sequence[ir.Value], positions: ir.Value) -> ir.Value:
+    """The cosines and then the sines, in one lookup.
+
+    A kernel cannot refuse a position outside the tables, so that finds a last row of NaNs.
+    """
+    both = op.Concat(*tables, axis=1)
+    count, width = dims_of(both) or ()
+    assert both.dtype is not None and isinstance(width, int)
+    end = count if isinstance(count, int) else uploaded(op, op.Gather(op.Shape(tables[0]), [0]))
+    rows = op.Where(op.And(op.Greater(positions, -1), op.Less(positions, end)), positions, -1)
+    return op.Gather(op.Concat(both, np.full((1, width), np.nan, both.dtype.numpy()), axis=0), rows)
 
 
 def _head_size(x: ir.Value, num_heads: int) -> int:

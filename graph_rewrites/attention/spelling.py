@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -12,6 +12,15 @@ from ..graph.dims import Dims, dims_of
 from ..graph.values import FLOATS
 from ..report import Refusal
 from .scores import Term, Terms
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Each pair is of keys and of values. A present is missing if the model has no name for it."""
+
+    pasts: Sequence[ir.Value]
+    presents: Sequence[ir.Value | None]
+    capacity: ir.Value | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,17 @@ class Spelling:
     """The Where that gives a row of NaNs weights of 0."""
     visible: Callable[[Terms], Term] = lambda _: 1.0
     """The Attention op gives zeros for a query that its mask shows no key."""
+    cache: Cache | None = None
+    """With one, k and v are the new keys and values."""
+    lengths: ir.Value | None = None
+    window: int = 0
+    zeroes_blind_rows: bool = False
+    """A query that the lengths and the window leave no key gives zeros."""
+
+    @property
+    def counts_keys(self) -> bool:
+        """Whether the node itself finds the keys that a query sees, beyond a plain triangle."""
+        return bool(self.cache or self.lengths or self.window)
 
 
 def matrix_dims(value: ir.Value | None) -> Dims:

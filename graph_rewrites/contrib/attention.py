@@ -8,13 +8,14 @@ import onnx_ir as ir
 
 from ..attention.rotary import rotated
 from ..attention.spelling import check_factors
-from ..graph.dims import dims_of, product
+from ..graph.dims import dims_of, product, total
 from ..graph.layouts import HEADS_FIRST
+from ..graph.values import is_read
 from ..report import Refusal, require
 from . import masks
-from .speller import Speller, fixed, shaped
+from .speller import Results, Speller, fixed, shaped
 
-_CACHE = "it keeps a key/value cache"
+_SHARED = "its cache shares a buffer, with a length that ONNX Runtime reads on the host"
 _MODERATE = 1e30
 """A mask that adds no more than this leaves a key far above the lowest number."""
 
@@ -35,8 +36,8 @@ def attention(
     rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0,
     **options: float,
-) -> ir.Value:
-    require(past is None and past_length is None, _CACHE)
+) -> Results:
+    require(past_length is None and not past_present_share_buffer, _SHARED)
     require(not do_rotary, "it rotates its own queries and keys")
     shaped(x, "input", 3)
     width = fixed(shaped(weight, "weight", 2)[1], "weight")
@@ -45,7 +46,16 @@ def attention(
     packed = op.biased(op.product("MatMul", x, weight), bias)
     parts = op.node("Split", packed, split=widths, axis=2, results=3).outputs
     q, k, v = (_heads(op, part, num_heads) for part in parts)
-    return _attend(op, q, k, v, mask, score_bias, **options)
+    if past is None and not any(map(is_read, op.before.outputs[1:])):
+        return _attend(op, q, k, v, mask, score_bias, None, **options)
+
+    require(widths[1] == widths[2], "it has a cache, and its keys and values differ in size")
+    heads = (op.Unsqueeze(op.Transpose(x, perm=HEADS_FIRST), axes=[0]) for x in (k, v))
+    present = op.Concat(*heads, axis=0)
+    if past:
+        shaped(present := op.Concat(past, present, axis=3), "past", 5)
+        k, v = (op.Transpose(op.Gather(present, part), perm=HEADS_FIRST) for part in (0, 1))
+    return {0: _attend(op, q, k, v, mask, score_bias, past, **options), 1: present}
 
 
 def multi_head_attention(
@@ -56,11 +66,13 @@ def multi_head_attention(
     bias: ir.Value | None = None,
     mask: ir.Value | None = None,
     score_bias: ir.Value | None = None,
-    *cache: ir.Value | None,
+    past_key: ir.Value | None = None,
+    past_value: ir.Value | None = None,
+    *shared: ir.Value | None,
     num_heads: int,
     **options: float,
-) -> ir.Value:
-    require(not any(cache), _CACHE)
+) -> Results:
+    require(not any(shared), _SHARED)
     require(not bias or (key and value), "it adds a bias to packed inputs")
     if key and value:
         q, k, v = _separate_heads(op, query, key, value, bias, num_heads)
@@ -68,7 +80,18 @@ def multi_head_attention(
         q, (k, v) = _heads(op, query, num_heads), _unpacked(op, key, num_heads, 2)
     else:
         q, k, v = _unpacked(op, query, num_heads, 3)
-    return _attend(op, q, k, v, mask, score_bias, **options)
+    if not (key and value and len(shaped(key, "key", 3, 4)) == 3):
+        require(not (past_key or past_value), "it has a past, and its keys are packed or split")
+        return _attend(op, q, k, v, mask, score_bias, None, **options)
+
+    require(bool(past_key) == bool(past_value), "it has past keys or past values, but not both")
+    presents = [op.Transpose(x, perm=HEADS_FIRST) for x in (k, v)]
+    if past_key:
+        pairs = zip((past_key, past_value), presents, strict=True)
+        presents = [op.Concat(*pair, axis=2) for pair in pairs]
+        k, v = (op.Transpose(x, perm=HEADS_FIRST) for x in presents)
+    y = _attend(op, q, k, v, mask, score_bias, past_key, **options)
+    return dict(enumerate([y, *presents]))
 
 
 def _separate_heads(
@@ -107,19 +130,24 @@ def _attend(
     v: ir.Value,
     mask: ir.Value | None,
     score_bias: ir.Value | None,
+    past: ir.Value | None,
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
     unidirectional: float = 0,
 ) -> ir.Value:
-    """From [batch, length, heads, size]. Scores are in fp32, which has room for any mask."""
+    """From [batch, length, heads, size]. Scores are in fp32, which has room for any mask.
+
+    The keys and values start with those of the `past`.
+    """
     q_dims, k_dims, v_dims = (shaped(x, "query, key or value", 4) for x in (q, k, v))
     check_factors(q, k, v, [q_dims[3], k_dims[3], v_dims[3]])
     term = mask and masks.padding(op, mask, k, mask_filter_value)
     if unidirectional == 1:
-        if q_dims[1] != k_dims[1]:  # The providers then place the diagonal differently.
+        cached = shaped(past, "past", 4, 5)[-2] if past else 0
+        if total((cached, q_dims[1])) != k_dims[1]:  # The providers then differ on the diagonal.
             raise Refusal("it is causal, and its queries are not known to be as many as its keys")
         is_outweighed = score_bias or (mask and not abs(mask_filter_value) < _MODERATE)
-        term = masks.causal(op, term, k, bool(is_outweighed))
+        term = masks.causal(op, term, q, past, bool(is_outweighed))
 
     queries, keys = op.Transpose(q, perm=HEADS_FIRST), op.Transpose(k, perm=[0, 2, 3, 1])
     scores = op.Mul(op.MatMul(op.wide(queries), op.wide(keys)), scale or int(q_dims[3]) ** -0.5)

@@ -34,13 +34,22 @@ def padding(op: Speller, mask: ir.Value, keys: ir.Value, fill: float) -> ir.Valu
     return op.Where(op.Unsqueeze(_is_positive(op, mask), axes=[1]), 0.0, fill)
 
 
-def causal(op: Speller, term: ir.Value | None, keys: ir.Value, is_outweighed: bool) -> ir.Value:
+def causal(
+    op: Speller, term: ir.Value | None, q: ir.Value, past: ir.Value | None, is_outweighed: bool
+) -> ir.Value:
     """The future has the lowest number in place of `term`.
 
     Unless something may hide the past as well, that equals -inf, which the kernel can skip.
     """
-    positions = op.positions(keys, 1)
-    is_future = op.Less(op.Unsqueeze(positions, axes=[1]), positions)
+    queries = keys = op.positions(q, 1)
+    if past:
+        # Pasts whose sizes have one name share a mask. If they differ, it does not fit the scores.
+        *_, rows, _ = dims = dims_of(past) or ()
+        count = op.once(("cached", op.declared(rows)), lambda: op.size(past, len(dims) - 2))
+        start, new = (op.Squeeze(size, axes=[0]) for size in (count, op.size(q, 1)))
+        end = op.Add(start, new)
+        queries, keys = op.Range(start, end, 1), op.Range(0, end, 1)
+    is_future = op.Less(op.Unsqueeze(queries, axes=[1]), keys)
     return op.Where(is_future, _LOWEST if is_outweighed else -math.inf, term or 0.0)
 
 

@@ -12,7 +12,8 @@ from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
-from ..graph.dims import Dim, dims_of
+from ..graph.builder import Shared
+from ..graph.dims import dims_of
 from ..graph.values import FLOATS, given_inputs, is_read, remove_node
 from ..nodes.reserved import reserved_nodes
 from ..report import Refusal, Report, require
@@ -20,11 +21,15 @@ from ..shapes.declared_shapes import declared_names
 from ..shapes.foreign_ops import CONTRIB, is_contrib
 from ..shapes.inference import infer_node, onnx_accepts
 from ..standard.canonical_form import remove_dead_code
+from ..standard.shape_readers import move_shape_readers
 from ..standard.simplify import simplify
 from . import activations, attention, norms, products, quantized
+from .grouped_queries import group_query_attention
 from .speller import Results, Speller
 
-SPELLINGS: dict[tuple[str, str], Callable[..., Results]] = {
+_Spelling = Callable[..., Results]
+
+SPELLINGS: dict[tuple[str, str], _Spelling] = {
     ("", "LayerNormalization"): norms.layer_norm,
     ("", "SimplifiedLayerNormalization"): norms.rms_norm,
     (CONTRIB, "Attention"): attention.attention,
@@ -57,28 +62,49 @@ def spell_contrib_ops(model: ir.Model, report: Report) -> None:
     found = {n for n in graph if (n.domain, n.op_type) in SPELLINGS and is_contrib(n)}
     if not found:
         return
-    reserved, names = reserved_nodes(graph), declared_names(model)
-    sizes: dict[Dim, ir.Value] = {}
+    spell = _speller_of(model, report, reserved_nodes(graph))
     for node in list(graph):
         if any(output.name and output.shape is None for output in node.outputs):
             infer_node(node)  # A spelling may have revealed the ranks of its inputs.
         if node in found:
-            try:
-                require(node not in reserved, reserved.get(node, ""))
-                _replace(node, _spelled(node, Speller(node, names, sizes)))
-                report.simplified[f"{node.op_type} spelled with standard ops"] += 1
-            except Refusal as refusal:
-                report.leave_alone(node, refusal)
+            spell(node, SPELLINGS[node.domain, node.op_type])
     remove_dead_code(model, report)
     simplify(model, report)
 
 
-def _spelled(node: ir.Node, op: Speller) -> Mapping[int, ir.Value]:
+def spell_grouped_queries(model: ir.Model, report: Report) -> None:
+    """Shortly before fusion, since it leaves stand-ins."""
+    found = [n for n in model.graph if (n.domain, n.op_type) == (CONTRIB, "GroupQueryAttention")]
+    if not found:
+        return
+    spell = _speller_of(model, report, {})  # Its total is a size, and stays one.
+    for node in found:
+        spell(node, group_query_attention)
+    move_shape_readers(model, report)
+    remove_dead_code(model, report)
+
+
+def _speller_of(
+    model: ir.Model, report: Report, reserved: Mapping[ir.Node, str]
+) -> Callable[[ir.Node, _Spelling], None]:
+    names, shared = declared_names(model), Shared()
+
+    def spell(node: ir.Node, spelling: _Spelling) -> None:
+        try:
+            require(node not in reserved, reserved.get(node, ""))
+            _replace(node, _spelled(node, spelling, Speller(node, names, shared)))
+            report.simplified[f"{node.op_type} spelled with standard ops"] += 1
+        except Refusal as refusal:
+            report.leave_alone(node, refusal)
+
+    return spell
+
+
+def _spelled(node: ir.Node, spelling: _Spelling, op: Speller) -> Mapping[int, ir.Value]:
     is_known = all(dims_of(value) is not None for value in given_inputs(node))
     require(is_known, "the type or the rank of an input is unknown")
     require(onnx_accepts(node), "ONNX Runtime does not accept it")
     require(node.outputs[0].dtype in FLOATS, "it is not in float32, float16 or bfloat16")
-    spelling = SPELLINGS[node.domain, node.op_type]
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     try:
         inspect.signature(spelling).bind(op, *node.inputs, **attributes)

@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ..graph.builder import Shared
 from ..graph.dims import Dim, Dims, alternatives, dims_of
 from ..graph.values import FLOATS
 from ..nodes.anchors import anchor_for
@@ -24,16 +25,13 @@ Results = ir.Value | Mapping[int, ir.Value]
 class Speller(TypedInserter):
     """Any method may raise Refusal, which leaves the new nodes dead."""
 
-    def __init__(
-        self, node: ir.Node, declared_names: Mapping[str, str], sizes: dict[Dim, ir.Value]
-    ) -> None:
-        """All spellings share `sizes`, so that the masks of all layers turn out to be one."""
-        super().__init__(node, node.outputs[0])
-        self._declared_names, self._sizes = declared_names, sizes
+    def __init__(self, node: ir.Node, declared_names: Mapping[str, str], shared: Shared) -> None:
+        super().__init__(node, node.outputs[0], shared)
+        self._declared_names = declared_names
 
     def _place(self, node: ir.Node) -> None:
         super()._place(node)
-        node.name = self._before.name  # For `keep_fp32` and the report.
+        node.name = self.before.name  # For `keep_fp32` and the report.
 
     def product(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         """A MatMul, Gemm or Conv. Unless it fuses, the contrib op is faster than its parts."""
@@ -58,11 +56,9 @@ class Speller(TypedInserter):
         return x if bias is None else self.Add(x, bias)
 
     def size(self, x: ir.Value, axis: int) -> ir.Value:
-        """As a vector of one element."""
+        """As a vector of one element. Layers share it, so that their masks turn out to be one."""
         require(self.opset >= _RANGE_SINCE, f"its spelling needs opset {_RANGE_SINCE}")
-        if (dim := (dims_of(x) or ())[axis]) not in self._sizes:
-            self._sizes[dim] = self.Gather(self.Shape(x), [axis])
-        return self._sizes[dim]
+        return self.once((dims_of(x) or ())[axis], lambda: self.Gather(self.Shape(x), [axis]))
 
     def positions(self, x: ir.Value, axis: int) -> ir.Value:
         """0, 1, 2 and so on, for each element along an axis."""
@@ -71,7 +67,11 @@ class Speller(TypedInserter):
     def named_alike(self, left: Dim, right: Dim) -> bool:
         """Whether two sizes are equal, or the file declares them so."""
         dims = (*alternatives(left), *alternatives(right))
-        return left == right or len({self._declared_names.get(str(dim), dim) for dim in dims}) == 1
+        return left == right or len(set(map(self.declared, dims))) == 1
+
+    def declared(self, dim: Dim) -> Dim:
+        """What the file calls a size."""
+        return self._declared_names.get(str(dim), dim)
 
 
 def shaped(x: ir.Value, what: str, *ranks: int) -> Dims:

@@ -65,7 +65,7 @@ def _fuse(model: ir.Model, report: Report) -> tuple[Fusions, dict[ir.Value, Layo
     for group in groups:
         node = _add_node(group, flow, fusions)
         labels[node] = label(_anchor_type(group), fusions[node].attributes, given_inputs(node))
-        successors.update(zip(group.results, node.outputs, strict=True))
+        successors.update(zip((*group.results, *group.presents), node.outputs, strict=True))
     for old, new in successors.items():
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         old.name = unique_name(graph, f"{old.name}_unfused")
@@ -110,7 +110,7 @@ def _add_node(group: Group, flow: Dataflow, fusions: Fusions) -> ir.Node:
             doc_string=old.doc_string,
             metadata_props=dict(old.metadata_props),
         )
-        for old in group.results
+        for old in (*group.results, *group.presents)
     ]
     last = group.results[0].producer()
     assert last is not None

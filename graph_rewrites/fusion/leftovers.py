@@ -18,7 +18,7 @@ from ..nodes.elementwise import is_step
 from ..nodes.movements import moves_data
 from ..nodes.reserved import reserved_nodes
 from ..report import LeftAlone, Report
-from ..shapes.host_sizes import host_values, size_makers
+from ..shapes.host_sizes import host_values, is_empty_fill, size_makers
 
 _FREE = (*RESHAPES, "Constant", "Identity", "Shape", "Size")
 
@@ -31,7 +31,7 @@ def report_leftovers(model: ir.Model, report: Report) -> None:
     on_sizes = set(_arithmetic_on_sizes(nodes))
     for node in nodes:
         is_custom = node.domain == DOMAIN or users_op(node.op_type, node.domain)
-        if not (is_custom or is_op(node, *_FREE) or node in on_sizes):
+        if not (is_custom or is_op(node, *_FREE) or is_empty_fill(node) or node in on_sizes):
             entry = report.refusals.get(node) or LeftAlone.of(node, _reason(node, graph, reserved))
             report.left_alone.append(entry)
     for node, entry in report.refusals.items():

@@ -39,13 +39,15 @@ def describe(group: Group, flow: Dataflow) -> tuple[list[ir.Value], Fusion]:
         body.append(translate(group.narrowing, input_name(0), lambda _: input_name(0))[0])
 
     writer = _Writer(flow, operands, body, group.epilogue)
+    presents = [f"present{index}" for index in range(len(group.presents))]
     if anchor and group.root:
-        body += [*anchor.earlier.values(), anchor.operation(group.root)]
+        body += [*anchor.earlier.values(), anchor.operation(group.root, presents)]
         writer.steps += anchor.steps
         writer.names[group.root.outputs[0]] = anchor.result
     results = [writer.name_of(value) for value in group.results]
     if len(results) > 1:
         writer.steps.append(Step(RETURN, tuple(results)))
+    results += presents
     programs = {"prologues": prologues, "epilogue": Program(tuple(writer.steps))}
     attributes |= {name: program for name, program in programs.items() if program}
     views = [operand.view for operand in operands]

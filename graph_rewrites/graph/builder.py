@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ import onnx
 import onnx_ir as ir
 
 from .values import add_constant, unique_name
+
+Shared = dict[Hashable, ir.Value]
 
 
 class Builder:
@@ -61,12 +63,12 @@ class Builder:
         array = np.asarray(given)
         if not isinstance(given, np.ndarray):
             array = array.astype(np.float32 if array.size and array.dtype.kind == "f" else np.int64)
-        return self._constant(array)
+        return self.constant(array)
 
     def _name(self, hint: str) -> str:
         return f"{self._prefix}{hint}{next(self._numbers)}"
 
-    def _constant(self, array: np.ndarray) -> ir.Value:
+    def constant(self, array: np.ndarray) -> ir.Value:
         return self.Constant(value=ir.tensor(array))
 
     def _place(self, node: ir.Node) -> None:
@@ -77,23 +79,33 @@ class Builder:
 class Inserter(Builder):
     """Puts nodes before another. Their results have no types yet.
 
-    The names of the new values start with that of `origin`, to show where they come from.
+    The names of the new values start with that of `origin`, to show where they come from. The
+    inserters of a pass that visits nodes in order may have one dict of `shared` values.
     """
 
-    def __init__(self, before: ir.Node, origin: ir.Value | None = None) -> None:
+    def __init__(
+        self, before: ir.Node, origin: ir.Value | None = None, shared: Shared | None = None
+    ) -> None:
         assert before.graph is not None
         super().__init__(before.graph.opset_imports.get("", 0))
-        self._before, self._graph = before, before.graph
+        self.before, self._graph = before, before.graph
         self._prefix = f"{origin.name}_" if origin else ""
+        self._shared = {} if shared is None else shared
+
+    def once(self, key: Hashable, make: Callable[[], ir.Value]) -> ir.Value:
+        """The value that is shared under this key, which the first to ask for it makes."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
 
     def _name(self, hint: str) -> str:
         return unique_name(self._graph, self._prefix + hint)
 
-    def _constant(self, array: np.ndarray) -> ir.Value:
+    def constant(self, array: np.ndarray) -> ir.Value:
         return add_constant(self._graph, f"{self._prefix}constant", array)
 
     def _place(self, node: ir.Node) -> None:
-        self._graph.insert_before(self._before, node)
+        self._graph.insert_before(self.before, node)
 
 
 def _attribute(name: str, given: Any) -> Any:

@@ -232,11 +232,15 @@ def successor_of(value: ir.Value, suffix: str) -> ir.Value:
     return successor
 
 
+def take_place_of(old: ir.Value, new: ir.Value) -> None:
+    """Give a new value the name, the type and the readers of one that is about to go."""
+    new.name, new.type, new.shape = old.name, old.type, old.shape
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
 def replace_node(node: ir.Node, result: ir.Value) -> None:
     """Remove a node; `result`, which is new or has no other use, takes its first output's place."""
-    output = node.outputs[0]
-    result.name, result.type, result.shape = output.name, output.type, output.shape
-    output.replace_all_uses_with(result, replace_graph_outputs=True)
+    take_place_of(node.outputs[0], result)
     remove_node(node)
 
 

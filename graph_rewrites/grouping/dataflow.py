@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from ..graph.dims import dims_of, long_axes
+from ...ops.spec.formulas import INTEGERS
+from ..graph.dims import dims_of, long_axes, rank_of
 from ..graph.operands import widened_from
 from ..graph.values import RESHAPES, is_op
 from ..nodes.anchor import Anchor
@@ -88,6 +89,11 @@ class Dataflow:
     def widens(self, value: ir.Value) -> bool:
         """Whether it is a Cast to fp32, which a kernel does to every float that it loads."""
         return value in self.unclaimed and widened_from(value) is not None
+
+    def counts(self, value: ir.Value) -> bool:
+        """Whether it is arithmetic on a vector of integers, such as lengths or positions."""
+        is_arithmetic = value not in self.movements or self.op_of(value) == "Range"
+        return is_arithmetic and value.dtype in INTEGERS and rank_of(value) in (0, 1)
 
     def _awaits(self, node: ir.Node) -> bool:
         if node in self.anchors:

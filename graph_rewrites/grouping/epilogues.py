@@ -21,15 +21,20 @@ def follow(flow: Dataflow, root: ir.Node, anchor: Anchor) -> Group:
     Such a set is always a prefix of the anchor's descendants, taken in the graph's order.
     """
     spine, length = _Spine(flow, anchor, root.outputs[0]), 1
+    # The node will stand at its first result, which must be before the readers of its presents.
+    readers = (node for present in root.outputs[1:] for node in present.consumers())
+    end = min((flow.position[node.outputs[0]] for node in readers), default=len(flow.values))
     for value in _descendants(flow, root.outputs[0]):
-        if not spine.extend(value):
+        if flow.position[value] >= end or not spine.extend(value):
             break
         if spine.may_end_at(value):
             length = len(spine.frames)
     _, *steps = values = list(spine.frames)[:length]
     flow.unclaimed.difference_update(steps)
     is_gated = bool(spine.gate) and spine.gate.issubset(values)
-    return Group(values[-1:], root, anchor, values, set(steps), is_gated=is_gated)
+    group = Group(values[-1:], root, anchor, values, set(steps), is_gated=is_gated)
+    flow.position |= dict.fromkeys(group.presents, flow.position[values[-1]])
+    return group
 
 
 def _descendants(flow: Dataflow, value: ir.Value) -> Iterator[ir.Value]:

@@ -55,6 +55,8 @@ def _prologue(flow: Dataflow, anchor: Anchor, index: int, is_own: bool) -> set[i
         return {x, dequantizer.outputs[0]}
     if index == 0 and (joining := joining_steps(x, flow)):
         return joining
+    if is_own and index in anchor.computed:
+        return with_feeders(flow, [x], most_reads=MAX_READS)
     if is_own and index in anchor.read_once:
         return with_feeders(flow, [x], _MAX_SIDE_STEPS)
     if anchor.op.takes_any_view:
@@ -102,10 +104,12 @@ def with_feeders(
     members: Collection[ir.Value],
     room: int = MAX_STEPS,
     most_reads: int = _MAX_READS_BY_ANCHOR,
+    recounts: bool = False,
 ) -> set[ir.Value]:
     """Add the free steps that these steps read, and the steps that feed nothing else.
 
-    `room` is how many of the latter, though never more than a program holds.
+    `room` is how many of the latter, though never more than a program holds. With `recounts`,
+    arithmetic on lengths and positions is repeated too, since storing it would take a launch.
     """
     steps, own = set(members), set(members)
     paths: dict[ir.Value, set[Path]] = {value: {()} for value in steps}
@@ -141,7 +145,7 @@ def with_feeders(
             continue
         if not (flow.is_view(value) or flow.widens(value)):
             is_cheap = value not in repeated or flow.op_of(value) == "Cast" or movement
-            if not (is_own and is_cheap and room > 0):
+            if not ((is_own or (recounts and flow.counts(value))) and is_cheap and room > 0):
                 continue
             room -= 1
         elif not (is_own or flow.widens(value) or flow.is_free_view(value)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -26,6 +27,12 @@ class Group:
     """A Cast of the first operand that the kernel does by itself."""
     is_gated: bool = False
     """Its results have half the anchor's columns, and its kernel cannot move them."""
+
+    @property
+    def presents(self) -> Sequence[ir.Value]:
+        """What attention with a cache writes beside its results. No program sees them."""
+        has_cache = self.root and self.anchor and "cache" in self.anchor.attributes
+        return self.root.outputs[1:] if self.root and has_cache else ()
 
     def operand(self, index: int) -> ir.Value:
         assert self.anchor is not None

@@ -35,7 +35,8 @@ def _without_anchors(flow: Dataflow, anchored: Sequence[Group]) -> list[Group]:
     groups = []
     for value in filter(flow.unclaimed.__contains__, reversed(flow.values)):
         if value in stored or value.is_graph_output() or any(map(is_standard, value.consumers())):
-            group = Group([value], epilogue=with_feeders(flow, [value], most_reads=MAX_READS))
+            steps = with_feeders(flow, [value], most_reads=MAX_READS, recounts=True)
+            group = Group([value], epilogue=steps)
             copies_nothing = all(flow.op_of(x) in (*RESHAPES, "Identity") for x in group.epilogue)
             if copies_nothing and (node := value.producer()):  # Nor does ONNX Runtime.
                 stored.update(given_inputs(node))

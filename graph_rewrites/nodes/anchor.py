@@ -36,6 +36,8 @@ class Anchor:
     """What the body runs, if no standard node computes the anchor."""
     read_once: Container[int] = ()
     """The operands of which the kernel loads each element once, and so may as well compute it."""
+    computed: Container[int] = ()
+    """Those that are so small as well that it may do for them all that an elementwise node does."""
 
     @property
     def use(self) -> Use:
@@ -69,14 +71,13 @@ class Anchor:
         self.operands.append(Operand(value, view))
         return len(self.operands) - 1
 
-    def operation(self, node: ir.Node) -> Operation:
+    def operation(self, node: ir.Node, further: Sequence[str] = ()) -> Operation:
         attributes = [
             ir.AttrInt64(name, self.overrides[name]) if name in self.overrides else attribute
             for name, attribute in node.attributes.items()
         ]
-        return Operation(
-            self.result, self.spelling or node.op_type, tuple(self.args), tuple(attributes)
-        )
+        op_type = self.spelling or node.op_type
+        return Operation(self.result, op_type, tuple(self.args), tuple(attributes), tuple(further))
 
 
 def anchor_on(op: Traits, node: ir.Node, count: int, dtypes: tuple[ir.DataType, ...]) -> Anchor:

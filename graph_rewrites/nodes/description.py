@@ -38,6 +38,8 @@ class Operation:
     op_type: str | Spelling
     args: tuple[Source, ...]
     attributes: tuple[ir.Attr, ...] = ()
+    further: tuple[str, ...] = ()
+    """The names of a spelling's results after the first."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Move:
 class Spelling(Hashable, Protocol):
     """A body that writes itself. Equal ones write the same nodes for equal configs."""
 
-    def write(self, op: Builder, *inputs: ir.Value) -> ir.Value: ...
+    def write(self, op: Builder, *inputs: ir.Value) -> ir.Value | Sequence[ir.Value]: ...
 
 
 @dataclass

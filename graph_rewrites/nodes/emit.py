@@ -28,6 +28,7 @@ from .description import (
     Move,
     Operation,
     Source,
+    Spelling,
     stored_name,
 )
 from .movement_bodies import spell_movement
@@ -112,7 +113,7 @@ class _Body(Builder):
                 self.values[operation.result] = self.run(operation)
             results = [self.values[name] for name in fusion.results]
         else:
-            results = [fusion.body.write(self, *(self.see(*each) for each in self.unseen.values()))]
+            results = self.spell(fusion.body, [self.see(*each) for each in self.unseen.values()])
         pairs = zip(results, fusion.output_views, strict=True)
         outputs = [self.store(result, view or ()) for result, view in pairs]
         return ir.Graph(inputs, outputs, nodes=self.nodes, opset_imports={"": self.opset})
@@ -127,12 +128,18 @@ class _Body(Builder):
             return spell_movement(self, operation.step, operation.dtype.numpy(), self.named)
         args = [self.read(arg) for arg in operation.args]
         if not isinstance(operation.op_type, str):
-            return operation.op_type.write(self, *filter(None, args))
+            first, *further = self.spell(operation.op_type, list(filter(None, args)))
+            self.values.update(zip(operation.further, further, strict=True))
+            return first
         attributes = {attribute.name: attribute for attribute in operation.attributes}
         if attributes.keys() >= set(TYPE_ATTRIBUTES):
             plain = {name: attribute.value for name, attribute in attributes.items()}
             return spell_out(self, operation.op_type, args[0], **plain)
         return self(operation.op_type, *args, **attributes)
+
+    def spell(self, spelling: Spelling, inputs: Sequence[ir.Value]) -> list[ir.Value]:
+        results = spelling.write(self, *inputs)
+        return [results] if isinstance(results, ir.Value) else list(results)
 
     def read(self, source: Source) -> ir.Value | None:
         return self.named(source) if isinstance(source, str) else self.value(source)

@@ -57,6 +57,8 @@ def label(
     weights = [each for each in prologues[1:] if each and each.steps[0].op == DEQUANTIZE]
     others = (each for each in prologues if each not in weights)
     parts = [name for each in others for name in _name_steps(each.steps, parameters, False)]
+    if "cache" in attributes and parts:  # Two rotations would leave no room for the rest.
+        parts = ["..."]
     if anchor_type:
         widths = (_width_of(each.steps[0]) for each in weights)
         parts.append(" ".join((*widths, _anchor_name(anchor_type, attributes))))
@@ -80,7 +82,8 @@ def _width_of(dequantizer: Step) -> str:
 
 def attention_label(attributes: Mapping[str, Any]) -> str:
     is_masked = bool(attributes.get("scores", Program()).inputs)
-    return "causal " * attributes.get("causal", False) + "Attention" + " + mask" * is_masked
+    name = "causal " * attributes.get("causal", False) + "Attention"
+    return name + " + cache" * ("cache" in attributes) + " + mask" * is_masked
 
 
 def _name_steps(steps: Sequence[Step], parameters: set[str], anchored: bool) -> list[str]:

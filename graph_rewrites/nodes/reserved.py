@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from ..graph.values import given_inputs, is_op, next_node
-from ..shapes.host_sizes import size_makers, size_readers
+from ..shapes.host_sizes import is_empty_fill, size_makers, size_readers
 from .description import OLDEST_OPSET
 from .stand_ins import is_stand_in
 
@@ -24,6 +24,9 @@ def unfusable_nodes(graph: ir.Graph) -> dict[ir.Node, str]:
     finders = {
         "it reads a size, which ONNX Runtime keeps on the CPU": size_readers,
         "it computes a size, which ONNX Runtime needs on the CPU": size_makers,
+        "it makes an empty tensor, which takes no launch": lambda graph: filter(
+            is_empty_fill, graph
+        ),
         "it is part of a QuantizeLinear/DequantizeLinear pattern": _quantized,
     }
     return {node: reason for reason, find in finders.items() for node in find(graph)}

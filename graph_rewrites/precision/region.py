@@ -12,6 +12,7 @@ from collections.abc import Mapping, Set
 import numpy as np
 import onnx_ir as ir
 
+from ..contents.caches import caches_in
 from ..graph.dims import dims_of
 from ..graph.quantized import DEQUANTIZE
 from ..graph.rounding import KEEP_FP32
@@ -59,6 +60,7 @@ class Region:
         self._misfits = find_misfits(flow)
         self._misfits |= {v: kind for v in values if (kind := measured.get(v.name or ""))}
         layers = self._layers = Layers(flow)
+        self._caches = {value for scope in flow.graphs for value in caches_in(scope)}
         unfusable = {n: why for scope in flow.graphs for n, why in unfusable_nodes(scope).items()}
         self._fixed = unfusable | {n: "it was named" for n in flow.nodes if n.name in named}
         products = [n for n in flow.nodes if is_product(n) and n.outputs[0].dtype in _MAYBE_FP32]
@@ -108,8 +110,16 @@ class Region:
             return "it is part of a QuantizeLinear/DequantizeLinear pattern"
         if _is_shallow(product) and product not in self._layers.attention:
             return f"it adds fewer than {_FEWEST_TERMS} terms, as for coordinates or positions"
+        attends = product in self._layers.attention or is_op(product, "Attention")
+        if attends and any(map(self._is_cached, (*product.inputs[1:3], *product.inputs[4:6]))):
+            return "its cache is in fp32, and each step would convert all of it"
         mask = data_inputs(product).get(3) if is_op(product, "Attention") else None
         return "its mask may not fit fp16" if mask and not _is_moderate(mask) else None
+
+    def _is_cached(self, value: ir.Value | None) -> bool:
+        while value not in self._caches and (node := producer_of(value, *REARRANGEMENTS)):
+            value = node.inputs[0]
+        return value in self._caches
 
     def _visit(self, node: ir.Node) -> None:
         results = [value for value in node.outputs if is_fp32(value)]

@@ -25,21 +25,22 @@ def upload_sizes(model: ir.Model, report: Report) -> None:
     if graph.opset_imports.get("", 0) < _RANGE_SINCE:
         return
     on_host = host_values(graph)
-    uploaded: dict[ir.Value, ir.Value] = {}
+    copies: dict[ir.Value, ir.Value] = {}
     for node in graph:
         if not is_op(node, *BROADCASTING, "Gather") or node.outputs[0] in on_host:
             continue
         for index, value in enumerate(node.inputs):
             is_single = dims_of(value) in ((), (1,))
             if value and value in on_host and is_single and value.dtype == ir.DataType.INT64:
-                if value not in uploaded:
-                    uploaded[value] = _upload(value, node)
+                if value not in copies:
+                    copies[value] = uploaded(TypedInserter(node), value)
                     report.simplified["size passed to the GPU without a copy"] += 1
-                node.replace_input_with(index, uploaded[value])
+                node.replace_input_with(index, copies[value])
 
 
-def _upload(size: ir.Value, reader: ir.Node) -> ir.Value:
-    op, is_vector = TypedInserter(reader), bool(dims_of(size))
+def uploaded(op: TypedInserter, size: ir.Value) -> ir.Value:
+    """A scalar, or a vector of one element."""
+    is_vector = bool(dims_of(size))
     start, one = op.Reshape(size, []) if is_vector else size, op.value(1)
     vector = op.Range(start, op.Add(start, one), one)
     return vector if is_vector else op.Reshape(vector, [])

@@ -19,7 +19,7 @@ from ..graph.values import RESHAPES, attribute_of, constant_of, input_of
 Element = Dim | None
 
 _MAX_ELEMENTS = 64
-_KEY = "elements"
+_KEY, _VOUCHED = "elements", "vouched_elements"
 _RANGES: dict[ir.DataType | None, range] = {
     ir.DataType.BOOL: range(2),
     ir.DataType.INT32: range(-(2**31), 2**31),
@@ -49,10 +49,15 @@ def share_elements(source: ir.Value, copy: ir.Value) -> None:
     copy.meta[_KEY] = source.meta.get(_KEY)
 
 
+def vouch_for(vector: ir.Value, dim: Dim) -> None:
+    """Note the one element of a value for whose op there is no rule."""
+    vector.meta[_KEY] = vector.meta[_VOUCHED] = np.array([dim], object)
+
+
 def track_elements(node: ir.Node) -> None:
     """Record the elements of a node's output, whose type and shape are already inferred."""
     output = node.outputs[0]
-    output.meta[_KEY] = None
+    output.meta[_KEY] = output.meta.get(_VOUCHED)
     rule = _RULES.get(node.op_type) if node.domain == "" else None
     if rule is None or (unknown := elements_of(output)) is None:
         return

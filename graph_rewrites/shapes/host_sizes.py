@@ -57,6 +57,11 @@ def size_makers(nodes: Sequence[ir.Node]) -> set[ir.Node]:
     return found
 
 
+def is_empty_fill(node: ir.Node) -> bool:
+    """Such a tensor carries a size from the host to a custom node, with no launch and no copy."""
+    return is_op(node, "ConstantOfShape") and 0 in (node.outputs[0].shape or ())
+
+
 def _is_returned(value: ir.Value) -> bool:
     return value.is_graph_output() and not (is_inner(value.graph) and _may_steer(value))
 

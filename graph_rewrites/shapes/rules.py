@@ -74,7 +74,7 @@ def _reshape(node: ir.Node, inferred: Shape) -> Shape:
         return inferred
     assert node.graph is not None
     zeros, allows_zero = ZeroSizes.of(node.graph), attribute_of(node, "allowzero")
-    if not allows_zero:
+    if not allows_zero and not _repeats_cached_heads(node, target):
         target = zeros.resolve(source, target)
     known = [size for size in target if size is not None and not is_negative(size)]
     rest = None
@@ -85,6 +85,20 @@ def _reshape(node: ir.Node, inferred: Shape) -> Shape:
         if allows_zero and not (_holds_tokens(node.inputs[0]) or zeros.solves_alike(source, known)):
             rest = symbol(source, "without zeros //", known)
     return [rest if size is None or is_negative(size) else size for size in target]
+
+
+def _repeats_cached_heads(reshape: ir.Node, target: Sequence[Element]) -> bool:
+    """Decoders merge the repeats of a cache's heads by that cache's own sizes.
+
+    They are taken at their word. That errs only if the batch and the cache are both empty.
+    """
+    expand = producer_of(reshape.inputs[0], "Expand")
+    unsqueeze = expand and producer_of(expand.inputs[0], "Unsqueeze")
+    concat = unsqueeze and producer_of(unsqueeze.inputs[0], "Concat")
+    match dims_of(reshape.inputs[0]):
+        case (batch, int(heads), int(repeats), rows, size) if concat and 0 not in target:
+            return list(target) == [batch, heads * repeats, rows, size]
+    return False
 
 
 def _holds_tokens(value: ir.Value | None) -> bool:
@@ -129,15 +143,18 @@ def _range(node: ir.Node, inferred: Shape) -> Shape:
     start, limit, step = map(listed_elements, node.inputs)
     if start == [0] and step == [1] and limit and isinstance(limit[0], str):
         return limit
-    return [1] if _counts_one(node) else inferred
+    count = _added_to_start(node) if step == [1] else None
+    return [count] if count is not None and not is_negative(count) else inferred
 
 
-def _counts_one(node: ir.Node) -> bool:
-    """Range(n, n + 1, 1)"""
-    start, limit, step = node.inputs
-    if (add := producer_of(limit, "Add")) is None or add.inputs[0] is not start:
-        return False
-    return listed_elements(add.inputs[1]) == listed_elements(step) == [1]
+def _added_to_start(node: ir.Node) -> Element:
+    """The n of Range(start, start + n)."""
+    start, limit, _ = node.inputs
+    add = producer_of(limit, "Add")
+    for first, second in (add.inputs, add.inputs[::-1]) if add else ():
+        if first is start and len(elements := listed_elements(second) or []) == 1:
+            return elements[0]
+    return None
 
 
 def _slice(node: ir.Node, inferred: Shape) -> Shape:

@@ -1,7 +1,8 @@
 """Recognise a Gather or GatherND that reads its input in order, from the start of each axis.
 
 It is at most a Slice. PyTorch writes `mask[batches, positions]`, `as_strided` and position
-embeddings this way, with indices that take several launches to compute.
+embeddings this way, with indices that take several launches to compute. It writes
+`mask[..., :length] = new` as a ScatterND, which is no more than `new` if it covers the whole mask.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import onnx_ir as ir
 
 from ..contents.ramps import Strides, constant_strides, strides_of
 from ..graph.dims import Dim, Dims, dims_of, long_axes, product
-from ..graph.values import RESHAPES, attribute_of, constant_of, is_op, producer_of
+from ..graph.values import RESHAPES, attribute_of, constant_of, given_inputs, is_op, producer_of
 from ..shapes.inference import TypedInserter
 from .no_ops import bypass
 
@@ -19,6 +20,8 @@ _Walk = list[int | None]
 
 
 def remove_strided_copy(node: ir.Node) -> bool:
+    if is_op(node, "ScatterND"):
+        return _remove_full_scatter(node)
     if not is_op(node, "Gather", "GatherND") or len(node.inputs) != 2:
         return False
     data, indices = node.inputs
@@ -40,6 +43,20 @@ def remove_strided_copy(node: ir.Node) -> bool:
     lengths = [1 if axis is None else grid[axis] for axis in walk]
     corner = _corner(node, data, lengths, walk)
     return corner is not None and bypass(node, _with_unit_axes(node, corner))
+
+
+def _remove_full_scatter(node: ir.Node) -> bool:
+    if len(inputs := given_inputs(node)) != 3 or attribute_of(node, "reduction", "none") != "none":
+        return False
+    data, indices, updates = inputs
+    grid = (dims_of(indices) or ())[:-1]
+    if not grid or not dims_of(data) == dims_of(updates) == (
+        *grid,
+        *(dims_of(data) or ())[len(grid) :],
+    ):
+        return False
+    in_order = [axis if grid[axis] != 1 else None for axis in range(-len(grid), 0)]
+    return _coordinate_walk(indices) == in_order and bypass(node, updates)
 
 
 def _coordinate_walk(indices: ir.Value) -> _Walk | None:

@@ -242,15 +242,6 @@ def test_the_causal_op_aligns_at_the_top_left(queries, keys):
     assert op_types(checked(model, feeds).model) == ["FusedAttention"]
 
 
-def test_a_cache_of_standard_nodes_is_read_unpacked():
-    core = PLAIN.replace("MatMul(q, kt)", "MatMul(q, allt)").replace("(p, v)", "(p, values)")
-    core = f"""all = Concat<axis=2>(old, k)  values = Concat<axis=2>(old, v)
-        allt = Transpose<perm=[0,1,3,2]>(all)  {core}"""
-    inputs = "float[B,S,32] x, int64[B,S] mask, float[B,4,T,8] old"
-    model = layer(core, inputs=inputs, outputs="float[B,S,32] y, float[B,4,U,8] all")
-    assert op_types(checked(model).model) == ["FusedMatMul", "FusedElementwise", "FusedAttention"]
-
-
 def test_heads_that_are_also_outputs_are_kept():
     model = layer(PLAIN, outputs="float[B,S,32] y, float[B,4,S,8] k, float[B,4,S,8] o")
     assert attention_in(checked(model).model)[0].output == ["o", "y"]
@@ -321,10 +312,6 @@ REFUSALS = {
             "masked = Identity(s)", "t = Reshape(s, keys)  u = Abs(t)  z = Shape(s)"
         ).replace("p = Softmax", "masked = Reshape(u, z)  p = Softmax"),
         None,
-    ),
-    "key/value cache": (
-        'o, nk, nv = Attention(q, k, v, "", k, v)',
-        "float[B,S,32] y, float[B,4,U,8] nk, float[B,4,U,8] nv",
     ),
 }
 

@@ -35,6 +35,15 @@ def test_the_op_with_positions(turned, interleaved):
     check(model_of(body, inputs=TOKENS, cos=(7, turned // 2), sin=(7, turned // 2)))
 
 
+def test_a_position_outside_the_tables_gives_nan():
+    inputs = "float[1,1,4,8] x, int64[1,4] ids"
+    body = "y = RotaryEmbedding(x, cos, sin, ids)"
+    model = model_of(body, inputs=inputs, outputs="y", opset=23, cos=(7, 4), sin=(7, 4))
+    feed = random_feed(model) | {"ids": ints(6, 7, -1, 0)[None]}
+    (y,) = open_session(rewrite_model(model).model).run(None, feed)
+    assert np.isnan(y[0, 0]).sum(axis=1).tolist() == [0, 8, 8, 0]
+
+
 @pytest.mark.parametrize("interleaved", [0, 1])
 def test_the_op_in_three_dimensions_with_shared_heads(interleaved):
     body = f"""{PROJECTIONS}

@@ -110,10 +110,53 @@ def test_a_mask_with_more_rows_than_it_declares_is_an_error():
         run_reference(rewrite_model(model).model, feed)
 
 
+def cached_steps(model):
+    feeds = [
+        random_feed(model, B=2, S=new, P=old, T=old + new) for old, new in ((0, 3), (3, 1), (2, 3))
+    ]
+    for feed in feeds:
+        feed["m"][:, 0] = 1
+    return feeds
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+def test_layers_with_pasts_share_a_mask_and_append_in_their_nodes(causal):
+    call = f"ms.MultiHeadAttention<num_heads=2, unidirectional={causal}>"
+    pasts = ", ".join(f"float[B,2,P,4] p{n}" for n in range(4))
+    presents = ", ".join(f"float[B,2,T,4] n{n}" for n in range(4))
+    text = f"""(float[B,S,8] x, int32[B,T] m, {pasts}) => (float[B,S,8] y, {presents}) {{
+        h, n0, n1 = {call}(x, x, x, b, m, "", p0, p1)
+        y, n2, n3 = {call}(h, h, h, b, m, "", p2, p3)
+    }}"""
+    model = contrib_model(text, opset=14, b=(24,))
+    rewritten = spelled(model, cached_steps(model))
+    assert op_types(rewritten) == ["FusedElementwise", "FusedAttention", "FusedAttention"]
+    assert all("cache" in config.attributes for config in configs(rewritten)[1:])
+
+
+@pytest.mark.parametrize(
+    "call, presents",
+    [
+        ("y, p = ms.Attention<num_heads=2, unidirectional=1>(x, w, b, m, past)", "float[] p"),
+        ("y, p = ms.Attention<num_heads=2>(x, w, b, m, past)", "float[] p"),
+        ("y, p = ms.Attention<num_heads=2, unidirectional=1>(x, w, b)", "float[] p"),
+        ("y, k, v = ms.MultiHeadAttention<num_heads=2>(x, x, x, b)", "float[] k, float[] v"),
+    ],
+)
+def test_stacked_caches_and_first_presents(call, presents):
+    inputs = "float[B,S,8] x, int32[B,T] m, float[2,B,2,P,4] past"
+    model = contrib_model(f"({inputs}) => (float[] y, {presents}) {{ {call} }}", **WEIGHTS)
+    assert op_types(spelled(model, cached_steps(model))).count("FusedAttention") == 1
+
+
 @pytest.mark.parametrize(
     "extra, call, reason",
     [
-        ("float[2,B,2,T,4] e", 'y, p = ms.Attention<num_heads=2>(x, w, b, "", e)', "cache"),
+        (
+            "float[2,B,2,T,4] e, int32 n",
+            'y, p = ms.Attention<num_heads=2, past_present_share_buffer=1>(x, w, b, "", e, "", n)',
+            "shares a buffer",
+        ),
         ("int32[M] e", "y = ms.Attention<num_heads=2>(x, w, b, e)", "one or two bounds"),
         ("int32[B,1,T,T] e", "y = ms.Attention<num_heads=2>(x, w, b, e)", "1 or 2 or 3 axes"),
         ("int32 e", "y = ms.Attention<num_heads=2, do_rotary=1>(x, w, b)", "rotates"),
@@ -125,11 +168,11 @@ def test_a_mask_with_more_rows_than_it_declares_is_an_error():
             "as many as its keys",
         ),
         (
-            "float[B,2,T,4] e",
-            'y = ms.MultiHeadAttention<num_heads=2>(x, x, x, "", "", "", e, e)',
-            "cache",
+            "float[B,2,T,4] e, int32[1] n",
+            'y = ms.MultiHeadAttention<num_heads=2>(x, x, x, "", "", "", e, e, n)',
+            "shares a buffer",
         ),
-        ("int32 e", "z, y = ms.MultiHeadAttention<num_heads=2>(x, x, x)", "output 1 is used"),
+        ("float[B,2,T,4] e", "z, y = ms.MultiHeadAttention<num_heads=2>(x, e, e)", "output 1 is"),
     ],
 )
 def test_forms_that_are_left_alone(extra, call, reason):

@@ -77,13 +77,11 @@ def test_contrib_ops_have_the_types_and_sizes_of_a_run(nodes, expected):
 
 def test_fusion_goes_on_after_attention_with_a_cache():
     text = """(float[B,S,16] x, float[2,B,2,T,8] past) => (float[B,S,48] y, float[] present) {
-        a, present = ms.Attention<num_heads=2, unidirectional=1>(x, w, b, "", past)
+        a, present = ms.Attention<num_heads=2, unidirectional=1, do_rotary=1>(x, w, b, "", past)
         n = ms.SkipLayerNormalization(a, x, g)  p = MatMul(n, w)  y = ms.FastGelu(p, b)
     }"""
     model = contrib_model(text, **CONSTANTS)
-    assert reasons(model, random_feed(model, **SIZES)) == {
-        "Attention": "it keeps a key/value cache"
-    }
+    assert reasons(model) == {"Attention": "it rotates its own queries and keys"}
     assert op_types(rewrite_model(model).model) == ["Attention", "FusedLayerNorm", "FusedMatMul"]
 
 
