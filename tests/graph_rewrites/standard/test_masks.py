@@ -189,3 +189,21 @@ def test_a_size_reaches_the_gpu_through_a_range(axis):
     y, count = graph.outputs
     assert count in on_host and on_host.isdisjoint(y.producer().inputs)
     assert rewrite_model(result).model.graph.node == result.graph.node
+
+
+@pytest.mark.parametrize(
+    "order, width, stays", [("ub, uk", "k", False), ("uk, ub", "k", True), ("ub, uk", "less", True)]
+)
+def test_a_scatter_over_the_whole_mask_is_its_updates(order, width, stays):
+    text = f"""(float[N,L] m) => (float[N,L] y) {{
+        s = Shape(m)  n = Gather(s, zero)  k = Gather(s, one)  less = Sub(k, one)
+        rb = Range(zero, n, one)  key = Range(zero, {width}, one)  b = Unsqueeze(rb, second)
+        both = Add(b, key)  grid = Shape(both)  eb = Expand(b, grid)  ek = Expand(key, grid)
+        ub = Unsqueeze(eb, last)  uk = Unsqueeze(ek, last)  at = Concat<axis=-1>({order})
+        end = Unsqueeze({width}, first)  part = Slice(m, first, end, second)  new = Relu(part)
+        all = ScatterND(m, at, new)  y = Neg(all)
+    }}"""
+    result = rewritten(
+        text, feeds=[{"m": np.float32([[1, -2, 3], [-4, 5, -6], [7, 8, -9]])}], **CONSTANTS
+    )
+    assert ("ScatterND" in op_types(result.model)) == stays
