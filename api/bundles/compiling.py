@@ -36,6 +36,7 @@ from ..warming.coverage import MAX_SHAPES, Coverage
 from ..warming.input_shapes import Axes, Shapes
 from .branches import leave_to_bodies, unforeseeable
 from .folder import replacing_bundle, save_again, write_manifest
+from .genai import GenaiFolder, GenerationAxes
 
 MODEL_FILE = "model.onnx"
 
@@ -59,7 +60,8 @@ def compile_model(
     """Write the rewritten model, the library and its plans to `folder`, and return the manifest.
 
     Args:
-        model: A path, the bytes of a file, or a ModelProto. It may be rewritten already.
+        model: A path, the bytes of a file, or a ModelProto. It may be rewritten already. A
+            model folder of onnxruntime-genai gives a bundle that is such a folder too.
         folder: A new or empty folder, or an older bundle, which is replaced atomically.
         batches: Sizes for an open leading axis. The default is 1.
         dims: Sizes for named axes. Every combination with `batches` is served.
@@ -72,29 +74,33 @@ def compile_model(
         keep_fp32: As for `rewrite_model`.
     """
     device = target(gpu)
-    axes = Axes.of(batches, dims, shapes, feeds)
+    axes, name = Axes.of(batches, dims, shapes, feeds), MODEL_FILE
+    if genai := GenaiFolder.at(model):
+        model, name, axes = genai.decoder, genai.decoder.name, genai.axes(axes, batches is not None)
 
     with replacing_bundle(Path(folder)) as draft:
         rewrite_model(
             model,
-            draft / MODEL_FILE,
+            draft / name,
             precision=precision,
             initializers_as_constants=initializers_as_constants,
             sample_inputs=sample_inputs,
             keep_fp32=keep_fp32,
         )
-        inline = partial(leave_to_bodies, draft / MODEL_FILE)
-        inline(unforeseeable(draft / MODEL_FILE, has_made_up_inputs=axes is not None))
-        drafts, coverage = dry_run(draft / MODEL_FILE, device, axes, feeds, mend=inline)
-        if form_regions(joined := load_model(draft / MODEL_FILE), has_kernel, with_bodies=True):
-            save_again(joined, draft / MODEL_FILE)
-        summary = coverage.summary()
+        inline = partial(leave_to_bodies, draft / name)
+        inline(unforeseeable(draft / name, has_made_up_inputs=axes is not None))
+        drafts, coverage = dry_run(draft / name, device, axes, feeds, mend=inline)
+        if form_regions(joined := load_model(draft / name), has_kernel, with_bodies=True):
+            save_again(joined, draft / name)
+        summary = str(axes) if genai else coverage.summary()
         coverage.warn_of_refusals()
         if batches is not None and not coverage.selected:
             _warn_of_unused_batches(batches, coverage.runs)
         plans = plans_file.encode(drafts, device, summary)
         (draft / plans_file.FILE_NAME).write_bytes(plans.content)
         shutil.copy(get_library_path(), draft)
+        if genai:
+            genai.complete(draft)
         facts = {
             "version": plans_file.VERSION,
             "made_with": {
@@ -140,6 +146,8 @@ def dry_run(
         # A plan that takes the place of one that does not fit may serve fewer sizes.
         while True:
             session = _unoptimised_session(Path(scratch, path.name))
+            if isinstance(axes, GenerationAxes):
+                Coverage(session, axes.steps).cover(())
             coverage = Coverage(session, axes)
             coverage.cover([_widened(feed, session) for feed in feeds])
             _close_gaps(coverage, recorder)

@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     tune.set_defaults(run=_tune)
 
     bundle = commands.add_parser("compile", help="write a folder that runs without Python")
-    _add_model_arguments(bundle)
+    _add_model_arguments(bundle, "an .onnx file, or a model folder of onnxruntime-genai")
     bundle.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER")
     add_bundle_arguments(bundle)
     bundle.add_argument("--gpu", help=f"one of {', '.join(GPU_NAMES)} (default: this machine's)")
@@ -96,8 +96,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="an .onnx file")
+def _add_model_arguments(parser: argparse.ArgumentParser, model: str = "an .onnx file") -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help=model)
     parser.add_argument("--precision", choices=["fp16"], help="compute an fp32 model in fp16")
     parser.add_argument(
         "--initializers-as-constants",
