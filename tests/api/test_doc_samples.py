@@ -1,18 +1,22 @@
 """The example and the docs' code run as they are written, and the reference is complete."""
 
 import re
+import runpy
 import shlex
 
+import numpy as np
 import onnx
 import pytest
 
-from ort_triton import functional, rewrite_model
+from ort_triton import ep, functional, rewrite_model
 from ort_triton.cli import commands
 from ort_triton.graph_rewrites.by_hand.op_bodies import RECIPES
 from ort_triton.graph_rewrites.nodes.anchors import ANCHORS
+from ort_triton.models.feeds import random_feeds
 from ort_triton.ops.spec.formulas import FORMULAS
 
-from support.graphs import parse_model
+from support.genai_folders import genai_folder, masked_decoder
+from support.graphs import parse_model, run_reference
 from support.hand_made import ROOT
 from support.sessions import run_python
 
@@ -33,6 +37,16 @@ def test_the_rms_norm_example():
     assert "matches PyTorch" in finished.stdout
 
 
+def test_the_generation_example_says_what_the_model_says_of_the_whole_text(tmp_path):
+    generate = runpy.run_path(str(ROOT / "examples" / "generate.py"))["generate"]
+    launches, prompt = ep.launch_count(), [5, 6, 7]
+    text = prompt + list(generate(genai_folder(tmp_path / "model"), prompt, capacity=5))
+    assert len(text) == 6 and ep.launch_count() > launches
+    model = masked_decoder()
+    feed = random_feeds(model, {"new": 5, "past": 0}) | {"input_ids": np.array([text[:-1]])}
+    assert run_reference(model, feed)[0][0, 2:].argmax(-1).tolist() == text[3:]
+
+
 def samples(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
 
@@ -50,8 +64,10 @@ def test_the_samples_of_a_page_run_as_one_script(page, tmp_path):
     onnx.save(model, "model.onnx")
     rewrite_model(model, "model.triton.onnx")
     code = "\n".join(samples(page, "python"))
+    if "decoder.onnx" in code:
+        onnx.save(masked_decoder(), "decoder.onnx")
     before = [IMAGES] + ["import ort_triton"] * ("import ort_triton" not in code)
-    after = [KERNELS_RAN] * bool(re.search(r"\.run\(|functional", code))
+    after = [KERNELS_RAN] * bool(re.search(r"\.run\(|run_with_iobinding|functional", code))
     script = tmp_path / "samples.py"
     script.write_text("\n".join([*before, code, *after]))
     finished = run_python(script, without_kernels="compile_model" in code)

@@ -2,11 +2,15 @@ import argparse
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
 from ort_triton.cli.size_options import add_shape_arguments
-from ort_triton.models.feeds import random_feeds, stored_feeds
+from ort_triton.models.feeds import describe_shapes, random_feeds, stored_feeds
+from ort_triton.models.zoo.decoders import SHAPES, served_decoder
+
+from support.genai_folders import masked_decoder
 
 MODEL = onnx.parser.parse_model("""
     <ir_version: 10, opset_import: ["" : 20]>
@@ -43,6 +47,33 @@ def test_one_whole_shape_sizes_the_axes_that_other_inputs_share():
 def test_missing_or_wrong_sizes_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         random_feeds(MODEL, **options)
+
+
+@pytest.mark.parametrize(("past", "last"), [(0, 2), (8, 10), (16, 15)])
+def test_a_decoders_tokens_follow_its_past_as_far_as_there_is_room(past, last):
+    model = ir.to_proto(served_decoder(SHAPES["tiny"], capacity=16))
+    feeds = random_feeds(model, {"new": 3, "past": past}, batch=2)
+    assert feeds["last"].tolist() == [last] * 2
+    assert describe_shapes(feeds) == f"2x3, 2, 4 of 2x2x{past}x16"
+
+
+def test_a_decoders_mask_and_head_size_follow_from_the_rest():
+    feeds = random_feeds(masked_decoder(), {"new": 2, "past": 9})
+    assert feeds["attention_mask"].tolist() == [[1] * 11]
+    assert feeds["past_key_values.0.key"].shape == (1, 2, 9, 16)
+    with pytest.raises(ValueError, match="give --dim past=SIZE"):
+        random_feeds(masked_decoder(), {"new": 2})
+
+
+def test_an_exported_decoders_inputs_are_known_by_their_names():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 20]>
+        g (int64[n, s] encoder_attention_mask, int64[n, q] input_ids, int64[n, q] position_ids,
+           float[n, 2, p, 4] past_key, bool[1] use_cache_branch, int32 total_sequence_length)
+            => (y) { y = Identity (past_key) }""")
+    feeds = random_feeds(model, {"s": 9, "q": 2, "p": 5})
+    assert feeds["position_ids"].tolist() == [[5, 6]] and feeds["total_sequence_length"] == 7
+    assert feeds["encoder_attention_mask"].all() and feeds["use_cache_branch"].all()
 
 
 def test_shape_options():

@@ -4,9 +4,11 @@ With no GPU, MiniLM's kernels run in the interpreter. The far larger work of Rap
 as the rewritten nodes' bodies. The models that are not in a wheel come from Hugging Face.
 """
 
+import json
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,6 +52,19 @@ def test_optimum_and_sentence_transformers_give_the_same_embeddings(tmp_path):
     for ours, stock in results_of(tmp_path, libraries, names, sessions=2, may_interpret=True):
         assert stock.shape[-1] == 384
         np.testing.assert_allclose(ours, stock, atol=1e-4)
+
+
+def test_optimum_generates_the_same_text(tmp_path):
+    command = [PYTHON, "-m", "ort_triton", "run", Path(__file__).with_name("generating.py")]
+    environment = os.environ | {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    lines = re.findall(r"^ort-triton: .*", done.stderr, re.M)
+    assert len(lines) == 8 and all(re.search(r" [1-9]\d* are fused", line) for line in lines)
+    said = json.loads(done.stdout)
+    assert list(said) == ["llama", "whisper"]
+    for stock, unbound, bound in said.values():
+        assert stock == unbound == bound and len(set(stock[0])) > 2
 
 
 def test_rapidocr_reads_the_same_text(tmp_path):
