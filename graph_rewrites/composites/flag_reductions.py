@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.dims import dims_of, static
-from ..graph.values import attribute_of, given_inputs, is_op, producer_of, supersede
+from ..graph.operands import number_of
+from ..graph.values import attribute_of, given_inputs, is_op, next_node, producer_of, supersede
 from ..nodes.reduction_anchors import reduced_axes
 from ..nodes.reserved import reserved_nodes
 from ..report import Refusal, Report, require
@@ -40,10 +41,16 @@ def _flags_of(node: ir.Node) -> ir.Value | None:
     return x if x.dtype == _BOOL else None
 
 
+def _is_any(count: ir.Node) -> bool:
+    """Whether it is only asked if it is above 0, which no rounding changes."""
+    test = next_node(count, "Greater")
+    return test is not None and number_of(given_inputs(test)[1]) == 0
+
+
 def _reduced(node: ir.Node, flags: ir.Value) -> ir.Value:
     axes, op, dtype = reduced_axes(node), TypedInserter(node), given_inputs(node)[0].dtype
     assert dtype is not None
-    if node.op_type == "ReduceSum":
+    if node.op_type == "ReduceSum" and not _is_any(node):
         dims = dims_of(flags)
         sizes = static(dims[axis] for axis in axes) if dims else None
         require(sizes and math.prod(sizes) <= _LARGEST_EXACT, "it may count beyond 2^24")

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ..graph.operands import widened_from
 from ..graph.scopes import Ports, as_model, is_closed, whole_model
 from ..graph.values import (
+    FLOATS,
     RESHAPES,
     add_constant,
     attribute_of,
@@ -28,7 +29,7 @@ from ..opsets.retired_ops import spell_retired_op
 from ..report import Report
 from ..shapes.control_flow import infer_entries, infer_results
 from ..shapes.equal_dims import EqualDims
-from ..shapes.inference import infer_node
+from ..shapes.inference import TypedInserter, infer_node
 from ..shapes.zero_sizes import ZeroSizes
 from .constant_folding import ConstantFolder
 from .einsums import replace_einsum
@@ -76,6 +77,7 @@ def _sweep(model: ir.Model, report: Report, inside: _Pass | None = None) -> None
             continue
         _name_cast_type(node)
         _skip_widening(node)
+        _test_in_fp32(node)
         _delay_mask_cast(node)
         _make_bounds_scalar(node)
         drop_empty_axes(node)
@@ -122,6 +124,15 @@ def _skip_widening(node: ir.Node) -> None:
     wide = node.inputs[0] if is_op(node, "Cast") else None
     if wide and (narrow := widened_from(wide)) and narrow.dtype == attribute_of(node, "to"):
         node.replace_input_with(0, narrow)
+        discard_unread(wide)
+
+
+def _test_in_fp32(node: ir.Node) -> None:
+    """Exporters cast to float64 for IsInf, which took no half-precision types before opset 20."""
+    wide = node.inputs[0] if is_op(node, "IsInf") else None
+    cast = producer_of(wide, "Cast") if wide and wide.dtype == ir.DataType.DOUBLE else None
+    if cast and (source := cast.inputs[0]) and source.dtype in FLOATS:
+        node.replace_input_with(0, TypedInserter(node).Cast(source, to=ir.DataType.FLOAT))
         discard_unread(wide)
 
 

@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
 
-from support.fused import op_types
+from support.fused import op_types, rewritten
 from support.graphs import assert_equivalent, ints, parse_model, random_feed
 from support.sessions import assert_kernels_agree
 
@@ -30,3 +31,12 @@ def test_it_is_one_node_with_its_test(op_type, to, width):
 def test_a_count_that_fp32_might_round_stays(width):
     (entry,) = rewrite_model(reduction("ReduceSum", 7, width)).report.left_alone
     assert entry.op_type == "ReduceSum"
+
+
+def test_any_infinity_as_exporters_ask_for_it():
+    text = """(float16[N,L] x) => (y) {
+        wide = Cast<to=11>(x)  flags = IsInf(wide)  ones = Cast<to=7>(flags)
+        count = ReduceSum<keepdims=0>(ones)  y = Greater(count, zero)
+    }"""
+    feeds = [{"x": np.float16([[1, last]])} for last in (65504, -np.inf, np.nan)]
+    assert op_types(rewritten(text, feeds=feeds, zero=np.int64(0)).model) == ["FusedReduce"]
