@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from ..graph.builder import Inserter
 from ..graph.dims import dims_of
+from ..graph.operands import widened_from
 from ..graph.quantized import is_layer_weight
 from ..graph.values import (
     add_constant,
@@ -116,7 +117,9 @@ def _worth_merging(family: list[Projection], in_place: set[ir.Value]) -> list[Pr
 
 
 def _has_epilogue(value: ir.Value) -> bool:
-    return not value.is_graph_output() and all(map(is_step, value.consumers()))
+    """Not a Cast to fp32, which any reader does as it loads."""
+    steps = (is_step(node) and not widened_from(node.outputs[0]) for node in value.consumers())
+    return not value.is_graph_output() and all(steps)
 
 
 def _merged_constants(graph: ir.Graph, family: list[Projection]) -> tuple[Matrix, ir.Value | None]:

@@ -19,7 +19,7 @@ from ..shapes.inference import schema_of
 from ..standard.names import make_node_names_unique
 from .magnitudes import Misfit, is_fused
 from .narrowing import narrow
-from .op_kinds import is_product
+from .op_kinds import FOR_ITS_CACHE, is_grouped_attention, is_product
 from .overflow import Guards, add_alarm
 from .peaks import Feeds, add_probes, measure, misfits_among
 from .region import Region
@@ -144,6 +144,8 @@ def _out_of_reach(graph: ir.Graph) -> Iterator[tuple[ir.Node, str]]:
                 yield each, "it is already fused"
             elif is_op(each, *_RECURRENT):
                 yield each, "the errors of a recurrence add up"
+            elif is_grouped_attention(each):
+                yield each, FOR_ITS_CACHE
             elif each.domain and schema_of(each) is None and not body_of(each):
                 yield each, f"nothing is known of ops from {each.domain}"
 

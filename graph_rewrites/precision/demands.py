@@ -20,6 +20,7 @@ from .op_kinds import (
     OBSERVERS,
     REARRANGEMENTS,
     STATISTICS,
+    is_grouped_attention,
     is_product,
 )
 
@@ -109,6 +110,8 @@ def _asked_of_input(node: ir.Node, index: int, wanted: Level, layers: Layers) ->
         return Level.EXACT
     if is_product(node):
         return wanted if needs_fp32(node, wanted, layers) else Level.OPERAND
+    if is_grouped_attention(node) and index < 3:
+        return Level.FLOW
     if is_op(node, "Cast") and node.outputs[0].dtype in HALVES:
         return Level.NONE
     if ends_a_layer(node) and (wanted < Level.RANGE or node.inputs[0] in layers.hidden):

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from ..graph.quantized import DEQUANTIZE
 from ..graph.values import RESHAPES, WEIGHTED, attribute_of, input_of, is_op, scalar_of
+from ..shapes.foreign_ops import CONTRIB
 
 REARRANGEMENTS = (
     *RESHAPES,
@@ -50,12 +51,20 @@ CHOICES = ("ArgMax", "ArgMin", "NonMaxSuppression", "TopK")
 DECISIONS = (*CHOICES, "NonZero", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 """A small error changes their results only where it was nearly a tie."""
 
+FOR_ITS_CACHE = "its cache is in fp32, and each step would convert all of it"
+"""Why attention is kept in fp32."""
+
 OBSERVERS = ("IsNaN", "Shape", "Size")
 """They take any type, and rounding does not change what they see."""
 
 
 def is_product(node: ir.Node) -> bool:
     return is_op(node, *WEIGHTED, "Attention") or (is_op(node, "Einsum") and len(node.inputs) > 1)
+
+
+def is_grouped_attention(node: ir.Node) -> bool:
+    """It has the type of its cache, and is spelled out only after the conversion."""
+    return (node.domain, node.op_type) == (CONTRIB, "GroupQueryAttention")
 
 
 def clip_bounds(node: ir.Node) -> tuple[float, float] | None:

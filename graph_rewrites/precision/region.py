@@ -26,6 +26,7 @@ from .layers import Layers
 from .magnitudes import Misfit, find_misfits, peak_of
 from .op_kinds import (
     BOUNDED,
+    FOR_ITS_CACHE,
     NARROWABLE,
     NORMS,
     REARRANGEMENTS,
@@ -112,7 +113,7 @@ class Region:
             return f"it adds fewer than {_FEWEST_TERMS} terms, as for coordinates or positions"
         attends = product in self._layers.attention or is_op(product, "Attention")
         if attends and any(map(self._is_cached, (*product.inputs[1:3], *product.inputs[4:6]))):
-            return "its cache is in fp32, and each step would convert all of it"
+            return FOR_ITS_CACHE
         mask = data_inputs(product).get(3) if is_op(product, "Attention") else None
         return "its mask may not fit fp16" if mask and not _is_moderate(mask) else None
 

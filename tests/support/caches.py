@@ -9,6 +9,11 @@ TABLE_ROWS = 12
 PASTS = "REAL[B,2,P,16] pk, REAL[B,2,P,16] pv"
 RESULTS = "REAL[B,S,64] y, REAL[B,2,T,16] k, REAL[B,2,T,16] v"
 
+PROJECTED = (
+    "h = Tanh(x)  p0 = MatMul(h, wq)  q0 = Add(p0, b)  k0 = MatMul(h, wk)  v0 = MatMul(h, wv)"
+)
+WEIGHTS = {"wq": (128, 64), "wk": (128, 32), "wv": (128, 32), "b": (64,), "u": (64, 64)}
+
 
 def tables(half=8):
     angles = np.outer(np.arange(TABLE_ROWS), 0.7 ** np.arange(half))

@@ -10,7 +10,9 @@ from support.caches import (
     HEADS,
     LLAMA,
     MERGE,
+    PROJECTED,
     RESULTS,
+    WEIGHTS,
     exported,
     growing_steps,
 )
@@ -98,16 +100,14 @@ def test_the_concat_stays_where_it_is_not_proven_to_be_the_cache(case):
 
 
 def test_fp16_leaves_the_cache_in_its_type_and_in_the_node():
-    projected = {"Split<axis=2>(x, widths)": "Split<axis=2>(packed, widths)", "y = Res": "z = Res"}
-    nodes = LLAMA
-    for old, new in projected.items():
-        nodes = nodes.replace(old, new)
-    nodes = f"h = Tanh(x)  packed = MatMul(h, w)  {nodes}  y = MatMul(z, u)"
-    model = exported(nodes, w=(128, 128), u=(64, 64))
+    ends = {"q0, k0, v0 = Split<axis=2>(x, widths)": PROJECTED, "y = Res": "z = Res"}
+    model = changed(ends | {"flat)": "flat)  y = MatMul(z, u)"}, **WEIGHTS)
     result = rewrite_model(model, precision="fp16")
     assert_equivalent(result.model, model, growing_steps(model), computed_in=np.float16)
     assert op_types(result.model)[-3:] == ["FusedMatMul", "FusedAttention", "FusedMatMul"]
+    assert op_types(result.model).count("FusedMatMul") == 2
     assert has_cache(result.model)
+    assert len(result.report.kept_in_fp32) == 2
 
 
 def with_op(call, opset=23, **options):

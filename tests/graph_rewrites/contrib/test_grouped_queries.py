@@ -6,7 +6,16 @@ import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
 
-from support.caches import TABLE_ROWS, grouped_queries, served_decoder, step, steps, tables
+from support.caches import (
+    PROJECTED,
+    TABLE_ROWS,
+    WEIGHTS,
+    grouped_queries,
+    served_decoder,
+    step,
+    steps,
+    tables,
+)
 from support.contrib import reasons, spelled
 from support.fused import configs, op_types
 from support.graphs import assert_equivalent, assert_outputs_agree, ints, run_reference
@@ -134,10 +143,11 @@ def test_layers_share_their_lengths_angles_and_capacity():
 
 
 def test_fp16_leaves_attention_in_the_type_of_its_cache():
-    model = served_decoder()
-    rewritten = rewrite_model(model, precision="fp16").model
-    assert_equivalent(rewritten, model, steps(model), computed_in=np.float16)
-    assert op_types(rewritten).count("FusedElementwise") == 1
+    model = grouped_queries(*ROTARY, nodes=PROJECTED, factors="q0, k0, v0", **WEIGHTS)
+    result = rewrite_model(model, precision="fp16")
+    assert_equivalent(result.model, model, steps(model), computed_in=np.float16)
+    assert op_types(result.model).count("FusedMatMul") == 1
+    assert [entry.op_type for entry in result.report.kept_in_fp32] == ["GroupQueryAttention"]
 
 
 def test_bf16_is_fused_too():
