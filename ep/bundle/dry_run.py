@@ -112,7 +112,7 @@ def _stand_in(node: Node, draft: Draft, signature: Signature) -> bytes:
         size = tensor.size * declared.dtype.itemsize
         spans += [(Role.OUTPUT, index, 0), (executable.LITERAL, 0, size)]
     shapes: list[wire.Item] = [list(output.shape) for output in plan.outputs]
-    body = shapes, 0, [executable.call_of_python("", (1, 1, 1), spans)]
+    body: wire.Item = shapes, 0, [executable.call_of_python("", (1, 1, 1), spans)], []
     return range_plans.encode(call, guards, body, signature)
 
 

@@ -48,13 +48,16 @@ def shortage(binary: Binary, device: Device) -> str | None:
     return None
 
 
-def described(plan: Plan, with_cubins: bool = False) -> tuple[wire.Item, int, wire.Item]:
-    """Its outputs' shapes, its bytes of scratch and its launches, which are compiled first."""
+def described(plan: Plan, with_cubins: bool = False) -> tuple[wire.Item, int, wire.Item, wire.Item]:
+    """Its outputs' shapes, its bytes of scratch, its launches, and what it may do in place.
+
+    Its kernels are compiled first.
+    """
     shapes: list[wire.Item] = [list(output.shape) for output in plan.outputs]
     scratch_bytes, launches = plan.scratch_bytes, list[wire.Item]()
     with plan.guards.recording():
         if not plan.device.capability:
-            return shapes, scratch_bytes, [*map(_for_interpreter, plan.launches)]
+            return shapes, scratch_bytes, [*map(_for_interpreter, plan.launches)], [*plan.in_place]
         for launch, variant in zip(plan.launches, variants_of(plan), strict=True):
             binary = compiled(variant)
             if problem := shortage(binary, plan.device):
@@ -74,7 +77,7 @@ def described(plan: Plan, with_cubins: bool = False) -> tuple[wire.Item, int, wi
                 )
             layouts = [_map_item(*m, x) for m, x in zip(maps, binary.map_layouts, strict=True)]
             launches.append((kernel, shape, [*arguments, own_scratch, _NULL], layouts))
-    return shapes, scratch_bytes, launches
+    return shapes, scratch_bytes, launches, [*plan.in_place]
 
 
 def call_of_python(name: str, grid: Sequence[int], arguments: Sequence[Argument]) -> wire.Item:

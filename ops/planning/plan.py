@@ -74,6 +74,8 @@ class Plan:
     candidates: Sequence[Any] = ()
     outputs: list[Tensor] = field(default_factory=list)
     """As they are stored."""
+    in_place: list[tuple[int, int]] = field(default_factory=list)
+    """Outputs, each with an input whose buffer it may share if their sizes are equal."""
     scratch_bytes: int = 0
     launches: list[Launch] = field(default_factory=list)
     flops: int = 0

@@ -96,6 +96,15 @@ def prefetch_of(plan: Plan, weight: Tensor, most_bytes: int = 8 * 2**20) -> tupl
 
 
 @triton.jit
+def prefetch_lines(pointers: tl.tensor, ELEMENTS: tl.constexpr) -> None:
+    """Into the L2 cache, so many from each pointer on."""
+    for at in tl.static_range(0, ELEMENTS, 1024 // pointers.dtype.element_ty.primitive_bitwidth):
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1];", "=r,l", [pointers + at], tl.int32, is_pure=False, pack=1
+        )
+
+
+@triton.jit
 def prefetch(regions: "tuple[Prefetch, ...]", THREADS: tl.constexpr) -> None:
     for i in tl.static_range(len(regions)):
         chunk = THREADS * regions[i].line
@@ -105,14 +114,7 @@ def prefetch(regions: "tuple[Prefetch, ...]", THREADS: tl.constexpr) -> None:
             at = tl.minimum(
                 start + tl.arange(0, THREADS) * regions[i].line, regions[i].elements - 1
             )
-            tl.inline_asm_elementwise(
-                "prefetch.global.L2 [$1];",
-                "=r,l",
-                [regions[i].pointer + at],
-                dtype=tl.int32,
-                is_pure=False,
-                pack=1,
-            )
+            prefetch_lines(regions[i].pointer + at, 1)
 
 
 @triton.jit

@@ -65,6 +65,7 @@ RangePlans read_exact_plans(Reader& in, const std::vector<std::string_view>& pie
     if (index >= pieces.size()) throw std::runtime_error("a piece of a plan is missing");
     return pieces[index];
   };
+  static constexpr std::string_view kNothingInPlace("\0\0\0\0\0\0\0\0", sizeof(int64_t));
   RangePlans plans;
   for (int64_t left = in.word(); left > 0; --left) {
     Signature signature(kFirstInputWord);
@@ -78,7 +79,9 @@ RangePlans read_exact_plans(Reader& in, const std::vector<std::string_view>& pie
     signature.insert(signature.end(), outputs, true);
     for (const bool tf32 : {false, true}) {
       signature[kTf32Word] = tf32;
-      plans.push_back(std::make_shared<const RangePlan>(signature, in.list(piece)));
+      std::vector<std::string_view> message = in.list(piece);
+      message.push_back(kNothingInPlace);
+      plans.push_back(std::make_shared<const RangePlan>(signature, std::move(message)));
     }
   }
   return plans;

@@ -46,6 +46,13 @@ Plan::Plan(std::string_view message, size_t input_count, const CubinSource& cubi
     }
     return read;
   });
+  in_place_ = in.list([&] {
+    const std::pair<size_t, size_t> read{size(), size()};
+    if (read.first >= output_shapes_.size() || read.second >= input_count) {
+      throw std::runtime_error("the plan refers to a tensor that the node does not have");
+    }
+    return read;
+  });
 }
 
 cuda::Launch Plan::bind(size_t index, const Buffers& buffers) const {

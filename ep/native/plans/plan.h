@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdint>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "../cuda/cuda_driver.h"
@@ -32,6 +33,9 @@ class Plan {
 
   const std::vector<std::vector<int64_t>>& output_shapes() const { return output_shapes_; }
   size_t scratch_bytes() const { return scratch_bytes_; }
+
+  // Each output that may lie in the buffer of an input of its size, and that input.
+  const std::vector<std::pair<size_t, size_t>>& in_place() const { return in_place_; }
 
   // Such a plan is valid and has the best one's output shapes, but other scratch and launches.
   bool is_provisional() const { return is_provisional_; }
@@ -69,6 +73,7 @@ class Plan {
   size_t scratch_bytes_;
   bool is_provisional_;
   std::vector<Launch> launches_;
+  std::vector<std::pair<size_t, size_t>> in_place_;
 };
 
 }  // namespace ort_triton

@@ -112,13 +112,14 @@ void Node::run_on_stream(ort::KernelContext* context, Situation situation, cuda:
     workspace.emplace(context, arena_.get(), schedule->workspace_bytes());
   }
 
-  // A host may bind one buffer as an input and as an output, which suits ORT's unfused nodes. Our
-  // kernels would overwrite what is still to be read, so they read a copy.
+  // A host may bind one buffer as an input and as an output, which suits ORT's unfused nodes. Most
+  // of our kernels would overwrite what is still to be read, so they read a copy.
   std::list<Scratch> copies;
   const auto outputs = addresses.begin() + inputs.size();
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!region_.constant_types[i].empty()) continue;
-    if (std::find(outputs, addresses.end(), addresses[i]) == addresses.end()) continue;
+    const auto shared = std::find(outputs, addresses.end(), addresses[i]);
+    if (shared == addresses.end() || schedule->may_share(i, shared - outputs)) continue;
     const size_t bytes = bytes_in(inputs[i]);
     if (bytes == 0) continue;
     void* const copy = copies.emplace_back(context, arena_.get(), bytes).data;

@@ -15,6 +15,8 @@ struct Value {
   size_t rank = 0;
   bool is_aligned = true;
   Workspace::Span span;  // Of an inner value.
+
+  size_t bytes() const { return bytes_of(element, sizes, rank); }
 };
 
 // All of a region's values, with what the situation says of them.
@@ -53,7 +55,7 @@ void on_behalf_of(const Region::Member& member, Body&& body) {
 }  // namespace
 
 Schedule::Schedule(const Region& region, const Situation& situation)
-    : region_(region), output_shapes_(region.output_count) {
+    : region_(region), output_shapes_(region.output_count), sharers_(region.input_count) {
   const size_t outer_count = region.outer_count();
   std::vector<Value> values = values_in(region, situation);
   Signature signature(situation.begin(), situation.begin() + kFirstInputWord);
@@ -76,7 +78,18 @@ Schedule::Schedule(const Region& region, const Situation& situation)
       if (number < outer_count) {
         output_shapes_[number - region.input_count] = &shape;
       } else {
-        output.span = workspace.take(bytes_of(output.element, output.sizes, output.rank));
+        output.span = workspace.take(output.bytes());
+      }
+    }
+    for (const size_t number : member.inputs) {
+      if (number < region.input_count) sharers_[number].reset();  // It would see the new rows.
+    }
+    for (const auto& [output, input] : plan->in_place()) {
+      const size_t to = member.outputs[output], from = member.inputs[input];
+      const bool is_outer = from < region.input_count && to < outer_count;
+      const bool is_alone = std::count(member.inputs.begin(), member.inputs.end(), from) == 1;
+      if (is_outer && is_alone && values[from].bytes() == values[to].bytes()) {
+        sharers_[from] = to - region.input_count;
       }
     }
     const Workspace::Span scratch = workspace.take(plan->scratch_bytes());

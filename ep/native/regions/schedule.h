@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "../plans/layer.h"
@@ -23,6 +24,9 @@ class Schedule {
   Schedule(const Region& region, const Situation& situation);
 
   const std::vector<int64_t>& output_shape(size_t index) const { return *output_shapes_[index]; }
+
+  // Whether the launches are right if this input and this output are one buffer, as a cache is.
+  bool may_share(size_t input, size_t output) const { return sharers_[input] == output; }
 
   // One block holds the inner values and all scratch memory.
   size_t workspace_bytes() const { return workspace_bytes_; }
@@ -58,6 +62,7 @@ class Schedule {
   std::vector<Step> steps_;
   std::vector<Place> places_;
   std::vector<const std::vector<int64_t>*> output_shapes_;
+  std::vector<std::optional<size_t>> sharers_;  // For each input.
   size_t workspace_bytes_ = 0, launch_count_ = 0;
   bool is_provisional_ = false;
 };

@@ -10,7 +10,7 @@ import numpy as np
 from ...maps.evaluation import Evaluation
 from ...maps.mapped import Source, reshaped
 from ...planning.tensor import Buffer, Role, Shape, Tensor, broadcast_shapes
-from ...spec.code import Code, Expr, assemble
+from ...spec.code import NO_CODE, Code, Expr, assemble
 from ...spec.program import ANCHOR, RESHAPES, Program
 
 Regrouping = tuple[tuple[Shape, Shape], ...]
@@ -25,6 +25,9 @@ class Scoring(NamedTuple):
     shape: Shape
     regroupings: tuple[Regrouping, ...]
     """Of the products, each time that it reads them."""
+
+
+ABSENT = Scoring(NO_CODE, (), (), ())
 
 
 def scoring_of(program: Program, inputs: Sequence[Source], products: Shape) -> Scoring:

@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 import torch
 
-from ort_triton.ops.kernels.attention import attention_kernel
+from ort_triton.ops.kernels.attention import running_softmax
 
 from support.kernels import ON_GPU, Trial, every_float, random, step
 
@@ -79,9 +79,7 @@ def test_every_block_attends_to_a_future_that_outweighs_its_mask(dtype):
 @pytest.mark.parametrize("attributes", [{"causal": True}, FINITE_FUTURE], ids=["-inf", "finite"])
 def test_a_future_without_weight_is_skipped(attributes):
     def products(**attributes):
-        with mock.patch.object(
-            attention_kernel, "float_dot", wraps=attention_kernel.float_dot
-        ) as f:
+        with mock.patch.object(running_softmax, "float_dot", wraps=running_softmax.float_dot) as f:
             trial(factors((128, 16)), None, **attributes).run()
         return f.call_count
 

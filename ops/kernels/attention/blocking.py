@@ -1,0 +1,77 @@
+"""Plan attention for many queries: the blocks of them, and of their keys, that a program takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...maps.mapped import Mapped, Source
+from ...planning.dynamic import Dynamic, known_multiple
+from ...planning.plan import Plan
+from ...planning.sizes import ceil_div, likely_less, rounded
+from ...planning.tensor import Tensor
+from ...tile.addressing import launch
+from ...tile.epilogue import EpilogueArgs
+from .attention_kernel import Block, attention_kernel
+from .batch import Batch
+from .matrices import padded
+from .running_softmax import Problem
+
+
+def launch_blocks(plan: Plan, batch: Batch, p: Problem, epilogue: EpilogueArgs) -> None:
+    read = (*batch.scores.operands, *batch.visible.operands)  # A set would fix their open sizes.
+    tiles = [x for index, x in enumerate(read) if x not in read[:index]]
+    block = plan.choose(_blocks(plan, batch.matrices, batch.queries, batch.k, batch.v, tiles))
+    edge = block.keys if p.causal or p.history.lengths else _edge(batch.keys, block)
+    # Scoring the future too must not cost the second program on each multiprocessor.
+    is_narrow = max(x.shape[-1] * x.dtype.itemsize for x in (batch.k, batch.v)) <= 128
+    is_capped = p.future.code.instructions and block.warps == 8 and is_narrow
+    launch(
+        plan,
+        attention_kernel,
+        batch.matrices * ceil_div(batch.queries, block.queries),
+        *(p._replace(edge=edge), epilogue, block),
+        num_warps=block.warps,
+        num_stages=block.stages,
+        maxnreg=128 if is_capped and not (tiles or p.future.operands) else None,
+    )
+
+
+def _edge(keys: int, block: Block) -> int:
+    if known_multiple(keys) % block.keys == 0:
+        return 0
+    return block.keys if isinstance(keys, Dynamic) else padded(keys % block.keys)
+
+
+def _blocks(
+    plan: Plan, count: int, queries: int, k: Source, v: Source, operands: Sequence[Source]
+) -> list[Block]:
+    """Short blocks of queries until there are enough of them to fill the GPU."""
+    keys, width = rounded(v.shape[-2]), padded(k.shape[-1]) + padded(v.shape[-1])
+    crowded = [Block(128, 32, 4, 3), Block(128, 64, 8, 3), Block(128, 64, 4, 3)]
+    sparse = [Block(64, 128, 4, 2), Block(64, 64, 4, 3), Block(16, 128, 4, 2), Block(64, 32, 4, 2)]
+    if keys > 256 or width > 128:
+        crowded, sparse = [crowded[1]], [sparse[1], sparse[0], sparse[3]]
+    elif keys <= 64:
+        sparse = sparse[1::2]
+    if any(isinstance(x, Mapped) and x.ndim - 1 in x.irregular_axes for x in operands):
+        # Each score has an address of its own, and its load is hidden only by other programs.
+        crowded, sparse = [], [Block(64, 16, 4, 3), Block(64, 32, 4, 2), Block(16, 128, 4, 2)]
+    fills = rounded(count) * ceil_div(rounded(queries), 128) >= 2 * plan.device.multiprocessors
+    blocks = crowded + sparse if fills and likely_less(64, queries) else sparse + crowded
+    itemsize = max(k.dtype.itemsize, v.dtype.itemsize)
+    if itemsize == 4 and not plan.device.tf32:
+        blocks = []
+    loads = [t for x in operands for t in x.footprints]
+
+    def fits(block: Block) -> bool:
+        tiles = (x.dtype.itemsize * (block.queries if _has_rows(x) else 1) for x in loads)
+        key_bytes = (width * itemsize + sum(tiles)) * (block.stages + itemsize // 4)
+        query_bytes = width * itemsize
+        return block.keys * key_bytes + block.queries * query_bytes < plan.device.shared_memory
+
+    return [*filter(fits, [*blocks, Block(32, 32, 4, 2)]), Block(16, 16, 4, 1)]
+
+
+def _has_rows(x: Tensor) -> bool:
+    is_long = x.ndim > 1 and (isinstance(x.shape[-2], Dynamic) or x.shape[-2] > 1)
+    return is_long and x.strides[-2] != 0
