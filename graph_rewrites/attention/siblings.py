@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from itertools import filterfalse
 
 import numpy as np
 import onnx_ir as ir
@@ -24,7 +25,9 @@ from ..graph.values import (
 )
 from ..nodes.description import OLDEST_OPSET
 from ..nodes.elementwise import is_step
+from ..nodes.movements import moves_data
 from ..nodes.reserved import unfusable_nodes
+from ..nodes.stand_ins import is_stand_in
 from ..report import Report
 from ..shapes.inference import TypedInserter
 from ..standard.reshapes import is_plain_gemm
@@ -61,7 +64,8 @@ def merge_siblings(model: ir.Model, report: Report) -> None:
         return
     reserved = unfusable_nodes(graph)
     attentions = fusable_spellings(graph, reserved)
-    in_place = {origin_of(x) for each in attentions for x in (each.q, each.k, each.v)}
+    factors = [x for each in attentions for x in (each.q, each.k, each.v)]
+    in_place = {*map(origin_of, factors), *filterfalse(_has_epilogue, _ingredients(factors))}
     fusable = ([p for p in family if p.node not in reserved] for family in families)
     merge_families(graph, (_worth_merging(family, in_place) for family in fusable), report)
 
@@ -104,6 +108,17 @@ def _projection(node: ir.Node) -> Projection | None:
     if add and is_op(add, "Add") and (bias := next(filter(is_bias, given_inputs(add)), None)):
         result = add.outputs[0]
     return Projection(node, weight, bias, result) if bias is None or is_bias(bias) else None
+
+
+def _ingredients(factors: list[ir.Value]) -> set[ir.Value]:
+    """What they are made of by a rotation or a norm of each head, whose loads take any view."""
+    found, waiting = set(factors), list(factors)
+    while waiting:
+        node = waiting.pop().producer()
+        if node and (is_step(node) or moves_data(node) or is_stand_in(node)):
+            waiting += (new := set(given_inputs(node)) - found)
+            found |= new
+    return found
 
 
 def _worth_merging(family: list[Projection], in_place: set[ir.Value]) -> list[Projection]:

@@ -54,6 +54,26 @@ def test_only_weights_that_are_packed_alike_are_merged(other):
     assert op_types(result) == ["FusedMatMul", "FusedMatMul", "FusedAttention"]
 
 
+SERVED = """(
+    float[B,S,32] x, float[B,1,P,16] keys, float[B,1,P,16] values, int32[B] last, int32 total
+) => (float[B,S,32] y, float[B,1,T,16] all_keys, float[B,1,T,16] all_values) {
+    q = NBITS(x)  k = NBITS(x)  v = NBITS(x)
+    y, all_keys, all_values = ms.GroupQueryAttention<num_heads=2, kv_num_heads=1, do_rotary=1>(
+        q, k, v, keys, values, last, total, cos, sin)
+}"""
+
+
+@pytest.mark.parametrize("bits_of_values, products", [(4, 1), (8, 2)])
+def test_projections_that_are_rotated_and_cached_are_merged(bits_of_values, products):
+    weights = {"q": SIZES | {"n": 32}, "k": SIZES, "v": SIZES | {"bits": bits_of_values}}
+    model = model_of(SERVED, weights, cos=(8, 8), sin=(8, 8))
+    lengths = {"last": np.int32([4]), "total": np.array(5, np.int32)}
+    assert_products_read_blocks(
+        result := spelled(model, [random_feed(model, B=1, P=3) | lengths]), products
+    )
+    assert op_types(result).count("FusedElementwise") == 1  # The tables of the rotation.
+
+
 GATED = """(REAL[B,S,32] x) => (REAL[B,S,32] y) {
     g = NBITS(x)  u = NBITS(x)  s = Sigmoid(g)  a = Mul(g, s)  h = Mul(a, u)
     d = NBITS(h)  y = Add(d, x)
