@@ -12,6 +12,7 @@ from ..graph.scopes import as_model, scopes_in, whole_model
 from ..graph.values import given_inputs, unique_name
 from ..grouping.dataflow import Dataflow
 from ..grouping.groups import Group
+from ..grouping.norms import join_norms
 from ..grouping.partition import partition
 from ..grouping.shortcuts import join_shortcuts
 from ..nodes.anchor import Anchor
@@ -60,12 +61,15 @@ def _fuse(model: ir.Model, report: Report) -> tuple[Fusions, dict[ir.Value, Layo
     if not groups:
         return {}, {}
     layouts = choose_layouts(flow, groups)
+    groups = join_norms(flow, groups, layouts)
     fusions: Fusions = {}
     labels, successors = {}, dict[ir.Value, ir.Value]()
     for group in groups:
         node = _add_node(group, flow, fusions)
         labels[node] = label(_anchor_type(group), fusions[node].attributes, given_inputs(node))
         successors.update(zip((*group.results, *group.presents), node.outputs, strict=True))
+    for norm in (group.norm.group for group in groups if group.norm):
+        norm.results[0].replace_all_uses_with(norm.operand(0))  # Only its shape is still read.
     for old, new in successors.items():
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         old.name = unique_name(graph, f"{old.name}_unfused")

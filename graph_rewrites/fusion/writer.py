@@ -13,7 +13,7 @@ from ...ops.kernels.rowwise import ELEMENTWISE
 from ...ops.spec.program import NO_STEPS, RETURN, Program, Size, Step, input_name, step_name
 from ..graph.dims import dims_of
 from ..grouping.dataflow import Dataflow
-from ..grouping.groups import Group
+from ..grouping.groups import Group, Norm
 from ..nodes.description import Fusion, Move, Operand, Operation
 from ..nodes.elementwise import translate
 from ..shapes.size_formulas import Measure
@@ -33,6 +33,10 @@ def describe(group: Group, flow: Dataflow) -> tuple[list[ir.Value], Fusion]:
         # From here on, the body knows the operand by the name of the input whose place it has.
         body[-1] = replace(body[-1], result=input_name(index))
         prologues[index] = Program(tuple(writer.steps))
+    if group.norm:
+        rows, norm_attributes = _describe_norm(group.norm, flow, operands, body)
+        prologues[:1] = [rows] if rows or prologues else []
+        attributes |= norm_attributes
     if group.narrowing:
         if 0 not in group.prologues:
             operands[0] = Operand(group.operand(0))
@@ -56,6 +60,39 @@ def describe(group: Group, flow: Dataflow) -> tuple[list[ir.Value], Fusion]:
     return [operand.value for operand in operands], fusion
 
 
+def _describe_norm(
+    norm: Norm, flow: Dataflow, operands: list[Operand], body: list[Operation | Move]
+) -> tuple[Program, dict[str, Any]]:
+    """A product's first prologue, and the attributes that normalise what it gives."""
+    group, anchor = norm.group, norm.group.anchor
+    assert anchor is not None and group.root is not None
+    rows = _Writer(flow, operands, body, {*group.prologues.get(0, ()), *norm.views}, vacant=[0])
+    x = rows.name_of(group.operand(0))
+    for view in norm.views:
+        rows.names[flow.sources[view][0]] = x
+        x = rows.name_of(view)
+
+    affine = _Writer(flow, operands, body, group.epilogue)
+    inputs = [x, *(affine.new_input(operand.value) for operand in anchor.operands[1:])]
+    names: dict[Any, str] = {input_name(index): name for index, name in enumerate(inputs)}
+    last = len(dims_of([group.spine[0], *norm.views][-1]) or ()) - 1
+    axes = {"axis": ir.AttrInt64("axis", last), "axes": ir.AttrInt64s("axes", [last])}
+    given = tuple(axes.get(name, each) for name, each in group.root.attributes.items())
+    body.append(Operation(anchor.result, group.root.op_type, tuple(inputs), given))
+    affine.steps += [replace(s, args=tuple(names.get(a, a) for a in s.args)) for s in anchor.steps]
+    affine.names[group.spine[0]] = anchor.result
+    for view in norm.views:
+        affine.names[view] = affine.name_of(flow.sources[view][0])
+    affine.name_of(group.results[0])
+    body[-1] = replace(body[-1], result=input_name(0))
+
+    kind = "standard" if anchor.attributes.get("centred", True) else "rms"
+    attributes = {"norm": kind, "epsilon": anchor.attributes["epsilon"]}
+    if affine.steps:
+        attributes["affine"] = Program(tuple(affine.steps))
+    return Program(tuple(rows.steps)), attributes
+
+
 class _Writer:
     """Writes one program, and adds to its node's inputs and body as it goes."""
 
@@ -75,7 +112,9 @@ class _Writer:
 
     def name_of(self, value: ir.Value) -> str:
         if value not in self.names:
-            self.names[value] = self._step(value) if value in self.members else self._input(value)
+            self.names[value] = (
+                self._step(value) if value in self.members else self.new_input(value)
+            )
         return self.names[value]
 
     def move(self, step: Step, result: ir.Value) -> str:
@@ -85,7 +124,7 @@ class _Writer:
         self.body.append(Move(name, step, result.dtype))
         return name
 
-    def _input(self, value: ir.Value) -> str:
+    def new_input(self, value: ir.Value) -> str:
         position = next(self.positions)
         self.operands[position : position + 1] = [Operand(value)]
         return input_name(position)
@@ -113,5 +152,5 @@ class _Writer:
         for value, name in self.names.items():
             if formula.dim in (dims := dims_of(value) or ()):
                 return Size("Dim", (name, dims.index(formula.dim)))
-        self.names[formula.value] = self._input(formula.value)
+        self.names[formula.value] = self.new_input(formula.value)
         return Size("Dim", (self.names[formula.value], formula.axis))

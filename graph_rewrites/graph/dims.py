@@ -70,6 +70,11 @@ def _times(left: Dim, right: Dim) -> Dim:
     return _from_factors(number * other_number, symbols + other_symbols)
 
 
+def static_factor(dim: Dim) -> int:
+    """A number of which the dim is a multiple in every run."""
+    return _factors(dim)[0]
+
+
 def quotient(dividend: Dim, divisor: Dim) -> Dim:
     """Floor division by a divisor that is not zero."""
     (top, top_symbols), (bottom, bottom_symbols) = _factors(dividend), _factors(divisor)

@@ -27,6 +27,8 @@ class Group:
     """A Cast of the first operand that the kernel does by itself."""
     is_gated: bool = False
     """Its results have half the anchor's columns, and its kernel cannot move them."""
+    norm: Norm | None = None
+    """What gives a product's first operand, in place of a prologue."""
 
     @property
     def presents(self) -> Sequence[ir.Value]:
@@ -48,6 +50,13 @@ class Group:
             steps = self.prologues.get(index, set())
             found |= {self.operand(index), *(x for v in steps for x in flow.sources[v])} - steps
         return found
+
+
+@dataclass(frozen=True)
+class Norm:
+    group: Group
+    views: list[ir.Value]
+    """Those between its anchor and the product, in order. They run before it instead."""
 
 
 def grows(result: ir.Value, operand: ir.Value) -> bool:

@@ -21,6 +21,7 @@ _UNSEEN = ("Cast", "Identity", RETURN, *VIEWS)
 _LONGEST_SPELLING = 4
 _LONGEST_LABEL = 8
 _LARGEST_FP16 = 65504
+_NORMS = {"standard": "LayerNormalization", "rms": "RMSNormalization"}
 _REDUCTIONS = {"ReduceMax": "max", "ReduceMean": "mean", "ReduceMin": "min", "ReduceSum": "sum"}
 
 _SPELLINGS = {
@@ -59,6 +60,9 @@ def label(
     parts = [name for each in others for name in _name_steps(each.steps, parameters, False)]
     if "cache" in attributes and parts:  # Two rotations would leave no room for the rest.
         parts = ["..."]
+    if norm := attributes.get("norm"):
+        affine = attributes.get("affine", Program())
+        parts += [_NORMS[norm], *_name_steps(affine.steps, parameters, True)]
     if anchor_type:
         widths = (_width_of(each.steps[0]) for each in weights)
         parts.append(" ".join((*widths, _anchor_name(anchor_type, attributes))))

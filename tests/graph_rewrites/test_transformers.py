@@ -1,4 +1,4 @@
-"""A layer of a real transformer is seven nodes, whichever exporter wrote it."""
+"""A layer of a real transformer is five or seven nodes, whichever exporter wrote it."""
 
 import numpy as np
 import onnx
@@ -44,7 +44,7 @@ class HiddenStates(torch.nn.Module):
         ("vit", "sdpa", False),
     ],
 )
-def test_a_layer_is_seven_nodes(tmp_path, family, attention, dynamo):
+def test_a_layer_is_five_or_seven_nodes(tmp_path, family, attention, dynamo):
     if dynamo:
         pytest.importorskip("onnxscript")
     torch.manual_seed(0)
@@ -63,6 +63,8 @@ def test_a_layer_is_seven_nodes(tmp_path, family, attention, dynamo):
     rewritten = rewrite_model(path).model
     ops = op_types(rewritten)
     start = ops.index("FusedAttention")
-    assert ops[start : start + 8] == [f"Fused{op}" for op in (*LAYER, "Attention")]
+    # BERT's residuals read its norms too. The others' may have few rows, and join their products.
+    layer = [f"Fused{op}" for op in (*LAYER, "Attention") if family == "bert" or op != "LayerNorm"]
+    assert ops[start : start + len(layer)] == layer
     smaller = {name: x[:1, :3] if feed is TEXT else x[:1] for name, x in feed.items()}
     assert_equivalent(rewritten, onnx.load(path), [feed, smaller])

@@ -106,7 +106,7 @@ def test_a_norm_converted_to_fp16_has_no_casts_and_does_not_overflow(name, opset
     model = parse_model(text, opset=opset, w=(12, 12), g=(12,), last=ints(-1), **numbers)
     feed = {"a": random_feed(model)["a"] * np.float32([[3000], [0]])}
     result = rewrite_model(model, precision="fp16").model
-    assert op_types(result) == ["FusedElementwise", "FusedMatMul", "FusedLayerNorm", "FusedMatMul"]
+    assert op_types(result) == ["FusedElementwise", "FusedMatMul", "FusedMatMul"]
     inner = {info.type.tensor_type.elem_type for info in result.graph.value_info}
     assert inner == {10}
     assert_equivalent(result, model, [feed], computed_in=np.float16)

@@ -82,7 +82,7 @@ def test_fusion_goes_on_after_attention_with_a_cache():
     }"""
     model = contrib_model(text, **CONSTANTS)
     assert reasons(model) == {"Attention": "it rotates its own queries and keys"}
-    assert op_types(rewrite_model(model).model) == ["Attention", "FusedLayerNorm", "FusedMatMul"]
+    assert op_types(rewrite_model(model).model) == ["Attention", "FusedMatMul"]
 
 
 def after_unknown_op(declared, nodes):

@@ -32,12 +32,13 @@ def minilm():
     return model
 
 
-def assert_fused(model, layers):
+def assert_fused(model, layers, norms_in_products=False):
     ops = Counter(node.op_type for node in model.graph.node)
-    assert (ops["FusedAttention"], ops["FusedLayerNorm"]) == (layers, 2 * layers + 1), ops
+    norms, nodes = (0, 5) if norms_in_products else (2 * layers + 1, 7)
+    assert (ops["FusedAttention"], ops["FusedLayerNorm"]) == (layers, norms), ops
     assert not ops.keys() & {"Erf", "Gelu", "Softmax", "Tanh"}, ops
     starts = [i for i, node in enumerate(model.graph.node) if node.op_type == "FusedAttention"]
-    assert set(np.diff(starts)) == {7}, "a layer is seven nodes"
+    assert set(np.diff(starts)) == {nodes}
 
 
 @pytest.mark.parametrize(("exporter", "attention"), EXPORTS)
@@ -45,7 +46,8 @@ def assert_fused(model, layers):
 def test_small_versions_keep_pytorchs_answers(name, exporter, attention, tmp_path):
     model = ZooModel(name, attention=attention)
     rewritten = tmp_path / "rewritten.onnx"
-    assert_fused(rewrite_model(exported(model, exporter=exporter), rewritten).model, layers=2)
+    result = rewrite_model(exported(model, exporter=exporter), rewritten)
+    assert_fused(result.model, layers=2, norms_in_products=name != "bert")
     session, module, text = open_reference(rewritten), build(model), model.architecture.text
     for batch, length in ((1, 16), (3, None)):
         feeds = text_feeds(text, batch, length) if text else random_feeds(session, batch=batch)
