@@ -15,6 +15,9 @@ MASK = "attention_mask"
 
 Axis = int | str | None
 
+WINDOWED = "sliding_window_cache"
+"""With this attribute, an attention's cache holds only its window."""
+
 _PAST, _LAST, _TOTAL = "past", "seqlens_k", "total_sequence_length"
 _ROLES = {
     ("com.microsoft", "GroupQueryAttention"): {3: _PAST, 4: _PAST, 5: _LAST, 6: _TOTAL},
@@ -28,8 +31,10 @@ class DecoderInputs:
     roles: Mapping[str, str]
     """Of each input. It is the input's name, unless its reader tells more."""
     tokens: str
-    cache: str
-    """The first, which is [batch, heads, past, head size]."""
+    caches: Sequence[str]
+    """Each is [batch, heads, past, head size]. The first holds all of the past."""
+    can_stay: bool = False
+    """Whether its presents may be no longer than its pasts."""
     head_size: int | None = None
     capacity: int | None = None
     """If the model fixes it."""
@@ -48,35 +53,37 @@ class DecoderInputs:
             )
             roles |= {name: role for name, role in read if role and name in shapes}
         caches = [name for name, role in roles.items() if role == _PAST and len(shapes[name]) == 4]
+        windowed = {name for node in attentions if _drops_keys(node) for name in node.input}
+        caches.sort(key=windowed.__contains__)
         others = [name for name, shape in shapes.items() if len(shape) in (2, 3)]
         tokens = [name for name in others if name in _TOKENS] or others
         if not (caches and tokens):
             return None
         grouped = next((node for node in attentions if node.domain), None)
         if not (graph and grouped):
-            return cls(roles, tokens[0], caches[0])
-        return cls(
-            roles, tokens[0], caches[0], _head_size(graph, grouped), _capacity(graph, grouped)
-        )
+            return cls(roles, tokens[0], caches)
+        fixed = _head_size(graph, grouped), _capacity(graph, grouped)
+        return cls(roles, tokens[0], caches, True, *fixed)
 
     def implied_sizes(
-        self, shapes: Mapping[str, Sequence[Axis]], dims: Mapping[str, int]
+        self, shapes: Mapping[str, Sequence[Axis]], dims: Mapping[str, int], in_place: bool
     ) -> dict[str, int]:
         """Of the named axes that follow from the others: the head's size and the mask's length."""
 
         def size(axis: Axis) -> int | None:
             return dims.get(axis) if isinstance(axis, str) else axis
 
-        *_, past_axis, head_axis = shapes[self.cache]
+        *_, past_axis, head_axis = shapes[self.caches[0]]
         implied = {head_axis: self.head_size}
         past, new = size(past_axis), size(shapes[self.tokens][1])
         if shapes.get(MASK) and past is not None and new is not None:
-            implied[shapes[MASK][-1]] = past + new
+            stays = in_place and self.can_stay
+            implied[shapes[MASK][-1]] = max(past, new) if stays else past + new
         return {axis: n for axis, n in implied.items() if isinstance(axis, str) and n is not None}
 
     def values(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, np.ndarray | int]:
         """Of the inputs that place the new tokens: after the past, as far as there is room."""
-        past, new = shapes[self.cache][2], shapes[self.tokens][1]
+        past, new = shapes[self.caches[0]][2], shapes[self.tokens][1]
         room = self.capacity or (shapes[MASK][-1] if len(shapes.get(MASK, ())) == 2 else None)
         length = min(past + new, room or past + new)
         positions = np.arange(length - new, length)
@@ -90,6 +97,10 @@ class DecoderInputs:
             elif role.endswith(MASK):
                 values[name] = 1
         return values
+
+
+def _drops_keys(attention: onnx.NodeProto) -> bool:
+    return any(each.name == WINDOWED and each.i for each in attention.attribute)
 
 
 def _head_size(graph: onnx.GraphProto, attention: onnx.NodeProto) -> int | None:

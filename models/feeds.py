@@ -35,12 +35,14 @@ def random_feeds(
     batch: int = 1,
     shapes: Mapping[str, Sequence[int]] | None = None,
     zero_floats: bool = False,
+    in_place: bool = False,
 ) -> Feeds:
     """One array for each required input, the same on every call.
 
     `shapes` gives whole inputs their shape and `dims` sizes axes by name. A leading axis that
     is still open is the batch. Floats are standard normal; integers are 0 or 1, which is valid
-    for both masks and indices. A decoder's lengths, positions and mask fit its cache.
+    for both masks and indices. A decoder's lengths, positions and mask fit its cache, which
+    `in_place` keeps at its size where the model allows that.
     """
     inputs = required_inputs(session_or_model)
     dims, shapes = dict(dims or {}), shapes or {}
@@ -58,7 +60,7 @@ def random_feeds(
     declared = {each.name: shapes.get(each.name) or each.shape or () for each in inputs}
     is_model = isinstance(session_or_model, onnx.ModelProto)
     if decoder := DecoderInputs.of(declared, session_or_model.graph if is_model else None):
-        dims = decoder.implied_sizes(declared, dims) | dims
+        dims = decoder.implied_sizes(declared, dims, in_place) | dims
     # A mask's length is asked for last, since it may follow from the others.
     in_order = sorted(inputs, key=lambda each: each.name == MASK)
     sizes = {each.name: shapes.get(each.name) or _resolve(each, dims, batch) for each in in_order}

@@ -76,17 +76,18 @@ def compile_model(
     device = target(gpu)
     axes, name = Axes.of(batches, dims, shapes, feeds), MODEL_FILE
     if genai := GenaiFolder.at(model):
-        model, name, axes = genai.decoder, genai.decoder.name, genai.axes(axes, batches is not None)
+        name, axes = genai.decoder.name, genai.axes(axes, batches is not None)
 
     with replacing_bundle(Path(folder)) as draft:
-        rewrite_model(
-            model,
-            draft / name,
-            precision=precision,
-            initializers_as_constants=initializers_as_constants,
-            sample_inputs=sample_inputs,
-            keep_fp32=keep_fp32,
-        )
+        with tempfile.TemporaryDirectory(dir=draft) as scratch:
+            rewrite_model(
+                genai.with_whole_caches(Path(scratch)) if genai else model,
+                draft / name,
+                precision=precision,
+                initializers_as_constants=initializers_as_constants,
+                sample_inputs=sample_inputs,
+                keep_fp32=keep_fp32,
+            )
         inline = partial(leave_to_bodies, draft / name)
         inline(unforeseeable(draft / name, has_made_up_inputs=axes is not None))
         drafts, coverage = dry_run(draft / name, device, axes, feeds, mend=inline)

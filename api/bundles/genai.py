@@ -5,19 +5,23 @@ from __future__ import annotations
 import json
 import os
 import shutil
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 
 from ..ep.bundle import plans_file
 from ..ep.host.library import PATH as LIBRARY
 from ..graph_rewrites import load_model
 from ..graph_rewrites.files.loading import DATA_FILES, ModelSource
+from ..graph_rewrites.files.saving import save_model
+from ..graph_rewrites.graph.values import attribute_of
 from ..graph_rewrites.report import printable
-from ..models.decoder_inputs import MASK, Axis, DecoderInputs
+from ..models.decoder_inputs import MASK, WINDOWED, DecoderInputs
 from ..models.feeds import required_inputs
 from ..warming.input_shapes import Axes, Point
 from .folder import MANIFEST
@@ -37,8 +41,8 @@ _APART, _WHOLE_MASK, _GROWING_MASK = _BINDINGS = range(3)
 class GenerationAxes(Axes):
     """What varies: how the caches are bound, the batch, the new tokens and the present's rows."""
 
-    open_axes: Mapping[str, Axis]
-    """What the model calls its "new", "past", "mask" and "head" axes."""
+    roles: Mapping[str, str]
+    """Of the model's named axes: "new", "past", "mask" or "head"."""
     head_size: int
     words: int
 
@@ -66,8 +70,7 @@ class GenerationAxes(Axes):
             "mask": rows if binding == _WHOLE_MASK else length,
             "head": self.head_size,
         }
-        named = self.open_axes.items()
-        return {"batch": batch, "dims": {a: sizes[role] for role, a in named if isinstance(a, str)}}
+        return {"batch": batch, "dims": {axis: sizes[role] for axis, role in self.roles.items()}}
 
 
 @dataclass(frozen=True)
@@ -117,11 +120,27 @@ class GenaiFolder:
         ]
         head_size = self._setting(int, "model", "decoder", "head_size")
         words = self._setting(int, "model", "vocab_size")
-        return GenerationAxes(sizes, _LIMITS, {}, self._open_axes(), head_size, words)
+        return GenerationAxes(sizes, _LIMITS, {}, self._roles_of_axes(), head_size, words)
+
+    def with_whole_caches(self, scratch: Path) -> Path:
+        """The decoder, or a copy in which no cache drops keys. No kernel of ours does that."""
+        model = load_model(self.decoder)
+        if not (windowed := _windowed(model)):
+            return self.decoder
+        warnings.warn(
+            f"{len(windowed)} layer(s) kept only their window of the cache. In the bundle they "
+            "keep all of it, which takes more memory",
+            stacklevel=3,
+        )
+        for node in windowed:
+            del node.attributes[WINDOWED]
+        save_model(model, scratch / self.decoder.name)
+        return scratch / self.decoder.name
 
     def complete(self, bundle: Path) -> None:
         """Add the config, and the files that are not the decoder's, such as the tokenizer's."""
-        replaced = {self.decoder.resolve(), *load_model(self.decoder).meta[DATA_FILES]}
+        original = load_model(self.decoder)
+        replaced = {self.decoder.resolve(), *original.meta[DATA_FILES]}
         ours = {CONFIG, MANIFEST, plans_file.FILE_NAME, LIBRARY.name, self.decoder.name}
         for file in self.path.iterdir():
             if file.is_file() and file.name not in ours and file.resolve() not in replaced:
@@ -135,6 +154,8 @@ class GenaiFolder:
         }
         model = self.config["model"]
         decoder = model["decoder"] | {"filename": self.decoder.name, "session_options": options}
+        if _windowed(original):
+            decoder.pop("sliding_window", None)
         config = self.config | {"model": model | {"decoder": decoder}}
         (bundle / CONFIG).write_text(json.dumps(config, indent=4) + "\n")
 
@@ -152,15 +173,18 @@ class GenaiFolder:
                 raise self._refusal(f"its {part} lies in another folder: move {name} beside it")
         load_model(self.decoder)  # It says plainly what is wrong with the file.
 
-    def _open_axes(self) -> dict[str, Axis]:
+    def _roles_of_axes(self) -> dict[str, str]:
         model = onnx.load(self.decoder, format="protobuf", load_external_data=False)
         shapes = {each.name: each.shape or () for each in required_inputs(model)}
         if not (inputs := DecoderInputs.of(shapes, model.graph)):
             raise self._refusal("its decoder has no key and value caches")
         mask = self._setting(str, "model", "decoder", "inputs", MASK, default=MASK)
-        *_, past, head = shapes[inputs.cache]
-        *_, total = shapes.get(mask) or [None]
-        return {"new": shapes[inputs.tokens][1], "past": past, "mask": total, "head": head}
+        roles = {axis: "mask" for axis in shapes.get(mask, ())[-1:]} | {
+            shapes[inputs.tokens][1]: "new"
+        }
+        for *_, past, head in map(shapes.__getitem__, inputs.caches):
+            roles |= {past: "past", head: "head"}
+        return {axis: role for axis, role in roles.items() if isinstance(axis, str)}
 
     def _setting(self, kind: type, *keys: str, default: Any = None) -> Any:
         value: Any = self.config
@@ -173,6 +197,10 @@ class GenaiFolder:
 
     def _refusal(self, cause: str) -> ValueError:
         return ValueError(printable(f"{self.path / CONFIG}: {cause}"))
+
+
+def _windowed(model: ir.Model) -> list[ir.Node]:
+    return [node for node in model.graph if attribute_of(node, WINDOWED, 0)]
 
 
 def _is_cuda(provider: object) -> bool:

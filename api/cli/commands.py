@@ -151,7 +151,7 @@ def _tune(args: argparse.Namespace) -> int:
     sessions = open_for_tuning(args.model, **_rewrite_options(args))
     model = _declared(args.model)
     # A model whose batch is fixed has the same shapes for each.
-    made_up = (random_feeds(model, args.dim, batch, args.shape) for batch in args.batch)
+    made_up = (random_feeds(model, args.dim, n, args.shape, in_place=True) for n in args.batch)
     for shapes, feeds in {describe_shapes(feeds): feeds for feeds in made_up}.items():
         results = tune_sessions(sessions, feeds, args.compare_all)
         before = sum(result.default_seconds for result in results) * 1e6

@@ -61,6 +61,8 @@ def test_a_decoders_mask_and_head_size_follow_from_the_rest():
     feeds = random_feeds(masked_decoder(), {"new": 2, "past": 9})
     assert feeds["attention_mask"].tolist() == [[1] * 11]
     assert feeds["past_key_values.0.key"].shape == (1, 2, 9, 16)
+    kept = random_feeds(masked_decoder(), {"new": 2, "past": 9}, in_place=True)
+    assert kept["attention_mask"].shape == (1, 9)
     with pytest.raises(ValueError, match="give --dim past=SIZE"):
         random_feeds(masked_decoder(), {"new": 2})
 
