@@ -179,9 +179,8 @@ class GenaiFolder:
         if not (inputs := DecoderInputs.of(shapes, model.graph)):
             raise self._refusal("its decoder has no key and value caches")
         mask = self._setting(str, "model", "decoder", "inputs", MASK, default=MASK)
-        roles = {axis: "mask" for axis in shapes.get(mask, ())[-1:]} | {
-            shapes[inputs.tokens][1]: "new"
-        }
+        *_, total = shapes.get(mask) or [None]
+        roles = {total: "mask", shapes[inputs.tokens][1]: "new"}
         for *_, past, head in map(shapes.__getitem__, inputs.caches):
             roles |= {past: "past", head: "head"}
         return {axis: role for axis, role in roles.items() if isinstance(axis, str)}
