@@ -24,6 +24,8 @@ class Workbench:
         self._call = call
         self._generator = torch.Generator(torch_device(ordinal)).manual_seed(0)
         self.inputs = [self._random(tensor) for tensor in call.inputs]
+        for index, value in call.plan().typical.items():
+            self.inputs[index].fill_(value)
 
     def outputs(self, plan: Plan) -> list[torch.Tensor]:
         """What `plan` computes, into memory that shows any element it leaves unwritten."""
@@ -36,15 +38,7 @@ class Workbench:
 
         As in a real run, activations are in the L2 cache if they fit, and weights are not.
         """
-        loaded = LoadedPlan(plan)
-        outputs = [self._allocate(tensor) for tensor in plan.outputs]
-        constant = [t.buffer.constant and t.aligned for t in self._call.inputs]
-        weight_bytes = sum(x.nbytes for x, c in zip(self.inputs, constant, strict=True) if c)
-        repeats = max(2, min(repeats, _COPIES_BYTES // max(weight_bytes, 1)))
-        input_sets = [
-            [x.clone() if c else x for x, c in zip(self.inputs, constant, strict=True)]
-            for _ in range(repeats)
-        ]
+        loaded, runs = LoadedPlan(plan), self.runs(plan, repeats)
         flush = torch.zeros(_L2_FLUSH_BYTES // 4, device=self._ordinal)
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self._ordinal)
         stream.wait_stream(torch.cuda.current_stream(self._ordinal))
@@ -52,7 +46,7 @@ class Workbench:
             # Unlike torch.cuda.graph, this neither collects garbage nor empties the allocator.
             graph.capture_begin()
             try:
-                for inputs in input_sets:
+                for inputs, outputs in runs:
                     loaded.run(inputs, outputs)
             finally:
                 graph.capture_end()
@@ -64,7 +58,22 @@ class Workbench:
                 graph.replay()
                 end.record()
             stream.synchronize()
-        return statistics.median(start.elapsed_time(end) for start, end in spans) / 1e3 / repeats
+        return statistics.median(start.elapsed_time(end) for start, end in spans) / 1e3 / len(runs)
+
+    def runs(self, plan: Plan, most: int) -> list[tuple[list[torch.Tensor], list[torch.Tensor]]]:
+        """Inputs and outputs. Each run has its own weights, and its own caches, in place."""
+        outputs = [self._allocate(tensor) for tensor in plan.outputs]
+        shared = {o: i for o, i in plan.in_place if outputs[o].shape == self.inputs[i].shape}
+        cold = {i for i, t in enumerate(self._call.inputs) if t.buffer.constant and t.aligned}
+        cold.update(i for i in shared.values() if self._call.inputs[i].aligned)
+        cold_bytes = sum(self.inputs[index].nbytes for index in cold)
+        runs = []
+        for _ in range(max(2, min(most, _COPIES_BYTES // max(cold_bytes, 1)))):
+            inputs = [x.clone() if i in cold else x for i, x in enumerate(self.inputs)]
+            runs.append(
+                (inputs, [inputs[shared[o]] if o in shared else y for o, y in enumerate(outputs)])
+            )
+        return runs
 
     def _allocate(self, tensor: Tensor) -> torch.Tensor:
         skew = 0 if tensor.aligned else 1

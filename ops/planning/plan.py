@@ -76,6 +76,8 @@ class Plan:
     """As they are stored."""
     in_place: list[tuple[int, int]] = field(default_factory=list)
     """Outputs, each with an input whose buffer it may share if their sizes are equal."""
+    typical: dict[int, int] = field(default_factory=dict)
+    """For tuning: a usual value of each integer input that decides how much work there is."""
     scratch_bytes: int = 0
     launches: list[Launch] = field(default_factory=list)
     flops: int = 0

@@ -69,6 +69,8 @@ def attention(
         causal, batch = False, replace(batch, future=ABSENT)
     counts = None if lengths is None else in_memory(plan, _input(inputs, lengths, "lengths"))
     fresh = kept.added if kept else batch.q.shape[-2] * has_history
+    if lengths is not None:
+        plan.typical[lengths] = (sample(fresh) + sample(batch.keys)) // 2
     is_decoding = has_history or (not causal and surely_less(_SHORT_KEYS, batch.keys))
     is_decoding = is_decoding and not plan.last_resort and are_few(batch.queries, fresh)
 

@@ -11,7 +11,9 @@ from ort_triton.ep.compile.variants import CompileError
 from ort_triton.ep.planning import choices, fitting
 from ort_triton.ep.tuning import tuner
 from ort_triton.ep.tuning.workbench import Workbench, agree
+from ort_triton.models.feeds import random_feeds
 
+from support.genai_folders import masked_decoder
 from support.graphs import random_feed
 from support.sessions import assert_runs_like, open_rewritten, open_session, small_cnn, small_gemm
 from support.user_ops import FEED, launch_scale, one_node
@@ -202,3 +204,18 @@ def test_one_wrong_element_is_a_disagreement(dtype):
     wrong[-1] += 1
     assert agree([expected.clone()], [expected])
     assert not agree([wrong], [expected])
+
+
+def test_a_cache_is_timed_in_place_and_half_full():
+    model = masked_decoder()
+    feed = random_feeds(model, {"new": 1, "past": 15}, in_place=True)
+    [call] = (c for _, c in recorded(open_rewritten(model), feed) if c.op.name == "FusedAttention")
+    bench, attributes = Workbench(call), call.config.attributes
+    assert bench.inputs[attributes["lengths"]].tolist() == [8]
+    assert all(output.isfinite().all() for output in bench.outputs(call.plan()))
+    addresses = [
+        (inputs[index].data_ptr(), present.data_ptr())
+        for inputs, outputs in bench.runs(call.plan(), most=2)
+        for index, present in zip(attributes["cache"], outputs[-2:], strict=True)
+    ]
+    assert len({past for past, present in addresses if past == present}) == 4
