@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ..contents.caches import is_append
-from ..graph.dims import Dim, Dims, dims_of, product, static
+from ..graph.dims import Dim, Dims, alternatives, dims_of, product, static
 from ..graph.layouts import permutation_of
 from ..graph.values import RESHAPES, given_inputs, is_op, producer_of
 from .caches import dependents
@@ -58,9 +58,7 @@ def with_appends(
     counts = static((result[1], queries[1], new_keys[1], new_values[1]))
     if not counts or counts[0] != counts[1] or counts[2] != counts[3] or k.group != v.group:
         return None
-    if _grows(queries[:3], result[:3]) or any(
-        _grows(x[:1], result[:1]) for x in (new_keys, new_values)
-    ):
+    if not _are_one_batch(queries[0], new_keys[0], new_values[0], result=result[0]):
         return None
     # The node cannot wait for anything that is computed from its own presents.
     later = dependents((k.present, v.present), stops=spelling.members[-1:])
@@ -133,10 +131,10 @@ def _regrouped(pieces: list[_Piece], dims: Dims) -> _Axes | None:
     return None if pieces else axes
 
 
-def _grows(before: Dims, after: Dims) -> bool:
-    """Whether broadcasting visibly repeats it."""
-    pairs = zip(before, after, strict=True)
-    return any(old == 1 and isinstance(new, int) and new > 1 for old, new in pairs)
+def _are_one_batch(*factors: Dim, result: Dim) -> bool:
+    """A node with a cache refuses to broadcast along the batch, so they must share a source."""
+    shared = set.intersection(*(set(alternatives(dim)) for dim in factors))
+    return bool(shared) and (1 not in shared or result == 1)
 
 
 def _targets(factor: Factor) -> list[ir.Value]:

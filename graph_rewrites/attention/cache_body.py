@@ -75,6 +75,8 @@ def hidden_keys(
     if causal:
         query = op.Transpose(_positions(op, scores, last_axis - 1))
         query = op.Add(query, keys.offset) if keys.offset else query
+        if keys.length:  # A query of padding sees what the last real one sees.
+            query = op.Min(query, op.Sub(keys.length, 1))
         reasons.append(op.Greater(key, query))
         reasons += [op.Greater(op.Sub(query, key), window - 1)] if window else []
     return reduce(op.Or, reasons)

@@ -86,6 +86,8 @@ def from_op(node: ir.Node) -> Spelling:
     is_causal = bool(attribute_of(node, "is_causal"))
     behind, ahead = (attribute_of(node, f"{side}_window_size", -1) for side in ("left", "right"))
     require(is_causal or behind == ahead == -1, "it has a window, and is not causal")
+    if behind >= 0 and not lengths and matrix_dims(q)[2] != matrix_dims(k)[2]:
+        raise Refusal("it has a window, and its queries may outnumber its keys")
     require(min(behind, ahead) >= -1, "its window is invalid")
 
     def scores(terms: Terms, start: Term) -> Term:
@@ -123,7 +125,7 @@ def from_op(node: ir.Node) -> Spelling:
         cache=cache,
         lengths=lengths,
         window=behind + 1,
-        zeroes_blind_rows=behind >= 0 or bool(lengths and not cache),
+        zeroes_blind_rows=bool(lengths and not cache),
     )
 
 

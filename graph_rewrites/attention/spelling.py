@@ -51,7 +51,7 @@ class Spelling:
     lengths: ir.Value | None = None
     window: int = 0
     zeroes_blind_rows: bool = False
-    """A query that the lengths and the window leave no key gives zeros."""
+    """A query that the lengths leave no key gives zeros."""
 
     @property
     def counts_keys(self) -> bool:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from ...ops.spec.node_format import DOMAIN
 from ..graph.values import RANDOM, descendants, input_of, may_be_nonzero
 from ..report import Report, printable
-from ..shapes.host_sizes import is_empty_fill, is_read_on_host
+from ..shapes.host_sizes import is_read_on_host
 
 _DATA_DEPENDENT = "has a shape that depends on the data"
 _RANDOM = "would give the same random numbers in every replay"
@@ -52,8 +52,6 @@ def _reason(node: ir.Node, varying: set[ir.Value], ort_version: tuple[int, ...])
         return "would read freed host memory in ONNX Runtime before 1.32"
     if node.op_type == "Dropout" and may_be_nonzero(input_of(node, 2)):  # Training mode.
         return _RANDOM
-    if is_empty_fill(node) and all(each.domain == DOMAIN for each in node.outputs[0].consumers()):
-        return None  # A cache's capacity, which cannot change while its buffers stay.
     for index, value in enumerate(node.inputs):
         if value and value in varying and is_read_on_host(node, index):
             return f"reads '{value.name}' on the host, and that depends on the inputs' values"

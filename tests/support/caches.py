@@ -46,9 +46,9 @@ def step(model, lengths, new, rows, total=None, **given):
     return feed | {name: value for name, value in known.items() if name in feed}
 
 
-def steps(model):
+def steps(model, padding=2):
     """A first prompt with padding, single tokens in a growing cache and in a roomy one, a chunk."""
-    shapes = ([4, 2], 4, 0), ([5, 3], 1, 4), ([3, 6], 1, 9), ([7], 3, 9)
+    shapes = ([4, 4 - padding], 4, 0), ([5, 3], 1, 4), ([3, 6], 1, 9), ([7], 3, 9)
     return [step(model, *each) for each in shapes]
 
 

@@ -64,7 +64,8 @@ FOLDED = {
 @pytest.mark.parametrize("case", FOLDED)
 def test_rotation_append_and_repeats_are_one_node(case):
     model = FOLDED[case]()
-    assert op_types(spelled(model, growing_steps(model))) == ["FusedAttention"]
+    rewritten = spelled(model, growing_steps(model), kernels=case == "scores in fp32")
+    assert op_types(rewritten) == ["FusedAttention"]
 
 
 def test_an_earlier_reader_of_a_present_moves_behind_the_node():
@@ -87,6 +88,7 @@ KEPT = {
     "keys changed after the append": {
         TURNED: f"bent = Relu(all_k)  {TURNED.replace('all_k', 'bent')}"
     },
+    "queries for the whole batch": {"qs = Mul(rq,": "first = Gather(rq, i0)  qs = Mul(first,"},
     "one present for both": {"MatMul(safe, all_v)": "MatMul(safe, all_k)"},
 }
 
@@ -141,6 +143,18 @@ def test_the_op_in_three_axes(pasts):
     assert has_cache(spelled(model, growing_steps(model))) == bool(pasts)
 
 
+def test_the_op_with_a_window():
+    model = with_op(
+        'o, k, v = Attention<is_causal=1, left_window_size=1>(q, nk, nv, "", pk, pv)', 25
+    )
+    like, feeds = with_op("o, k, v = Attention(q, nk, nv, shown, pk, pv)"), growing_steps(model)
+    for feed in feeds:
+        *_, new, total = feed["shown"].shape
+        ahead = np.arange(total) - np.c_[total - new : total]
+        feed["shown"][:] = (ahead == 0) | (ahead == -1)
+    spelled(model, feeds, like=like, kernels=True)
+
+
 def with_lengths(options):
     call = f'o = Attention{options}(q, pk, pv, "", "", "", lengths)'
     return with_op(call, 24, inputs=", int64[B] lengths", results="REAL[B,S,64] y")
@@ -163,7 +177,7 @@ def test_causal_queries_end_at_the_lengths():
     )
     shown = np.arange(6) <= (lengths[:, None] - [2, 1])[:, None, :, None]
     feed = random_feed(model, B=3, S=2, P=6) | {"lengths": lengths, "shown": shown}
-    spelled(model, [feed], like=like)
+    spelled(model, [feed], like=like, kernels=True)
 
 
 def test_a_mask_that_may_end_with_the_lengths_is_left_alone():

@@ -19,6 +19,7 @@ from support.caches import (
 from support.contrib import reasons, spelled
 from support.fused import configs, op_types
 from support.graphs import assert_equivalent, assert_outputs_agree, ints, run_reference
+from support.sessions import assert_kernels_agree
 
 ROTARY = ", do_rotary=1", ", cos, sin"
 APART = {
@@ -49,11 +50,19 @@ def attention_of(model):
 @pytest.mark.parametrize("case", CASES)
 def test_one_node_does_it_all(case):
     model = CASES[case]()
-    rewritten = spelled(model, steps(model))
+    # Versions of ONNX Runtime disagree on the window of a query that is padding.
+    feeds = steps(model, padding=0 if "window" in case else 2)
+    rewritten = spelled(model, feeds, kernels=case in ("halves", "bias", "window"))
     assert attention_of(rewritten).keys() >= {"cache", "lengths", "capacity", "causal"}
     fused = [op for op in op_types(rewritten) if op.startswith("Fused")]
     assert fused.count("FusedAttention") == 1
     assert len(fused) == 2 + (case == "bias")
+
+
+def test_the_kernel_and_the_body_agree_on_the_window_of_padding():
+    model = grouped_queries(", local_window_size=2")
+    rewritten = rewrite_model(model).model
+    assert_kernels_agree(rewritten, rewritten, [step(model, [5, 2], 5, 0)])
 
 
 def test_only_the_front_of_a_head_may_turn():
@@ -79,7 +88,7 @@ def test_positions_and_tables_may_be_fed():
 
 def test_a_first_prompt_needs_no_past():
     model = grouped_queries(*ROTARY, pasts='"", ""')
-    spelled(model, [step(model, [4, 2], 4, 0), step(model, [1], 1, 0)])
+    spelled(model, [step(model, [4, 2], 4, 0), step(model, [1], 1, 0)], kernels=True)
 
 
 def test_a_constant_total_needs_no_node():
