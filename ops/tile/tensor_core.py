@@ -204,6 +204,23 @@ def total(
 
 
 @triton.jit
+def _halved(terms: tl.tensor) -> tl.tensor:
+    if terms.shape[1] > 1:
+        even, odd = tl.split(tl.reshape(terms, terms.shape[0], terms.shape[1] // 2, 2))
+        result = _halved(even + odd)
+    else:
+        result = terms
+    return result
+
+
+@triton.jit
+def sum_in_threads(tiles: tl.tensor) -> tl.tensor:
+    """Of a tile for each warp. Splits bring an element's terms together, and `tl.sum` shuffles."""
+    terms = tl.trans(tl.reshape(tiles, tiles.shape[0], tiles.shape[1] * tiles.shape[2]))
+    return tl.reshape(_halved(terms), tiles.shape[1], tiles.shape[2])
+
+
+@triton.jit
 def fragment_row(index: tl.tensor) -> tl.tensor:
     """Which of a first factor's 64 rows tensor cores expect at this place in four warps.
 

@@ -11,7 +11,6 @@ from ...maps.mapped import Mapped, Source
 from ...planning.dynamic import sample
 from ...planning.plan import Plan
 from ...planning.registry import register_op
-from ...planning.sizes import surely_less
 from ...planning.tensor import FLOATS, Tensor, require_dtype
 from ...spec.code import NO_CODE, Code
 from ...spec.node_format import MAX_HEAD_SIZE
@@ -22,13 +21,11 @@ from . import ATTENTION, FACTORS
 from .batch import Batch, mismatch
 from .blocking import launch_blocks
 from .cache import Cache, launch_update
-from .decoding import are_few, launch_decode
+from .decoding import launch_decode, suits_decoding
 from .running_softmax import Problem
 from .scoring import ABSENT
 from .spans import History
 
-_SHORT_KEYS = 128
-"""Either kernel takes so many in one step."""
 _WIDEST_WINDOW = 2**30
 
 
@@ -71,8 +68,7 @@ def attention(
     fresh = kept.added if kept else batch.q.shape[-2] * has_history
     if lengths is not None:
         plan.typical[lengths] = (sample(fresh) + sample(batch.keys)) // 2
-    is_decoding = has_history or (not causal and surely_less(_SHORT_KEYS, batch.keys))
-    is_decoding = is_decoding and not plan.last_resort and are_few(batch.queries, fresh)
+    is_decoding = (has_history or not causal) and suits_decoding(plan, batch, fresh)
 
     def history(leading: Sequence[int]) -> History:
         return History.of(batch.keys, fresh, kept.held if kept else None, counts, leading)
@@ -80,23 +76,20 @@ def attention(
     head_size, value_size = batch.q.shape[-1], batch.v.shape[-1]
     plan.flops += 2 * sample(batch.matrices * batch.queries * batch.keys * (head_size + value_size))
     with fused_epilogue(plan, (*batch.shape, batch.queries, value_size), epilogue) as result:
-        updates, presents, rows = None, list[Tensor](), batch.keys
-        batch = replace(batch, packed=batch.group if is_decoding else 1)
+        updates, batch = None, replace(batch, packed=batch.group if is_decoding else 1)
         if kept:
             read = {index for p in (*prologues, scores, visible, epilogue) for index in p.inputs}
-            updates, presents = kept.declare(plan, read)
-            if is_decoding and result.output.size:  # That kernel updates the cache by itself.
-                batch, rows = replace(batch, k=kept.pasts[0], v=kept.pasts[1]), kept.held
-            else:
-                launch_update(plan, updates, history(presents[0].shape[:2]))
-                batch, presents = replace(batch, k=presents[0], v=presents[1]), []
+            updates, (k, v) = kept.declare(plan, read)
+            batch = replace(batch, k=k, v=v)
+            if not (is_decoding and result.output.size):  # That kernel updates the cache by itself.
+                launch_update(plan, updates, history(k.shape[:2]))
         if not result.output.size:
             return
         code, scale = _without_scale(batch.scores.code, batch.k.dtype)
         problem = Problem(
             batch.by_query(batch.q, head_size, addressed=not kept),
-            batch.by_key(batch.k, rows),
-            batch.by_key(batch.v, rows),
+            batch.by_key(batch.k),
+            batch.by_key(batch.v),
             batch.formula(batch.scores._replace(code=code)),
             future=batch.formula(batch.future),
             visible=batch.formula(batch.visible),
@@ -115,7 +108,6 @@ def attention(
             arithmetic=arithmetic_for(plan, batch.k, batch.k),
             weighing=arithmetic_for(plan, batch.v, batch.v),
             computes_q=bool(kept),
-            presents=tuple(batch.by_key(x, batch.keys) for x in presents),
         )
         ending = result.epilogue_args(len(batch.shape) + 1)
         if is_decoding:

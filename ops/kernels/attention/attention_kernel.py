@@ -20,7 +20,6 @@ from .running_softmax import (
     any_of,
     attend,
     before_any_key,
-    load_keys,
     load_queries,
     scores_by,
     weighted_means,
@@ -114,7 +113,8 @@ def _attend_block(
     p: Problem, running: "Running", q: Queries, keys: tl.tensor, EDGE: tl.constexpr
 ) -> "Running":
     exists = keys < q.span.end if EDGE else tl.full(keys.shape, True, tl.int1)
-    k, v = load_keys(p, q.matrix, q.span, keys[:, None], exists[:, None])
+    k = load_rows(p.k, q.matrix, keys[:, None], exists[:, None], p.head_size)
+    v = load_rows(p.v, q.matrix, keys[:, None], exists[:, None], p.value_size)
     return attend(p, running, q, k, v, keys[None, :], exists[None, :], EDGE)
 
 

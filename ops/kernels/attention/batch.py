@@ -72,9 +72,9 @@ class Batch:
             return matrices_of(x, addressed=addressed)
         return matrices_of(x.split(x.ndim - 3, self.leading[-1]), 2, addressed=addressed)
 
-    def by_key(self, x: Source, rows: int) -> Matrices | Lookup:
+    def by_key(self, x: Source) -> Matrices | Lookup:
         x = _repeated(x, self.group // self.packed)
-        return matrices_of(x.broadcast_to((*self.leading, rows, x.shape[-1])), addressed=True)
+        return matrices_of(x.broadcast_to((*self.leading, self.keys, x.shape[-1])), addressed=True)
 
     def formula(self, scoring: Scoring) -> Formula:
         return Formula(scoring.code, tuple(self.by_query(x, self.keys) for x in scoring.operands))

@@ -18,11 +18,11 @@ from ...maps.mapped import Lookup, Source, with_item
 from ...planning.plan import Plan
 from ...planning.sizes import ceil_div, identity, least, most
 from ...planning.tensor import FLOATS, Buffer, Role, Tensor, require_dtype
-from ...tile.addressing import Mode, await_inputs, launch, program_index, widen
+from ...tile.addressing import Mode, await_inputs, launch, program_index
 from .matrices import Matrices, compute_rows, load_rows, matrices_of, store_rows
 from .spans import History, Span, span_of
 
-_ROWS = 32
+_ROWS = tl.constexpr(32)
 """Those that a program moves at once."""
 
 
@@ -38,10 +38,6 @@ class Update(NamedTuple):
 class Updates(NamedTuple):
     k: Update
     v: Update
-    matrices: int
-    copiers: int
-    """How many programs carry the past over. They come after all others."""
-    rows: int = _ROWS
 
 
 @dataclass(frozen=True)
@@ -85,9 +81,7 @@ class Cache:
             Update(Matrices.of(past), matrices_of(fresh), Matrices.of(present), int(past.shape[3]))
             for past, fresh, present in zip(self.pasts, self.fresh, presents, strict=True)
         )
-        count = math.prod(self.pasts[0].shape[:2])
-        copiers = least(count * ceil_div(self.rows, _ROWS), plan.device.multiprocessors)
-        return Updates(k, v, count, copiers), presents
+        return Updates(k, v), presents
 
 
 def _is_row_major(x: Tensor) -> bool:
@@ -114,43 +108,45 @@ def append_rows(
 
 
 @triton.jit
-def _carry_over(
-    update: Update, updates: Updates, history: History, copier: tl.tensor, mode: Mode
+def _is_in_place(update: Update) -> tl.tensor:
+    return update.past.pointer.to(tl.int64) == update.present.pointer.to(tl.int64)
+
+
+@triton.jit
+def is_apart(updates: Updates, history: History) -> tl.tensor:
+    """Whether the past must be carried over. An empty one may have any address."""
+    return ~(_is_in_place(updates.k) & _is_in_place(updates.v)) | (history.past != history.keys)
+
+
+@triton.jit
+def carry_over(
+    updates: Updates, history: History, matrix: tl.tensor, span: Span, rows: tl.tensor
 ) -> None:
-    is_apart = update.past.pointer.to(tl.int64) != update.present.pointer.to(tl.int64)
-    if is_apart | (history.past != history.keys):  # An empty past may have any address.
-        await_inputs(mode)
-        blocks = (history.keys + updates.rows - 1) // updates.rows
-        for block in range(copier, updates.matrices * blocks, updates.copiers):
-            matrix = widen(block // blocks, mode)
-            span = span_of(history, matrix)
-            rows = widen(block % blocks * updates.rows + tl.arange(0, updates.rows), mode)[:, None]
-            is_new = (rows >= span.past) & (rows < span.past + history.fresh) & span.fits
-            tile = load_rows(update.past, matrix, rows, rows < span.past, update.width)
-            store_rows(
-                update.present, matrix, rows, (rows < history.keys) & ~is_new, tile, update.width
-            )
+    """Write these rows of the present, but for the new ones."""
+    k = load_rows(updates.k.past, matrix, rows, rows < span.past, updates.k.width)
+    v = load_rows(updates.v.past, matrix, rows, rows < span.past, updates.v.width)
+    is_new = (rows >= span.past) & (rows < span.past + history.fresh) & span.fits
+    is_written = (rows < history.keys) & ~is_new
+    store_rows(updates.k.present, matrix, rows, is_written, k, updates.k.width)
+    store_rows(updates.v.present, matrix, rows, is_written, v, updates.v.width)
 
 
 @triton.jit
-def carry_over(updates: Updates, history: History, copier: tl.tensor, mode: Mode) -> None:
-    """One program's share of all the rows of the present but the new ones."""
-    _carry_over(updates.k, updates, history, copier, mode)
-    _carry_over(updates.v, updates, history, copier, mode)
-
-
-@triton.jit
-def _update_cache(updates: Updates, history: History, mode: Mode) -> None:
-    program, blocks = program_index(mode), (history.fresh + updates.rows - 1) // updates.rows
+def _update_cache(updates: Updates, history: History, parts: int, mode: Mode) -> None:
+    """The `parts` programs of a matrix take its blocks of rows by turns."""
+    matrix, first = program_index(mode) // parts, program_index(mode) % parts * _ROWS
+    rows = tl.arange(0, _ROWS)[:, None]
     await_inputs(mode)
-    if program < updates.matrices * blocks:
-        matrix = program // blocks
-        rows = program % blocks * updates.rows + tl.arange(0, updates.rows)[:, None]
-        append_rows(updates, history, matrix, span_of(history, matrix), rows, True)
-    else:
-        carry_over(updates, history, program - updates.matrices * blocks, mode)
+    span = span_of(history, matrix)
+    for start in tl.range(first, history.fresh, parts * _ROWS, num_stages=1):
+        append_rows(updates, history, matrix, span, start + rows, True)
+    if is_apart(updates, history):
+        for start in tl.range(first, history.keys, parts * _ROWS, num_stages=1):
+            carry_over(updates, history, matrix, span, start + rows)
 
 
 def launch_update(plan: Plan, updates: Updates, history: History) -> None:
-    appenders = updates.matrices * ceil_div(history.fresh, updates.rows)
-    launch(plan, _update_cache, appenders + updates.copiers, updates, history)
+    matrices = math.prod(updates.k.past.pointer.shape[:2])
+    room = ceil_div(8 * plan.device.multiprocessors, most(matrices, 1))
+    parts = least(ceil_div(history.keys, _ROWS.value), room)
+    launch(plan, _update_cache, matrices * parts, updates, history, parts)

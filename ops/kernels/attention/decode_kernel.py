@@ -13,18 +13,25 @@ import triton
 import triton.language as tl
 
 from ...planning.tensor import Tensor
-from ...tile.addressing import Mode, await_inputs, program_index, release_successor, widen
+from ...tile.addressing import Mode, await_inputs, offsets, program_index, release_successor, widen
 from ...tile.epilogue import EpilogueArgs, finish
 from ...tile.tensor_core import prefetch_lines
-from .cache import Updates, append_rows, carry_over
-from .matrices import addresses, padded_size
+from .cache import Updates, append_rows, carry_over, is_apart
+from .key_fragments import (
+    as_keys,
+    as_values,
+    from_value_order,
+    in_key_order,
+    key_places,
+    value_places,
+)
+from .matrices import Matrices, addresses, padded_size
 from .running_softmax import (
     Problem,
     Queries,
     Running,
     attend,
     before_any_key,
-    load_keys,
     load_queries,
     merged,
     weighted_means,
@@ -40,11 +47,9 @@ class Split(NamedTuple):
     keys: int
     """Those of one warp in one step."""
     warps: int
-    stages: int
 
 
 class Tile(NamedTuple):
-    matrices: int
     rows: int
     period: int
     """The rows of one head."""
@@ -73,34 +78,94 @@ def _own_keys(p: Problem, span: Span, part: tl.tensor, split: Split) -> tuple[tl
 
 @triton.jit
 def _prefetch_keys(
-    p: Problem, matrix: tl.tensor, part: tl.tensor, split: Split, mode: Mode
+    p: Problem,
+    k: Matrices,
+    v: Matrices,
+    matrix: tl.tensor,
+    part: tl.tensor,
+    split: Split,
+    mode: Mode,
 ) -> None:
     """A length that is not yet written costs only time."""
-    span = span_of(p.history, matrix)
+    span = span_of(p.history, matrix, True)
     first, last = _own_keys(p, span, part, split)
     last = tl.minimum(
-        tl.minimum(last, first + _PREFETCHED_KEYS), span.past if p.history.cached else last
+        last, tl.minimum(first + _PREFETCHED_KEYS, span.past if p.history.cached else last)
     )
     for start in tl.range(first, last, 32 * split.warps, num_stages=1):
         keys = widen(tl.minimum(start + tl.arange(0, 32 * split.warps), last - 1), mode)[:, None]
-        prefetch_lines(addresses(p.k, matrix, keys, tl.zeros_like(keys)), p.head_size)
-        prefetch_lines(addresses(p.v, matrix, keys, tl.zeros_like(keys)), p.value_size)
+        prefetch_lines(addresses(k, matrix, keys, tl.zeros_like(keys)), p.head_size)
+        prefetch_lines(addresses(v, matrix, keys, tl.zeros_like(keys)), p.value_size)
 
 
 @triton.jit
-def _attend_part(
-    p: Problem, q: Queries, first: tl.tensor, last: tl.tensor, split: Split, mode: Mode
-) -> "Running":
+def _update_part(
+    p: Problem, updates: Updates, q: Queries, part: tl.tensor, tile: Tile, split: Split, mode: Mode
+) -> None:
+    """A program writes the rows of the present that it will read, and its share of the others."""
+    first, last = _own_keys(p, q.span, part, split)
+    fresh = tl.arange(0, tile.fresh)[:, None]
+    at = q.span.past + fresh
+    wanted = (at >= first) & (at < last) | (at >= q.span.end) & (part == 0)
+    append_rows(updates, p.history, q.matrix, q.span, fresh, wanted)
+    if is_apart(updates, p.history):
+        ROWS: tl.constexpr = split.warps * split.keys // 2
+        oldest = _own_keys(p, q.span, tl.zeros_like(part), split)[0]
+        for start in tl.range(0, p.history.keys, ROWS, num_stages=1):
+            is_spare = (start < oldest) | (start + ROWS > q.span.end)
+            is_dealt = is_spare & (start // ROWS % split.parts == part)
+            if is_dealt | (start < last) & (start + ROWS > first):
+                rows = widen(start + tl.arange(0, ROWS), mode)[:, None]
+                carry_over(updates, p.history, q.matrix, q.span, rows)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _row_at(x: Matrices, matrix: tl.tensor, row: tl.tensor, mode: Mode) -> tl.tensor:
+    return x.pointer + offsets(matrix, x.batch) + offsets(widen(row, mode), x.rows)
+
+
+@triton.jit
+def _load_flat(
+    x: Matrices,
+    corner: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    mode: Mode,
+) -> tl.tensor:
+    at = offsets(widen(rows, mode), x.rows) + offsets(widen(cols, mode), x.cols)
+    return tl.load(corner + at, (rows < count) & (cols < WIDTH), 0, volatile=True)
+
+
+@triton.jit
+def _attend_part(p: "Any", q: Queries, part: tl.tensor, split: Split, mode: Mode) -> "Running":
+    """`p` is a `Problem` whose keys and values are `Matrices`."""
+    first, last = _own_keys(p, q.span, part, split)
     own = tl.arange(0, split.warps)[:, None, None] * split.keys
     running = before_any_key(p, q.span, own + q.rows)
-    tile = tl.broadcast_to(q.tile[None, :, :], split.warps, q.tile.shape[0], q.tile.shape[1])
+    tile = in_key_order(q.tile)[None, :, :]
+    tile = tl.broadcast_to(tile, split.warps, q.tile.shape[0], q.tile.shape[1])
     copies = Queries(tile, q.matrix, q.span, q.rows, q.horizon)
-    for start in range(first, last, split.warps * split.keys):
-        keys = widen(start + own + tl.arange(0, split.keys)[None, :, None], mode)
-        k, v = load_keys(p, q.matrix, q.span, keys, keys < last)
+    K_TYPE: tl.constexpr = p.k.pointer.dtype.element_ty
+    V_TYPE: tl.constexpr = p.v.pointer.dtype.element_ty
+    k_rows, k_cols = key_places(split.warps, split.keys, padded_size(p.head_size), K_TYPE)
+    v_rows, v_cols = value_places(split.warps, split.keys, padded_size(p.value_size), V_TYPE)
+    k_corner = _row_at(p.k, q.matrix, first, mode)
+    v_corner = _row_at(p.v, q.matrix, first, mode)
+    STEP: tl.constexpr = split.warps * split.keys
+    for start in tl.range(first, last, STEP, num_stages=1):
+        # These keep their order. Or ptxas would ask for the values only once it had the scores.
+        v = _load_flat(p.v, v_corner, v_rows, v_cols, last - start, p.value_size, mode)
+        k = _load_flat(p.k, k_corner, k_rows, k_cols, last - start, p.head_size, mode)
+        k_corner += offsets(widen(tl.full((), STEP, tl.int32), mode), p.k.rows)
+        v_corner += offsets(widen(tl.full((), STEP, tl.int32), mode), p.v.rows)
         keys = widen(start + own + tl.arange(0, split.keys)[None, None, :], mode)
-        running = attend(p, running, copies, k, v, keys, keys < last, True)
-    return merged(p, running)
+        k_tile, v_tile = as_keys(k, split.warps, split.keys), as_values(v, split.warps, split.keys)
+        running = attend(p, running, copies, k_tile, v_tile, keys, keys < last, True)
+    peak, total, weighted, seen = merged(p, running, True)
+    return peak, total, from_value_order(weighted, V_TYPE), seen
 
 
 @triton.jit
@@ -132,32 +197,25 @@ def decode_kernel(
     program, row_tiles = program_index(mode), (p.queries + tile.rows - 1) // tile.rows
     matrix, part = program // (split.parts * row_tiles), program % split.parts
     rows = program // split.parts % row_tiles * tile.rows + tl.arange(0, tile.rows)[:, None]
-    if matrix < tile.matrices:
-        if mode.overlap:
-            _prefetch_keys(p, matrix, part, split, mode)
-        await_inputs(mode)
-        span = span_of(p.history, matrix)
-        q = load_queries(p, matrix, span, rows, rows % tile.period * p.pace)
-        first, last = _own_keys(p, span, part, split)
-        if len(updates) > 0:
-            # A program writes the new rows that it will read, and the first any that none will.
-            fresh = tl.arange(0, tile.fresh)[:, None]
-            is_own = (span.past + fresh >= first) & (span.past + fresh < last)
-            is_unread = (span.past + fresh >= span.end) & (part == 0)
-            append_rows(updates[0], p.history, matrix, span, fresh, is_own | is_unread)
-            tl.debug_barrier()
-        running = _attend_part(p, q, first, last, split, mode)
-        if split.parts == 1:
-            _finish(p, running, ending, matrix, span, rows, mode)
-        else:
-            at, exists = (matrix * p.queries + rows) * split.parts + part, rows < p.queries
-            cols = tl.arange(0, padded_size(p.value_size))[None, :]
-            tl.store(ending.peaks + at, running[0], exists)
-            tl.store(ending.totals + at, running[1], exists)
-            tl.store(ending.weighted + at * padded_size(p.value_size) + cols, running[2], exists)
-            tl.store(ending.seen + at, running[3], exists)
-    elif len(updates) > 0:
-        carry_over(updates[0], p.history, program - tile.matrices * split.parts * row_tiles, mode)
+    if mode.overlap and len(updates) > 0:
+        _prefetch_keys(p, updates[0].k.past, updates[0].v.past, matrix, part, split, mode)
+    elif mode.overlap:
+        _prefetch_keys(p, p.k, p.v, matrix, part, split, mode)
+
+    await_inputs(mode)
+    q = load_queries(p, matrix, span_of(p.history, matrix), rows, rows % tile.period * p.pace)
+    if len(updates) > 0:
+        _update_part(p, updates[0], q, part, tile, split, mode)
+    running = _attend_part(p, q, part, split, mode)
+    if split.parts == 1:
+        _finish(p, running, ending, matrix, q.span, rows, mode)
+    else:
+        at, exists = (matrix * p.queries + rows) * split.parts + part, rows < p.queries
+        cols = tl.arange(0, padded_size(p.value_size))[None, :]
+        tl.store(ending.peaks + at, running[0], exists)
+        tl.store(ending.totals + at, running[1], exists)
+        tl.store(ending.weighted + at * padded_size(p.value_size) + cols, running[2], exists)
+        tl.store(ending.seen + at, running[3], exists)
 
 
 @triton.jit
@@ -177,4 +235,4 @@ def merge_kernel(
         tl.load(partials.seen + at, exists, 0.0),
     )
     matrix, rows = row // p.queries, row % p.queries + tl.zeros((1, 1), tl.int32)
-    _finish(p, merged(p, running), epilogue, matrix, span_of(p.history, matrix), rows, mode)
+    _finish(p, merged(p, running, False), epilogue, matrix, span_of(p.history, matrix), rows, mode)

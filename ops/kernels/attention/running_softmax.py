@@ -15,7 +15,7 @@ from ...maps.mapped import Lookup
 from ...spec.code import Code
 from ...tile.addressing import Mode, widen
 from ...tile.primitives import evaluate, length_of
-from ...tile.tensor_core import Arithmetic, float_dot
+from ...tile.tensor_core import Arithmetic, float_dot, sum_in_threads
 from .matrices import Matrices, addresses, compute_rows, load_elements, load_rows, padded_size
 from .spans import History, Span
 
@@ -65,8 +65,6 @@ class Problem(NamedTuple):
     weighing: Arithmetic
     """For the second product, since the values may have a type of their own."""
     computes_q: bool
-    presents: tuple[Matrices | Lookup, ...]
-    """If there are any, they have the queries' own keys and values, and k and v the past ones."""
     edge: int = 0
     """The size of the blocks of keys that need a mask, or 0 if none does."""
 
@@ -104,32 +102,6 @@ def load_queries(
     if p.window > 0:  # A query of padding sees what the last real one sees.
         horizon = tl.minimum(horizon, span.end - 1)
     return Queries(tile, matrix, span, rows, horizon)
-
-
-@triton.jit
-def _load_factor(
-    source: "Matrices | Lookup",
-    presents: "tuple[Matrices, ...]",
-    matrix: tl.tensor,
-    span: Span,
-    keys: tl.tensor,
-    exists: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    cols = tl.arange(0, padded_size(WIDTH))[None, :]
-    pointers = addresses(source, matrix, keys, cols)
-    if len(presents) > 0:
-        pointers = tl.where(keys < span.past, pointers, addresses(presents[0], matrix, keys, cols))
-    return tl.load(pointers, exists & (cols < WIDTH), other=0)
-
-
-@triton.jit
-def load_keys(
-    p: Problem, matrix: tl.tensor, span: Span, keys: tl.tensor, exists: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """A row for each key, and one for its value."""
-    k = _load_factor(p.k, p.presents[:1], matrix, span, keys, exists, p.head_size)
-    return k, _load_factor(p.v, p.presents[1:], matrix, span, keys, exists, p.value_size)
 
 
 @triton.jit
@@ -205,12 +177,13 @@ def attend(
 
 
 @triton.jit
-def merged(p: Problem, parts: "Running") -> "Running":
+def merged(p: Problem, parts: "Running", BY_WARP: tl.constexpr) -> "Running":
     """Along the first axis, whose parts have seen different keys."""
     peaks, totals, weighted, seen = parts
     peak = tl.max(peaks, 0)
     decay = tl.exp2((peaks - tl.where(peak == float("-inf"), 0.0, peak)) * (p.scale * _LOG2_E))
-    return peak, tl.sum(totals * decay, 0), tl.sum(weighted * decay, 0), tl.max(seen, 0)
+    sums = sum_in_threads(weighted * decay) if BY_WARP else tl.sum(weighted * decay, 0)
+    return peak, tl.sum(totals * decay, 0), sums, tl.max(seen, 0)
 
 
 @triton.jit
@@ -234,7 +207,7 @@ def weighted_means(
             zeros = tl.zeros((1, padded_size(p.value_size)), tl.float32)
             for start in tl.range(0, span.end, FEW_KEYS, num_stages=1):
                 keys = widen(start + tl.arange(0, FEW_KEYS), mode)[:, None]
-                v = load_keys(p, matrix, span, keys, keys < span.end)[1]
+                v = load_rows(p.v, matrix, keys, keys < span.end, p.value_size)
                 zeros += tl.sum(0.0 * v.to(tl.float32), 0, keep_dims=True)
             output = tl.where(is_lost, zeros, output)
     return output

@@ -49,12 +49,12 @@ class Span(NamedTuple):
 
 
 @triton.jit
-def span_of(history: History, matrix: tl.tensor) -> Span:
+def span_of(history: History, matrix: tl.tensor, IS_GUESS: tl.constexpr = False) -> Span:
+    """A guess may come before `await_inputs`. Triton would use a plain load again after that."""
     past, end, fits = history.past, history.keys, True
     if len(history.lengths) > 0:
-        # It may be read before it is written, to prefetch by, so it must not stay in the L1 cache.
         at = history.lengths[0].pointer + offsets(matrix, history.lengths[0].rows)
-        length = tl.load(at, cache_modifier=".cg").to(tl.int64)
+        length = tl.load(at, volatile=IS_GUESS).to(tl.int64)
         past, fits = length - history.fresh, (length >= 0) & (length <= history.keys)
         if history.cached:
             past = tl.maximum(past, 0)

@@ -20,6 +20,7 @@ from ...maps.quantized import Quantized
 from ...planning.dynamic import Dynamic
 from ...planning.sizes import VECTOR_BYTES, next_power_of_2
 from ...planning.tensor import Tensor
+from ...tile.tensor_core import sum_in_threads
 
 _WORD = np.dtype(np.int32)
 
@@ -246,19 +247,6 @@ def partners_of(x: tl.tensor, weights: Weights, chunk: Chunk) -> tl.tensor:
 
 
 @triton.jit
-def _folded(terms: tl.tensor) -> tl.tensor:
-    """The sum along the last axis. Splits bring it into one thread, and `tl.sum` would shuffle."""
-    if terms.shape[2] == 1:
-        result = tl.reshape(terms, terms.shape[0], terms.shape[1])
-    else:
-        even, odd = tl.split(
-            tl.reshape(terms, terms.shape[0], terms.shape[1], terms.shape[2] // 2, 2)
-        )
-        result = _folded(even + odd)
-    return result
-
-
-@triton.jit
 def total_of(sums: tl.tensor, chunk: Chunk) -> tl.tensor:
     by_warp = tl.sum(tl.reshape(sums, (chunk.chains, chunk.warps, sums.shape[1], chunk.rows)), 0)
-    return _folded(tl.permute(by_warp, (1, 2, 0)))
+    return sum_in_threads(by_warp)

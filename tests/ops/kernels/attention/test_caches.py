@@ -10,7 +10,7 @@ from support.candidates import plan_with
 from support.decoding import SCALE, Step, attended
 from support.kernels import ON_GPU, Trial, every_float, random, step
 
-WHOLE, SHARED, BLOCKS = Split(1, 16, 2, 2), Split(3, 16, 1, 2), Block(16, 16, 4, 1)
+WHOLE, SHARED, BLOCKS = Split(1, 16, 2), Split(3, 16, 1), Block(16, 16, 4, 1)
 STEP, SPLIT_STEP = ["decode_kernel"], ["decode_kernel", "merge_kernel"]
 PROMPT = ["_update_cache", "attention_kernel"]
 either_split = pytest.mark.parametrize("split", [WHOLE, SHARED], ids=["whole", "split"])
