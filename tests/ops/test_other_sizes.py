@@ -149,6 +149,10 @@ LAYERS = {
         trials.in_pieces(trials.matmul((*s, 96), (96, 16), **HALF), [32, 64]) for s in MATRICES
     ],
     "open pieces": lambda: list(map(product_of_a_head, [32, 80, 16, 64])),
+    "few rows": lambda: [
+        trials.normed(trials.quantized_projection, (*s, 64), 9)
+        for s in [(1, 3), (1, 1), (2, 2), (3, 7)]
+    ],
     "prologue": lambda: [gated_by_image(*sizes) for sizes in IMAGES],
     "skipping pixels": lambda: convolutions(8, (8, 8, 1, 1), strides=[2, 3]),
     "conv": lambda: convolutions(6, (10, 3, 3, 3), group=2, epilogue=True, **SAME),
@@ -188,6 +192,9 @@ LAYERS = {
     "group norm": lambda: [group_norm(*sizes) for sizes in [(2, 50, 41), *IMAGES]],
     "softmax": lambda: [softmax(*sizes) for sizes in [*MATRICES, (2, 24), (2, 20_001)]],
     "attention": lambda: [attention(*s) for s in [(2, 5, 37), (1, 1, 1), (1, 40, 32), (2, 1, 9)]],
+    "few queries": lambda: [
+        attention(*s) for s in [(2, 2, 300), (1, 1, 129), (1, 3, 530), (1, 17, 9)]
+    ],
     "causal": lambda: [attention(n, k, k, causal=True) for n, k in MATRICES],
     "loss": lambda: [trials.smooth_l1(sizes, sizes) for sizes in MATRICES],
     "loss gradient": lambda: [trials.smooth_l1((1, k), (n, k), gradient=True) for n, k in MATRICES],

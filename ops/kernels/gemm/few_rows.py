@@ -21,6 +21,7 @@ from ...maps.mapped import Source
 from ...planning.dynamic import sample
 from ...planning.plan import Plan
 from ...planning.sizes import (
+    VECTOR_BYTES,
     ceil_div,
     least,
     likely_less,
@@ -42,11 +43,12 @@ from ...tile.tensor_core import (
     prefetch,
     prefetch_of,
 )
-from .weight_fragments import Chunk, Weights, load_chunk, partners_of, total_of, weights_of
+from .dequantise import Weights, weights_of
+from .weight_fragments import Chunk, load_chunk, partners_of, total_of
 
 _ROWS = 16
-_QUANTIZED_ROWS = 64
-"""So far it is quicker to read such weights for every 16 rows than to expand them first."""
+_QUANTIZED_ROWS, _QUANTIZED_PRODUCTS = 64, 2**27
+"""Up to either, such weights are read again for every 16 rows, which saves expanding them."""
 _PREFETCHED_BYTES = 24 * 2**20
 _CHAINS, _CHAIN_DEPTH = 4, 64
 """Shorter ones would part a thread's neighbours, and the rows would cross shared memory singly."""
@@ -139,14 +141,14 @@ def _few_rows(
 ) -> None:
     if RELEASE == "start":
         release_successor(mode)
-    WIDTH: tl.constexpr = chunk.rows // 2 if len(weights.gate) > 0 else chunk.rows
+    WIDTH: tl.constexpr = chunk.rows // 2 if len(chunk.gate) > 0 else chunk.rows
     program, row_tiles = program_index(mode), (x.height + x.tile - 1) // x.tile
     rows, left = (
         program % row_tiles * x.tile + tl.arange(0, x.tile)[:, None],
         program // row_tiles * WIDTH,
     )
     cols = left + tl.arange(0, WIDTH)[None, :]
-    row_mask, col_mask = rows < x.height, cols < weights.columns
+    row_mask, col_mask = rows < x.height, cols < chunk.columns
     prefetch(constants, 32 * chunk.warps)
     held = load_chunk(weights, (left, tl.zeros_like(left)), chunk)
 
@@ -166,30 +168,28 @@ def _few_rows(
     if RELEASE == "end":
         release_successor(mode)
     product = total_of(sums, chunk)
-    anchor = halves(product) if len(weights.gate) > 0 else (product,)
+    anchor = halves(product) if len(chunk.gate) > 0 else (product,)
     store_result(epilogue, anchor + operands, rows, cols, row_mask & col_mask)
 
 
-def has_few_rows(plan: Plan, shape: Shape, b: Source) -> bool:
+def has_few_rows(plan: Plan, shape: Shape, b: Source, has_norm: bool) -> bool:
     """Whether the kernel suits a first factor of this shape."""
-    if b.ndim != 2 or shape[-1:] != b.shape[:1] or b.dtype not in FLOATS or plan.last_resort:
+    if shape[-1:] != b.shape[:1] or b.dtype not in FLOATS or not b.size or plan.last_resort:
         return False
-    if (b.dtype == np.float32 and not plan.device.tf32) or not b.size:
+    if not (weights := weights_of(b)):
         return False
-    if not ((weights := weights_of(b)) and all(x.buffer.constant for x in weights.tensors)):
-        return False
-    most = _QUANTIZED_ROWS if weights.quantisation else _ROWS
+    if b.dtype == np.float32 and not (plan.device.tf32 or has_norm or weights.quantisation):
+        return False  # It would take 3xTF32, and save no launch.
+    most = max(_QUANTIZED_ROWS, _QUANTIZED_PRODUCTS // b.size) if weights.quantisation else _ROWS
     return surely_less(math.prod(shape[:-1]), most + 1)
 
 
 def launch_few_rows(plan: Plan, factor: Factor, b: Source, result: Result) -> None:
     weights, (depth, width) = weights_of(b), b.shape
     assert weights is not None
-    *outer, columns = result.output.shape
-    weights = weights._replace(columns=columns, gate=tuple(result.gate or ()))
-    rows = math.prod(outer)
+    rows = math.prod(result.output.shape[:-1])
     tile = rounded_to_power(least(rows, _ROWS))
-    block = plan.choose(_blocks(plan, rounded(rows), b, weights))
+    block = plan.choose(_blocks(plan, rounded(rows), b, weights, bool(result.gate)))
     later = [x for x in (*factor.affine.operands, *result.operands) if isinstance(x, Tensor)]
     programs = ceil_div(rows, tile) * ceil_div(width, block.columns)
     if depth > block.depth or likely_less(plan.device.multiprocessors, programs):
@@ -197,7 +197,8 @@ def launch_few_rows(plan: Plan, factor: Factor, b: Source, result: Result) -> No
     code, (x, *others) = factor.prologue
     is_plain = isinstance(x, Tensor) and x.load_bytes(-1) > 0 and not (code.instructions or others)
     prologue, affine = ProgramArgs.of(*factor.prologue), ProgramArgs.of(*factor.affine)
-    arithmetic = arithmetic_for(plan, b, b)
+    # cuBLAS keeps a vector in fp32, and the tensor cores have time to spare.
+    is_exact = b.dtype == np.float32 and (tile == 1 or not plan.device.tf32)
     plan.flops += sample(2 * rows * depth * width)
     launch(
         plan,
@@ -214,31 +215,38 @@ def launch_few_rows(plan: Plan, factor: Factor, b: Source, result: Result) -> No
             is_plain and not factor.norm,
         ),
         weights,
-        result.epilogue_args(len(outer)),
-        arithmetic._replace(tf32x3=arithmetic.tf32 and tile == 1),  # cuBLAS keeps a vector in fp32.
+        result.epilogue_args(result.output.ndim - 1),
+        arithmetic_for(plan, b, b)._replace(tf32x3=is_exact),
         tuple(region for x in later for region in prefetch_of(plan, x, _PREFETCHED_BYTES)),
-        _chunk(plan, block, b, weights),
+        _chunk(plan, block, b, weights, result),
         RELEASE=block.release,
         num_warps=block.warps,
         maxnreg=128 if block.warps > 8 else 168,  # Offered no number, ptxas spills to save a few.
     )
 
 
-def _chunk(plan: Plan, block: Block, b: Source, weights: Weights) -> Chunk:
-    chains = max(min(8 * _CHAINS // block.columns, block.depth // (_CHAIN_DEPTH * block.warps)), 1)
-    pack, is_compiled = 4 // b.dtype.itemsize, bool(plan.device.capability)
-    return Chunk(block.columns, block.depth, block.warps, weights.vector, pack, chains, is_compiled)
+def _chunk(plan: Plan, block: Block, b: Source, weights: Weights, result: Result) -> Chunk:
+    chains = min(8 * _CHAINS // block.columns, block.depth // (_CHAIN_DEPTH * block.warps))
+    return Chunk(
+        *(block.columns, block.depth, block.warps),
+        vector=8 * VECTOR_BYTES // weights.bits,
+        pack=4 // b.dtype.itemsize,
+        chains=max(chains, 1),
+        is_compiled=bool(plan.device.capability),
+        columns=result.output.shape[-1],
+        gate=tuple(result.gate or ()),
+    )
 
 
-def _blocks(plan: Plan, rows: int, b: Source, weights: Weights) -> list[Block]:
+def _blocks(plan: Plan, rows: int, b: Source, weights: Weights, is_gated: bool) -> list[Block]:
     """As many columns as leave work for every multiprocessor, over as much depth as fits."""
     (depth, width), tile = b.shape, next_power_of_2(min(rows, _ROWS))
     share = width * ceil_div(rows, tile) // plan.device.multiprocessors
     # Every program reads all its rows, so the more of those, the more columns should share them.
-    wanted = min(max(share, 16 if weights.gate else 8), 64 if tile > 4 else 32)
+    wanted = min(max(share, 16 if is_gated else 8), 64 if tile > 4 else 32)
 
     def blocks_of(columns: int, warps: int) -> Iterator[Block]:
-        room, step = _REGISTERS * 32 * warps, 4 * weights.vector
+        room, step = _REGISTERS * 32 * warps, 4 * 8 * VECTOR_BYTES // weights.bits
         longest = min(room * 4 // (columns * b.dtype.itemsize), room // tile)
         if (chunk := min(max(next_power_of_2(depth), 4 * step), longest)) >= step * warps:
             yield Block(columns, chunk, warps)

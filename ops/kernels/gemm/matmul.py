@@ -9,7 +9,6 @@ from typing import Literal
 
 from ...maps.evaluation import Evaluation, Lowered
 from ...maps.mapped import Source
-from ...maps.quantized import Quantized
 from ...planning.dynamic import known_multiple, sample
 from ...planning.plan import Plan
 from ...planning.product import Product
@@ -39,6 +38,7 @@ from ...tile.tensor_core import ZeroPoints, arithmetic_for, result_dtype, zero_p
 from ...tile.tma import as_matrix, pointwise_terms, tma_geometry
 from ..rowwise.normalise import launch_normalise
 from . import MATMUL
+from .dequantise import expanded
 from .few_rows import Factor, has_few_rows, launch_few_rows
 from .strided_matmul import Term, launch_strided
 from .tma_matmul import launch_tma
@@ -68,14 +68,14 @@ def matmul(
     if len(scaled.results) > 1 or (affine and not norm):
         raise ValueError("attribute 'affine' needs 'norm', and has one result")
     shape = scaled[scaled.results[0]].shape
-    is_few = zero_points is None and has_few_rows(plan, shape, weights)
+    is_few = zero_points is None and has_few_rows(plan, shape, weights, bool(norm))
     if is_few and (lowered := _in_rows(scaled)):
         factor = Factor(prologue_of(prologues, plan.inputs), norm or "", epsilon, lowered)
         shape = (*shape[:-1], weights.shape[1])
         with fused_epilogue(plan, shape, epilogue, gated_axis=len(shape) - 1) as result:
             launch_few_rows(plan, factor, weights, result)
         return
-    b = in_memory(plan, weights, weights.memory_order if isinstance(weights, Quantized) else None)
+    b = expanded(plan, weights)
     if norm:
         require_dtype("the second input", b, FLOATS)
         rows, whole = prologue_of(prologues, plan.inputs), plan.scratch(shape, b.dtype)

@@ -1,10 +1,12 @@
 """A few rows times a weight matrix take one launch, with their norm and in any type of weights."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
+from ort_triton.ops.kernels.gemm import matmul
 from ort_triton.ops.kernels.gemm.few_rows import Block
 
 from support.candidates import plan_with
@@ -13,8 +15,6 @@ from support.trials import GATES, gated_matmul, in_pieces, normed, projection, q
 
 
 def check(trial, block=None, kernels=("_few_rows",)):
-    """fp32 takes the kernel only on tensor cores, where several rows would be rounded to TF32."""
-    trial = replace(trial, tf32=trial.inputs[0].dtype == torch.float32)
     launches = plan_with(trial.call(), block).launches
     assert tuple(launch.kernel.__name__ for launch in launches) == kernels
     trial.check(block)
@@ -51,7 +51,7 @@ def test_rows_in_pieces():
 def test_a_large_mean_does_not_cancel_the_variance():
     trial = normed(projection, (1, 256), 8, "standard", dtype=torch.float32)
     trial.inputs[0] = trial.inputs[0].round()
-    expected = replace(trial, tf32=True).run().double()
+    expected = trial.run().double()
     trial.inputs[0] += 4096
     check(replace(trial, expected=expected))
 
@@ -72,8 +72,10 @@ def test_a_large_mean_does_not_cancel_the_variance():
     ids=str,
 )
 def test_quantized_weights(bits, block, zeros, dtype):
-    rows = 1 if dtype == torch.float32 else 3
-    check(quantized_projection((rows, 200), 19, dtype, bits, block, zeros))
+    trial = quantized_projection((3, 200), 19, dtype, bits, block, zeros)
+    check(trial)
+    with mock.patch.object(matmul, "has_few_rows", return_value=False):
+        check(trial, kernels=("_expand", "_matmul"))
 
 
 def test_quantized_weights_in_several_chunks_and_tiles_of_rows():
@@ -87,9 +89,13 @@ def test_a_quantized_gate():
     check(replace(trial, expected=torch.sub(*trial.expected.chunk(2, 1))))
 
 
-@pytest.mark.parametrize(("rows", "block"), [(65, 32), (2, 24)], ids=["many rows", "odd blocks"])
-def test_otherwise_the_weights_are_expanded_first(rows, block):
-    check(quantized_projection((rows, 96), 16, block=block), kernels=("_elementwise", "_matmul"))
+def test_a_large_product_expands_its_weights_first():
+    plan = quantized_projection((65, 2048), 1024).call().plan()
+    assert [launch.kernel.__name__ for launch in plan.launches] == ["_expand", "_matmul"]
+
+
+def test_blocks_that_are_no_whole_words_are_expanded_through_their_index_map():
+    check(quantized_projection((2, 96), 16, block=12), kernels=("_elementwise", "_matmul"))
 
 
 @pytest.mark.parametrize("rows", [2, 17])
