@@ -15,6 +15,7 @@ from ..graph.dims import dims_of, symbol
 from ..graph.scopes import is_inner
 from ..graph.values import values_in
 from ..report import Report
+from .fused_sizes import note_fused_bodies
 from .inference import schema_of
 
 _KEY = "declared_shapes"
@@ -37,6 +38,7 @@ def set_declared_shapes_aside(model: ir.Model, report: Report) -> None:
         interface={value.name for value in interface},
     )
 
+    note_fused_bodies(model)
     names: set[str] = set()
     for value in graph.inputs:
         if (declared := dims_of(value)) is None:

@@ -1,7 +1,8 @@
 """Derive every value's type and shape from the graph's inputs, one node at a time.
 
 Afterwards each dynamic dim has a name, and two dims with the same name are equal in every run.
-Of the shapes that the file declares for intermediate values, only the ranks of unknown ops count.
+Of the shapes that the file declares for intermediate values, only the ranks of unknown ops count,
+and the sizes in `fused_sizes`.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ from ..graph.values import (
 from .arithmetic import Element, track_elements
 from .equal_dims import EqualDims
 from .foreign_ops import ask_loader, demanded_type, is_contrib
+from .fused_sizes import confirmed_sizes
 from .rules import MEASURABLE, SHAPE_RULES, Shape, hides_disputed_op
 from .trial_runs import measured_shapes
 from .zero_sizes import ZeroSizes
@@ -55,13 +57,15 @@ def infer_node(node: ir.Node) -> None:
         return _infer_dequantized(node, packing.size)
     types, equal = _output_types(node), EqualDims.of(node.graph)
     rule = SHAPE_RULES.get(node.op_type) if types and node.domain == "" else None
+    confirmed = confirmed_sizes(node, _infer_through)
     for index, output in enumerate(node.outputs):
         shape: Shape = None
         if (proto := types.get(index)) is not None:
             output.type = ir.serde.deserialize_type_proto_for_type(proto) or output.type
             shape = _predicted(node, proto)
         if shape is None and schema_of(node) is None:
-            output.type, shape = demanded_type(output), _declared(node, output)
+            output.type, shape = demanded_type(output), confirmed.get(output)
+            shape = shape or _declared(node, output)
         if rule:
             ruled = rule(node, shape) if index == 0 else shape and [None] * len(shape)
             shape = _arbitrated(node, output, ruled, shape)

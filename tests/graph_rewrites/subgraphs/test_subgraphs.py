@@ -167,6 +167,8 @@ def test_ifs_on_ranks_and_sizes_are_inlined_at_any_depth():
         "e = Add(r, w)",
         "s = Shape(r)  n = Gather(s, far)  f = Cast<to=1>(n)  e = Mul(r, f)",
         "e = Reshape(r, odd)",
+        "p = Relu(r)  q = MatMul(p, w)  e = Tanh(q)",
+        "p = Tanh(r)  q = Add(p, w)  z = MatMul(q, w)  e = Softmax(z)",
     ],
 )
 def test_a_branch_that_would_fail_does_no_harm_until_it_is_taken(failing):
@@ -175,24 +177,26 @@ def test_a_branch_that_would_fail_does_no_harm_until_it_is_taken(failing):
     constants = {"w": (5, 5), "far": ints(7), "odd": ints(5, 5), "ones": ints(1, 1)}
     model = branches("t = Relu(r)", failing, before, **constants)
     taken, other = both_ways(model)
-    content = rewrite_model(model).model.SerializeToString()
-    session = ort.InferenceSession(content, providers=["CPUExecutionProvider"])
-    assert_outputs_agree(session.run(None, taken), run_reference(model, taken))
-    with pytest.raises(Exception, match="ONNXRuntimeError"):
-        session.run(None, other)
+    once = rewrite_model(model).model
+    for result in (once, rewrite_model(once).model):
+        session = ort.InferenceSession(result.SerializeToString(), None, ["CPUExecutionProvider"])
+        assert_outputs_agree(session.run(None, taken), run_reference(model, taken))
+        with pytest.raises(Exception, match="ONNXRuntimeError"):
+            session.run(None, other)
 
 
 @pytest.mark.parametrize("shape", ["N,16", "N,1,8"])
 def test_a_recurrence_that_is_not_taken_may_get_the_wrong_rank_or_width(shape):
     before = """given = Shape(x)  n = Shape(given)  rank = Abs(n)
         target = Slice(given, zero, rank)  r = Reshape(x, target)"""
-    failing = '"", h = LSTM<hidden_size=1>(r, w, u)  e = Flatten(h)'
+    failing = 'q = Relu(r)  "", h = LSTM<hidden_size=1>(q, w, u)  e = Flatten(h)'
     constants = {"zero": ints(0), "w": (1, 4, 16), "u": (1, 4, 1)}
     model = branches("t = Flatten(r)", failing, before, f"float[{shape}] x", **constants)
     taken, _ = both_ways(model)
-    content = rewrite_model(model).model.SerializeToString()
-    session = ort.InferenceSession(content, providers=["CPUExecutionProvider"])
-    assert_outputs_agree(session.run(None, taken), run_reference(model, taken))
+    once = rewrite_model(model).model
+    for result in (once, rewrite_model(once).model):
+        session = ort.InferenceSession(result.SerializeToString(), None, ["CPUExecutionProvider"])
+        assert_outputs_agree(session.run(None, taken), run_reference(model, taken))
 
 
 def test_the_shapes_that_branches_declare_are_not_believed():
