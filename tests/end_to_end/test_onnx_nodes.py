@@ -72,7 +72,8 @@ def forms_of(case):
         model.ir_version = max(model.ir_version, 4)
         del model.graph.input[1:], model.graph.output[1:]
         if len(model.graph.node) == 1:
-            del model.graph.node[0].output[1:]
+            outputs = model.graph.node[0].output
+            del outputs[[*outputs].index(model.graph.output[0].name) + 1 :]
         model.graph.initializer.extend(numpy_helper.from_array(feed[n], n) for n in names[1:])
         yield model, {names[0]: feed[names[0]]}
 

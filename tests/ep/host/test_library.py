@@ -95,11 +95,12 @@ def test_an_exception_in_a_planner_names_the_node_and_is_not_remembered(register
     def failing(plan, x):
         launch_scale(plan, x, plan.output(x.shape), 2)
         if errors:
-            raise errors.pop()
+            raise errors[0]
 
     session = open_session(one_node("Failing"))
     with pytest.raises(Exception, match=f"Failing node 'mine': {message}"):
         session.run(None, FEED)
+    errors.clear()
     np.testing.assert_array_equal(session.run(None, FEED)[0], 2 * FEED["x"])
 
 
