@@ -16,12 +16,13 @@ from ..attention.cache_body import LENGTHS_SINCE
 from ..attention.op_spelling import insert_attention
 from ..attention.rotary import rotated
 from ..attention.spelling import check_factors
-from ..graph.dims import dims_of, product
+from ..graph.dims import Dim, dims_of, product
 from ..graph.layouts import HEADS_FIRST
 from ..graph.values import constant_of, scalar_of
 from ..nodes.stand_ins import insert_stand_in
 from ..report import Refusal, require
 from ..runtime.uploads import uploaded
+from ..shapes.declared_shapes import declared_shape
 from .speller import Results, Speller, fixed, shaped
 
 _INT32, _INT64 = ir.DataType.INT32, ir.DataType.INT64
@@ -177,17 +178,25 @@ def _capacity(op: Speller, total: ir.Value, past: ir.Value) -> ir.Value:
     A computed total grows with each step. The past's size takes its place as long as that is more,
     so that the layers see the same shapes throughout a generation.
     """
-    if (number := scalar_of(total)) is not None:
+    rows = shaped(past, "cache", 4)[2]
+    number = np.array(rows) if _cannot_grow(op.before, rows) else scalar_of(total)
+    if number is not None:
         empty = np.zeros((max(number.item(), 0), 0), np.float32)
         return op.once(("capacity", empty.shape), lambda: op.constant(empty))
 
     def computed() -> ir.Value:
         # The total meets a size first, so ONNX Runtime leaves it on the host even if it is fed.
-        rows = op.Max(total, op.Cast(op.size(past, 2), to=_INT32))
-        return op.ConstantOfShape(op.Concat(op.Cast(rows, to=_INT64), [0], axis=0))
+        most = op.Max(total, op.Cast(op.size(past, 2), to=_INT32))
+        return op.ConstantOfShape(op.Concat(op.Cast(most, to=_INT64), [0], axis=0))
 
     require(len(dims_of(total) or ()) < 2, "its total length is not one number")
-    return op.once(("capacity", total, op.declared(shaped(past, "cache", 4)[2])), computed)
+    return op.once(("capacity", total, op.declared(rows)), computed)
+
+
+def _cannot_grow(node: ir.Node, rows: Dim) -> bool:
+    """Whether the presents are declared with the past's fixed size. A longer row is then a stop."""
+    shapes = [declared_shape(value) or () for value in node.outputs[1:3] if value.is_graph_output()]
+    return isinstance(rows, int) and [list(shape)[2:3] for shape in shapes] == [[rows]] * 2
 
 
 def _padded(op: Speller, bias: ir.Value, past: ir.Value, capacity: ir.Value) -> ir.Value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ..graph.builder import Shared
@@ -58,10 +59,14 @@ class Speller(TypedInserter):
     def size(self, x: ir.Value, axis: int) -> ir.Value:
         """As a vector of one element. Layers share it, so that their masks turn out to be one."""
         require(self.opset >= _RANGE_SINCE, f"its spelling needs opset {_RANGE_SINCE}")
-        return self.once((dims_of(x) or ())[axis], lambda: self.Gather(self.Shape(x), [axis]))
+        if isinstance(dim := (dims_of(x) or ())[axis], int):
+            return self.constant(np.array([dim], np.int64))
+        return self.once(dim, lambda: self.Gather(self.Shape(x), [axis]))
 
     def positions(self, x: ir.Value, axis: int) -> ir.Value:
         """0, 1, 2 and so on, for each element along an axis."""
+        if isinstance(dim := (dims_of(x) or ())[axis], int):
+            return self.constant(np.arange(dim, dtype=np.int64))
         return self.Range(0, self.Squeeze(self.size(x, axis), axes=[0]), 1)
 
     def named_alike(self, left: Dim, right: Dim) -> bool:

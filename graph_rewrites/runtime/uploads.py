@@ -40,6 +40,8 @@ def upload_sizes(model: ir.Model, report: Report) -> None:
 
 def uploaded(op: TypedInserter, size: ir.Value) -> ir.Value:
     """A scalar, or a vector of one element."""
+    if size.const_value is not None:
+        return size
     is_vector = bool(dims_of(size))
     start, one = op.Reshape(size, []) if is_vector else size, op.value(1)
     vector = op.Range(start, op.Add(start, one), one)

@@ -67,6 +67,12 @@ def declared_names(model: ir.Model) -> dict[str, str]:
     }
 
 
+def declared_shape(value: ir.Value) -> ir.Shape | None:
+    """What the file says, which may be stale."""
+    assert value.graph is not None
+    return value.graph.meta[_KEY].shapes.get(value.name)
+
+
 def restore_declared_shapes(model: ir.Model, report: Report) -> None:
     """Inputs, outputs and the results of unknown ops look as they did, unless that was wrong.
 

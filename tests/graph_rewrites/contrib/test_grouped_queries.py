@@ -98,6 +98,14 @@ def test_a_constant_total_needs_no_node():
     assert op_types(rewritten) == ["FusedElementwise", "FusedAttention"]
 
 
+@pytest.mark.parametrize("rows", [6, 7])
+def test_a_cache_of_a_fixed_size_needs_the_total_only_if_it_grows(rows):
+    text = onnx.printer.to_text(grouped_queries(*ROTARY)).replace("B,2,T", f"2,2,{rows}")
+    model = onnx.parser.parse_model(text.replace("B,S,", "2,1,").replace("B,2,P", "2,2,6"))
+    rewritten = spelled(model, [step(model, [rows, 2], 1, 6)])
+    assert ("ConstantOfShape" in op_types(rewritten)) == (rows > 6)
+
+
 def test_norms_of_queries_and_keys_share_a_node():
     """Only the CUDA kernel takes their weights."""
     gains = {"gq": (16,), "gk": (16,)}
