@@ -93,7 +93,10 @@ class HidingBinding:
         self._position: int | None = None
         """Of the alarm among the outputs."""
         self._slot: Slot | None = None
-        self._input_addresses: dict[str, int] = {}
+        self._inputs: dict[str, Any] = {}
+        """An address or a native value, for each that could be an output too."""
+        # A decoder may bind a hundred of these for each step, and `__getattr__` is slow.
+        self.bind_output, self.bind_ortvalue_output = native.bind_output, native.bind_ortvalue_output
 
     @staticmethod
     def of(binding: ort.IOBinding) -> HidingBinding:
@@ -119,8 +122,9 @@ class HidingBinding:
         return request
 
     def _run_probes(self, engine: Engine, options: ort.RunOptions | None) -> np.ndarray:
-        written = {value.data_ptr() for value in self.get_outputs() if value.is_tensor()} - {0}
-        for name in (name for name, address in self._input_addresses.items() if address in written):
+        written = set(map(_address, self.get_outputs())) - {0}
+        overwritten = {name for name, place in self._inputs.items() if _address(place) in written}
+        for name in sorted(overwritten - engine.prepared.caches_in_place):
             raise RuntimeError(
                 "a value is not finite in fp16, and the run cannot be repeated in fp32, because it "
                 f"has overwritten the input {name!r}. Give the session sample_inputs"
@@ -142,11 +146,15 @@ class HidingBinding:
     def bind_input(self, name: str, *place: Any) -> None:
         """`place` is an array, or ends in an address."""
         self._native.bind_input(name, *place)
-        self._input_addresses[name] = place[-1] if len(place) > 1 else 0
+        self._inputs[name] = place[-1] if len(place) > 1 else 0
 
     def bind_ortvalue_input(self, name: str, value: Any) -> None:
         self._native.bind_ortvalue_input(name, value)
-        self._input_addresses[name] = value.data_ptr() if value.is_tensor() else 0
+        self._inputs[name] = value
+
+    def clear_binding_inputs(self) -> None:
+        self._native.clear_binding_inputs()
+        self._inputs.clear()
 
     def get_outputs(self) -> Any:
         return _vector(self._without_alarm(self._native.get_outputs()))
@@ -160,6 +168,12 @@ class HidingBinding:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._native, name)
+
+
+def _address(place: Any) -> int:
+    if isinstance(place, native.OrtValue):
+        return place.data_ptr() if place.is_tensor() else 0
+    return place
 
 
 def _device(kind: str, ordinal: int = 0) -> Any:

@@ -16,6 +16,8 @@ import onnxruntime as ort
 from ..graph_rewrites import Report, load_model
 from ..graph_rewrites.files.loading import DATA_FILES, ModelSource
 from ..graph_rewrites.files.saving import needs_external_data, save_model, to_bytes
+from ..graph_rewrites.graph.values import is_op
+from ..graph_rewrites.precision.op_kinds import is_grouped_attention
 from ..graph_rewrites.precision.overflow import SMALL_WITNESS
 from ..graph_rewrites.runtime.capture import capture_obstacle
 from ..graph_rewrites.runtime.replaced_weights import replaced_weights
@@ -49,6 +51,8 @@ class Prepared:
     """They may hold its weights or its ops, which a copy of them does not keep."""
     small_witness: str | None = None
     """An output that shows any overflow, and is small enough to be checked on the host."""
+    caches_in_place: frozenset[str | None] = frozenset()
+    """Inputs whose buffers a run may write, and still give the same when it is repeated."""
     folder: tempfile.TemporaryDirectory[str] | None = None
     """Holds a model that is too large for bytes, until nothing refers to it."""
     blobs: Mapping[Path, mmap.mmap] = field(default_factory=dict)
@@ -103,6 +107,21 @@ def as_it_is(source: ModelSource, model: ir.Model | None) -> Prepared:
         data_files=frozenset(model.meta.get(DATA_FILES, ())),
         depends_on_options=model.meta.get(IS_OVERRIDDEN) or not domains <= _BUILT_IN_DOMAINS,
         small_witness=model.graph.meta.get(SMALL_WITNESS),
+        caches_in_place=frozenset(v.name for v in model.graph.inputs if _is_cache_in_place(v)),
+    )
+
+
+def _is_cache_in_place(past: ir.Value) -> bool:
+    """GroupQueryAttention adds rows after those that it reads, unless it slides them.
+
+    In fp32 it runs on the CPU, which refuses a full cache where the CUDA kernel may overrun it.
+    """
+    uses = [use for use in past.uses() if not is_op(use.node, "Shape")]
+    return (len(uses), past.dtype) == (1, ir.DataType.FLOAT) and all(
+        is_grouped_attention(node)
+        and index in (3, 4)
+        and not node.attributes.get_int("sliding_window_cache")
+        for node, index in uses
     )
 
 

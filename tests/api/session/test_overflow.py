@@ -18,6 +18,7 @@ from ort_triton.session import providers
 from ort_triton.session.engine import Engine
 from ort_triton.session.opener import Opener
 
+from support.caches import served_decoder, step
 from support.fp16_cases import DELICATE, OVERFLOWING, assert_near
 from support.fused import configs
 from support.graphs import parse_model, random_feed, run_reference
@@ -205,6 +206,29 @@ def test_a_run_that_has_overwritten_its_input_cannot_be_repeated():
     binding.bind_ortvalue_output("y", state)
     with pytest.raises(RuntimeError, match="has overwritten the input 'x'"):
         session.run_with_iobinding(binding)
+
+
+def test_a_step_with_caches_in_place_is_repeated_and_the_generation_goes_on():
+    model = served_decoder(layers=1)
+    session, rows = in_fp16(model), np.zeros((1, 2, 8, 16), np.float32)
+    pasts = {"pk0": rows[:, :, :0], "pv0": rows[:, :, :0]}
+    binding = session.io_binding()
+    binding.bind_output("x1")
+    for name in pasts:
+        cache = ort.OrtValue.ortvalue_from_numpy(rows.copy(), DEVICE.type)
+        binding.bind_ortvalue_input(name, cache)
+        binding.bind_ortvalue_output(name[1:], cache)
+    for length, scale in enumerate((1, 1e5, 1), start=1):
+        feed = step(model, [length], 1, 0) | pasts
+        feed["x0"] *= scale
+        expected, *presents = run_reference(model, feed)
+        pasts = dict(zip(pasts, presents, strict=True))
+        for name in ("x0", "mask"):
+            binding.bind_cpu_input(name, feed[name])
+        session.run_with_iobinding(binding)
+        result, *caches = binding.copy_outputs_to_cpu()
+        assert_near([result, *(x[:, :, :length] for x in caches)], [expected, *presents])
+    assert "too large for fp16" in str(session.report)
 
 
 def test_later_changes_to_the_options_do_not_reach_the_recovery():
