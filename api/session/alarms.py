@@ -96,7 +96,10 @@ class HidingBinding:
         self._inputs: dict[str, Any] = {}
         """An address or a native value, for each that could be an output too."""
         # A decoder may bind a hundred of these for each step, and `__getattr__` is slow.
-        self.bind_output, self.bind_ortvalue_output = native.bind_output, native.bind_ortvalue_output
+        self.bind_output, self.bind_ortvalue_output = (
+            native.bind_output,
+            native.bind_ortvalue_output,
+        )
 
     @staticmethod
     def of(binding: ort.IOBinding) -> HidingBinding:

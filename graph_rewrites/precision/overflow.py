@@ -33,6 +33,7 @@ from ..graph.values import (
 from ..shapes.inference import TypedInserter
 from ..standard.no_ops import remove_no_op
 from ..subgraphs.exports import appending, export
+from .appended_keys import appended_keys
 from .op_kinds import CLAMPS, OBSERVERS, SELECTIONS
 from .propagation import passes_on
 
@@ -90,7 +91,10 @@ def _witnesses_in(
     for guard in (guard for guard in guards_in(graph) if guard.inputs[0] in tainted):
         guard.meta[SHOWS_OVERFLOW] = True
         tainted.discard(given_inputs(guard)[0])
-    return _Witnesses(tainted).find(graph, halves, activations) + alarms
+    witnesses = _Witnesses(tainted).find(graph, halves, activations)
+    for key in [key for key in appended_keys(graph) if key in tainted]:
+        _plus_zero_times(key, key)  # A NaN shows in any score.
+    return witnesses + alarms
 
 
 def _sum_of(op: Builder, value: ir.Value) -> ir.Value:

@@ -231,6 +231,32 @@ def test_a_step_with_caches_in_place_is_repeated_and_the_generation_goes_on():
     assert "too large for fp16" in str(session.report)
 
 
+SPELLED = "t = Transpose<perm=[0,1,3,2]>(k)  s = MatMul(q, t)  p = Softmax(s)  o = MatMul(p, v)"
+
+
+@pytest.mark.parametrize(
+    "attention",
+    [
+        f"k = Concat<axis=2>(pk, nk)  v = Concat<axis=2>(pv, nv)  {SPELLED}",
+        'o, k, v = Attention(q, nk, nv, "", pk, pv)',
+        f"k = Identity(nk)  v = Identity(nv)  {SPELLED}",
+    ],
+    ids=["appended", "by the op", "a first step"],
+)
+def test_a_returned_key_whose_score_is_minus_infinity(attention):
+    text = f"""(float[1,S,16] x, float[1,1,P,16] pk, float[1,1,P,16] pv) => (y, k, v) {{
+        a = MatMul(x, wq)  b = MatMul(x, wk)  c = MatMul(x, wv)
+        q = Unsqueeze(a, one)  nk = Unsqueeze(b, one)  nv = Unsqueeze(c, one)
+        {attention}  y = MatMul(o, u)
+    }}"""
+    same = np.eye(16, dtype=np.float32)
+    weights = {"wq": same / -1000, "wk": 100 * same, "wv": same, "u": (16, 16)}
+    model = parse_model(text, opset=23, ir_version=10, one=np.int64([1]), **weights)
+    feed = random_feed(model, S=2, P=3)
+    feed["x"][0, :, 0] = 1, 1000
+    assert_near(in_fp16(model).run(None, feed), run_reference(model, feed))
+
+
 def test_later_changes_to_the_options_do_not_reach_the_recovery():
     session = in_fp16(options=(options := ort.SessionOptions()))
     other = ort.OrtValue.ortvalue_from_numpy(np.ones((8, 8), np.float32))
