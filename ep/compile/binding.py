@@ -22,6 +22,7 @@ Path = tuple[int, ...]
 _TRITON_TYPES = {
     "bool": "i1",
     "bfloat16": "bf16",
+    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2"), "u8"),  # Not every GPU has these.
     **{f"float{bits}": f"fp{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},

@@ -42,8 +42,11 @@ def stand_ins() -> Iterator[None]:
     stubs, scalar_map = {name: getattr(libdevice, name) for name in functions}, tl.map_elementwise
     vars(libdevice).update(functions)
     tl.map_elementwise = operator.call
+    builder = interpreter.interpreter_builder
+    builder.create_maxnumf = partial(builder.binary_op, op=np.fmax)  # Its own keeps a NaN.
     try:
         yield
     finally:
         vars(libdevice).update(stubs)
         tl.map_elementwise = scalar_map
+        del builder.create_maxnumf

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ...ops.spec.code import Expr
 from ...ops.spec.formulas import INTEGERS
 from ...ops.spec.program import Argument, Step
+from ...ops.spec.quantization import QUANTIZERS
 from ...ops.spec.typed_steps import ELEMENTWISE_OPS, TYPE
 from ..contents.intended_rounding import rounds_on_purpose
 from ..contents.jumps import leads_to_a_jump
@@ -31,6 +32,7 @@ def is_step(node: ir.Node) -> bool:
         standard_op(node) not in ELEMENTWISE_OPS
         or len(node.outputs) != 1
         or TYPE in node.attributes
+        or node.op_type in QUANTIZERS  # Their scales do not broadcast as a step's do.
     ):
         return False
     tensors = tensor_inputs(node)

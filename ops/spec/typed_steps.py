@@ -15,12 +15,14 @@ import numpy as np
 from .code import Expr, Operand, constant
 from .formulas import FORMULAS, INTEGERS, PREDICATES, equal, rounded, where
 from .integer_formulas import INTEGER_FORMULAS, Integers
+from .quantization import QUANTIZED, QUANTIZERS
 
 TYPE = "type"
 """The attribute that names the type of a step's inputs."""
 
-ELEMENTWISE_OPS = frozenset((*FORMULAS, *INTEGER_FORMULAS))
+ELEMENTWISE_OPS = frozenset((*FORMULAS, *INTEGER_FORMULAS, *QUANTIZERS))
 
+_UNTYPED = FORMULAS | QUANTIZERS
 _FP32 = np.dtype(np.float32)
 _TYPES = {
     np.dtype(each).name: np.dtype(each)
@@ -36,6 +38,8 @@ def type_named(name: object) -> np.dtype:
 
 def result_type(op: str, attributes: Mapping[str, Any]) -> np.dtype:
     """That of an integer result. Floats and booleans are held in fp32."""
+    if op == "QuantizeLinear":
+        return QUANTIZED.get(attributes.get("to", 0), _FP32)
     if op == "Cast":
         return INTEGERS.get(attributes.get("to", 0), _FP32)
     dtype = type_named(attributes.get(TYPE, _FP32.name))
@@ -47,7 +51,7 @@ def traced(op: str, args: Sequence[Operand], attributes: Mapping[str, Any]) -> E
     dtype = type_named(given.pop(TYPE, _FP32.name))
     is_exact = dtype.kind in "iu" or (op == "Cast" and dtype.kind == "b")
     exprs = [x if isinstance(x, Expr) else constant(x, dtype if is_exact else _FP32) for x in args]
-    formulas = INTEGER_FORMULAS if is_exact else FORMULAS
+    formulas = INTEGER_FORMULAS if is_exact else FORMULAS if TYPE in attributes else _UNTYPED
     if op not in formulas:
         raise ValueError(f"{op} cannot compute in {dtype}")
     if is_exact:

@@ -63,6 +63,10 @@ def _unary(PRIMITIVE: tl.constexpr, a: tl.tensor) -> tl.tensor:
         result = sine(a, 0, PRIMITIVE == "small_sin")
     elif PRIMITIVE == "cos" or PRIMITIVE == "small_cos":
         result = sine(a, 1, PRIMITIVE == "small_cos")
+    elif PRIMITIVE == "bits":
+        result = a.to(tl.int32, bitcast=True)
+    elif PRIMITIVE == "from_bits":
+        result = a.to(tl.float32, bitcast=True)
     elif PRIMITIVE == "rint":
         result = libdevice.rint(a)
     elif PRIMITIVE == "asin":
@@ -106,6 +110,8 @@ def _binary(PRIMITIVE: tl.constexpr, a: tl.tensor, b: tl.tensor) -> tl.tensor:
         result = a % b
     elif PRIMITIVE == "max":
         result = tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+    elif PRIMITIVE == "max_number":  # It passes over a NaN.
+        result = tl.maximum(a, b)
     elif PRIMITIVE == "min":
         result = tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
     elif PRIMITIVE == "and":
@@ -157,6 +163,8 @@ def run(code: "Code", given: "tuple[tl.tensor, ...]") -> "tuple[tl.tensor, ...]"
                 value = _load(args[0], args[1], args[2])
             elif _primitive(code, i) == "where":
                 value = tl.where(args[0].to(tl.int1), args[1], args[2])
+            elif _primitive(code, i) == "fma":
+                value = libdevice.fma(args[0], args[1], args[2])
             elif len(args) == 2:
                 value = _binary(_primitive(code, i), args[0], args[1])
             else:

@@ -1,0 +1,109 @@
+"""QuantizeLinear and DequantizeLinear as steps, whose scales and zero points broadcast.
+
+Kernels hold an 8-bit float as its bits, which only these two read and write. So they work on GPUs
+that have no such type.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+
+from .code import Expr, Operand, constant, constant_value, typed
+from .formulas import INTEGERS, divide, equal, maximum, minimum, where
+
+FLOAT8S = {17: np.dtype(ml_dtypes.float8_e4m3fn), 19: np.dtype(ml_dtypes.float8_e5m2)}
+QUANTIZED = {code: dtype for code, dtype in INTEGERS.items() if dtype.itemsize <= 2} | FLOAT8S
+"""Both are keyed by TensorProto.DataType."""
+
+_ROUNDER = 1.5 * 2**23
+"""Added to a small number, it leaves the nearest integer in the low bits. A tie goes to even."""
+
+
+class _Quantized(Expr):
+    """An integer that remembers the float it came from, for a DequantizeLinear that follows."""
+
+    def __init__(self, raised: Expr, zero: Expr, dtype: np.dtype) -> None:
+        super().__init__(typed("copy", dtype), Expr("add.int32", Expr("bits", raised), zero))
+        self.raised, self.zero = raised, zero
+
+
+def quantize(x: Expr, scale: Expr, zero: Expr | None = None, *, to: int) -> Expr:
+    """It saturates. To integers, NaN becomes the lowest, as in ONNX Runtime."""
+    if to not in QUANTIZED:
+        raise ValueError("the target type is not an integer of 8 or 16 bits, E4M3FN or E5M2")
+    if to in FLOAT8S:
+        return _encoded(divide(x, scale), FLOAT8S[to], zero)
+    zero, limits = zero or constant(0), np.iinfo(QUANTIZED[to])
+    low, high = float(limits.min) - zero, float(limits.max) - zero
+    size = constant_value(scale) or 0
+    if not 2.0**-64 < size < 2.0**64:
+        ratio = _clamped(divide(x, scale), low, high)
+    elif math.frexp(size)[0] == 0.5:
+        ratio = _clamped(x * (1 / size), low, high)
+    else:
+        ratio = _quotient(_clamped(x, low * size, high * size), size)
+    # A product would join the sum in one rounding, but this one is exact or a fused one already.
+    return _Quantized(ratio + _ROUNDER, zero, QUANTIZED[to])
+
+
+def dequantize(q: Expr, scale: Expr, zero: Expr | None = None, *, float8: int = 0) -> Expr:
+    """`float8` is the type of q, if it is no integer."""
+    if float8:
+        if float8 not in FLOAT8S:
+            raise ValueError("the 8-bit float is not E4M3FN or E5M2")
+        return _decoded(q, FLOAT8S[float8], zero) * scale
+    if isinstance(q, _Quantized):
+        return (q.raised - (_ROUNDER - q.zero + (zero or 0.0))) * scale
+    return (q - zero if zero else q) * scale
+
+
+def _clamped(x: Expr, low: Operand, high: Operand) -> Expr:
+    return minimum(Expr("max_number", x, low), high)
+
+
+def _quotient(x: Expr, divisor: float) -> Expr:
+    """Correctly rounded, in a third of a division's instructions. `x` is finite."""
+    reciprocal = float(np.float32(1) / np.float32(divisor))
+    estimate = x * reciprocal
+    return Expr("fma", Expr("fma", estimate, -divisor, x), reciprocal, estimate)
+
+
+def _format_of(dtype: np.dtype, zero: Expr | None) -> tuple[int, float]:
+    """The low bits of an fp32's mantissa that it lacks, and the ratio of their exponents' zeros."""
+    if zero:
+        raise ValueError("an 8-bit float has no zero point")
+    facts = ml_dtypes.finfo(dtype)
+    return 23 - facts.nmant, 2.0 ** (126 + facts.minexp)
+
+
+def _encoded(x: Expr, dtype: np.dtype, zero: Expr | None) -> Expr:
+    (dropped, ratio), facts = _format_of(dtype, zero), ml_dtypes.finfo(dtype)
+    size = minimum(abs(x), float(facts.max))
+    binade = Expr("from_bits.int32", Expr("and.int32", Expr("bits", size), 0x7F800000))
+    rounder = maximum(binade, float(facts.smallest_normal)) * 2.0**dropped
+    magnitude = Expr(
+        "shift_right.int32", Expr("bits", (size + rounder - rounder) * (1 / ratio)), dropped
+    )
+    sign = Expr("and.int32", Expr("shift_right.int32", Expr("bits", x), 24), 0x80)
+    return Expr(
+        "copy.uint8", Expr("or.int32", sign, Expr("where.int32", equal(x, x), magnitude, 0x7F))
+    )
+
+
+def _decoded(bits: Expr, dtype: np.dtype, zero: Expr | None) -> Expr:
+    (dropped, ratio), largest = _format_of(dtype, zero), float(ml_dtypes.finfo(dtype).max)
+    shifted = Expr("shift_left.int32", Expr("and.int32", bits, 0x7F), dropped)
+    size = Expr("from_bits.int32", shifted) * ratio
+    beyond = where(equal(size, 2.0**16), math.inf, math.nan)  # Only E5M2 gets so far.
+    size = where(size > largest, beyond, size)
+    return where(Expr("and.int32", bits, 0x80), -size, size)
+
+
+QUANTIZERS: dict[str, Callable[..., Expr]] = {
+    "DequantizeLinear": dequantize,
+    "QuantizeLinear": quantize,
+}
