@@ -15,7 +15,7 @@ import numpy as np
 
 from ...ops.planning.sizes import round_up
 from ..host.library import native_library
-from .results import new_result, pinned_limit
+from .results import address_of, new_result, pinned_limit
 
 PIECE_BYTES = 2**19
 MAX_THREADS = 8
@@ -48,7 +48,7 @@ class Lane:
         addresses = list(itertools.accumulate(sizes[:-1], initial=self._address))
         copies: list[int] = []
         for array, address in zip(arrays, addresses, strict=True):
-            copies += array.ctypes.data, address, array.nbytes
+            copies += address_of(array), address, array.nbytes
         self._copy(_UPLOAD, copies)
         return addresses
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 from collections.abc import Sequence
@@ -38,7 +39,15 @@ def new_result(
     ):
         return np.asarray(_PinnedBlock(address, shape, dtype)), address
     array = np.empty(shape, dtype)
-    return array, array.ctypes.data
+    return array, address_of(array)
+
+
+def address_of(array: np.ndarray) -> int:
+    """Of a contiguous array. A decoder's step has over a hundred, and `array.ctypes` is slow."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # It is read-only, or empty.
+        return array.ctypes.data
 
 
 class _PinnedBlock:

@@ -15,6 +15,7 @@ from onnxruntime.capi import _pybind_state as native
 
 from ..cuda.runtime import CPU_PROVIDER, CUDA_PROVIDER
 from .lanes import Lane, Lanes
+from .results import address_of
 
 LARGE_INPUTS, LARGE_OUTPUTS = 3 * 2**19, 2**19
 """Below so many bytes, ORT's copies take less time than a lane adds."""
@@ -120,20 +121,19 @@ class ArrayRunner:
         return [next(downloaded) if port.is_on_gpu else value.numpy() for value, port in values]
 
     def _values_of(self, arrays: list[np.ndarray], lane: Lane, uploads: bool) -> Any:
-        places = [(array.ctypes.data, self._host) for array in arrays]
+        places: dict[int, int] = {}  # Of those that are on the GPU.
         if uploads:
             ports = enumerate(self._inputs.values())
             moved = [index for index, port in ports if port.is_on_gpu and arrays[index].size]
             if addresses := lane.upload([arrays[index] for index in moved]):
-                for index, address in zip(moved, addresses, strict=True):
-                    places[index] = address, self._gpu
+                places = dict(zip(moved, addresses, strict=True))
         values = native.OrtValueVector()
         values.push_back_batch(
             arrays,
-            [address for address, _ in places],
+            [places.get(index) or address_of(array) for index, array in enumerate(arrays)],
             [array.dtype for array in arrays],
             [array.shape for array in arrays],
-            [device for _, device in places],
+            [self._gpu if index in places else self._host for index in range(len(arrays))],
         )
         return values
 
