@@ -118,7 +118,7 @@ def test_no_request_of_either_stream_has_come_before(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("wrong_run", [None, 2, 12])
+@pytest.mark.parametrize("wrong_run", [None, 2, 16])
 def test_a_stream_is_checked_when_new_and_when_steady(wrong_run, any_session, tmp_path):
     served = with_sizes(path := saved(small_gemm(), tmp_path), {}, {})
     opener = any_session(lambda session, ys: [-ys[0]] if session.runs == wrong_run else ys)
