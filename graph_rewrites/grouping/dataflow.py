@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ...ops.spec.formulas import INTEGERS
 from ..graph.dims import dims_of, long_axes, rank_of
 from ..graph.operands import widened_from
+from ..graph.quantizers import is_dequantize
 from ..graph.values import RESHAPES, is_op
 from ..nodes.anchor import Anchor
 from ..nodes.elementwise import is_step, tensor_inputs
@@ -87,8 +88,20 @@ class Dataflow:
         return not (merges and self.is_view(source) and self.op_of(source) not in RESHAPES)
 
     def widens(self, value: ir.Value) -> bool:
-        """Whether it is a Cast to fp32, which a kernel does to every float that it loads."""
-        return value in self.unclaimed and widened_from(value) is not None
+        """Whether it is a Cast to fp32 or a DequantizeLinear, which is part of a load."""
+        is_wider = widened_from(value) is not None or is_dequantize(value.producer())
+        return value in self.unclaimed and is_wider
+
+    def is_left_to_readers(self, value: ir.Value) -> bool:
+        """Whether it need not be stored, since each reader can dequantise as it loads."""
+
+        def loads(node: ir.Node, index: int) -> bool:
+            if anchor := self.anchors.get(node):
+                return index == 0 and anchor.takes_prologue
+            return is_op(node, "Shape") or node.outputs[0] in self.sources
+
+        is_free = is_dequantize(value.producer()) and not value.is_graph_output()
+        return is_free and all(loads(*use) for use in value.uses())
 
     def counts(self, value: ir.Value) -> bool:
         """Whether it is arithmetic on a vector of integers, such as lengths or positions."""

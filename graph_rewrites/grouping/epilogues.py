@@ -63,7 +63,8 @@ class _Spine:
     def may_end_at(self, value: ir.Value) -> bool:
         # A reader takes a range for nothing, where a kernel would need masks to store it.
         is_range = self.flow.op_of(value) in RANGES and not value.is_graph_output()
-        return len(self.unread) == 1 and self.is_storable and not is_range
+        is_wasteful = is_range or self.flow.is_left_to_readers(value)
+        return len(self.unread) == 1 and self.is_storable and not is_wasteful
 
     def extend(self, step: ir.Value) -> bool:
         """False if a kernel cannot follow the anchor's result to this step."""

@@ -16,8 +16,6 @@ from ..graph.values import input_of
 from ..report import Refusal, require
 from .description import Operand, Operation, Source, Spelling, stored_name
 
-BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
-
 
 @dataclass
 class Anchor:

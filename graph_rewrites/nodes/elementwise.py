@@ -11,15 +11,16 @@ import onnx_ir as ir
 from ...ops.spec.code import Expr
 from ...ops.spec.formulas import INTEGERS
 from ...ops.spec.program import Argument, Step
-from ...ops.spec.quantization import QUANTIZERS
 from ...ops.spec.typed_steps import ELEMENTWISE_OPS, TYPE
 from ..contents.intended_rounding import rounds_on_purpose
 from ..contents.jumps import leads_to_a_jump
 from ..graph.dims import rank_of
 from ..graph.operands import widened_from
+from ..graph.quantizers import is_quantizer
 from ..graph.values import FLOATS, constant_of, given_inputs, input_of, standard_op
 from .description import Operation, Source
 from .movements import MOVING
+from .quantizer_steps import arguments_of, broadcasts, is_supported, translate_quantizer
 from .stand_ins import TYPE_ATTRIBUTES, is_stand_in
 
 _PROGRAM_TYPES = (*FLOATS, *INTEGERS, ir.DataType.BOOL)
@@ -28,12 +29,9 @@ _STEP_OPS = ELEMENTWISE_OPS.union(MOVING)
 
 def is_step(node: ir.Node) -> bool:
     """Whether a program can do what this node does."""
-    if (
-        standard_op(node) not in ELEMENTWISE_OPS
-        or len(node.outputs) != 1
-        or TYPE in node.attributes
-        or node.op_type in QUANTIZERS  # Their scales do not broadcast as a step's do.
-    ):
+    if is_quantizer(node):
+        return is_supported(node) and broadcasts(node) and bool(tensor_inputs(node))
+    if standard_op(node) not in ELEMENTWISE_OPS or len(node.outputs) != 1 or TYPE in node.attributes:
         return False
     tensors = tensor_inputs(node)
     if node.outputs[0].dtype not in _PROGRAM_TYPES or not tensors or rounds_on_purpose(node):
@@ -52,7 +50,8 @@ def is_step(node: ir.Node) -> bool:
 
 def tensor_inputs(node: ir.Node) -> list[ir.Value]:
     """The inputs that do not become literals."""
-    return [value for value in given_inputs(node) if _literal(node, value) is None]
+    inputs = arguments_of(node) if is_quantizer(node) else given_inputs(node)
+    return [value for value in inputs if _literal(node, value) is None]
 
 
 def translate(
@@ -66,13 +65,15 @@ def translate(
         literal = _literal(node, value)
         return name_of(value) if literal is None else literal
 
-    sources = tuple(map(source, node.inputs))
+    sources = tuple(map(source, arguments_of(node) if is_quantizer(node) else node.inputs))
+    given = (arg for arg in sources if arg is not None)
+    args: list[Argument] = [arg if isinstance(arg, str) else _number(arg) for arg in given]
+    if is_quantizer(node):
+        return translate_quantizer(node, result, sources, args)
     operation = Operation(result, node.op_type, sources, tuple(node.attributes.values()))
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     for name in TYPE_ATTRIBUTES if is_stand_in(node) else ():
         del attributes[name]
-    given = (arg for arg in sources if arg is not None)
-    args: list[Argument] = [arg if isinstance(arg, str) else _number(arg) for arg in given]
     x = given_inputs(node)[-1 if node.op_type == "Where" else 0]
     dtype = x.dtype
     assert dtype is not None

@@ -8,9 +8,10 @@ import onnx_ir as ir
 from ...ops.kernels.gemm import MATMUL
 from ...ops.spec.program import ANCHOR, Step, input_name
 from ..graph.dims import rank_of
+from ..graph.quantizers import BYTES
 from ..graph.values import FLOATS, input_of
 from ..report import require
-from .anchor import BYTES, Anchor, anchor_on, with_zero_points
+from .anchor import Anchor, anchor_on, with_zero_points
 from .description import Operand
 
 

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import onnx_ir as ir
 
-from ..graph.values import given_inputs, is_op, next_node
 from ..shapes.host_sizes import is_empty_fill, size_makers, size_readers
 from .description import OLDEST_OPSET
 from .stand_ins import is_stand_in
@@ -27,15 +24,5 @@ def unfusable_nodes(graph: ir.Graph) -> dict[ir.Node, str]:
         "it makes an empty tensor, which takes no launch": lambda graph: filter(
             is_empty_fill, graph
         ),
-        "it is part of a QuantizeLinear/DequantizeLinear pattern": _quantized,
     }
     return {node: reason for reason, find in finders.items() for node in find(graph)}
-
-
-def _quantized(graph: ir.Graph) -> Iterator[ir.Node]:
-    """Readers of dequantised values, with the activation before the next QuantizeLinear."""
-    for node in graph:
-        if any(is_op(v.producer(), "DequantizeLinear") for v in given_inputs(node)):
-            yield node
-            if (activation := next_node(node)) and next_node(activation, "QuantizeLinear"):
-                yield activation

@@ -15,9 +15,10 @@ from ...ops.spec.program import ANCHOR, Step, input_name
 from ...ops.spec.traits import Traits
 from ..folding.pad_folding import same_padding
 from ..graph.dims import rank_of
+from ..graph.quantizers import BYTES
 from ..graph.values import FLOATS, input_of, is_read
 from ..report import Refusal, require
-from .anchor import BYTES, Anchor, anchor_on, with_zero_points
+from .anchor import Anchor, anchor_on, with_zero_points
 from .description import stored_name
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")

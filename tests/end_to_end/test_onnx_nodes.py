@@ -17,6 +17,7 @@ from ort_triton.graph_rewrites.composites.decompositions import _DECOMPOSITIONS
 from ort_triton.graph_rewrites.graph.values import RESHAPES
 from ort_triton.graph_rewrites.nodes.anchors import ANCHORS
 from ort_triton.graph_rewrites.nodes.movements import MOVING
+from ort_triton.ops.spec.quantization import QUANTIZERS
 from ort_triton.ops.spec.typed_steps import ELEMENTWISE_OPS
 
 from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
@@ -24,6 +25,7 @@ from support.sessions import assert_kernels_agree, custom_nodes
 
 ONLY_FUSED_WITH_OTHERS = {"And", "Identity", "Not", "Or", "Xor", *RESHAPES}
 ONLY_FUSED_WITH_OTHERS |= {"ConstantOfShape", "Range"}  # They take their sizes from a tensor.
+NEWEST_QUANTIZERS = 23  # ORT loads later opsets than it has these kernels for.
 
 
 @functools.cache
@@ -64,6 +66,8 @@ def forms_of(case):
     feed = dict(zip(names, map(np.asarray, values), strict=True))
     model, (opset, ir_version) = copy.deepcopy(case.model), newest_versions()
     model.ir_version = min(model.ir_version, ir_version)
+    if any(node.op_type in QUANTIZERS for node in model.graph.node):
+        opset = min(opset, NEWEST_QUANTIZERS)
     for imported in model.opset_import:
         imported.version = min(imported.version, opset)
     yield model, feed

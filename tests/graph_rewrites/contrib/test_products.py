@@ -113,10 +113,10 @@ def test_a_convolution_that_would_not_fuse_keeps_its_activation():
     assert list(reasons(model, random_feed(model))) == ["FusedConv"]
 
 
-def test_a_quantized_pattern_is_kept_whole():
+def test_a_reader_of_dequantized_values_is_spelled():
     text = "(int8[B,8] x) => (float[B,8] y) { d = DequantizeLinear(x, s)  y = ms.BiasGelu(d, b) }"
     model = contrib_model(text, s=0.1, b=(8,))
-    assert "QuantizeLinear" in reasons(model, random_feed(model))["BiasGelu"]
+    assert not reasons(model, random_feed(model))
 
 
 @pytest.mark.parametrize("call", ["BiasGelu(x)", "Gelu<new=1>(x)", 'QuickGelu<alpha="a">(x)'])

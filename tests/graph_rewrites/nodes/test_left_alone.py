@@ -33,10 +33,6 @@ REASONS = [
     ("(float[2,3] x, float[1] g) => (y) { y = LayerNormalization(x, g) }", "shaped as a row"),
     ("(float[2,3] x, float[3] g) => (y, m) { y, m = LayerNormalization(x, g) }", "statistics"),
     (
-        "(int8[2,2] q, float s) => (y) { x = DequantizeLinear(q, s) y = MatMul(x, x) }",
-        "DequantizeLinear",
-    ),
-    (
         """(float[2,2] x) => (float[2,2] y) {
             y = other.Apply<body = a () => (float[2,2] t) { t = MatMul(x, x) }>() }""",
         "inside a subgraph",
