@@ -15,14 +15,14 @@ import numpy as np
 from ...ops.planning.dynamic import Dynamic
 from ...ops.planning.plan import Launch
 from ...ops.planning.sizes import INT32_LIMIT
-from ...ops.planning.tensor import Tensor, TensorMap
+from ...ops.planning.tensor import TRITON_FLOAT8S, Tensor, TensorMap
 
 Path = tuple[int, ...]
 
 _TRITON_TYPES = {
     "bool": "i1",
     "bfloat16": "bf16",
-    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2"), "u8"),  # Not every GPU has these.
+    **dict.fromkeys(TRITON_FLOAT8S, "u8"),
     **{f"float{bits}": f"fp{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
@@ -87,6 +87,7 @@ def _classify(value: Any, annotation: str, nested: bool) -> Parameter | Constant
         return pointer_to(value)
     if isinstance(value, TensorMap):
         element, block = pointer_to(value.tensor).type[1:], [int(n) for n in value.block]
+        element = TRITON_FLOAT8S.get(value.tensor.dtype.name, element)
         return Parameter(value, f"tensordesc<{element}{block}>", 1)
     if isinstance(value, np.generic):
         value = value.item()

@@ -99,6 +99,8 @@ class Product:
     """The result is wider than the factors, or its rows are not aligned for TMA."""
     gated: bool = False
     """The epilogue makes one output from two of the n columns."""
+    corrected: bool = False
+    """A small product comes before the loop, for a zero point."""
     seams: int = 0
     """If A is in pieces along K, a number that divides the start of each."""
 

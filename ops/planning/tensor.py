@@ -27,6 +27,8 @@ Shape = tuple[int, ...]
 
 FLOATS = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32))
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
+TRITON_FLOAT8S = {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
+"""Not every GPU has these types, so only a `TensorMap` does. A pointer is to their bits."""
 
 
 class Role(enum.IntEnum):

@@ -155,7 +155,7 @@ def _tma_menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
     if not tma or product.tf32x3 or (tma.terms > 1 and product.itemsize == 2):
         return
     slides, channels = product.slides, tma.tap_depth or product.k
-    if channels < (line // 2 if slides else line) or product.m <= 16:
+    if channels < (line // 2 if slides or product.itemsize == 1 else line) or product.m <= 16:
         return
 
     def fits(k: int) -> bool:
@@ -170,7 +170,7 @@ def _tma_menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
         deep = {160: 3, 256: 4 if m > 64 else 5}.get(n, 5)
         long = [(2 * line, 4), (2 * line, 6), (4 * line, 4), (line, 4)]
         ways = long if small else [(line, 3), (line, deep)]
-        ways += [(line // 2, 5)] * (slides and not fits(line))
+        ways += [(line // 2, 5)] * (not fits(line))
         for k, depth in ways:
             if not fits(k):
                 continue
@@ -180,8 +180,8 @@ def _tma_menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
                 stages = min(depth, steps + 1)
                 yield Tile(m, n, k, warps, stages, splits, early, tma=True), True
         # Triton would buffer a full operand of the epilogue for every stage.
-        if tma.terms == 1 and not product.full_operands and fits(line):
-            if (m, n) == (128, 128) and product.itemsize == 2:
+        if tma.terms == 1 and not (product.full_operands or product.corrected) and fits(line):
+            if (m, n) == (128, 128) and product.itemsize <= 2:
                 yield Tile(m, n, line, warps, 3, tma=True, resident=2), not product.slow_stores
             if (m, n) == (128, 64) and slides and product.n <= n:
                 yield Tile(m, n, line, warps, 4, tma=True, resident=2), True

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from .code import Expr, Operand, constant, constant_value, typed
+from .code import Expr, Operand, constant_value, typed
 from .formulas import INTEGERS, divide, equal, maximum, minimum, where
 
 FLOAT8S = {17: np.dtype(ml_dtypes.float8_e4m3fn), 19: np.dtype(ml_dtypes.float8_e5m2)}
@@ -26,28 +26,35 @@ _ROUNDER = 1.5 * 2**23
 class _Quantized(Expr):
     """An integer that remembers the float it came from, for a DequantizeLinear that follows."""
 
-    def __init__(self, raised: Expr, zero: Expr, dtype: np.dtype) -> None:
-        super().__init__(typed("copy", dtype), Expr("add.int32", Expr("bits", raised), zero))
-        self.raised, self.zero = raised, zero
+    def __init__(self, ratio: Expr, zero: Operand, dtype: np.dtype) -> None:
+        limits = np.iinfo(dtype)
+        self.zero = zero
+        self.raised = _clamped(ratio, float(limits.min) - zero, float(limits.max) - zero) + _ROUNDER
+        if dtype.itemsize > 1:
+            super().__init__(
+                typed("copy", dtype), Expr("add.int32", Expr("bits", self.raised), zero)
+            )
+            return
+        # One instruction rounds, saturates and packs two bytes. It must not round their zero point.
+        if zero != limits.min:
+            ratio = ratio + _ROUNDER - (_ROUNDER + limits.min - zero)
+        super().__init__(typed("xor", dtype), Expr("byte", ratio), limits.min)
 
 
 def quantize(x: Expr, scale: Expr, zero: Expr | None = None, *, to: int) -> Expr:
     """It saturates. To integers, NaN becomes the lowest, as in ONNX Runtime."""
     if to not in QUANTIZED:
         raise ValueError("the target type is not an integer of 8 or 16 bits, E4M3FN or E5M2")
-    if to in FLOAT8S:
-        return _encoded(divide(x, scale), FLOAT8S[to], zero)
-    zero, limits = zero or constant(0), np.iinfo(QUANTIZED[to])
-    low, high = float(limits.min) - zero, float(limits.max) - zero
     size = constant_value(scale) or 0
+    if to in FLOAT8S:
+        return _encoded(x if size == 1 else divide(x, scale), FLOAT8S[to], zero)
     if not 2.0**-64 < size < 2.0**64:
-        ratio = _clamped(divide(x, scale), low, high)
+        ratio = divide(x, scale)
     elif math.frexp(size)[0] == 0.5:
-        ratio = _clamped(x * (1 / size), low, high)
+        ratio = x if size == 1 else x * (1 / size)
     else:
-        ratio = _quotient(_clamped(x, low * size, high * size), size)
-    # A product would join the sum in one rounding, but this one is exact or a fused one already.
-    return _Quantized(ratio + _ROUNDER, zero, QUANTIZED[to])
+        ratio = _quotient(_clamped(x, -size * 2**17, size * 2**17), size)
+    return _Quantized(ratio, _folded(zero), QUANTIZED[to])
 
 
 def dequantize(q: Expr, scale: Expr, zero: Expr | None = None, *, float8: int = 0) -> Expr:
@@ -57,8 +64,14 @@ def dequantize(q: Expr, scale: Expr, zero: Expr | None = None, *, float8: int = 
             raise ValueError("the 8-bit float is not E4M3FN or E5M2")
         return _decoded(q, FLOAT8S[float8], zero) * scale
     if isinstance(q, _Quantized):
-        return (q.raised - (_ROUNDER - q.zero + (zero or 0.0))) * scale
+        return (q.raised - (_ROUNDER - q.zero + _folded(zero))) * scale
     return (q - zero if zero else q) * scale
+
+
+def _folded(zero: Expr | None) -> Operand:
+    """A literal as a number, so that arithmetic on it makes no instruction."""
+    value = constant_value(zero) if zero else 0
+    return zero if zero and value is None else value or 0
 
 
 def _clamped(x: Expr, low: Operand, high: Operand) -> Expr:

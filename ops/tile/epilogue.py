@@ -12,7 +12,7 @@ import triton.language as tl
 from ..maps.mapped import Lookup, Mapped, Source
 from ..planning.product import Gate
 from ..planning.sizes import surely_less
-from ..planning.tensor import Tensor
+from ..planning.tensor import FLOATS, Tensor
 from ..spec.code import NO_CODE, Code
 from .addressing import Operand, load_tile, operand, store_tile
 from .primitives import run
@@ -53,6 +53,12 @@ class Result:
     def instructions(self) -> int:
         free = ("constant", "copy", "copy.any")
         return sum(name not in free for name, *_ in self.code.instructions)
+
+    @property
+    def takes_floats(self) -> bool:
+        """Whether an integer anchor is converted to fp32 before anything else."""
+        readers = [name for name, *args in self.code.instructions if 0 in args]
+        return all("." not in name for name in readers) if readers else self.output.dtype in FLOATS
 
     @property
     def loads(self) -> int:

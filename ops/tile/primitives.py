@@ -43,6 +43,27 @@ def _constant(code: Code, step: int) -> float:
     return int(text) if "int" in name else float(text)
 
 
+_PACK_BYTES = tl.constexpr("""{
+    .reg .s32 low, high;
+    .reg .b32 both;
+    cvt.rni.s32.f32 low, $1;
+    cvt.rni.s32.f32 high, $2;
+    cvt.pack.sat.u8.s32.b32 both, high, low, 0;
+    cvt.u16.u32 $0, both;
+}""")
+_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _nearest_byte(x: tl.tensor) -> tl.tensor:
+    """From 0 to 255, and 0 for a NaN."""
+    if _IS_INTERPRETED:
+        byte = libdevice.rint(tl.minimum(tl.maximum(x, 0.0), 255.0)).to(tl.uint8)
+    else:
+        byte = tl.inline_asm_elementwise(_PACK_BYTES, "=h,f,f", [x], tl.uint8, is_pure=True, pack=2)
+    return byte
+
+
 @triton.jit
 def _unary(PRIMITIVE: tl.constexpr, a: tl.tensor) -> tl.tensor:
     if PRIMITIVE == "abs":
@@ -67,6 +88,8 @@ def _unary(PRIMITIVE: tl.constexpr, a: tl.tensor) -> tl.tensor:
         result = a.to(tl.int32, bitcast=True)
     elif PRIMITIVE == "from_bits":
         result = a.to(tl.float32, bitcast=True)
+    elif PRIMITIVE == "byte":
+        result = _nearest_byte(a)
     elif PRIMITIVE == "rint":
         result = libdevice.rint(a)
     elif PRIMITIVE == "asin":

@@ -10,12 +10,13 @@ import triton
 import triton.language as tl
 
 from ..maps.mapped import Source
-from ..planning.plan import Plan
-from ..planning.tensor import BYTES, FLOATS, Shape, Tensor, require_dtype
+from ..planning.plan import Device, Plan
+from ..planning.tensor import BYTES, FLOATS, TRITON_FLOAT8S, Shape, Tensor, require_dtype
+from ..spec.quantization import FLOAT8S
 from .addressing import Operand, load_tile, strided
 
 Sums = tuple[tl.tensor, tl.tensor, tl.tensor]
-"""The products' sum and, for integers, the sums of A's rows and of B's columns."""
+"""The products' sum and, for integers, the sums of A's rows (16 copies) and of B's columns."""
 
 ZeroPoints = tuple[Tensor | None, Tensor | None]
 
@@ -35,6 +36,13 @@ class Arithmetic(NamedTuple):
     a_zero: tuple[Operand, ...]
     b_zero: tuple[Operand, ...]
     """The zero point, if there is one."""
+    float8: str
+    """Triton's name for the factors' type, if it is such a one."""
+
+    def splits(self, as_floats: bool) -> bool:
+        """Whether K can be split. The parts are added up in fp32, and have rows of their own."""
+        is_by_row = any(zero.rows for zero in (*self.a_zero, *self.b_zero))
+        return not self.integer or (as_floats and not is_by_row)
 
 
 class Prefetch(NamedTuple):
@@ -45,21 +53,28 @@ class Prefetch(NamedTuple):
     line: int
 
 
-def result_dtype(a: Tensor, b: Tensor) -> np.dtype | None:
+def result_dtype(a: Source, b: Source) -> np.dtype | None:
     """Check the factors' types, and return that of their product if it is exact."""
-    family = BYTES if b.dtype in BYTES else FLOATS
-    require_dtype("the second input", b, (*FLOATS, *BYTES))
+    family = BYTES if b.dtype in BYTES else FLOATS if b.dtype in FLOATS else [b.dtype]
+    require_dtype("the second input", b, (*FLOATS, *BYTES, *FLOAT8S.values()))
     require_dtype("the first input", a, family)
     return np.dtype(np.int32) if family is BYTES else None
 
 
-def zero_points_of(plan: Plan, indices: Sequence[int | None] | None, shape: Shape) -> ZeroPoints:
+def multiplies_float8(device: Device) -> bool:
+    """Its tensor cores add such products up with fewer bits than fp32 has, much as TF32 rounds."""
+    return device.tf32 and not 0 < device.capability < 89
+
+
+def zero_points_of(
+    plan: Plan, indices: Sequence[int | None] | None, factors: Sequence[Source], shape: Shape
+) -> ZeroPoints:
     """The inputs that the attribute `zero_points` names, broadcast to the result's `shape`."""
     indices = (None, None) if indices is None else indices
     if len(indices) != 2 or not all(i is None or 0 <= i < len(plan.inputs) for i in indices):
         raise ValueError(f"attribute 'zero_points' must name two inputs, not {list(indices)}")
     points = [None if index is None else plan.inputs[index] for index in indices]
-    for point, factor in zip(points, plan.inputs, strict=False):
+    for point, factor in zip(points, factors, strict=True):
         if point:
             require_dtype("a zero point", point, [factor.dtype] if factor.dtype in BYTES else BYTES)
             require_dtype("an input with a zero point", factor, BYTES)
@@ -84,6 +99,7 @@ def arithmetic_for(
         b_offset=bool(b_zero) or b.dtype == np.uint8,
         a_zero=a_zero,
         b_zero=b_zero,
+        float8=TRITON_FLOAT8S.get(b.dtype.name, ""),
     )
 
 
@@ -120,7 +136,7 @@ def prefetch(regions: "tuple[Prefetch, ...]", THREADS: tl.constexpr) -> None:
 @triton.jit
 def zero_sums(arithmetic: Arithmetic, M: tl.constexpr, N: tl.constexpr) -> "Sums":
     products = tl.zeros((M, N), tl.int32 if arithmetic.integer else tl.float32)
-    return products, tl.zeros((M, 1), tl.int32), tl.zeros((1, N), tl.int32)
+    return products, tl.zeros((M, 16), tl.int32), tl.zeros((1, N), tl.int32)
 
 
 @triton.jit
@@ -175,6 +191,11 @@ def float_dot(a: tl.tensor, b: tl.tensor, products: tl.tensor, arithmetic: Arith
     return products
 
 
+@triton.constexpr_function
+def _named(dtype: str) -> tl.dtype:
+    return tl.dtype(dtype)
+
+
 @triton.jit
 def multiply_add(sums: "Sums", a: tl.tensor, b: tl.tensor, arithmetic: Arithmetic) -> "Sums":
     products, a_sums, b_sums = sums
@@ -182,9 +203,15 @@ def multiply_add(sums: "Sums", a: tl.tensor, b: tl.tensor, arithmetic: Arithmeti
         a, b = _signed(a), _signed(b)
         products = tl.dot(a, b, products, out_dtype=tl.int32)
         if arithmetic.b_offset:
-            a_sums += tl.sum(a.to(tl.int32), 1, keep_dims=True)
+            a_sums = tl.dot(a, tl.full((a.shape[1], 16), 1, tl.int8), a_sums, out_dtype=tl.int32)
         if arithmetic.a_offset:
             b_sums += tl.sum(b.to(tl.int32), 0, keep_dims=True)
+    elif arithmetic.float8 != "":
+        a, b = (
+            a.to(_named(arithmetic.float8), bitcast=True),
+            b.to(_named(arithmetic.float8), bitcast=True),
+        )
+        products = tl.dot(a, b, products, max_num_imprecise_acc=min(a.shape[1], 128))
     else:
         products = float_dot(a, b, products, arithmetic)
     return products, a_sums, b_sums
@@ -199,6 +226,7 @@ def total(
     if arithmetic.a_offset:
         products -= _signed(a_zero).to(tl.int32) * b_sums
     if arithmetic.b_offset:
+        a_sums = tl.max(a_sums, 1, keep_dims=True)
         products -= (a_sums - depth * _signed(a_zero).to(tl.int32)) * _signed(b_zero).to(tl.int32)
     return products
 

@@ -13,13 +13,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import triton
 
 from ..planning.dynamic import Dynamic
 from ..planning.plan import Device
 from ..planning.product import BOX_ROWS, TmaGeometry
 from ..planning.sizes import ceil_div, rounded, surely_less
-from ..planning.tensor import FLOATS, Shape, Tensor, TensorMap
+from ..planning.tensor import Shape, Tensor, TensorMap
 from ..planning.window import Window
 from .addressing import axes_of
 
@@ -127,7 +128,7 @@ def _each_of(size: int) -> Window:
 def _suits_tma(device: Device, term: TmaTerm) -> bool:
     """Both factors must be of one type that tensor cores take."""
     (x, *others), w, windows = term
-    on_tensor_cores = x.dtype == w.dtype in FLOATS and (w.dtype.itemsize == 2 or device.tf32)
+    on_tensor_cores = x.dtype == w.dtype != np.uint8 and (w.dtype.itemsize <= 2 or device.tf32)
     if device.capability != 90 or not on_tensor_cores or x.ndim > 4:
         return False
     steps_fit = all(window.stride <= _LONGEST_STEP for window in windows)

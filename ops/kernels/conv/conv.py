@@ -10,7 +10,7 @@ import numpy as np
 from ...maps.mapped import Source, is_computed
 from ...planning.plan import Plan
 from ...planning.registry import register_op
-from ...planning.tensor import FLOATS, Shape, Tensor, require_dtype
+from ...planning.tensor import BYTES, FLOATS, Shape, Tensor, require_dtype
 from ...planning.window import AutoPad, Window, slide, slide_transposed
 from ...spec.code import NO_CODE, Code
 from ...spec.program import NO_STEPS, Program
@@ -20,10 +20,12 @@ from ...tile.pieces import joined, pieces_of
 from ...tile.programs import fused_epilogue, in_memory, loaded, prologue_of
 from ...tile.tensor_core import ZeroPoints, result_dtype, zero_points_of
 from ...tile.tma import sliding_terms
+from ...tile.zero_points import correction_for
 from ..gemm.matmul import launch_matmul
 from ..gemm.strided_matmul import Term
 from . import CONV, CONV_TRANSPOSE
 from .depthwise import launch_depthwise, suits_depthwise
+from .eight_bits import in_fp16
 from .implicit_gemm import forward_walk, launch_implicit_gemm, launch_over_pieces, transposed_walk
 from .narrow_groups import launch_narrow_groups, suits_narrow_groups
 from .stem import launch_stem, suits_stem
@@ -41,6 +43,7 @@ def conv(
     auto_pad: AutoPad = "NOTSET",
     group: int = 1,
     zero_points: Sequence[int | None] | None = None,
+    weight_sums: int | None = None,
     prologues: Sequence[Program] = (),
     shortcut: Sequence[int] = (),
     shortcut_strides: Sequence[int] | None = None,
@@ -52,27 +55,40 @@ def conv(
     _check_groups(image, w, group, channels=w.shape[1] * group)
     shape = (image.shape[0], w.shape[0], *(window.positions for window in windows))
     is_pointwise = group == 1 and all(each.taps == 1 and not each.overhangs for each in windows)
-    if is_computed(image) or shortcut:
-        require_dtype("the weight beside a computed input or a shortcut", w, FLOATS)
-    if shortcut and not is_pointwise:
-        raise ValueError("only a plain 1x1 convolution takes a 'shortcut'")
-    code, inputs = NO_CODE, tuple[Tensor, ...]()
-    if group == 1 and not shortcut:
-        is_fused = is_pointwise and is_computed(image)
-        code, inputs = _prologue(plan, prologues) if is_fused else (code, pieces_of(image, 1, w))
-    inputs = inputs or (_image(plan, image, w.dtype),)
-    dtype = result_dtype(w if is_computed(image) else inputs[0], w)
+    if shortcut:
+        require_dtype("the weight beside a shortcut", w, FLOATS)
+        if not is_pointwise:
+            raise ValueError("only a plain 1x1 convolution takes a 'shortcut'")
+    order, dtype = _channels_last(image.ndim), result_dtype(image, w)
+    x_zero, w_zero = (
+        p and p.view(*order) for p in zero_points_of(plan, zero_points, (image, w), shape)
+    )
     gated_axis = 1 if is_pointwise and w.dtype in FLOATS else None
     with fused_epilogue(plan, shape, epilogue, dtype, gated_axis) as result:
-        order = _channels_last(image.ndim)
-        x_zero, w_zero = (p and p.view(*order) for p in zero_points_of(plan, zero_points, shape))
+        result = result.view(*order)
+        if w.dtype not in FLOATS and (halves := in_fp16(plan, image, w, (x_zero, w_zero), result)):
+            (image, w), x_zero, w_zero = halves, None, None
+        code, inputs = NO_CODE, tuple[Tensor, ...]()
+        if group == 1 and not shortcut and w.dtype in FLOATS:
+            is_fused = is_pointwise and is_computed(image)
+            code, inputs = (
+                _prologue(plan, prologues) if is_fused else (code, pieces_of(image, 1, w))
+            )
+        inputs = inputs or (_image(plan, image, w.dtype if w.dtype in FLOATS else None),)
         if is_pointwise:
             terms = [_pointwise(inputs, w, windows, code)]
             if shortcut:
                 terms += [_shortcut(plan, prologues, shortcut, shortcut_strides, terms[0], shape)]
-            launch_matmul(plan, terms, result.view(*order), (x_zero, w_zero))
+            launch_matmul(plan, terms, result, (x_zero, w_zero))
         else:
-            _launch_sliding(plan, inputs, w, windows, group, result.view(*order), (x_zero, w_zero))
+            sums = None if weight_sums is None else _input(plan, weight_sums, "weight_sums")
+            _launch_sliding(plan, inputs, w, windows, group, result, (x_zero, w_zero), sums)
+
+
+def _input(plan: Plan, index: int, attribute: str) -> Tensor:
+    if not 0 <= index < len(plan.inputs):
+        raise ValueError(f"attribute {attribute!r} must name an input, not {index}")
+    return plan.inputs[index]
 
 
 def _launch_sliding(
@@ -83,6 +99,7 @@ def _launch_sliding(
     group: int,
     result: Result,
     zero_points: ZeroPoints,
+    weight_sums: Tensor | None,
 ) -> None:
     x, walks = pieces[0], [forward_walk(window) for window in windows]
     if len(pieces) > 1:
@@ -94,13 +111,20 @@ def _launch_sliding(
         launch_stem(plan, x, w, windows, result)
     elif group == 1 and _cuts_patches(x, w, windows):
         launch_matmul(plan, [_patches(plan, x, w, windows)], result, (None, None))
-    elif suits_depthwise(x, w, windows):
-        launch_depthwise(plan, x, w, windows, result)
+    elif suits_depthwise(x, w, windows, zero_points):
+        launch_depthwise(plan, x, w, windows, result, zero_points)
     elif suits_narrow_groups(plan, x, w) and not plan.last_resort:
         launch_narrow_groups(plan, x, w, windows, result)
     else:
-        tma_terms = sliding_terms([x], w, windows)
-        launch_implicit_gemm(plan, x, w.split(0, group), walks, result, zero_points, tma_terms)
+        (x_zero, w_zero), tma_terms, correction = zero_points, sliding_terms([x], w, windows), None
+        is_signed = x.dtype == w.dtype == np.int8 and not w_zero
+        if x_zero and weight_sums and group == 1 and is_signed:
+            correction = correction_for(x_zero, weight_sums, w, windows)
+        zero_points, corrections = (
+            ((None, None), (correction,)) if correction else (zero_points, ())
+        )
+        filters = w.split(0, group)
+        launch_implicit_gemm(plan, x, filters, walks, result, zero_points, tma_terms, corrections)
 
 
 @register_op(CONV_TRANSPOSE.name)
@@ -126,6 +150,7 @@ def conv_transpose(
     )
     _check_groups(x, w, group, channels=w.shape[0])
     shape = (x.shape[0], w.shape[1] * group, *(window.size for window in windows))
+    require_dtype("the weight", w, (*FLOATS, *BYTES))
     with fused_epilogue(plan, shape, epilogue, result_dtype(x, w)) as result:
         filters_first = w.split(0, group).view(0, 2, 1, *range(3, w.ndim + 1))
         walks = [transposed_walk(window) for window in windows]

@@ -6,6 +6,7 @@ once for each horizontal tap, and adds it to all the outputs whose windows conta
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,10 +16,12 @@ import triton.language as tl
 from ...planning.dynamic import Dynamic
 from ...planning.plan import Plan
 from ...planning.sizes import ceil_div, round_up, rounded
-from ...planning.tensor import Tensor
+from ...planning.tensor import BYTES, FLOATS, Tensor
 from ...planning.window import Window, in_two_dimensions
 from ...tile.addressing import Image, Mode, await_inputs, image_of, launch, program_index
 from ...tile.epilogue import EpilogueArgs, Result, finish
+from ...tile.tensor_core import Arithmetic, ZeroPoints, arithmetic_for, load_zero
+from .eight_bits import are_by_channel
 
 
 class Column(NamedTuple):
@@ -37,12 +40,27 @@ def _tap_between(row: int, output: int, stride: int, dilation: int, taps: int) -
 
 
 @triton.jit
+def _raised(byte: tl.tensor) -> tl.tensor:
+    """2^23 more than it, or for int8 another 128 more. A conversion would take far longer."""
+    FLIP: tl.constexpr = 0x80 if byte.dtype == tl.int8 else 0
+    bits = byte.to(tl.uint8, bitcast=True).to(tl.int32) ^ (0x4B000000 | FLIP)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _less_zero(x: tl.tensor, zero: tl.tensor) -> tl.tensor:
+    """In fp32, in which a window's sum of products of bytes is exact."""
+    return _raised(x) - _raised(zero) if x.dtype.is_int() else x.to(tl.float32)
+
+
+@triton.jit
 def _depthwise(
     x: Image,
     w: Image,
     down: Window,
     across: Window,
     epilogue: EpilogueArgs,
+    arithmetic: Arithmetic,
     images: tl.tensor,
     mode: Mode,
     CHANNELS: tl.constexpr,
@@ -62,17 +80,19 @@ def _depthwise(
     for _ in tl.static_range(HEIGHT):
         sums = sums + (tl.zeros((1, BLOCK), tl.float32),)
     await_inputs(mode)
+    x_zero = load_zero(arithmetic.a_zero, x.pointer, channel, channel, True, True)
+    w_zero = load_zero(arithmetic.b_zero, w.pointer, channel, channel, True, True)
     for tap_x in range(across.taps):
         at_x = out_x * across.stride - across.pad + tap_x * across.dilation
         inside = (image < images) & (at_x >= 0) & (at_x < across.size)
         weights: "tuple[tl.tensor, ...]" = ()
         for tap_y in tl.static_range(down.taps):
             weight = tl.load(w.pointer + channel * w.outer + tap_y * w.down + tap_x * w.across)
-            weights = weights + (weight.to(tl.float32),)
+            weights = weights + (_less_zero(weight, w_zero),)
         for row in tl.static_range(ROWS_READ):
             mask = inside & (top + row >= 0) & (top + row < down.size)
-            value = tl.load(corner + at_x * x.across + row * x.down, mask, other=0)
-            value = value.to(weight.dtype).to(tl.float32)
+            value = tl.load(corner + at_x * x.across + row * x.down, mask, other=x_zero)
+            value = _less_zero(value if arithmetic.integer else value.to(weight.dtype), x_zero)
             updated: "tuple[tl.tensor, ...]" = ()
             for i in tl.static_range(HEIGHT):
                 updated = updated + (_add_tap(sums[i], value, weights, row, i, down),)
@@ -99,14 +119,22 @@ def _add_tap(
     return total
 
 
-def suits_depthwise(x: Tensor, w: Tensor, windows: Sequence[Window]) -> bool:
+def suits_depthwise(
+    x: Tensor, w: Tensor, windows: Sequence[Window], zero_points: ZeroPoints
+) -> bool:
     """One filter for each channel, with few enough rows to unroll."""
     rows = windows[0].reach if len(windows) == 2 else 1
-    return w.shape[:2] == (x.shape[1], 1) and w.dtype.kind not in "iu" and rows <= 15
+    is_exact = w.dtype in BYTES and math.prod(w.shape[2:]) <= 256 and are_by_channel(zero_points)
+    return w.shape[:2] == (x.shape[1], 1) and (w.dtype in FLOATS or is_exact) and rows <= 15
 
 
 def launch_depthwise(
-    plan: Plan, x: Tensor, w: Tensor, windows: Sequence[Window], result: Result
+    plan: Plan,
+    x: Tensor,
+    w: Tensor,
+    windows: Sequence[Window],
+    result: Result,
+    zero_points: ZeroPoints,
 ) -> None:
     """`result` is channels-last."""
     (down, across), (x, w) = in_two_dimensions(windows, x, w)
@@ -124,6 +152,7 @@ def launch_depthwise(
         down,
         across,
         result.epilogue_args(result.output.ndim - 1),
+        arithmetic_for(plan, x, w, zero_points, result.output.ndim - 1),
         Dynamic(x.shape[0]),
         backwards=True,
         CHANNELS=x.shape[1],

@@ -18,7 +18,7 @@ from ...planning.dynamic import sample
 from ...planning.plan import Plan
 from ...planning.product import Product, Tile
 from ...planning.sizes import ceil_div, likely_less
-from ...planning.tensor import Tensor
+from ...planning.tensor import FLOATS, Tensor
 from ...planning.tiles import reads_pieces, tile_candidates
 from ...planning.window import UNIT, Window
 from ...tile.addressing import Mode, await_inputs, launch, program_index, release_successor, within
@@ -39,6 +39,7 @@ from ...tile.tensor_core import (
     zero_sums,
 )
 from ...tile.tma import TmaTerm, tma_geometry
+from ...tile.zero_points import Correction, first_sums
 from ..gemm.tma_matmul import launch_tma
 from . import IMAGE_CHANNELS
 
@@ -128,6 +129,7 @@ def _conv(
     epilogue: EpilogueArgs,
     extent: _Extent,
     arithmetic: Arithmetic,
+    corrections: "tuple[Correction, ...]",
     weights: "tuple[Prefetch, ...]",
     tile: Tile,
     mode: Mode,
@@ -180,6 +182,8 @@ def _conv(
     x_zero = load_zero(arithmetic.a_zero, x.pointer, rows, cols, row_mask, col_mask)
     w_zero = load_zero(arithmetic.b_zero, w.pointer, rows, cols, row_mask, col_mask)
     sums = zero_sums(arithmetic, tile.m, tile.n)
+    if len(corrections) > 0:
+        sums = first_sums(sums, corrections[0], pixels, cols, split == 0)
     for step in tl.range(steps, loop_unroll_factor=GATHERED_STEPS):
         block = split * steps + step
         k = block * tile.k + tl.arange(0, tile.k)
@@ -245,6 +249,7 @@ def launch_implicit_gemm(
     result: Result,
     zero_points: ZeroPoints = (None, None),
     tma_terms: Sequence[TmaTerm] = (),
+    corrections: tuple[Correction, ...] = (),
 ) -> None:
     """Convolve `x` with `w` of [group, filter, channel, ...] into a channels-last `result`.
 
@@ -265,13 +270,14 @@ def launch_implicit_gemm(
         k=ceil_div(sum(tap_counts), len(tap_counts)) * x.shape[2],
         count=groups * len(tap_counts),
         itemsize=w.dtype.itemsize,
-        splittable=not arithmetic.integer,
+        splittable=arithmetic.splits(result.takes_floats),
         gathers=not (x.loads_wide_along(2) and w.loads_wide_along(2)),
         few_channels=x.shape[2] <= IMAGE_CHANNELS and groups == 1,
-        tma=tma_geometry(plan.device, tma_terms),
+        tma=None if arithmetic.a_offset else tma_geometry(plan.device, tma_terms),
         a_loads=x.dtype.itemsize / w.dtype.itemsize,
         instructions=result.instructions,
         full_operands=result.full_operands,
+        corrected=bool(corrections),
     )
     is_transposed = min(down.tap_advance, across.tap_advance) < 0
     is_narrow = x.shape[2] * groups <= _FP32_CHANNELS
@@ -281,7 +287,7 @@ def launch_implicit_gemm(
     plan.flops += sample(product.flops)
     tile = plan.choose(tile_candidates(product, plan))
     if tile.tma:
-        launch_tma(plan, tma_terms, result, product, tile)
+        launch_tma(plan, tma_terms, result, product, tile, arithmetic, corrections)
         return
 
     weights = prefetch_of(plan, w)
@@ -289,10 +295,10 @@ def launch_implicit_gemm(
         if not w.loads_wide_along(2):
             w = repacked(plan, w, (0, 1, 3, 4, 2), w.dtype)
         if not x.loads_wide_along(2) or x.shape[2] != w.shape[2]:
-            x = repacked(plan, x, (1, 3, 4, 0, 2), x.dtype if arithmetic.integer else w.dtype)
+            x = repacked(plan, x, (1, 3, 4, 0, 2), w.dtype if w.dtype in FLOATS else x.dtype)
     channels = w.shape[2]
     # Unrolled, a stem's loop has the offset of every load as a constant.
-    is_stem = product.few_channels and not tile.repack and not arithmetic.integer
+    is_stem = product.few_channels and not tile.repack and w.dtype in FLOATS
     steps = ceil_div(product.k, tile.k)
     ragged = any(taps * channels % (tile.k * tile.splits) for taps in tap_counts)
     with summed_in_parts(plan, result, tile.splits) as part:
@@ -307,6 +313,7 @@ def launch_implicit_gemm(
             part.epilogue_args(1 + row_axes),
             _Extent(x.shape[1], groups, channels, filters, ragged),
             arithmetic,
+            corrections,
             weights,
             tile,
             WHOLE_BLOCKS=channels % tile.k == 0,
@@ -334,5 +341,6 @@ def launch_over_pieces(plan: Plan, terms: Sequence[TmaTerm], result: Result) -> 
     if stays_in_fp32 or not reads_pieces(product, plan):
         return False
     plan.flops += sample(product.flops)
-    launch_tma(plan, terms, result, product, plan.choose(tile_candidates(product, plan)))
+    tile = plan.choose(tile_candidates(product, plan))
+    launch_tma(plan, terms, result, product, tile, arithmetic_for(plan, pieces[0], w))
     return True

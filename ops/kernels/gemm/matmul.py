@@ -24,6 +24,7 @@ from ...planning.sizes import (
 from ...planning.tensor import FLOATS, Tensor, broadcast_shapes, require_dtype
 from ...planning.tiles import reads_pieces, tile_candidates
 from ...spec.program import ANCHOR, NO_STEPS, RESHAPES, Program
+from ...spec.quantization import FLOAT8S
 from ...tile.epilogue import Result
 from ...tile.pieces import joined, pieces_of, seam_spacing
 from ...tile.programs import (
@@ -34,8 +35,15 @@ from ...tile.programs import (
     loaded,
     prologue_of,
 )
-from ...tile.tensor_core import ZeroPoints, arithmetic_for, result_dtype, zero_points_of
+from ...tile.tensor_core import (
+    ZeroPoints,
+    arithmetic_for,
+    multiplies_float8,
+    result_dtype,
+    zero_points_of,
+)
 from ...tile.tma import as_matrix, pointwise_terms, tma_geometry
+from ...tile.widening import widened
 from ..rowwise.normalise import launch_normalise
 from . import MATMUL
 from .dequantise import expanded
@@ -100,10 +108,16 @@ def _multiply(
     zero_points: Sequence[int | None] | None,
     epilogue: Program,
 ) -> None:
+    dtype = result_dtype(whole, b)
+    if b.dtype in FLOAT8S.values() and not multiplies_float8(plan.device):
+        whole, b = widened(plan, (whole, None, range(whole.ndim)), (b, None, b.memory_order))
     is_plain = whole.ndim > 1 and b.ndim == 2
     pieces = (is_plain and pieces_of(whole, whole.ndim - 1, b)) or ()
-    a = pieces[0] if pieces else in_memory(plan, whole, dtype=b.dtype)
-    dtype = result_dtype(a, b)
+    a = (
+        pieces[0]
+        if pieces
+        else in_memory(plan, whole, dtype=b.dtype if b.dtype in FLOATS else None)
+    )
     if not a.ndim or not b.ndim or whole.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ValueError(f"shapes {list(whole.shape)} and {list(b.shape)} cannot be multiplied")
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -115,7 +129,7 @@ def _multiply(
     gated_axis = cols if b.dtype in FLOATS else None
     with fused_epilogue(plan, shape, epilogue, dtype, gated_axis) as result:
         a_zero, b_zero = (
-            p and p.view(*as_matrices) for p in zero_points_of(plan, zero_points, shape)
+            p and p.view(*as_matrices) for p in zero_points_of(plan, zero_points, (a, b), shape)
         )
         launch_matmul(plan, [Term(pieces or (a,), b)], result.view(*as_matrices), (a_zero, b_zero))
 
@@ -139,11 +153,15 @@ def launch_matmul(
     batches, m = math.prod(outer[:batch_axes]), math.prod(outer[batch_axes:])
     arithmetic = arithmetic_for(plan, a[0], b, zero_points, len(outer))
     k = sum(term.b.shape[-2] for term in terms)
-    tma_terms = pointwise_terms([(term.a, term.b) for term in terms]) if pieces else []
+    tma_terms = (
+        pointwise_terms([(term.a, term.b) for term in terms])
+        if pieces and not arithmetic.a_offset
+        else []
+    )
     loads = [min(each) for each in zip(*map(_load_bytes, terms), strict=True)]
     product = Product(
         *(m, n, k, batches, b.dtype.itemsize),
-        splittable=not arithmetic.integer,
+        splittable=arithmetic.splits(result.takes_floats),
         gathers=min(loads) < VECTOR_BYTES,
         short_loads=_short_loads(*loads) if pieces else None,
         tma=tma_geometry(plan.device, tma_terms),
@@ -168,7 +186,7 @@ def launch_matmul(
         tiles = (*tiles, *(tile._replace(repack=True) for tile in tiles[:2]))
     tile = plan.choose(tiles)
     if tile.tma:
-        launch_tma(plan, tma_terms, result, product, tile)
+        launch_tma(plan, tma_terms, result, product, tile, arithmetic)
     else:
         launch_strided(plan, terms, result, product, tile, arithmetic, batch_axes)
 

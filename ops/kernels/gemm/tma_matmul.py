@@ -16,13 +16,14 @@ import triton.language as tl
 from ...planning.plan import Plan
 from ...planning.product import Gate, Product, Tile
 from ...planning.sizes import ceil_div, least, likely_less, noting_alignment, round_up
-from ...planning.tensor import FLOATS, Shape, Tensor, TensorMap
+from ...planning.tensor import BYTES, FLOATS, Shape, Tensor, TensorMap
 from ...planning.window import Window
 from ...tile.addressing import (
     Mode,
     await_inputs,
     in_order,
     launch,
+    load_tile,
     release_successor,
     tile_at,
     widen,
@@ -30,16 +31,19 @@ from ...tile.addressing import (
 from ...tile.epilogue import EpilogueArgs, Result, load_operands, store_result
 from ...tile.gates import halves, split_result
 from ...tile.pieces import seams_of
-from ...tile.primitives import evaluate
+from ...tile.primitives import run
 from ...tile.tensor_core import (
     Arithmetic,
     Prefetch,
-    arithmetic_for,
-    float_dot,
+    Sums,
+    multiply_add,
     prefetch,
     prefetch_of,
+    total,
+    zero_sums,
 )
 from ...tile.tma import TmaTerm, as_matrix, block_of, box_for, box_map
+from ...tile.zero_points import Correction, first_sums
 
 _Tiles = tuple[tl.tensor, ...]
 
@@ -111,11 +115,11 @@ def _step(
     corner: "_Tiles",
     left: tl.tensor,
     k: tl.tensor,
-    sums: "_Tiles",
+    sums: "tuple[Sums, ...]",
     arithmetic: Arithmetic,
     tile: Tile,
     PARTS: tl.constexpr,
-) -> "_Tiles":
+) -> "tuple[Sums, ...]":
     tap = k // term.channels if term.slides else 0
     piece, channel = _piece(term, k - tap * term.channels)
     at: "_Tiles" = (channel,)
@@ -125,16 +129,16 @@ def _step(
     x = tl.reshape(piece.load(at), tile.m, tile.k)
     weights: "_Tiles" = ()
     for i in tl.static_range(len(sums)):
-        start = left + i * (sums[0].shape[1] // PARTS)
+        start = left + i * (sums[0][0].shape[1] // PARTS)
         if PARTS == 1:
             weights = weights + (term.w[i].load([start, k]),)
         else:
             weights = weights + (
-                tl.reshape(term.w[i].load([0, start, k]), sums[i].shape[1], tile.k),
+                tl.reshape(term.w[i].load([0, start, k]), sums[i][0].shape[1], tile.k),
             )
-    updated: "_Tiles" = ()
+    updated: "tuple[Sums, ...]" = ()
     for i in tl.static_range(len(sums)):
-        updated = updated + (float_dot(x, tl.trans(weights[i]), sums[i], arithmetic),)
+        updated = updated + (multiply_add(sums[i], x, tl.trans(weights[i]), arithmetic),)
     return updated
 
 
@@ -146,6 +150,7 @@ def _tile(
     epilogue: EpilogueArgs,
     extent: _Extent,
     arithmetic: Arithmetic,
+    corrections: "tuple[Correction, ...]",
     tile: Tile,
     panels: "tuple[int, ...]",
     mode: Mode,
@@ -157,10 +162,14 @@ def _tile(
     corner, left = _corner(extent, row_tile), col_tile * WIDTH
     rows, row_mask = _rows(extent, corner, tile.m, mode)
     rows += widen(split, mode) * extent.m
-    sums: "_Tiles" = ()
+    running: "tuple[Sums, ...]" = ()
     early: "tuple[_Tiles, ...]" = ()
     for i in tl.static_range(len(panels)):
-        sums = sums + (tl.zeros((tile.m, panels[i]), tl.float32),)
+        panel = zero_sums(arithmetic, tile.m, panels[i])
+        if len(corrections) > 0:
+            filters = left + i * panels[0] + tl.arange(0, panels[i])[None, :]
+            panel = first_sums(panel, corrections[0], rows, filters, split == 0)
+        running = running + (panel,)
         if tile.early:
             start = left + i * (panels[0] // extent.parts)
             cols = widen(start + tl.arange(0, panels[i] // extent.parts)[None, :], mode)
@@ -172,11 +181,19 @@ def _tile(
         if tile.splits > 1:
             first, last = split * extent.share, tl.minimum((split + 1) * extent.share, last)
         for k in range(first, last, tile.k):
-            sums = _step(terms[i], corner, left, k, sums, arithmetic, tile, extent.parts)
+            running = _step(terms[i], corner, left, k, running, arithmetic, tile, extent.parts)
 
     if not tile.resident:
         release_successor(mode)
-    elif extent.parts == 1:
+    sums: "_Tiles" = ()
+    for i in tl.static_range(len(panels)):
+        cols = widen(left + i * panels[0] + tl.arange(0, panels[i])[None, :], mode)
+        product = running[i][0]
+        if arithmetic.b_offset:
+            b_zero = load_tile(arithmetic.b_zero[0], rows, cols, row_mask, cols < extent.n)
+            product = total(running[i], tl.zeros_like(b_zero), b_zero, 0, arithmetic)
+        sums = sums + (product,)
+    if tile.resident and extent.parts == 1:
         # The next tile's blocks are already in shared memory, which leaves room for half a store.
         sums = halves(sums[0])
     for i in tl.static_range(len(sums)):
@@ -188,7 +205,7 @@ def _tile(
         else:
             operands = load_operands(epilogue.operands, rows, cols, row_mask, cols < extent.n)
         if len(out) > 0:
-            values = evaluate(epilogue.code, anchor + operands).to(out[i].dtype)
+            values = run(epilogue.code, anchor + operands)[-1].to(out[i].dtype)
             out[i].store(corner + (start,), tl.reshape(values, block_of(extent.box, cols.shape[1])))
         else:
             store_result(epilogue, anchor + operands, rows, cols, row_mask & (cols < extent.n))
@@ -201,6 +218,7 @@ def _tma_matmul(
     epilogue: EpilogueArgs,
     extent: _Extent,
     arithmetic: Arithmetic,
+    corrections: "tuple[Correction, ...]",
     weights: "tuple[Prefetch, ...]",
     tile: Tile,
     panels: "tuple[int, ...]",
@@ -213,14 +231,20 @@ def _tma_matmul(
     if tile.resident:
         for turn in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
             index = in_order(turn, tiles, mode)
-            _tile(index, terms, out, epilogue, extent, arithmetic, tile, panels, mode)
+            _tile(index, terms, out, epilogue, extent, arithmetic, corrections, tile, panels, mode)
     else:
         index = in_order(tl.program_id(0), tiles, mode)
-        _tile(index, terms, out, epilogue, extent, arithmetic, tile, panels, mode)
+        _tile(index, terms, out, epilogue, extent, arithmetic, corrections, tile, panels, mode)
 
 
 def launch_tma(
-    plan: Plan, terms: Sequence[TmaTerm], result: Result, product: Product, tile: Tile
+    plan: Plan,
+    terms: Sequence[TmaTerm],
+    result: Result,
+    product: Product,
+    tile: Tile,
+    arithmetic: Arithmetic,
+    corrections: tuple[Correction, ...] = (),
 ) -> None:
     """Add up the terms' products. Only a lone one may be split."""
     positions = terms[0].positions
@@ -230,7 +254,8 @@ def launch_tma(
     share = round_up(ceil_div(terms[0].w.shape[-1], tile.splits), tile.k)
     # Large tiles keep TMA and DRAM busy from the start, and small ones wait for both.
     is_small = tile.m * tile.n < 8192
-    prefetches = is_small or product.slides
+    constants = [each.w for each in terms if is_small or product.slides]
+    constants += [each.sums for each in corrections]
     with split_result(plan, result, tile.splits) as part:
         mapped = tuple(_term(term, box, tile, part.gate) for term in terms)
         n, parts = noting_alignment(part.output.shape[-1]), 2 if part.gate else 1
@@ -242,8 +267,9 @@ def launch_tma(
             () if is_small or tile.splits > 1 else _stores(result, box, tile),
             part.epilogue_args(result.output.ndim),
             _Extent(positions, box, product.m, n, row_tiles, product.band, share, parts),
-            arithmetic_for(plan, terms[0].x[0], terms[0].w)._replace(rounds=(False, False)),
-            tuple(region for each in terms if prefetches for region in prefetch_of(plan, each.w)),
+            arithmetic._replace(rounds=(False, False)),
+            corrections,
+            tuple(region for each in constants for region in prefetch_of(plan, each)),
             tile,
             tile.panels,
             backwards=likely_less(product.n, sum(term.channels for term in mapped)),
@@ -257,7 +283,8 @@ def _stores(result: Result, box: Shape, tile: Tile) -> tuple[TensorMap, ...]:
     if not isinstance(output := result.output, Tensor) or result.more_outputs:
         return ()
     rows = as_matrix(output) if len(box) == 1 else output
-    if not (rows and rows.dtype in FLOATS and TensorMap.suits(rows)):
+    # Triton takes a box of bytes through shared memory twice, and one byte at a time.
+    if not (rows and rows.dtype in (*FLOATS, *BYTES * (len(box) == 1)) and TensorMap.suits(rows)):
         return ()
     if result.gate:
         widths = tuple(width // 2 for width in tile.panels)

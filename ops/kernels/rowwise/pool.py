@@ -9,16 +9,19 @@ from typing import Any, Literal, NamedTuple
 import triton
 import triton.language as tl
 
+from ...maps.mapped import is_computed
 from ...planning.plan import Plan
 from ...planning.registry import register_op
 from ...planning.sizes import ceil_div, likely_less, noting_alignment, surely_same
-from ...planning.tensor import FLOATS, Tensor, require_dtype
+from ...planning.tensor import BYTES, FLOATS, Tensor, require_dtype
 from ...planning.window import UNIT, AutoPad, Window, slide
+from ...spec.code import NO_CODE, Code
 from ...spec.program import NO_STEPS, Program
 from ...tile.addressing import Axes, Mode, await_inputs, axes_of, launch, offsets, program_index
 from ...tile.elementwise import block_candidates
 from ...tile.epilogue import EpilogueArgs, Result, finish
-from ...tile.programs import fused_epilogue, in_memory, loaded
+from ...tile.primitives import evaluate, length_of
+from ...tile.programs import fused_epilogue, in_memory, loaded, prologue_of
 from ...tile.reduction import launch_reduce
 from . import POOL
 
@@ -41,7 +44,8 @@ class _Side(NamedTuple):
 
 
 class _Source(NamedTuple):
-    pointer: Tensor
+    pointer: Any
+    """A `Tensor` to the planner, and a typed pointer to the kernel."""
     plane: Axes
     """Turns a flat output index into the offset of its batch and channel."""
     down: _Side
@@ -49,6 +53,8 @@ class _Source(NamedTuple):
     divisor: int
     """Replaces the count of taps, unless it is 0."""
     outputs: int
+    prologue: Code
+    """Of each element as it is loaded."""
 
 
 @triton.jit
@@ -91,14 +97,22 @@ def _pool(
     plane = source.pointer + offsets(index, source.plane)
     down = offsets(index, source.down.coordinate)
     across = offsets(index, source.across.coordinate)
-    neutral: tl.constexpr = float("-inf") if MAX else 0.0
-    total = tl.full((1, BLOCK), neutral, tl.float32)
+    STORED: tl.constexpr = source.pointer.dtype.element_ty
+    is_whole: tl.constexpr = STORED.is_int() and length_of(source.prologue) == 0
+    neutral: tl.constexpr = (
+        STORED.get_int_min_value() if is_whole else float("-inf") if MAX else 0.0
+    )
+    total = tl.full((1, BLOCK), neutral, tl.int32 if is_whole else tl.float32)
     await_inputs(mode)
     for tap_y in tl.range(source.down.visits, loop_unroll_factor=source.down.unroll):
         row, row_mask = _read(source.down, down, tap_y, in_range)
         for tap_x in tl.range(source.across.visits, loop_unroll_factor=source.across.unroll):
             col, mask = _read(source.across, across, tap_x, row_mask)
-            value = tl.load(plane + row + col, mask, other=neutral).to(tl.float32)
+            if length_of(source.prologue) > 0:
+                value = evaluate(source.prologue, (tl.load(plane + row + col, mask),))
+                value = tl.where(mask, value, neutral)
+            else:
+                value = tl.load(plane + row + col, mask, other=neutral).to(total.dtype)
             if MAX:
                 total = tl.maximum(total, value, propagate_nan=tl.PropagateNan.ALL)
             else:
@@ -161,17 +175,29 @@ def pool(
     prologues: Sequence[Program] = (),
     epilogue: Program = NO_STEPS,
 ) -> None:
-    source = loaded(prologues, plan.inputs, 0)
-    x = in_memory(plan, source, source.memory_order)
+    code, x = _input(plan, prologues)
     windows = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     divisor = _fixed_divisor(windows, divisor_override)
-    require_dtype("the input", x, FLOATS)
+    if not code.instructions:
+        require_dtype("the input", x, (*FLOATS, *BYTES) if kind == "max" else FLOATS)
     with fused_epilogue(plan, (*x.shape[:2], *(w.positions for w in windows)), epilogue) as result:
         if all(map(_is_global, windows)):
             reduction: Any = "max" if kind == "max" else "mean"
-            launch_reduce(plan, reduction, [x], result, divisor=divisor, tuned=True)
+            launch_reduce(plan, reduction, [x], result, code, divisor=divisor, tuned=True)
         else:
-            _launch(plan, _pool, x, result, windows, count_include_pad, divisor, MAX=kind == "max")
+            _launch(
+                plan, _pool, x, result, windows, count_include_pad, divisor, code, MAX=kind == "max"
+            )
+
+
+def _input(plan: Plan, prologues: Sequence[Program]) -> tuple[Code, Tensor]:
+    """Code, and one tensor. Each window loads it anew, so the kernel only converts bytes."""
+    source = loaded(prologues, plan.inputs, 0)
+    if is_computed(source):
+        code, (x, *others) = prologue_of(prologues, plan.inputs)
+        if isinstance(x, Tensor) and x.dtype.itemsize == 1 and not others:
+            return code, x
+    return NO_CODE, in_memory(plan, source, source.memory_order)
 
 
 @register_op("AveragePoolGrad")
@@ -219,6 +245,7 @@ def _launch(
     windows: Sequence[Window],
     count_include_pad: bool,
     divisor: int,
+    prologue: Code = NO_CODE,
     **constants: Any,
 ) -> None:
     """Launch a kernel that walks the result in memory order, and gathers from `x`."""
@@ -244,7 +271,7 @@ def _launch(
         plan,
         kernel,
         ceil_div(outputs, block.elements),
-        _Source(x, walk(*x.strides[:2], 0, 0), down, across, divisor, outputs),
+        _Source(x, walk(*x.strides[:2], 0, 0), down, across, divisor, outputs, prologue),
         result.epilogue_args(0),
         backwards=likely_less(result.output.size, x.size),
         BLOCK=block.elements,

@@ -1,6 +1,7 @@
 """Gates, pieces and offsets must cost a product none of its wide, asynchronous loads."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -51,3 +52,23 @@ def test_a_misaligned_half_is_loaded_asynchronously(compiling, width, load_bytes
     [(ptx, _, _)] = compiling(assembly.assemble, trial.call(HOPPER), Tile(64, 64, 32, 4, 3))
     assert "ld.global" not in ptx
     assert set(re.findall(r"cp\.async\.c.*?\], (0x\w+)", ptx)) == {hex(load_bytes)}
+
+
+@pytest.mark.parametrize("device", [AMPERE, HOPPER], ids=["sm_80", "sm_90"])
+def test_a_padded_convolution_of_bytes_loads_asynchronously_and_packs_in_pairs(compiling, device):
+    shapes = [(32, 128, 28, 28), (128, 128, 3, 3), (), (128, 9)]
+    attributes = {"pads": [1] * 4, "zero_points": [2, None], "weight_sums": 3}
+    trial = trial_of_shapes("FusedConv", shapes, torch.int8, **attributes)
+    trial.inputs[3], trial.dtype = trial.inputs[3].int(), torch.int8
+    trial.attributes["epilogue"] = [step("QuantizeLinear", "anchor", 1024.0, -128, to=3)]
+    [(ptx, _, _)] = compiling(assembly.assemble, trial.call(device))
+    assert ("cp.async.bulk.tensor" if device is HOPPER else "cp.async.cg") in ptx
+    assert ".s32.s8.s8" in ptx and "cvt.pack.sat" in ptx and "st.shared.b8" not in ptx
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_8_bit_floats_use_the_tensor_cores_that_there_are(compiling, capability):
+    trial = trial_of_shapes("FusedMatMul", [(512, 256), (384, 256)], torch.float8_e4m3fn)
+    trial.inputs[1], trial.dtype, trial.tf32 = trial.inputs[1].T, torch.float16, True
+    kernels = compiling(assembly.assemble, trial.call(replace(AMPERE, capability=capability)))
+    assert ("e4m3.e4m3" in kernels[-1][0]) == (len(kernels) == 1) == (capability >= 89)

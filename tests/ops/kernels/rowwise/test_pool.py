@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support.kernels import every_float, random, step
+from support.kernels import Trial, every_float, random, step
 from support.trials import average_pool_grad, pool
 
 OVERHANGING = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": True}
@@ -106,3 +106,19 @@ def test_every_candidate_and_unaligned(name):
 def test_empty_batch():
     pool((0, 3, 6, 8), "max", **OVERHANGING).check()
     average_pool_grad((0, 3, 6, 8), **OVERHANGING).check()
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=str)
+@pytest.mark.parametrize("kernel", [[3, 3], [5, 6]], ids=["sliding", "global"])
+def test_bytes(kernel, dtype):
+    x = random(2, 3, 5, 6, dtype=dtype)
+    x[0, 0] = torch.iinfo(dtype).min
+    padding = int(kernel == [3, 3])
+    window = {"kernel_shape": kernel, "pads": [padding] * 4}
+    largest = F.max_pool2d(x.double(), kernel, 1, padding)
+    Trial("FusedPool", [x], {"kind": "max", **window}, largest).check_launches(1)
+
+    prologue = [step("DequantizeLinear", "input0", 0.5, 9)]
+    attributes = {"kind": "average", "count_include_pad": True, "prologues": [prologue], **window}
+    mean = F.avg_pool2d((x.double() - 9) * 0.5, kernel, 1, padding)
+    Trial("FusedPool", [x], attributes, mean, torch.float32).check_launches(1)
