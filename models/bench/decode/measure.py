@@ -106,7 +106,7 @@ class Trial:
         decoder = self._warmed_up(contender)
         take_machine()
         time_runs(decoder.run, 1)
-        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
             for _ in range(_TRACED_STEPS + 2):
                 decoder.run()
         events = (event for event in profiler.events() if event.device_type.name == "CUDA")
