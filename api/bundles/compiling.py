@@ -19,7 +19,7 @@ from .. import __version__
 from ..ep import Mode
 from ..ep.bridge.callback import asking, get_library_path
 from ..ep.bundle import plans_file
-from ..ep.bundle.dry_run import DryRun
+from ..ep.bundle.dry_run import DryRun, mapping_large_tensors
 from ..ep.cuda.runtime import CPU_PROVIDER
 from ..ep.cuda.targets import target
 from ..graph_rewrites import load_model, rewrite_model
@@ -127,6 +127,7 @@ def draft_plans(
     return dry_run(path, device, Axes.of(None, None, shapes, ()), (), fit=lambda drafts: False)[0]
 
 
+@mapping_large_tensors()
 def dry_run(
     path: Path,
     device: Device,
@@ -158,7 +159,7 @@ def dry_run(
         warnings.warn(
             f"{len(idle)} node(s), such as {idle[0]!r}, ran for none of these inputs and have no "
             "plans: give compile_model feeds that reach them",
-            stacklevel=3,
+            stacklevel=4,
         )
     return recorder.drafts, coverage
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -107,7 +108,7 @@ def _sizes(what: str, given: Any) -> tuple[int, ...]:
 
 def summary(runs: Sequence[Shapes]) -> str:
     """For example `ids=(1-8)x(64,128) mask=(1-8)x(64,128)`."""
-    described = []
+    described: dict[str, str] = {}
     for name in dict.fromkeys(name for run in runs for name in run):
         shapes = sorted({tuple(run[name]) for run in runs if name in run})
         axes = [sorted(set(sizes)) for sizes in zip(*shapes, strict=False)]
@@ -115,8 +116,14 @@ def summary(runs: Sequence[Shapes]) -> str:
             text = "x".join(map(_ranges, axes)) or "scalar"
         else:
             text = _listed(["x".join(map(str, shape)) for shape in shapes])
-        described.append(f"{name}={text}")
-    return " ".join(described)
+        described[name] = text
+    parts = []
+    for text, group in itertools.groupby(described, described.__getitem__):
+        names = list(group)
+        if len(names) > _MOST_DESCRIBED:  # Such as a decoder's caches.
+            names = [f"{names[0]},...,{names[-1]}"]
+        parts += [f"{name}={text}" for name in names]
+    return " ".join(parts)
 
 
 def _ranges(sizes: Sequence[int]) -> str:

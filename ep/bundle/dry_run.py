@@ -6,10 +6,11 @@ stand-in for its plan, which has the same guards and shapes, and fills its outpu
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -28,6 +29,8 @@ from ..planning.plans import general_plans
 from .plans_file import Draft, Kind
 
 _libc = ctypes.CDLL(None)
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_MIB = 2**20
 
 
 class DryRun:
@@ -46,6 +49,7 @@ class DryRun:
         """Each as the session has it, and with the model's types."""
         self._reached: set[bytes] = set()
         self._stand_ins: dict[tuple[Kind, str], list[tuple[Draft, Signature]]] = defaultdict(list)
+        self._messages: dict[object, tuple[object, bytes]] = {}
 
     def answer(self, question: int, details: bytes) -> bytes:
         plans = self._known_plans, self._plan, _nothing, _nothing
@@ -74,7 +78,7 @@ class DryRun:
         wide, node, kind = self._nodes[description]
         known = self._stand_ins[kind, node.form]
         return wire.encode(
-            [_stand_in(wide, draft, made_for) for draft, made_for in known if draft.plans]
+            [self._stand_in(wide, draft, made_for) for draft, made_for in known if draft.plans]
         )
 
     def _plan(self, details: wire.Reader) -> bytes:
@@ -94,10 +98,31 @@ class DryRun:
             known += [(draft, signature) for draft in drafts]
             self.drafts[kind] += drafts
             self.planned[name] += 1
-        return wire.encode([_stand_in(wide, draft, signature) for draft in drafts])
+        return wire.encode([self._stand_in(wide, draft, signature) for draft in drafts])
+
+    def _stand_in(self, node: Node, draft: Draft, signature: Signature) -> bytes:
+        """Layers that are alike share it, until fitting gives the draft other plans."""
+        key = id(draft), tuple(each.dtype.itemsize for each in node.outputs)
+        plans, message = self._messages.get(key, (None, b""))
+        if plans is not draft.plans:
+            self._messages[key] = _, message = draft.plans, _stand_in(node, draft, signature)
+        return message
 
     def _retyped(self, values: Sequence[Declared]) -> tuple[Declared, ...]:
         return tuple(replace(v, dtype=self._dtypes.get(v.name, v.dtype)) for v in values)
+
+
+@contextlib.contextmanager
+def mapping_large_tensors() -> Iterator[None]:
+    """Each then costs nothing until it is written. In malloc's heap, a sweep of sizes would leave
+    holes that are all too small for the next. The thresholds end where malloc's own settle.
+    """
+    _libc.mallopt(_MMAP_THRESHOLD, _MIB // 8)
+    try:
+        yield
+    finally:
+        _libc.mallopt(_MMAP_THRESHOLD, 32 * _MIB)
+        _libc.mallopt(_TRIM_THRESHOLD, 64 * _MIB)
 
 
 def _stand_in(node: Node, draft: Draft, signature: Signature) -> bytes:
