@@ -18,6 +18,15 @@ from support.hand_made import ROOT
 from support.sessions import run_python
 
 PROGRAMS = ROOT / ".venv" / "programs" / "bin" / "python"
+# Other tests compile these kernels, which would take half a minute. The mock driver runs none.
+COMPILE = """import os, sys
+os.environ["ORT_TRITON_CACHE"] = sys.argv[1]
+from ort_triton.cli.commands import main
+from ort_triton.ep.compile import compiler, variants
+
+compiler.compile_ahead = list
+variants.Variant.compile = lambda _: variants.Binary("kernel", 4, 0, 0, b"\\x7fELF" + bytes(60))
+sys.exit(main(["compile", *sys.argv[2:]]))"""
 GENERATE = """import sys
 import numpy as np
 import onnxruntime_genai as og
@@ -41,7 +50,7 @@ def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("genai")
     source = genai_folder(folder / "source", log_id="mine")
     sizes = "--batch=1", "--dim=max_length=8", "--dim=prompt_length=2", "--gpu=h100"
-    command = "-m", "ort_triton", "compile", source, "-o", folder / "bundle", *sizes
+    command = "-c", COMPILE, folder / "cache", source, "-o", folder / "bundle", *sizes
     done = run_python(*command, without_kernels=True)
     assert done.returncode == 0 and not done.stderr, done.stderr
     assert "batch=1, prompt_length up to 2, max_length up to 8" in done.stdout
