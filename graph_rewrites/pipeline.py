@@ -34,7 +34,13 @@ from .opsets.upgrade import upgrade_opset
 from .patterns.replacing import replace_patterns
 from .precision.conversion import Fp16Conversion
 from .precision.peaks import Feeds
+from .quantized.axes import scale_last_axes
+from .quantized.constants import dequantize_constants, quantize_constants
 from .quantized.dequantize_linear import absorb_dequantized_weights
+from .quantized.integer_moves import move_integers
+from .quantized.integer_products import multiply_integers
+from .quantized.output_scales import fold_output_scales
+from .quantized.signs import store_signed
 from .report import Report
 from .runtime.capture import note_capture_obstacle
 from .runtime.replaced_weights import count_weight_readers, record_replaced_weights
@@ -92,6 +98,8 @@ def passes(
         reduce_flags_as_floats,
         split_heads,
         spell_grouped_queries,
+        fold_output_scales,
+        scale_last_axes,
         merge_siblings,
         merge_gates,
         split_recurrences,
@@ -126,8 +134,13 @@ def _standard_passes(fp16: Fp16Conversion | None, initializers_as_constants: boo
         set_declared_shapes_aside,
         replace_patterns,  # While the nodes are those that the user knows.
         simplify,
-        absorb_dequantized_weights,
         spell_contrib_ops,
+        quantize_constants,
+        move_integers,
+        store_signed,
+        multiply_integers,
+        absorb_dequantized_weights,
+        dequantize_constants,
         count_heads,
         unfold_heads,
         move_shape_readers,

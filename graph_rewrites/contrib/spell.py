@@ -23,7 +23,7 @@ from ..shapes.inference import infer_node, onnx_accepts
 from ..standard.canonical_form import remove_dead_code
 from ..standard.shape_readers import move_shape_readers
 from ..standard.simplify import simplify
-from . import activations, attention, norms, products, quantized
+from . import activations, attention, norms, products, qlinear, quantized
 from .grouped_queries import group_query_attention
 from .speller import Results, Speller
 
@@ -54,12 +54,14 @@ SPELLINGS: dict[tuple[str, str], _Spelling] = {
     (CONTRIB, "SkipLayerNormalization"): norms.skip_layer_norm,
     (CONTRIB, "SkipSimplifiedLayerNormalization"): norms.skip_rms_norm,
     (CONTRIB, "TransposeMatMul"): products.fused_matmul,
+    **qlinear.SPELLINGS,
 }
 
 
 def spell_contrib_ops(model: ir.Model, report: Report) -> None:
     graph = model.graph
-    found = {n for n in graph if (n.domain, n.op_type) in SPELLINGS and is_contrib(n)}
+    found = {n for n in graph if (n.domain, n.op_type) in SPELLINGS}
+    found = {n for n in found if is_contrib(n) or _is_qlinear(n)}
     if not found:
         return
     spell = _speller_of(model, report, reserved_nodes(graph))
@@ -84,6 +86,10 @@ def spell_grouped_queries(model: ir.Model, report: Report) -> None:
     remove_dead_code(model, report)
 
 
+def _is_qlinear(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) in qlinear.SPELLINGS
+
+
 def _speller_of(
     model: ir.Model, report: Report, reserved: Mapping[ir.Node, str]
 ) -> Callable[[ir.Node, _Spelling], None]:
@@ -104,7 +110,8 @@ def _spelled(node: ir.Node, spelling: _Spelling, op: Speller) -> Mapping[int, ir
     is_known = all(dims_of(value) is not None for value in given_inputs(node))
     require(is_known, "the type or the rank of an input is unknown")
     require(onnx_accepts(node), "ONNX Runtime does not accept it")
-    require(node.outputs[0].dtype in FLOATS, "it is not in float32, float16 or bfloat16")
+    fits = node.outputs[0].dtype in FLOATS or _is_qlinear(node)
+    require(fits, "it is not in float32, float16 or bfloat16")
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     try:
         inspect.signature(spelling).bind(op, *node.inputs, **attributes)

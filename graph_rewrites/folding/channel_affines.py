@@ -11,7 +11,7 @@ Nor is a chain whose shifts cancel, which rounds to a grid however large the val
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import ml_dtypes
 import numpy as np
@@ -39,7 +39,7 @@ _AFFINE = ("Add", "BatchNormalization", "Mul")
 
 
 @dataclass
-class _Affine:
+class Affine:
     """What a chain of nodes does to each channel."""
 
     scale: np.ndarray
@@ -96,7 +96,7 @@ def _fold_into_layer(layer: ir.Node, report: Report) -> None:
     new_weight = weight.astype(np.float64)
     gain = float(np.linalg.norm(new_weight)) / math.sqrt(channels)
     shift = beta * bias.astype(np.float64) if bias is not None and beta else np.zeros(channels)
-    affine = _chain(reader, layer.outputs[0], _Affine(np.ones(channels), shift), gain, weight.ndim)
+    affine = _chain(reader, layer.outputs[0], Affine(np.ones(channels), shift), gain, weight.ndim)
     if not affine.nodes:
         return
 
@@ -141,7 +141,7 @@ def _lower_batch_norm(node: ir.Node, report: Report) -> None:
     if source is None or source.dtype not in FLOATS or gamma is None or len(dims or ()) < 2:
         return
     assert graph is not None and dims is not None
-    start, fp32 = _Affine(np.ones(gamma.size), np.zeros(gamma.size)), np.dtype(np.float32)
+    start, fp32 = Affine(np.ones(gamma.size), np.zeros(gamma.size)), np.dtype(np.float32)
     affine = _chain(node, source, start, 1.0, len(dims))
     if not affine.nodes or overflows(affine.scale, fp32) or overflows(affine.shift, fp32):
         return
@@ -161,9 +161,19 @@ def _lower_batch_norm(node: ir.Node, report: Report) -> None:
     supersede(last, result)
 
 
+def affine_after(
+    value: ir.Value, bias: np.ndarray, gain: float, channels: int, axis: int
+) -> Affine:
+    """A layer's bias, joined with what the affine nodes after it do to each channel."""
+    start, rank = Affine(np.ones(channels), bias), len(dims_of(value) or ())
+    with np.errstate(all="ignore"):
+        affine = _chain(sole_reader(value), value, replace(start, nodes=[]), gain, rank, axis)
+    return affine if affine.nodes else start
+
+
 def _chain(
-    node: ir.Node | None, value: ir.Value, affine: _Affine, gain: float, rank: int
-) -> _Affine:
+    node: ir.Node | None, value: ir.Value, affine: Affine, gain: float, rank: int, axis: int = 1
+) -> Affine:
     """Extend `affine` by `node`, which reads `value`, and by its followers while they are affine.
 
     `gain` is how widely `value` would spread for inputs of order 1.
@@ -174,13 +184,13 @@ def _chain(
         return _is_ordinary(gain * float(np.abs(scale).max(initial=0)), shift, dtype)
 
     peak = np.abs(affine.shift)
-    while node is not None and (step := _step(node, value, affine.scale.size, rank)) is not None:
+    while node and (step := _step(node, value, affine.scale.size, rank, axis)) is not None:
         scale, shift = affine.scale * step[0], affine.shift * step[0] + step[1]
         if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
             break
         peak = np.maximum(peak * np.abs(step[0]), np.abs(shift))
         if _cancels(peak, shift, dtype):
-            return _Affine(scale, shift)  # With no nodes, so nothing is folded.
+            return Affine(scale, shift)  # With no nodes, so nothing is folded.
         # A BatchNormalization is one op, and promises no rounding within itself.
         before = is_ordinary(affine.scale, affine.shift) or not (affine.nodes or affine.shift.any())
         if not (before and (is_ordinary(scale, shift) or is_op(node, "BatchNormalization"))):
@@ -193,7 +203,7 @@ def _chain(
 
 
 def _step(
-    node: ir.Node, value: ir.Value, channels: int, rank: int
+    node: ir.Node, value: ir.Value, channels: int, rank: int, axis: int
 ) -> tuple[np.ndarray | float, np.ndarray | float] | None:
     """The scale and shift that one node applies to `value`."""
     others = [constant_of(other) for other in node.inputs if other is not value]
@@ -202,10 +212,10 @@ def _step(
         return None
     if is_op(node, "Mul", "Add") and len(arrays) == 1 and arrays[0].ndim <= rank:
         shape = (1,) * (rank - arrays[0].ndim) + arrays[0].shape
-        if arrays[0].size == shape[1] and shape[1] in (1, channels):
+        if arrays[0].size == shape[axis] and shape[axis] in (1, channels):
             terms = arrays[0].astype(np.float64).ravel()
             return (terms, 0.0) if node.op_type == "Mul" else (1.0, terms)
-    is_batch_norm = _is_inference_batch_norm(node) and node.inputs[0] is value
+    is_batch_norm = _is_inference_batch_norm(node) and node.inputs[0] is value and axis == 1
     if is_batch_norm and [array.shape for array in arrays] == [(channels,)] * 4:
         gamma, beta, mean, variance = (array.astype(np.float64) for array in arrays)
         scale = gamma / np.sqrt(variance + attribute_of(node, "epsilon", 1e-5))

@@ -27,8 +27,17 @@ def fold_pads(model: ir.Model, report: Report) -> None:
 
 
 def _fold_pad(conv: ir.Node) -> bool:
-    padded, rank = conv.inputs[0], len(dims_of(conv.outputs[0]) or ())
-    if (pad := producer_of(padded, "Pad")) is None or not _pads_with_zeros(pad) or rank < 3:
+    pad = producer_of(conv.inputs[0], "Pad")
+    if pad is None or not _pads_with_zeros(pad) or not merge_pad(conv, pad):
+        return False
+    conv.replace_input_with(0, pad.inputs[0])
+    discard_unread(*pad.outputs)
+    return True
+
+
+def merge_pad(conv: ir.Node, pad: ir.Node) -> bool:
+    """Add a Pad's amounts to the convolution's own, if it can take them. Its input stays."""
+    if (rank := len(dims_of(conv.outputs[0]) or ())) < 3:
         return False
     own, amounts = _own_pads(conv, rank - 2), _amounts(pad, rank)
     if own is None or amounts is None:
@@ -40,8 +49,6 @@ def _fold_pad(conv: ir.Node) -> bool:
     conv.attributes.pop("auto_pad", None)
     pads = [a + b for a, b in zip(own, extra, strict=True)]
     conv.attributes["pads"] = ir.AttrInt64s("pads", pads)
-    conv.replace_input_with(0, pad.inputs[0])
-    discard_unread(padded)
     return True
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .rounding import rounded
-from .values import FLOATS, HALVES, is_op, scalar_of
+from .values import FLOATS, HALVES, attribute_of, input_of, is_op, scalar_of
 
 _REAL = (*FLOATS, ir.DataType.DOUBLE)
 
@@ -51,6 +51,20 @@ def number_of(value: ir.Value) -> float | None:
     if (array := scalar_of(value)) is None or array.dtype.kind in "OSUc":
         return None
     return number if np.isfinite(number := float(array.item())) else None
+
+
+def clip_bounds(node: ir.Node) -> tuple[float, float] | None:
+    """Those of a Clip, if they are constant."""
+    if not is_op(node, "Clip"):
+        return None
+
+    def bound(index: int, name: str, default: float) -> float | None:
+        if (value := input_of(node, index)) is None:
+            return attribute_of(node, name, default)
+        return None if (array := scalar_of(value)) is None else float(array.item())
+
+    low, high = bound(1, "min", -np.inf), bound(2, "max", np.inf)
+    return None if low is None or high is None else (low, high)
 
 
 def is_rounded(number: float | None, exact: float, dtype: ir.DataType | None) -> bool:

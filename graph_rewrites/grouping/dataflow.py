@@ -100,7 +100,10 @@ class Dataflow:
                 return index == 0 and anchor.takes_prologue
             return is_op(node, "Shape") or node.outputs[0] in self.sources
 
-        is_free = is_dequantize(value.producer()) and not value.is_graph_output()
+        source = value
+        while self.is_free_view(source):
+            (source,) = self.sources[source]
+        is_free = is_dequantize(source.producer()) and not value.is_graph_output()
         return is_free and all(loads(*use) for use in value.uses())
 
     def counts(self, value: ir.Value) -> bool:

@@ -31,7 +31,11 @@ def is_step(node: ir.Node) -> bool:
     """Whether a program can do what this node does."""
     if is_quantizer(node):
         return is_supported(node) and broadcasts(node) and bool(tensor_inputs(node))
-    if standard_op(node) not in ELEMENTWISE_OPS or len(node.outputs) != 1 or TYPE in node.attributes:
+    if (
+        standard_op(node) not in ELEMENTWISE_OPS
+        or len(node.outputs) != 1
+        or TYPE in node.attributes
+    ):
         return False
     tensors = tensor_inputs(node)
     if node.outputs[0].dtype not in _PROGRAM_TYPES or not tensors or rounds_on_purpose(node):

@@ -17,7 +17,7 @@ from ..graph.dims import rank_of
 from ..graph.quantized import DEQUANTIZE
 from .movements import VIEWS
 
-_UNSEEN = ("Cast", "Identity", RETURN, *VIEWS)
+_UNSEEN = ("Cast", "DequantizeLinear", "Identity", RETURN, *VIEWS)
 _LONGEST_SPELLING = 4
 _LONGEST_LABEL = 8
 _LARGEST_FP16 = 65504

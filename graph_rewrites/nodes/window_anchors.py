@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ...ops.kernels.conv import CONV, CONV_TRANSPOSE
@@ -14,9 +16,10 @@ from ...ops.spec.node_format import MAX_PHASES, View
 from ...ops.spec.program import ANCHOR, Step, input_name
 from ...ops.spec.traits import Traits
 from ..folding.pad_folding import same_padding
-from ..graph.dims import rank_of
+from ..graph.builder import Builder
+from ..graph.dims import dims_of, rank_of
 from ..graph.quantizers import BYTES
-from ..graph.values import FLOATS, input_of, is_read
+from ..graph.values import FLOATS, add_constant, attribute_of, constant_of, input_of, is_read
 from ..report import Refusal, require
 from .anchor import Anchor, anchor_on, with_zero_points
 from .description import stored_name
@@ -31,7 +34,38 @@ def conv(node: ir.Node) -> Anchor:
 
 def conv_integer(node: ir.Node) -> Anchor:
     anchor, along_channels = _forward_convolution(node, BYTES)
-    return with_zero_points(anchor, node, None, along_channels)
+    with_zero_points(anchor, node, None, along_channels)
+    weight, (x_zero, w_zero) = constant_of(node.inputs[1]), (input_of(node, i) for i in (2, 3))
+    if w_zero and dims_of(w_zero) not in ((), (1,)):
+        given = tuple((name, each.value) for name, each in node.attributes.items())
+        anchor.spelling = _ZeroForEachFilter(len(along_channels) + 1, given)
+    if x_zero and weight is not None and is_padded(node) and "group" not in anchor.attributes:
+        assert node.graph is not None
+        sums = weight.sum(axis=1, dtype=np.int32).reshape(len(weight), math.prod(weight.shape[2:]))
+        stored = add_constant(node.graph, f"{anchor.operands[1].value.name}_sums", sums)
+        anchor.attributes["weight_sums"] = anchor.add_operand(stored)
+    return anchor
+
+
+def is_padded(conv: ir.Node) -> bool:
+    if attribute_of(conv, "auto_pad", "").startswith("SAME"):
+        spatial = len(dims_of(conv.outputs[0]) or ()) - 2
+        return spatial < 1 or any(n is None or n > 0 for _, n in same_padding(conv, spatial))
+    return any(attribute_of(conv, "pads", ()))
+
+
+@dataclass(frozen=True)
+class _ZeroForEachFilter:
+    """ONNX Runtime's ConvInteger takes only one for all, so they are convolved by themselves."""
+
+    rank: int
+    attributes: tuple[tuple[str, Any], ...]
+
+    def write(self, op: Builder, *inputs: ir.Value) -> ir.Value:
+        x, weight, *x_zero, w_zero = inputs
+        zeros = op.Expand(op.Reshape(w_zero, [-1, *[1] * (self.rank - 1)]), op.Shape(weight))
+        terms = (op.ConvInteger(x, w, *x_zero, **dict(self.attributes)) for w in (weight, zeros))
+        return op.Sub(*terms)
 
 
 def conv_transpose(node: ir.Node) -> Anchor:
@@ -48,7 +82,7 @@ def conv_transpose(node: ir.Node) -> Anchor:
 
 def pool(kind: str) -> Callable[[ir.Node], Anchor]:
     def describe(node: ir.Node) -> Anchor:
-        anchor = anchor_on(POOL, node, 1, FLOATS)
+        anchor = anchor_on(POOL, node, 1, (*FLOATS, *BYTES) if kind == "max" else FLOATS)
         require(not any(map(is_read, node.outputs[1:])), "its indices are used")
         kernel = list(node.attributes.get_ints("kernel_shape", []))
         fits = rank_of(anchor.operands[0].value) in (None, len(kernel) + 2)

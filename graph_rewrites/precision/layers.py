@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ..graph.operands import base_of, operands
+from ..graph.operands import base_of, clip_bounds, operands
 from ..graph.quantized import is_layer_weight
 from ..graph.scopes import Flow, Link
 from ..graph.values import constant_of, given_inputs, is_op, next_node
@@ -17,7 +17,6 @@ from .op_kinds import (
     RECTIFIERS,
     SELECTIONS,
     SQUASHES,
-    clip_bounds,
     data_inputs,
     is_product,
 )

@@ -9,11 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN
+from ..graph.operands import clip_bounds
 from ..graph.quantized import Packing, packing_of
 from ..graph.rounding import magnitude
 from ..graph.scopes import Flow, Link
 from ..graph.values import attribute_of, given_inputs, is_op, nested_nodes
-from .op_kinds import BOUNDED, DECISIONS, OBSERVERS, clip_bounds, data_inputs, is_fp32, is_product
+from .op_kinds import BOUNDED, DECISIONS, OBSERVERS, data_inputs, is_fp32, is_product
 
 LARGEST = float(np.finfo(np.float16).max)
 SMALLEST = float(np.finfo(np.float16).smallest_normal)

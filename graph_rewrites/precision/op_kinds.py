@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_ir as ir
 
 from ..graph.quantized import DEQUANTIZE
-from ..graph.values import RESHAPES, WEIGHTED, attribute_of, input_of, is_op, scalar_of
+from ..graph.values import RESHAPES, WEIGHTED, is_op
 from ..shapes.foreign_ops import CONTRIB
 
 REARRANGEMENTS = (
@@ -65,20 +64,6 @@ def is_product(node: ir.Node) -> bool:
 def is_grouped_attention(node: ir.Node) -> bool:
     """It has the type of its cache, and is spelled out only after the conversion."""
     return (node.domain, node.op_type) == (CONTRIB, "GroupQueryAttention")
-
-
-def clip_bounds(node: ir.Node) -> tuple[float, float] | None:
-    """Those of a Clip, if they are constant."""
-    if not is_op(node, "Clip"):
-        return None
-
-    def bound(index: int, name: str, default: float) -> float | None:
-        if (value := input_of(node, index)) is None:
-            return attribute_of(node, name, default)
-        return None if (array := scalar_of(value)) is None else float(array.item())
-
-    low, high = bound(1, "min", -np.inf), bound(2, "max", np.inf)
-    return None if low is None or high is None else (low, high)
 
 
 def data_inputs(node: ir.Node) -> dict[int, ir.Value]:

@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from ..contents.caches import caches_in
 from ..graph.dims import dims_of
+from ..graph.operands import clip_bounds
 from ..graph.quantized import DEQUANTIZE
 from ..graph.rounding import KEEP_FP32
 from ..graph.scopes import Flow, closed_nodes
@@ -31,7 +32,6 @@ from .op_kinds import (
     NORMS,
     REARRANGEMENTS,
     SELECTIONS,
-    clip_bounds,
     data_inputs,
     is_fp32,
     is_product,

@@ -1,1 +1,1 @@
-"""Each spelling of a block-quantised weight, in the one form of `graph.quantized`."""
+"""Quantised tensors: weights in blocks, and the pairs of QuantizeLinear and DequantizeLinear."""

@@ -1,7 +1,7 @@
 """A DequantizeLinear of a constant matrix that is the weight of products, or a lookup's table.
 
 Its scales may be for blocks, for channels or for the whole matrix. Left alone: one with any other
-reader, and one whose product has quantised activations, which runtimes recognise by it.
+reader.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from ..graph.dims import dims_of
 from ..graph.layouts import permutation_of
 from ..graph.values import (
     HALVES,
-    RESHAPES,
     attribute_of,
     constant_of,
     discard_unread,
@@ -23,8 +22,6 @@ from ..graph.values import (
     input_of,
     integers_of,
     is_op,
-    next_node,
-    producer_of,
     supersede,
 )
 from ..nodes.anchors import anchor_for
@@ -81,8 +78,6 @@ def _readers_of(matrix: ir.Value, is_transposed: bool = False) -> Iterator[_Read
         is_weight = is_op(node, "Gemm", "MatMul") and index == 1
         is_table = _takes_rows(node) and index == 0 and dims_of(node.outputs[0]) is not None
         require(is_weight or is_table, "it is not only a weight of products, or a table of rows")
-        is_weight_only = not _has_quantized_activations(node)
-        require(is_weight_only, "it is part of a QuantizeLinear/DequantizeLinear pattern")
         if is_weight:
             anchor_for(node)
         yield _Reader(node, is_transposed)
@@ -93,15 +88,6 @@ def _takes_rows(node: ir.Node) -> bool:
     if is_op(node, "Slice"):
         return integers_of(node, "axes", 3) in ([0], [-2])
     return is_op(node, "Gather") and attribute_of(node, "axis", 0) in (0, -2)
-
-
-def _has_quantized_activations(reader: ir.Node) -> bool:
-    if any(next_node(node, "QuantizeLinear") for node in (reader, next_node(reader))):
-        return True
-    x = None if _takes_rows(reader) else reader.inputs[0]
-    while move := producer_of(x, *RESHAPES, "Transpose"):
-        x = move.inputs[0]
-    return any(producer_of(each, "DequantizeLinear") for each in (x, input_of(reader, 2)))
 
 
 def _absorb(node: ir.Node, readers: list[_Reader]) -> None:

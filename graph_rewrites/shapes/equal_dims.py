@@ -55,7 +55,10 @@ class EqualDims:
                 is_prefix = (start, step) == (0, 1) and end != result[axis]
                 if is_prefix and isinstance(end, str) and (static([source[axis]]) or (0,))[0] > 1:
                     self._asked_for[result[axis]] = end
-        elif is_op(node, "MatMul") and len(right := dims_of(node.inputs[1]) or ()) > 1:
+        elif (
+            is_op(node, "MatMul", "MatMulInteger")
+            and len(right := dims_of(node.inputs[1]) or ()) > 1
+        ):
             self._equate(source[-1], right[-2], is_positive=False)
         elif is_op(node, "Reshape"):
             # A -1 has no solution in an empty tensor. Under `allowzero` it has, with the zeros

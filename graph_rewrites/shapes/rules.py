@@ -209,7 +209,7 @@ def _convolution(node: ir.Node, inferred: Shape) -> Shape:
         return inferred
     if dims is None or len(dims) != len(weight):
         dims = tuple(symbol(node.outputs[0].name, "input", axis) for axis in range(len(weight)))
-    if node.op_type == "Conv":
+    if node.op_type != "ConvTranspose":
         return (dims[0], weight[0], *_window_counts(node, dims[2:], weight[2:], inferred))
     channels = product((weight[1], attribute_of(node, "group", 1)))
     disputed = _pads_itself(node) and any(attribute_of(node, "output_padding", ()))
@@ -263,7 +263,7 @@ BROADCASTING = (
 )
 
 MEASURABLE = (
-    *("AveragePool", "LpPool", "MaxPool", "Conv", "ConvTranspose"),
+    *("AveragePool", "LpPool", "MaxPool", "Conv", "ConvInteger", "ConvTranspose"),
     *("Resize", "Upsample", "Slice"),
 )
 """The ops for which ONNX predicts a size only if it is the same in every run."""
@@ -286,7 +286,8 @@ def _may_be_disputed(node: ir.Node) -> bool:
 SHAPE_RULES: dict[str, Callable[[ir.Node, Shape], Shape]] = {
     **dict.fromkeys(BROADCASTING, _broadcasting),
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
-    **dict.fromkeys(("Conv", "ConvTranspose"), _convolution),
+    **dict.fromkeys(("Conv", "ConvInteger", "ConvTranspose"), _convolution),
+    **dict.fromkeys(("MatMul", "MatMulInteger"), _matmul),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     "Attention": _attention,
     "Concat": _concat,
@@ -294,7 +295,6 @@ SHAPE_RULES: dict[str, Callable[[ir.Node, Shape], Shape]] = {
     "Einsum": _einsum,
     "Expand": _expand,
     "Flatten": _flatten,
-    "MatMul": _matmul,
     "PRelu": _broadcasting,  # ONNX Runtime also lets the slope enlarge the input.
     "Range": _range,
     "Reshape": _reshape,

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
+from ..graph.quantizers import is_quantizer
 from ..graph.values import WEIGHTED, attribute_key, constant_of
 from .constant_folding import NEVER_FOLDED
 from .no_ops import bypass
@@ -35,7 +36,7 @@ def _may_be_shared(node: ir.Node) -> bool:
     """Layers are not: each copy can absorb the nodes after it, which a shared one cannot."""
     return (
         node.domain == ""
-        and node.op_type not in (*NEVER_FOLDED, *WEIGHTED)
+        and (node.op_type not in (*NEVER_FOLDED, *WEIGHTED) or is_quantizer(node))
         and len(node.outputs) == 1
         and not node.outputs[0].is_graph_output()
     )

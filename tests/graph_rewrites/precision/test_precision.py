@@ -210,7 +210,7 @@ def test_unknown_ops_are_reported():
     assert "4 of 4 products" in str(result.report)
 
 
-def test_a_quantised_pattern_stays_whole():
+def test_integer_products_keep_their_scales_in_fp32():
     text = """(float[2,4] x) => (y) {
         xq = QuantizeLinear(x, scale)  xd = DequantizeLinear(xq, scale)
         wd = DequantizeLinear(wq, scale)  wt = Transpose(wd)
@@ -218,9 +218,7 @@ def test_a_quantised_pattern_stays_whole():
         rq = QuantizeLinear(r, scale)  rd = DequantizeLinear(rq, scale)  y = MatMul(rd, wt)
     }"""
     model = parse_model(text, scale=0.02, wq=np.arange(16, dtype=np.int8).reshape(4, 4))
-    result = convert(model)[2]
-    assert [n.op_type for n in result.model.graph.node] == [n.op_type for n in model.graph.node]
-    assert all("QuantizeLinear" in reasons(result)[name] for name in "hy")
+    assert convert(model)[:2] == ("", "Mul Add Mul Add")
 
 
 def test_the_models_own_casts_are_merged():

@@ -66,8 +66,7 @@ def test_a_cast_to_fp16_goes_into_the_scales():
 
 
 def test_scales_that_would_lose_their_digits_are_not_cast():
-    model = weighted(HALF, scale=1e-4)
-    assert "do not fit float16" in reasons(model, random_feed(model))["DequantizeLinear"]
+    assert stored(spelled(weighted(HALF, scale=1e-4))) == [("float16", 6, 21)]
 
 
 def test_a_table_that_is_also_the_head_is_stored_once():
@@ -100,28 +99,36 @@ def test_no_lookup_expands_the_table(indices):
     assert ("float32", 6, 21) not in stored(result)
 
 
-QDQ = "QuantizeLinear/DequantizeLinear"
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p = MatMul(x, w)  r = Relu(p)  y = QuantizeLinear(r, s)",
+        "a = QuantizeLinear(x, s, wide)  d = DequantizeLinear(a, s, wide)  y = MatMul(d, w)",
+    ],
+)
+def test_a_product_of_floats_between_quantisers(body):
+    text = f"(float[B,21] x) => (y) {{ w = DequantizeLinear(DQ)  {body} }}"
+    assert_products_read_blocks(spelled(weighted(text, wide=np.int16(3))), 1)
 
 
 @pytest.mark.parametrize(
     "outputs, body, reason",
     [
-        ("y", "a = QuantizeLinear(x, s)  d = DequantizeLinear(a, s)  y = MatMul(d, w)", QDQ),
-        ("y", "p = MatMul(x, w)  r = Relu(p)  y = QuantizeLinear(r, s)", QDQ),
         ("y, w", "y = MatMul(x, w)", "is an output"),
         ("y, z2", "y = MatMul(x, w)  z2 = Hardmax(w)", "not only a weight"),
         ("y", "t = Transpose(x)  u = Transpose(w)  y = MatMul(u, t)", "not only a weight"),
     ],
 )
-def test_left_alone(outputs, body, reason):
-    model = weighted(f"(float[B,21] x) => ({outputs}) {{ w = DequantizeLinear(DQ)  {body} }}")
-    result = rewrite_model(model)
-    assert reason in next(x.reason for x in result.report.left_alone if x.node == "w")
-    assert stored(result.model) == [("int8", 21, 6)]
-    assert any(QDQ in each for each in reasons(model, random_feed(model)).values())
+def test_with_other_readers_only_blocks_stay_quantised(outputs, body, reason):
+    text = f"(float[B,21] x) => ({outputs}) {{ w = DequantizeLinear<block_size=2>(DQ)  {body} }}"
+    blocks = weighted(text, grid=(21, 3))
+    assert reason in reasons(blocks, random_feed(blocks))["DequantizeLinear"]
+    assert ("int8", 21, 6) in stored(rewrite_model(blocks).model)
+    whole = weighted(text.replace("<block_size=2>", ""))
+    assert "DequantizeLinear" not in reasons(whole, random_feed(whole))
 
 
-def test_a_table_with_a_scale_for_each_column_is_left_alone():
+def test_a_table_with_a_scale_for_each_column_is_expanded_once():
     text = "(int64[B] ids) => (y) { w = DequantizeLinear<axis=1>(DQ)  y = Gather(w, ids) }"
     model = weighted(text, grid=(6,))
-    assert "rows of blocks" in reasons(model, {"ids": ints(3, 1)})["DequantizeLinear"]
+    assert stored(spelled(model, [{"ids": ints(3, 1)}])) == [("float32", 21, 6)]

@@ -36,12 +36,10 @@ def test_a_node_that_cannot_run_is_left_for_the_runtime():
     assert op_counts(normalise(model).model) == {"Gather": 1}
 
 
-@pytest.mark.parametrize(
-    "call", ["RandomUniformLike(w)", "RandomNormal<shape=[3]>()", "DequantizeLinear(q, scale)"]
-)
+@pytest.mark.parametrize("call", ["RandomUniformLike(w)", "RandomNormal<shape=[3]>()"])
 def test_never_folded(call):
     text = f"() => (float[3] y) {{ y = {call} }}"
-    model = parse_model(text, w=(3,), q=np.int8([1, 2, 3]), scale=0.5)
+    model = parse_model(text, w=(3,))
     assert op_counts(normalise(model).model) == {call.split("(")[0].split("<")[0]: 1}
 
 
