@@ -12,9 +12,11 @@ import onnx_ir as ir
 from ...ops.kernels.attention import FACTORS
 from ...ops.spec.formulas import PREDICATES
 from ...ops.spec.program import ANCHOR, Argument, Program, Step, input_name, step_name
+from ...ops.spec.quantization import QUANTIZERS
 from ...ops.spec.typed_steps import TYPE, type_named
 from ..graph.builder import Builder
 from ..nodes.movement_bodies import spell_movement
+from ..nodes.quantizer_steps import spell_quantizer
 from .cache_body import attended, hidden_keys, valid_values
 from .spelling import Spelling, matrix_dims
 
@@ -51,6 +53,8 @@ class Body:
         given, axis = self.attributes, self.weight_rank - 1
         scope = _Scope(op, inputs, self.input_types)
         factors = [scope.read(input_name(index)) for index in range(FACTORS)]
+        zeros = zip(factors, given["zeros"] or [0] * FACTORS, strict=True)
+        factors = [op.Sub(x, float(zero)) if zero else x for x, zero in zeros]
         pasts = [scope.read(input_name(index)) for index in given.get("cache", ())]
         sizes = (inputs[given[name]] if name in given else None for name in ("lengths", "capacity"))
         keys = attended(op, factors, pasts, *sizes)
@@ -75,7 +79,8 @@ class Body:
             if is_hidden:
                 visible = op.Where(is_hidden, 0.0, visible)
             weights = op.Where(op.Cast(op.ReduceMax(visible, axes=[axis]), to=_BOOL), weights, 0.0)
-        result = op.MatMul(weights, v)
+        scope.values[ANCHOR] = weights, _FLOAT
+        result = op.MatMul(scope.run(given["weights"]), v)
         result = op.Where(keys.stops, np.nan, result) if keys.stops else result
         typed = zip((result, keys.k, keys.v), self.result_types, strict=False)
         return [x if dtype == _FLOAT else op.Cast(x, to=dtype) for x, dtype in typed]
@@ -110,6 +115,8 @@ class _Scope:
                 return self.read(name) if name in step.names else self.values[name][0]
 
             return spell_movement(self.op, step, _FLOAT.numpy(), read)
+        if step.op in QUANTIZERS:
+            return spell_quantizer(self.op, step, [self.read(arg) for arg in step.args])
         given = {name: each for name, each in step.attributes.items() if name != "is_small"}
         dtype = ir.DataType.from_numpy(type_named(given.pop(TYPE, "float32")))
         are_truths = [self.values[name][1] for name in step.names] == [_BOOL, _BOOL]

@@ -59,7 +59,7 @@ def factors_of(spelling: Spelling) -> tuple[Factor, Factor, Factor]:
     if q.source.dtype != k.source.dtype:
         q, k = (_factor(x, scales=True, casts=False) for x in (spelling.q, spelling.k))
     # Weights are rounded to the type of the values, so the model must have rounded as much itself.
-    v = _factor(spelling.v, scales=False, casts=True)
+    v = _factor(spelling.v, scales=False, casts=not spelling.weights)
     is_as_precise = v.source.dtype in (spelling.q.dtype, _narrowed_to(spelling.result))
     return q, k, v if is_as_precise else Factor(spelling.v)
 

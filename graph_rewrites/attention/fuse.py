@@ -15,7 +15,7 @@ from ...ops.spec.program import ANCHOR, input_name
 from ..contents.triangles import Triangles
 from ..graph.dims import dims_of, product
 from ..graph.layouts import identity
-from ..graph.values import discard_unread, is_op, supersede
+from ..graph.values import FLOATS, discard_unread, is_op, supersede
 from ..nodes.anchor import Anchor
 from ..nodes.description import Operand
 from ..nodes.reserved import reserved_nodes
@@ -26,12 +26,12 @@ from .body import Body
 from .caches import postpone_readers, take_over_presents
 from .factors import Factor, factors_of, origin_of
 from .op_spelling import from_op
-from .programs import Scores, scores_from, unsplit_scores
+from .programs import Scores, scores_from, unsplit_scores, weighed_scores
 from .scores import Terms, apply
 from .softmax_spelling import around_softmax
-from .spelling import Cache, Spelling, check_factors, matrix_dims
+from .spelling import PRODUCTS, Cache, Spelling, check_factors, matrix_dims
 
-_LONGEST_DETOUR = 5
+_LONGEST_DETOUR = 10
 """The most nodes between a Softmax and a product, for it to be worth a line in the report."""
 
 
@@ -112,7 +112,7 @@ def _resembles_attention(node: ir.Node) -> bool:
     nodes = [node]
     for _ in range(_LONGEST_DETOUR):
         nodes = [reader for n in nodes for reader in n.outputs[0].consumers()][:_LONGEST_DETOUR]
-        if any(is_op(reader, "MatMul", "Einsum") for reader in nodes):
+        if any(is_op(reader, *PRODUCTS, "Einsum") for reader in nodes):
             return True
     return False
 
@@ -124,13 +124,15 @@ def _check(spelling: Spelling, reserved: Mapping[ir.Node, str]) -> None:
     # A mask may come from the host, as long as a computed input holds the node on the device.
     is_held = any(origin_of(value).producer() for value in factors)
     for member in spelling.members:
-        if member in reserved and (member.op_type == "MatMul" or not is_held):
+        if member in reserved and (member.op_type in PRODUCTS or not is_held):
             raise Refusal(reserved[member])
 
 
 def _described(spelling: Spelling, triangles: Triangles) -> Attention:
     q, k, _ = factors = factors_of(spelling)
     terms, start = Terms(triangles, spelling.dims), apply("Mul", ANCHOR, q.scale * k.scale)
+    if spelling.weights and (weights := spelling.weights(terms)) != ANCHOR:
+        return Attention(spelling, factors, weighed_scores(spelling.scores(terms, start), weights))
     if spelling.counts_keys:
         parts = spelling.scores(terms, start), spelling.visible(terms)
         return Attention(spelling, factors, unsplit_scores(*parts, spelling.causal))
@@ -140,7 +142,8 @@ def _described(spelling: Spelling, triangles: Triangles) -> Attention:
         spelling.causal,
     )
     # A cache would move the diagonal.
-    if not scores.causal and (cached := with_appends(spelling, factors, scores.operands)):
+    may_cache = not scores.causal and {spelling.k.dtype, spelling.v.dtype} <= {*FLOATS}
+    if may_cache and (cached := with_appends(spelling, factors, scores.operands)):
         return Attention(*cached, scores)
     return Attention(spelling, factors, scores)
 
@@ -157,6 +160,8 @@ def _anchor(root: ir.Node, spelling: Spelling, scores: Scores) -> Anchor:
         "causal": scores.causal,
         "future": scores.future,
         "visible": scores.visible,
+        "weights": scores.weights,
+        "zeros": list(spelling.zeros) if any(spelling.zeros) else None,
         "zero_nan_rows": spelling.guard is not None and not shows_overflow,
         "zero_masked_rows": shows_overflow or spelling.zeroes_blind_rows,
         "window": spelling.window,

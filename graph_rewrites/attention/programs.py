@@ -47,6 +47,7 @@ class Scores:
     visible: Program
     future: Program = NO_STEPS
     causal: bool = False
+    weights: Program = NO_STEPS
 
 
 def scores_from(scores_on: _OnSide, visible_on: _OnSide, is_causal: bool) -> Scores:
@@ -63,6 +64,14 @@ def scores_from(scores_on: _OnSide, visible_on: _OnSide, is_causal: bool) -> Sco
 def unsplit_scores(scores: Term, visible: Term, is_causal: bool) -> Scores:
     """For a node whose diagonal is not that of its masks. Raises Refusal."""
     return replace(_written(scores, visible), causal=is_causal)
+
+
+def weighed_scores(scores: Term, weights: Term) -> Scores:
+    """No key can be skipped, since a probability of 0 may have any weight. Raises Refusal."""
+    require(reads_product(weights), "its weights do not depend on its scores")
+    written = _written(scores, 1.0)
+    operands = {value: input_name(FACTORS + i) for i, value in enumerate(written.operands)}
+    return replace(written, weights=_program_of(weights, operands), operands=list(operands))
 
 
 def _is_worth_splitting(split: Scores, excludes_future: bool) -> bool:

@@ -9,9 +9,12 @@ import onnx_ir as ir
 
 from ...ops.spec.node_format import MAX_HEAD_SIZE
 from ..graph.dims import Dims, dims_of
+from ..graph.quantizers import BYTES
 from ..graph.values import FLOATS
 from ..report import Refusal
 from .scores import Term, Terms
+
+PRODUCTS = ("MatMul", "MatMulInteger")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,10 @@ class Spelling:
     weight_rank: int
     scores: Callable[[Terms, Term], Term]
     """From the product to the scores, in the shape of the weights."""
+    weights: Callable[[Terms], Term] | None = None
+    """From the probabilities to what the values are weighed with, if that is something else."""
+    zeros: tuple[int, int, int] = (0, 0, 0)
+    """The zero points of q, k and v."""
     k_is_transposed: bool = False
     shared_heads: tuple[int, ...] = ()
     """For each query head, its head of k and v, if those have fewer."""
@@ -67,7 +74,8 @@ def matrix_dims(value: ir.Value | None) -> Dims:
 
 
 def check_factors(q: ir.Value, k: ir.Value, v: ir.Value, head_sizes: list[int | str]) -> None:
-    if q.dtype not in FLOATS or k.dtype != q.dtype or v.dtype not in FLOATS:
+    are_alike = (q.dtype in FLOATS and k.dtype == q.dtype) or {q.dtype, k.dtype} <= {*BYTES}
+    if not are_alike or v.dtype not in (*FLOATS, *BYTES):
         raise Refusal("its queries, keys and values are not all float32, float16 or bfloat16")
     if not all(isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE for size in head_sizes):
         raise Refusal(f"its heads may be wider than {MAX_HEAD_SIZE}")

@@ -76,6 +76,14 @@ def arithmetic_of(node: ir.Node) -> _Quantize | _Dequantize:
     return (_Quantize if is_quantize(node) else _Dequantize)(types, dtype)
 
 
+def spell_quantizer(op: Builder, step: Step, args: Sequence[ir.Value]) -> ir.Value:
+    """A step, on arguments in fp32."""
+    kind = _Quantize if step.op == "QuantizeLinear" else _Dequantize
+    return kind((_FP32,) * len(args), ir.DataType(step.attributes.get("to", _FP32))).write(
+        op, *args
+    )
+
+
 @dataclass(frozen=True)
 class _Arithmetic:
     types: tuple[ir.DataType | None, ...]

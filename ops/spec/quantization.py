@@ -48,6 +48,8 @@ def quantize(x: Expr, scale: Expr, zero: Expr | None = None, *, to: int) -> Expr
     size = constant_value(scale) or 0
     if to in FLOAT8S:
         return _encoded(x if size == 1 else divide(x, scale), FLOAT8S[to], zero)
+    if 2.0**64 <= size < math.inf:  # As that of a mask is. A power of 2 changes no quotient.
+        x, size = x * 2.0**-65, size * 2.0**-65
     if not 2.0**-64 < size < 2.0**64:
         ratio = divide(x, scale)
     elif math.frexp(size)[0] == 0.5:

@@ -9,6 +9,9 @@ from triton.language.extra import libdevice
 from ..spec.code import Code
 from .trigonometry import sine
 
+IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+"""The interpreter runs no assembly."""
+
 
 @triton.constexpr_function
 def length_of(code: Code) -> int:

@@ -11,15 +11,15 @@ from ...maps.mapped import Mapped, Source
 from ...planning.dynamic import sample
 from ...planning.plan import Plan
 from ...planning.registry import register_op
-from ...planning.tensor import FLOATS, Tensor, require_dtype
+from ...planning.tensor import BYTES, FLOATS, Tensor, require_dtype
 from ...spec.code import NO_CODE, Code
 from ...spec.node_format import MAX_HEAD_SIZE
 from ...spec.program import NO_STEPS, Program, is_monotone
 from ...tile.programs import fused_epilogue, in_memory, loaded
-from ...tile.tensor_core import arithmetic_for
+from ...tile.tensor_core import Arithmetic, arithmetic_for
 from . import ATTENTION, FACTORS
 from .batch import Batch, mismatch
-from .blocking import launch_blocks
+from .blocking import launch_blocks, launch_weighing
 from .cache import Cache, launch_update
 from .decoding import launch_decode, suits_decoding
 from .running_softmax import Problem
@@ -41,6 +41,8 @@ def attention(
     causal: bool = False,
     future: Program = NO_STEPS,
     visible: Program = NO_STEPS,
+    weights: Program = NO_STEPS,
+    zeros: Sequence[int] = (0, 0, 0),
     zero_nan_rows: bool = False,
     zero_masked_rows: bool = False,
     cache: Sequence[int] = (),
@@ -49,7 +51,7 @@ def attention(
     window: int = 0,
     epilogue: Program = NO_STEPS,
 ) -> None:
-    """softmax(scores(q @ k.T)) @ v."""
+    """weights(softmax(scores(q @ k.T))) @ v."""
     has_history = bool(cache) or lengths is not None
     if future and not (causal and is_monotone(future)):
         raise ValueError("attribute 'future' needs 'causal', and must be monotone in its anchor")
@@ -57,9 +59,12 @@ def attention(
         raise ValueError("attribute 'future' rules out 'cache', 'lengths' and 'window'")
     if window < 0 or (window and not causal):
         raise ValueError("attribute 'window' needs 'causal', and cannot be negative")
+    if weights and (causal or visible or has_history):
+        raise ValueError("attribute 'weights' rules out 'causal', 'visible', 'cache' and 'lengths'")
     inputs = [loaded(prologues, plan.inputs, index) for index in range(len(plan.inputs))]
     kept = _cache(plan, inputs, cache, lengths, capacity)
-    batch = Batch.of(*_factors(plan, inputs, kept), inputs, (scores, future, visible))
+    batch = Batch.of(*_factors(plan, inputs, kept), inputs, (scores, future, visible, weights))
+    _check_zeros(zeros, batch.q, batch.k, batch.v)
     if has_history or window:
         _check_heads(batch)
     if batch.k.shape[-2] != batch.keys:  # All repeat the first key, which is in no query's future.
@@ -90,9 +95,11 @@ def attention(
             batch.by_query(batch.q, head_size, addressed=not kept),
             batch.by_key(batch.k),
             batch.by_key(batch.v),
+            tuple(zeros),
             batch.formula(batch.scores._replace(code=code)),
             future=batch.formula(batch.future),
             visible=batch.formula(batch.visible),
+            weights=batch.formula(batch.weights),
             queries=batch.packed * batch.queries,
             history=history(batch.leading),
             scale=scale,
@@ -105,13 +112,15 @@ def attention(
             future_reads_keys=bool(batch.future.regroupings),
             zero_nan_rows=zero_nan_rows,
             zero_masked_rows=zero_masked_rows or batch.keys == 0,
-            arithmetic=arithmetic_for(plan, batch.k, batch.k),
-            weighing=arithmetic_for(plan, batch.v, batch.v),
+            arithmetic=_arithmetic(plan, batch.k),
+            weighing=_arithmetic(plan, batch.v),
             computes_q=bool(kept),
         )
         ending = result.epilogue_args(len(batch.shape) + 1)
         if is_decoding:
             launch_decode(plan, batch, problem, updates, ending)
+        elif weights:
+            launch_weighing(plan, batch, problem, ending)
         else:
             launch_blocks(plan, batch, problem, ending)
 
@@ -146,14 +155,30 @@ def _factors(
     plan: Plan, inputs: Sequence[Source], kept: Cache | None
 ) -> tuple[Source, Source, Source]:
     q, k, v = (inputs[0], *kept.unstored_presents) if kept else inputs[:FACTORS]
-    require_dtype("q", q, FLOATS)
-    require_dtype("k", k, FLOATS if kept else [q.dtype])
-    require_dtype("v", v, FLOATS)
+    require_dtype("q", q, FLOATS if kept else (*FLOATS, *BYTES))
+    require_dtype("k", k, FLOATS if kept else BYTES if q.dtype in BYTES else [q.dtype])
+    require_dtype("v", v, FLOATS if kept else (*FLOATS, *BYTES))
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1]:
         raise mismatch(q, k, v)
     if max(q.shape[-1], v.shape[-1]) > MAX_HEAD_SIZE:
         raise ValueError(f"a head has at most {MAX_HEAD_SIZE} elements")
     return q if kept else _addressable(plan, q), _addressable(plan, k), _addressable(plan, v)
+
+
+def _check_zeros(zeros: Sequence[int], *factors: Source) -> None:
+    if len(zeros) != FACTORS:
+        raise ValueError("attribute 'zeros' has an integer for each of q, k and v")
+    for zero, x in zip(zeros, factors, strict=True):
+        if zero and not (
+            x.dtype in BYTES and np.iinfo(x.dtype).min <= zero <= np.iinfo(x.dtype).max
+        ):
+            raise ValueError(f"a factor of type {x.dtype} cannot have the zero {zero}")
+
+
+def _arithmetic(plan: Plan, factor: Source) -> Arithmetic:
+    """Kernels make fp16 of bytes. That costs no more than correcting an integer product would."""
+    loaded = replace(factor, dtype=np.dtype(np.float16)) if factor.dtype in BYTES else factor
+    return arithmetic_for(plan, loaded, loaded)
 
 
 def _check_heads(batch: Batch) -> None:
@@ -176,6 +201,6 @@ def _without_scale(code: Code, dtype: np.dtype) -> tuple[Code, float]:
     """A lone scale can join the exponent's own in one multiply-add, for scores in fp16's range."""
     match code.instructions:
         case (("constant", scale), ("mul", 0, 1) | ("mul", 1, 0), ("copy", 2)):
-            if dtype == np.float16 and 0 < float(scale) <= 1:
+            if dtype in (np.float16, *BYTES) and 0 < float(scale) <= 1:
                 return NO_CODE, float(scale)
     return code, 1.0

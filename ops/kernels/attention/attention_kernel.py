@@ -11,7 +11,7 @@ from ...maps.mapped import Lookup
 from ...tile.addressing import Mode, await_inputs, program_index, release_successor, tile_at, widen
 from ...tile.epilogue import EpilogueArgs, finish
 from ...tile.primitives import length_of
-from .matrices import Matrices, addresses, load_rows, padded_size
+from .matrices import Matrices, addresses, load_factor, load_rows, padded_size
 from .running_softmax import (
     FEW_KEYS,
     Problem,
@@ -74,7 +74,7 @@ def _largest_magnitude(
             rows = widen(start + part * ROWS + tl.arange(0, ROWS), mode)[:, None]
             tile = load_rows(source, matrix, rows, rows < last, WIDTH).to(most.dtype)
             most = tl.maximum(most, tl.abs(tile), propagate_nan=tl.PropagateNan.ALL)
-    return tl.max(_nan_as_infinity(most.to(tl.float32)))
+    return 255.0 if stored.is_int() else tl.max(_nan_as_infinity(most.to(tl.float32)))
 
 
 @triton.jit
@@ -113,8 +113,8 @@ def _attend_block(
     p: Problem, running: "Running", q: Queries, keys: tl.tensor, EDGE: tl.constexpr
 ) -> "Running":
     exists = keys < q.span.end if EDGE else tl.full(keys.shape, True, tl.int1)
-    k = load_rows(p.k, q.matrix, keys[:, None], exists[:, None], p.head_size)
-    v = load_rows(p.v, q.matrix, keys[:, None], exists[:, None], p.value_size)
+    k = load_factor(p.k, p.zeros[1], q.matrix, keys[:, None], exists[:, None], p.head_size)
+    v = load_factor(p.v, p.zeros[2], q.matrix, keys[:, None], exists[:, None], p.value_size)
     return attend(p, running, q, k, v, keys[None, :], exists[None, :], EDGE)
 
 

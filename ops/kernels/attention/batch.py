@@ -29,6 +29,7 @@ class Batch:
     scores: Scoring
     future: Scoring
     visible: Scoring
+    weights: Scoring
     packed: int = 1
     """How many of a group's heads are taken as the rows of one matrix: one, or all."""
 
@@ -36,12 +37,12 @@ class Batch:
     def of(
         cls, q: Source, k: Source, v: Source, inputs: Sequence[Source], programs: Sequence[Program]
     ) -> Batch:
-        """The programs are `scores`, `future` and `visible`."""
+        """The programs are `scores`, `future`, `visible` and `weights`."""
         group = _group_of(q, k, v)
         leading = broadcast_shapes(q.shape[:-2], _repeated(k, group).shape[:-2])
         products = (*leading, q.shape[-2], k.shape[-2])
         scores = scoring_of(programs[0], inputs, products)
-        future, visible = (scoring_of(p, inputs, products) if p else ABSENT for p in programs[1:])
+        future, visible = (scoring_of(p, inputs, products) if p else ABSENT for p in programs[1:3])
         regrouping, *others = scores.regroupings + future.regroupings + visible.regroupings or [()]
         if any(other != regrouping for other in others):
             raise ValueError("the programs reshape the products in more than one way")
@@ -55,7 +56,11 @@ class Batch:
         *shape, queries, keys = broadcast_shapes(*shapes, scores.shape, future.shape, visible.shape)
         if keys != v.shape[-2]:
             raise mismatch(q, k, v)
-        return cls(q, k, v, group, tuple(shape), queries, keys, scores, future, visible)
+        whole = (*shape, queries, keys)
+        weights = scoring_of(programs[3], inputs, whole) if programs[3] else ABSENT
+        if any(weights.regroupings) or broadcast_shapes(whole, weights.shape) != whole:
+            raise ValueError("attribute 'weights' must keep the shape of its anchor")
+        return cls(q, k, v, group, tuple(shape), queries, keys, scores, future, visible, weights)
 
     @property
     def leading(self) -> Shape:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...maps.mapped import Mapped, Source
 from ...planning.dynamic import Dynamic, known_multiple
 from ...planning.plan import Plan
-from ...planning.sizes import ceil_div, likely_less, rounded
+from ...planning.sizes import ceil_div, likely_less, round_up, rounded, surely_less
 from ...planning.tensor import Tensor
 from ...tile.addressing import launch
 from ...tile.epilogue import EpilogueArgs
@@ -15,11 +15,15 @@ from .attention_kernel import Block, attention_kernel
 from .batch import Batch
 from .matrices import padded
 from .running_softmax import Problem
+from .weighing_kernel import weighing_kernel
+
+_SMALL = Block(32, 32, 4, 2)
+_MOST_HELD = 256
+"""The keys whose scores fit the registers of warps that have 16 queries each."""
 
 
 def launch_blocks(plan: Plan, batch: Batch, p: Problem, epilogue: EpilogueArgs) -> None:
-    read = (*batch.scores.operands, *batch.visible.operands)  # A set would fix their open sizes.
-    tiles = [x for index, x in enumerate(read) if x not in read[:index]]
+    tiles = _operands(batch)
     block = plan.choose(_blocks(plan, batch.matrices, batch.queries, batch.k, batch.v, tiles))
     edge = block.keys if p.causal or p.history.lengths else _edge(batch.keys, block)
     # Scoring the future too must not cost the second program on each multiprocessor.
@@ -34,6 +38,35 @@ def launch_blocks(plan: Plan, batch: Batch, p: Problem, epilogue: EpilogueArgs) 
         num_stages=block.stages,
         maxnreg=128 if is_capped and not (tiles or p.future.operands) else None,
     )
+
+
+def launch_weighing(plan: Plan, batch: Batch, p: Problem, epilogue: EpilogueArgs) -> None:
+    tiles = _operands(batch)
+    blocks = _blocks(plan, batch.matrices, batch.queries, batch.k, batch.v, tiles)
+    room = round_up(rounded(batch.keys), padded(1))
+    is_held = 0 < room <= _MOST_HELD and surely_less(batch.keys, room + 1)
+    whole = [Block(64, room, 4, 1), Block(128, room, 8, 1)] if is_held else []
+    whole = [block for block in whole if _fits(plan, block, batch.k, batch.v, tiles)]
+    block = plan.choose([*whole, *blocks])
+    launch(
+        plan,
+        weighing_kernel,
+        batch.matrices * ceil_div(batch.queries, block.queries),
+        *(p._replace(edge=_edge(batch.keys, block)), epilogue, block),
+        _cut_into_powers(room) if block in whole else (),
+        num_warps=block.warps,
+        num_stages=block.stages,
+    )
+
+
+def _cut_into_powers(size: int) -> tuple[int, ...]:
+    """The bounds of ranges that are ever smaller powers of 2."""
+    return tuple(sorted({size >> bit << bit for bit in range(size.bit_length() + 1)}))
+
+
+def _operands(batch: Batch) -> list[Source]:
+    read = (*batch.scores.operands, *batch.visible.operands, *batch.weights.operands)
+    return [x for index, x in enumerate(read) if x not in read[:index]]  # A set would fix sizes.
 
 
 def _edge(keys: int, block: Block) -> int:
@@ -58,18 +91,19 @@ def _blocks(
         crowded, sparse = [], [Block(64, 16, 4, 3), Block(64, 32, 4, 2), Block(16, 128, 4, 2)]
     fills = rounded(count) * ceil_div(rounded(queries), 128) >= 2 * plan.device.multiprocessors
     blocks = crowded + sparse if fills and likely_less(64, queries) else sparse + crowded
-    itemsize = max(k.dtype.itemsize, v.dtype.itemsize)
-    if itemsize == 4 and not plan.device.tf32:
-        blocks = []
-    loads = [t for x in operands for t in x.footprints]
+    fitting = [b for b in (*blocks, _SMALL) if _fits(plan, b, k, v, operands)]
+    return [*fitting, Block(16, 16, 4, 1)]
 
-    def fits(block: Block) -> bool:
-        tiles = (x.dtype.itemsize * (block.queries if _has_rows(x) else 1) for x in loads)
-        key_bytes = (width * itemsize + sum(tiles)) * (block.stages + itemsize // 4)
-        query_bytes = width * itemsize
-        return block.keys * key_bytes + block.queries * query_bytes < plan.device.shared_memory
 
-    return [*filter(fits, [*blocks, Block(32, 32, 4, 2)]), Block(16, 16, 4, 1)]
+def _fits(plan: Plan, block: Block, k: Source, v: Source, operands: Sequence[Source]) -> bool:
+    itemsize = max(k.dtype.itemsize, v.dtype.itemsize, 2)  # Bytes become fp16.
+    if itemsize == 4 and not plan.device.tf32 and block != _SMALL:
+        return False  # Without tensor cores, its products would not fit the registers.
+    query_bytes = (padded(k.shape[-1]) + padded(v.shape[-1])) * itemsize
+    loads = (t for x in operands for t in x.footprints)
+    tiles = (x.dtype.itemsize * (block.queries if _has_rows(x) else 1) for x in loads)
+    key_bytes = (query_bytes + sum(tiles)) * (block.stages + itemsize // 4)
+    return block.keys * key_bytes + block.queries * query_bytes < plan.device.shared_memory
 
 
 def _has_rows(x: Tensor) -> bool:

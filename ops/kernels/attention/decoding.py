@@ -14,7 +14,7 @@ from ...planning.sizes import (
     rounded_to_power,
     surely_less,
 )
-from ...planning.tensor import Tensor
+from ...planning.tensor import BYTES, Tensor
 from ...tile.addressing import launch
 from ...tile.epilogue import EpilogueArgs
 from .batch import Batch
@@ -34,6 +34,8 @@ _MOST_PARTS = 64
 def suits_decoding(plan: Plan, batch: Batch, fresh: int) -> bool:
     """`fresh` counts the keys that the queries bring to a cache, or to lengths."""
     if plan.last_resort or not all(isinstance(x, Tensor) for x in (batch.k, batch.v)):
+        return False
+    if batch.weights.code.instructions or batch.k.dtype in BYTES or batch.v.dtype in BYTES:
         return False
     if (
         np.float32 in (batch.k.dtype, batch.v.dtype)

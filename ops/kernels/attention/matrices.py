@@ -10,6 +10,7 @@ import triton.language as tl
 from ...maps.mapped import Lookup, Source, lookup
 from ...planning.tensor import Tensor
 from ...tile.addressing import Axes, Operand, axes_of, is_lookup, load_tile, look_up, offsets
+from ...tile.primitives import IS_COMPILED
 
 
 class Matrices(NamedTuple):
@@ -82,6 +83,42 @@ def load_rows(
     """Whole rows, with zeros up to a size that tensor cores take."""
     cols = tl.arange(0, padded_size(WIDTH))[None, :]
     return tl.load(addresses(source, matrix, rows, cols), exists & (cols < WIDTH), other=0)
+
+
+@triton.jit
+def _plus_1024(tile: tl.tensor, FLIPPED: tl.constexpr) -> tl.tensor:
+    """Bytes, with some bits flipped, as the mantissas of halves. Triton would take each apart."""
+    if IS_COMPILED:
+        halves = tl.inline_asm_elementwise(
+            "{ .reg .b32 x; xor.b32 x, $2, $3; "
+            "prmt.b32 $0, x, 0x64, 0x4140; prmt.b32 $1, x, 0x64, 0x4342; }",
+            "=r,=r,r,r",
+            [tile, tl.full(tile.shape, FLIPPED, tl.uint8)],
+            tl.float16,
+            is_pure=True,
+            pack=4,
+        )
+    else:
+        halves = ((tile ^ FLIPPED).to(tl.uint16) | 0x6400).to(tl.float16, bitcast=True)
+    return halves
+
+
+@triton.jit
+def load_factor(
+    source: "Matrices | Lookup",
+    ZERO: tl.constexpr,
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    exists: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """The same for q, k or v. Bytes lose their zero and become fp16, in which they are exact."""
+    tile = load_rows(source, matrix, rows, exists, WIDTH)
+    if tile.dtype.is_int():
+        BIAS: tl.constexpr = 128 if tile.dtype == tl.int8 else 0
+        tile = _plus_1024(tile.to(tl.uint8, bitcast=True), BIAS) - (1024.0 + BIAS + ZERO)
+        tile = tl.where(tl.arange(0, padded_size(WIDTH))[None, :] < WIDTH, tile, 0.0)
+    return tile
 
 
 @triton.jit

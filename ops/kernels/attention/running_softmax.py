@@ -16,7 +16,15 @@ from ...spec.code import Code
 from ...tile.addressing import Mode, widen
 from ...tile.primitives import evaluate, length_of
 from ...tile.tensor_core import Arithmetic, float_dot, sum_in_threads
-from .matrices import Matrices, addresses, compute_rows, load_elements, load_rows, padded_size
+from .matrices import (
+    Matrices,
+    addresses,
+    compute_rows,
+    load_elements,
+    load_factor,
+    load_rows,
+    padded_size,
+)
 from .spans import History, Span
 
 Running = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
@@ -25,7 +33,7 @@ it has seen a visible key."""
 
 FEW_KEYS = tl.constexpr(16)
 """The keys in a step of a rare path, which must not add to the kernel's registers."""
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 _COARSE = tl.constexpr(2.0**27)
 """From here on floats are 16 apart. Below it, a rounded exponent still gives a weight in fp16."""
 
@@ -40,11 +48,14 @@ class Problem(NamedTuple):
     k: Matrices | Lookup
     v: Matrices | Lookup
     """The `Lookup` of a factor gives its addresses, unless the kernel computes that factor."""
+    zeros: tuple[int, ...]
+    """For each factor, the byte that stands for 0, if it is made of bytes."""
     scores: Formula
     future: Formula
     """The scores of the keys after a query, or -inf if it has no code. It is monotone."""
     visible: Formula
     """Without code, every key is."""
+    weights: Formula
     queries: int
     """The rows of a matrix, which may be those of several heads."""
     history: History
@@ -97,7 +108,7 @@ def load_queries(
         tile = compute_rows(p.q, matrix, rows, rows < p.queries, p.head_size)
         tile = tile.to(addresses(p.k, matrix, rows, rows).dtype.element_ty)
     else:
-        tile = load_rows(p.q, matrix, rows, rows < p.queries, p.head_size)
+        tile = load_factor(p.q, p.zeros[0], matrix, rows, rows < p.queries, p.head_size)
     horizon = positions + span.past
     if p.window > 0:  # A query of padding sees what the last real one sees.
         horizon = tl.minimum(horizon, span.end - 1)
@@ -161,7 +172,7 @@ def attend(
         visible = scores_by(p.visible, p, products, q, keys, exists)
         seen = tl.maximum(seen, tl.max(tl.where(counts, visible, 0.0), -1, keep_dims=True))
 
-    rate: tl.constexpr = _LOG2_E if has_future else p.scale * _LOG2_E
+    rate: tl.constexpr = LOG2_E if has_future else p.scale * LOG2_E
     new_peak = tl.maximum(peak, tl.max(scores, -1, keep_dims=True))
     shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
     if has_future or length_of(p.scores.code) > 0:
@@ -181,7 +192,7 @@ def merged(p: Problem, parts: "Running", BY_WARP: tl.constexpr) -> "Running":
     """Along the first axis, whose parts have seen different keys."""
     peaks, totals, weighted, seen = parts
     peak = tl.max(peaks, 0)
-    decay = tl.exp2((peaks - tl.where(peak == float("-inf"), 0.0, peak)) * (p.scale * _LOG2_E))
+    decay = tl.exp2((peaks - tl.where(peak == float("-inf"), 0.0, peak)) * (p.scale * LOG2_E))
     sums = sum_in_threads(weighted * decay) if BY_WARP else tl.sum(weighted * decay, 0)
     return peak, tl.sum(totals * decay, 0), sums, tl.max(seen, 0)
 

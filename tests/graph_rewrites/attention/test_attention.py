@@ -304,8 +304,8 @@ REFUSALS = {
     "probabilities have another reader": (PLAIN, "float[B,S,32] y, float[B,4,S,S] p"),
     "scores have another reader": (PLAIN, "float[B,S,32] y, float[B,4,S,S] raw"),
     "not over the last axis": (PLAIN.replace("axis=3", "axis=2"), None),
-    "go to a Relu": (PLAIN.replace("o = MatMul(p", "r = Relu(p)  o = MatMul(r"), None),
-    "have another reader": (SPELLINGS["script SDPA"].replace("nan, zero", "nan, one"), None),
+    "go to a Hardmax": (PLAIN.replace("o = MatMul(p", "r = Hardmax(p)  o = MatMul(r"), None),
+    "have another reader": (SPELLINGS["script SDPA"], "float[B,S,32] y, bool[B,4,S,S] nan"),
     "not a product": (PLAIN.replace("Identity", "Hardmax"), None),
     "scores are reshaped": (
         PLAIN.replace(

@@ -27,7 +27,9 @@ def hard_cases(scale):
     return torch.cat([ties, *beside, far, random(999, scale=40_000 * abs(scale))])
 
 
-@pytest.mark.parametrize("scale", [1.0, 0.25, 0.1, 0.0235294122248888, 7.0, -0.3, 1e-30])
+@pytest.mark.parametrize(
+    "scale", [1.0, 0.25, 0.1, 0.0235294122248888, 7.0, -0.3, 1e-30, 1.33444e36]
+)
 @pytest.mark.parametrize(("dtype", "zero"), [*zip(TYPES, (3, -128, 0, -7), strict=True)], ids=str)
 def test_a_literal_scale(dtype, zero, scale):
     x, scale = hard_cases(scale), float(torch.tensor(scale))
