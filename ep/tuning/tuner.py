@@ -117,7 +117,8 @@ def _find_winner(name: str, call: Call, plans: Sequence[Plan], compare_all: bool
     # The winner is checked against the default or, if it is the default, against the runner-up.
     pair = [ranked[0], 0 if ranked[0] else ranked[:2][-1]]
     right = pair
-    if compare_all or not agree(*(bench.outputs(plans[index]) for index in pair)):
+    first, second = (bench.outputs(plans[index]) for index in pair)
+    if compare_all or not agree(first, second, bench.quantizes):
         right = _majority(bench, {index: plans[index] for index in times})
         for index in (index for index in ranked if index not in right):
             warnings.warn(
@@ -134,7 +135,8 @@ def _majority(bench: Workbench, plans: Mapping[int, Plan]) -> list[int]:
     camps: list[tuple[list[torch.Tensor], list[int]]] = []
     for index, plan in plans.items():
         outputs = bench.outputs(plan)
-        if members := next((m for theirs, m in camps if agree(outputs, theirs)), None):
+        allies = (m for theirs, m in camps if agree(outputs, theirs, bench.quantizes))
+        if members := next(allies, None):
             members.append(index)
         else:
             camps.append((outputs, [index]))

@@ -16,12 +16,15 @@ _L2_FLUSH_BYTES = 256 * 2**20
 _COPIES_BYTES = 512 * 2**20
 # Summing in another order changes the last bits, and a miscompiled kernel changes far more.
 _TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 2e-3, torch.float64: 1e-9}
+# Before a quantiser, those bits can decide a whole step.
+_FLIPPED_SHARE, _LARGEST_FLIP = 0.02, 1 / 32
 
 
 class Workbench:
     def __init__(self, call: Call) -> None:
         self._ordinal = ordinal = call.device.ordinal
         self._call = call
+        self.quantizes = '"QuantizeLinear"' in call.config.to_json()
         self._generator = torch.Generator(torch_device(ordinal)).manual_seed(0)
         self.inputs = [self._random(tensor) for tensor in call.inputs]
         for index, value in call.plan().typical.items():
@@ -91,8 +94,8 @@ class Workbench:
         return values
 
 
-def agree(outputs: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:
-    """Whether two plans computed the same, apart from rounding."""
+def agree(outputs: list[torch.Tensor], expected: list[torch.Tensor], flips: bool = False) -> bool:
+    """Whether two plans computed the same, apart from rounding, and from `flips` of a quantiser."""
     for actual, wanted in zip(outputs, expected, strict=True):
         if not wanted.is_floating_point():
             close = actual == wanted
@@ -100,6 +103,14 @@ def agree(outputs: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:
             tolerance, actual, wanted = _TOLERANCES[wanted.dtype], actual.double(), wanted.double()
             typical = float(wanted.nan_to_num(0, 0, 0).abs().mean().nan_to_num())
             close = torch.isclose(actual, wanted, tolerance, tolerance * typical, equal_nan=True)
-        if not close.all():
+        if not (close.all() or (flips and _are_flips(actual[~close], wanted[~close], wanted))):
             return False
     return True
+
+
+def _are_flips(actual: torch.Tensor, wanted: torch.Tensor, whole: torch.Tensor) -> bool:
+    """Few, and small. Later steps may have scaled them, so the step itself is unknown."""
+    peak = float(whole.double().nan_to_num(0, 0, 0).abs().max())
+    largest = max(peak * _LARGEST_FLIP, 0 if whole.is_floating_point() else 1)
+    are_small = bool(((actual.double() - wanted.double()).abs() <= largest).all())
+    return are_small and len(actual) <= max(2, _FLIPPED_SHARE * whole.numel())

@@ -206,6 +206,19 @@ def test_one_wrong_element_is_a_disagreement(dtype):
     assert not agree([wrong], [expected])
 
 
+@pytest.mark.parametrize(("dtype", "step"), [(torch.int8, 1), (torch.float16, 0.25)])
+def test_after_a_quantiser_a_few_single_steps_are_no_disagreement(dtype, step):
+    expected = (torch.arange(1000).remainder(100) * step).to(dtype)
+
+    def moved(count, steps):
+        return [expected + (steps * step * (torch.arange(1000) < count)).to(dtype)]
+
+    assert agree(moved(5, 1), [expected], flips=True)
+    assert not agree(moved(5, 1), [expected])
+    assert not agree(moved(100, 1), [expected], flips=True)
+    assert not agree(moved(1, 20), [expected], flips=True)
+
+
 def test_a_cache_is_timed_in_place_and_half_full():
     model = masked_decoder()
     feed = random_feeds(model, {"new": 1, "past": 15}, in_place=True)
