@@ -67,7 +67,7 @@ def compare(
     """
     comparisons = []
     for name, *values in zip(names, ours, stock, reference, strict=True):
-        parts = [_tensors(value) for value in values]
+        parts = [tensors_in(value) for value in values]
         if len({len(part) for part in parts}) > 1:
             return Comparison(math.inf, 0.0, 0.0, f"output {name!r} has the wrong length")
         for a, b, c in zip(*parts, strict=True):
@@ -142,12 +142,12 @@ def _too_many_flips(
     return [Comparison(share, stock_share, limit, problem)] if share > limit else []
 
 
-def _tensors(value: Any) -> list[np.ndarray]:
+def tensors_in(value: Any) -> list[np.ndarray]:
     """The tensors in an output, which may be a sequence, a map or an absent optional."""
     if isinstance(value, Mapping):
         return [np.asarray(list(value.keys())), np.asarray(list(value.values()))]
     if isinstance(value, list):
-        return [tensor for item in value for tensor in _tensors(item)]
+        return [tensor for item in value for tensor in tensors_in(item)]
     return [] if value is None else [np.asarray(value)]
 
 

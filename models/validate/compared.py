@@ -36,6 +36,8 @@ class Versions:
     """A folder for edited copies."""
     notes: tuple[str, ...] = ()
     """What was done to them."""
+    stock_device: str | None = None
+    """Where stock ONNX Runtime runs, if not beside ours."""
     rounded: Sequence[str] = ()
     """The outputs that hold what each version's own rounding nodes gave."""
 
@@ -79,18 +81,22 @@ class Versions:
         device = default_device()
         return (
             open_reference(self.reference),
-            open_session(self.stock, device),
+            open_session(self.stock, self.stock_device or device),
             open_session(self.ours, device, with_library=True),
         )
 
     def _load(self) -> list[ir.Model]:
-        """The edits need the types of intermediate values, which a file may leave out."""
-        infer = ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)
-        return [infer(load_model(path)).model for path in (self.reference, self.stock, self.ours)]
+        return [load_with_types(path) for path in (self.reference, self.stock, self.ours)]
 
     def _edited(self, models: Sequence[ir.Model], note: str) -> Versions:
         reference, stock, ours = (
             save_beside_weights(model, self.scratch / f"edit{len(self.notes)}-{index}.onnx")
             for index, model in enumerate(models)
         )
-        return Versions(reference, stock, ours, self.scratch, (*self.notes, note))
+        return replace(self, reference=reference, stock=stock, ours=ours, notes=(*self.notes, note))
+
+
+def load_with_types(path: Path) -> ir.Model:
+    """Edits need the types of intermediate values, which a file may leave out."""
+    infer = ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)
+    return infer(load_model(path)).model

@@ -1,6 +1,6 @@
 """Cut versions of one model at the nodes that round, to compare them piece by piece.
 
-A difference in the last bit before a quantiser can become a whole step after it, and grows from
+A difference in the last bit before such a node can become a whole step after it, and grows from
 layer to layer. So each version is fed what the reference's rounding nodes gave, and what it would
 have given them becomes an output. Every other node is then still checked, as tightly as ever.
 What its own rounding nodes give is an output too, of which only a few elements may differ.
@@ -12,10 +12,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ...graph_rewrites.graph.values import given_inputs, is_op, unique_name
+from ...graph_rewrites.graph.values import given_inputs, is_op
 from .random_nodes import key_of
 
-_ROUNDING = ("Ceil", "DynamicQuantizeLinear", "Floor", "QuantizeLinear", "Round")
+_ROUNDING = ("Ceil", "Floor", "Round")
 
 RESULT = "result "
 """How the names of the reference's extra outputs begin, which are the others' extra inputs."""
@@ -27,8 +27,7 @@ def cut_at_roundings(reference: ir.Model, others: Sequence[ir.Model]) -> list[st
         {key_of(node): node for node in model.graph if _can_cut(node)}
         for model in (reference, *others)
     ]
-    shared = [key for key in found[0] if all(key in nodes for nodes in found)]
-    keys = [key for key in shared if _have_one_type([nodes[key] for nodes in found])]
+    keys = [key for key in found[0] if all(key in nodes for nodes in found)]
     rounded = []
     for key in keys:
         own, *theirs = (nodes[key] for nodes in found)
@@ -46,29 +45,8 @@ def cut_at_roundings(reference: ir.Model, others: Sequence[ir.Model]) -> list[st
             _feed_instead(node, names, types)
         rounded.append(f"steps of {label}")
         for node in (own, *theirs):
-            _expose(node, _steps(node), rounded[-1], ir.DataType.FLOAT)
+            _expose(node, node.outputs[0], rounded[-1], ir.DataType.FLOAT)
     return rounded
-
-
-def _have_one_type(versions: Sequence[ir.Node]) -> bool:
-    """Floats may differ in width. But one kind of integer cannot be fed in place of another."""
-    types = {node.outputs[0].dtype for node in versions}
-    return len({dtype for dtype in types if dtype and dtype.is_integer()}) < 2
-
-
-def _steps(node: ir.Node) -> ir.Value:
-    """A computed zero point is rounded too, and would move every result with it."""
-    if not is_op(node, "DynamicQuantizeLinear"):
-        return node.outputs[0]
-    assert node.graph is not None
-    result, zero = (
-        ir.node("Cast", [value], {"to": int(ir.DataType.FLOAT)}) for value in node.outputs[::2]
-    )
-    steps = ir.node("Sub", [*result.outputs, *zero.outputs])
-    for each in (result, zero, steps):
-        each.outputs[0].name = unique_name(node.graph, "steps")
-        node.graph.append(each)
-    return steps.outputs[0]
 
 
 def _can_cut(node: ir.Node) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -13,9 +13,10 @@ from ...graph_rewrites import load_model
 from ...graph_rewrites.files.disguises import DISGUISED
 from ...graph_rewrites.files.saving import save_model
 from ...graph_rewrites.runtime.widening import widen
+from .quantizers import is_quantized, make_weights_unsigned
 
 _NARROW = {"bfloat16": "bf16", "float16": "fp16"}
-_QUANTISING = ("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear")
+_QUANTISING = ("DequantizeLinear", "QuantizeLinear")
 """ONNX Runtime's converter would give them fp16 scales, with which the model does not load."""
 
 
@@ -28,11 +29,10 @@ class ModelFiles:
     """What stock ONNX Runtime runs."""
     reference: Path | None
     """The model in fp32, unless that would take another export."""
-
-    @property
-    def conversion(self) -> str | None:
-        """The `precision` to give `rewrite_model`."""
-        return None if self.stock == self.original else self.precision
+    conversion: str | None = None
+    """The `precision` to give `rewrite_model`."""
+    is_quantized: bool = False
+    """If so, stock ONNX Runtime runs the original at any precision."""
 
 
 def files_for(path: Path, precision: str, folder: Path) -> ModelFiles:
@@ -41,15 +41,17 @@ def files_for(path: Path, precision: str, folder: Path) -> ModelFiles:
     types = {dtype.name for dtype in widen(model).values()}
     # This attribute lets MatMulNBits round its input, as far as to int8.
     levels = [node.attributes.pop("accuracy_level", None) for node in model.graph.all_nodes()]
-    is_exact = not any(levels) and types.isdisjoint(_NARROW)
+    could_saturate = make_weights_unsigned(model)
+    is_exact = not any(levels) and not could_saturate and types.isdisjoint(_NARROW)
     reference = path if is_exact else save_beside_weights(model, folder / "fp32.onnx")
+    files = ModelFiles(precision, path, path, reference, is_quantized=is_quantized(model))
     for dtype, name in _NARROW.items():
         if dtype in types:
-            return ModelFiles(name, path, path, reference)
+            return replace(files, precision=name)
     if precision == "fp32":
-        return ModelFiles(precision, path, path, reference)
-    stock = save_beside_weights(_narrow(path), folder / "fp16.onnx")
-    return ModelFiles(precision, path, stock, reference)
+        return files
+    stock = path if files.is_quantized else save_beside_weights(_narrow(path), folder / "fp16.onnx")
+    return replace(files, stock=stock, conversion=precision)
 
 
 def _narrow(path: Path) -> ir.Model:

@@ -20,8 +20,9 @@ from ..workers.process import Job
 from ..workers.run import Run, Settings
 from ..zoo.catalog import ZooModel, name_and_weights, slow_imports
 from .accuracy import ROUNDOFF, compare, cosine_problem, embedding_cosine, top1_agreement
-from .compared import Versions
+from .compared import Outputs, Versions, load_with_types
 from .precisions import ModelFiles
+from .quantized import NodeByNode, Yardstick
 from .requests import Request
 
 
@@ -83,7 +84,6 @@ def validate(request: Request) -> list[Row]:
         domains = [node.domain for node in load_model(rewritten).graph]
         nodes_before = len(load_model(files.original).graph)
 
-        floor = _floor(files, nodes_before, request)
         base = Row(
             *name_and_weights(request.model),
             precision=files.precision,
@@ -91,17 +91,52 @@ def validate(request: Request) -> list[Row]:
             nodes_after=len(domains),
         )
         given = Versions(reference, files.stock, rewritten, Path(scratch))
-        whole = given.with_fixed_draws()
-        rows = [_judge(whole, feeds, floor, base) for feeds in feed_sets]
-        if any(row.problem for row in rows) and (pieces := _in_pieces(given, files, request)):
-            rows = [
-                _judge(pieces, feeds, floor, base) if row.problem else row
-                for row, feeds in zip(rows, feed_sets, strict=True)
-            ]
+        if files.is_quantized:
+            rows = _judge_quantized(given, feed_sets, base)
+        else:
+            rows = _judge_floats(given, feed_sets, base, files, request)
         if DOMAIN in domains and ep.execution_mode() is not ep.Mode.BODIES:
             idle = "it has fused nodes, yet no kernel of ours ran"
             rows = [row if row.launches else replace(row, problem=idle) for row in rows]
         return rows
+
+
+def _judge_floats(
+    given: Versions, feed_sets: Sequence[Feeds], base: Row, files: ModelFiles, request: Request
+) -> list[Row]:
+    whole, floor = given.with_fixed_draws(), _floor(files, base.nodes_before or 0, request)
+    rows = [_judge(whole, feeds, floor, base) for feeds in feed_sets]
+    if any(row.problem for row in rows) and (pieces := _in_pieces(given, files, request)):
+        return [
+            _judge(pieces, feeds, floor, base) if row.problem else row
+            for row, feeds in zip(rows, feed_sets, strict=True)
+        ]
+    return rows
+
+
+def _judge_quantized(given: Versions, feed_sets: Sequence[Feeds], base: Row) -> list[Row]:
+    """Node by node, which is strict, and as a whole, which is how memory is reused in earnest."""
+    versions = replace(given, stock_device="cpu").with_fixed_draws()
+    roundoff, scratch = _roundoff(base.precision), versions.scratch
+    whole = Yardstick(load_with_types(versions.reference), roundoff, scratch / "whole")
+    nodes = NodeByNode(
+        load_with_types(versions.reference), versions.ours, roundoff, scratch / "nodes"
+    )
+    note = f"it is quantised, so it was also judged node by node, at {len(nodes.names)} values"
+    rows = []
+    for feeds in feed_sets:
+        row, outputs = _measure(versions, feeds, 0.0, base)
+        results = dict(zip(outputs.names, outputs.ours, strict=True))
+        faults = whole.faults(feeds, results) if row.problem else {}  # Else it is as near as stock.
+        problems = (f"output {name!r} {fault}" for name, fault in faults.items())
+        problem = nodes.problem(feeds) or _wrong_type(outputs) or next(problems, None)
+        rows.append(replace(row, limit=None, problem=problem, notes=(*row.notes, note)))
+    return rows
+
+
+def _wrong_type(outputs: Outputs) -> str | None:
+    """Stock ONNX Runtime's results have the model's own types, and the reference's may be wider."""
+    return compare(outputs.names, outputs.ours, outputs.stock, outputs.ours, 0.0).problem
 
 
 def _in_pieces(given: Versions, files: ModelFiles, request: Request) -> Versions | None:
@@ -115,27 +150,32 @@ def _in_pieces(given: Versions, files: ModelFiles, request: Request) -> Versions
 
 
 def _judge(versions: Versions, feeds: Feeds, floor: float, base: Row) -> Row:
-    launches = ep.launch_count()
-    names, results, stock, expected = versions.run(feeds)
-    launches = ep.launch_count() - launches
-    comparison = compare(names, results, stock, expected, floor, versions.rounded)
-    cosine = embedding_cosine(results[0], expected[0], feeds.get(MASK))
-    problem = comparison.problem or cosine_problem(cosine, base.precision)
+    row, (names, _, _, expected) = _measure(versions, feeds, floor, base)
+    problem = row.problem or cosine_problem(row.cosine, base.precision)
     if problem and compare(names, versions.run(feeds).expected, expected, expected, floor).problem:
         problem = "it cannot be judged, since the original gives other results in every run"
-    return replace(
+    return replace(row, problem=problem)
+
+
+def _measure(versions: Versions, feeds: Feeds, floor: float, base: Row) -> tuple[Row, Outputs]:
+    launches = ep.launch_count()
+    names, results, stock, expected = outputs = versions.run(feeds)
+    launches = ep.launch_count() - launches
+    comparison = compare(names, results, stock, expected, floor, versions.rounded)
+    row = replace(
         base,
         inputs=describe_shapes(feeds),
         error=_finite(comparison.error),
         stock_error=_finite(comparison.stock_error),
         limit=comparison.limit,
         top1_agreement=top1_agreement(results[0], expected[0]),
-        cosine=cosine,
+        cosine=embedding_cosine(results[0], expected[0], feeds.get(MASK)),
         launches=launches,
         ran=what_ran(launches),
-        problem=problem,
+        problem=comparison.problem,
         notes=versions.notes,
     )
+    return row, outputs
 
 
 def format_rows(rows: Sequence[Row]) -> str:
@@ -179,13 +219,17 @@ def _floor(files: ModelFiles, nodes: int, request: Request) -> float:
     the reference's. Where that is not our whole error, allow an independent rounding per node.
     """
     mode = ep.execution_mode()
-    uses_tf32 = files.precision == "fp32" and mode is not ep.Mode.BODIES
     weights_were_rounded = files.precision == "fp16" and (
         isinstance(request.model, ZooModel) or files.conversion is not None
     )
     stock_is_a_guide = mode is ep.Mode.CUDA or (mode is ep.Mode.BODIES and weights_were_rounded)
     roundings = 1 if stock_is_a_guide else nodes
-    return ROUNDOFF["tf32" if uses_tf32 else files.precision] * math.sqrt(roundings)
+    return _roundoff(files.precision) * math.sqrt(roundings)
+
+
+def _roundoff(precision: str) -> float:
+    uses_tf32 = precision == "fp32" and ep.execution_mode() is not ep.Mode.BODIES
+    return ROUNDOFF["tf32" if uses_tf32 else precision]
 
 
 def _finite(value: float) -> float | None:

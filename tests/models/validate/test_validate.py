@@ -161,23 +161,18 @@ def quantised(before=1.0, between=0.01):
     return parse_model(text, ties=ties, w=w, **numbers)
 
 
-def test_a_quantised_model_is_judged_in_pieces_only_if_it_must(tmp_path):
-    assert validated(tmp_path, quantised()).notes == ()
+def test_ties_that_a_dynamic_quantiser_breaks_otherwise_are_no_fault(tmp_path):
     row = validated(tmp_path, quantised(), quantised(before=1 + 2**-22))
     assert row.problem is None
-    assert "its nodes that round (1)" in format_rows([row])
+    assert row.error > 1e-3
+    assert "judged node by node" in format_rows([row])
 
 
 @pytest.mark.parametrize(
-    ("candidate", "output"),
-    [
-        (quantised(before=1.05), "input 0 of DynamicQuantizeLinear q"),
-        (quantised(between=0.0102), "y"),
-    ],
-    ids=["before", "after"],
+    "candidate", [quantised(before=1.05), quantised(between=0.0102)], ids=["before", "after"]
 )
-def test_a_fault_in_any_piece_fails(tmp_path, candidate, output):
-    assert validated(tmp_path, quantised(), candidate).problem.startswith(f"output {output!r}")
+def test_a_fault_on_either_side_of_a_dynamic_quantiser_fails(tmp_path, candidate):
+    assert "where rounding explains" in validated(tmp_path, quantised(), candidate).problem
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -222,7 +217,7 @@ def test_a_wrong_type_of_zero_point_is_reported(tmp_path):
         q = QuantizeLinear(x, step, zero)  y = DequantizeLinear(q, step, zero)
     }"""
     original, candidate = (parse_model(text, step=0.05, zero=t(0)) for t in (np.int8, np.uint8))
-    assert "has an error of" in validated(tmp_path, original, candidate).problem
+    assert "is off by" in validated(tmp_path, original, candidate).problem
 
 
 def test_the_reference_is_exact_where_a_quantised_product_need_not_be(tmp_path):
