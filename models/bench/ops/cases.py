@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ import numpy as np
 import onnx
 import torch
 from onnx import helper
+from onnx.numpy_helper import from_array
 from torch.nn.grad import conv2d_weight
 
 from ....ops.planning.tensor import Shape
@@ -37,6 +39,7 @@ class OpCase:
     ort_has_gpu_kernel: bool = True
     unread: tuple[str, ...] = ()
     """Inputs that only give a shape, and so are no traffic."""
+    constants: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -45,7 +48,7 @@ class OpCase:
 
     @property
     def output_dtype(self) -> str:
-        return "int32" if "int" in self.dtype else self.dtype
+        return "int32" if "Integer" in self.nodes else self.dtype
 
     def stored_shapes(self) -> dict[str, Shape]:
         if not self.channels_last:
@@ -61,6 +64,7 @@ class OpCase:
             after = "y = Transpose<perm=[0,2,3,1]>(y_nchw)"
             nodes = " ".join([*before, nodes.replace("y = ", "y_nchw = "), after])
         model = synthetic_model(f"() => () {{ {nodes} }}", self.weights, self.dtype, self.opset)
+        model.graph.initializer.extend(map(from_array, self.constants.values(), self.constants))
         model.graph.input.extend(_value_info(names[x], self.dtype, shapes[x]) for x in shapes)
         model.graph.output.append(_value_info("y", self.output_dtype, None))
         if self.channels_last and DOMAIN in nodes:
@@ -82,7 +86,7 @@ Size = Callable[[int], int]
 def all_cases(size: Size = int) -> list[OpCase]:
     """`size` maps each batch, channel count and image side, so that a rehearsal can be small."""
     families = (_activations, _losses, _pools, _products, _convolutions, _integer_ops)
-    return [case for family in families for case in family(size)]
+    return [case for family in (*families, _quantized_layers) for case in family(size)]
 
 
 def cases_matching(pattern: str) -> list[OpCase]:
@@ -254,4 +258,54 @@ def _integer_ops(size: Size) -> Iterator[OpCase]:
         dtype="uint8",
         channels_last=True,
         ort_has_gpu_kernel=False,
+    )
+
+
+def _quantized_layers(size: Size) -> Iterator[OpCase]:
+    """The shapes of the fp16 cases of the same names, as `quantize_static` spells them."""
+    tokens, narrow, wide = size(16384), size(768), size(3072)
+    gemm, conv = "Gemm<transB=1>", "Conv<pads=[1,1,1,1], group={}>"
+    yield _quantized("Gemm", gemm, (tokens, narrow), (wide, narrow))
+    yield _quantized("Gemm+residual", gemm, (tokens, wide), (narrow, wide), (tokens, narrow))
+    batch, channels, wide, side = size(128), size(128), size(512), size(28)
+    image, wide_image = (batch, channels, side, side), (batch, wide, side, side)
+    yield _quantized("Conv 3x3", conv.format(1), image, (channels, channels, 3, 3))
+    yield _quantized("Conv 1x1+residual", "Conv", image, (wide, channels, 1, 1), wide_image)
+    yield _quantized("Conv depthwise 3x3", conv.format(wide), wide_image, (wide, 1, 3, 3))
+
+
+def _quantized(label: str, op: str, x: Shape, w: Shape, residual: Shape | None = None) -> OpCase:
+    """int8 in and out. Few results saturate, except at the zero point, which stands for a ReLU."""
+    nodes = f"""
+        xf = DequantizeLinear(x, step, lowest)  wf = DequantizeLinear<axis=0>(w, w_steps, w_zeros)
+        bf = DequantizeLinear<axis=0>(b, b_steps)  z = {op}(xf, wf, bf)
+    """
+    if residual:
+        nodes += """
+            q = QuantizeLinear(z, z_step, middle)  zf = DequantizeLinear(q, z_step, middle)
+            rf = DequantizeLinear(r, step, lowest)  s = Add(zf, rf)
+        """
+    nodes += f"y = QuantizeLinear({'s' if residual else 'z'}, y_step, lowest)"
+    random, step = np.random.default_rng(0), np.float32(0.023)
+    w_steps = np.float32(random.uniform(0.002, 0.006, w[0]) / math.sqrt(math.prod(w[1:])))
+    constants = {
+        "step": step,
+        "z_step": np.float32(0.029),
+        "y_step": np.float32(0.037),
+        "lowest": np.int8(-128),
+        "middle": np.int8(3),
+        "w_steps": w_steps,
+        "w_zeros": np.zeros(w[0], np.int8),
+        "b": random.integers(-5000, 5000, w[0], np.int32),
+        "b_steps": step * w_steps,
+    }
+    return OpCase(
+        f"QDQ {label}",
+        nodes,
+        {"x": x, "r": residual} if residual else {"x": x},
+        {"w": w},
+        dtype="int8",
+        channels_last=len(x) == 4,
+        ort_has_gpu_kernel=False,
+        constants={name: np.asarray(value) for name, value in constants.items() if name in nodes},
     )

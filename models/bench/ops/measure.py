@@ -18,8 +18,10 @@ from ..results import CaseName, Figures, Row
 from .cases import OpCase
 from .runners import Runner, Tensors, random_inputs, session_runner, time_runs, torch_runner
 
-_ERROR_LIMITS = {torch.float16: 1e-2, torch.float32: 3e-3, torch.int32: 0.0}
+_ERROR_LIMITS = {torch.float16: 1e-2, torch.float32: 3e-3, torch.int32: 0.0, torch.int8: 1 / 127}
 """For the worst element, over the largest. Unfused fp16 rounds often, and fp32 means TF32."""
+_FLIPPED_SHARE = 0.002
+"""How many quantised results may have been rounded the other way."""
 
 
 def time_case(case: OpCase, device: str) -> list[Row]:
@@ -118,4 +120,7 @@ class _Contest:
         error = float((output.double() - expected).abs_().max() / expected.abs().max())
         if not error <= _ERROR_LIMITS[output.dtype]:
             raise RuntimeError(f"its output differs from the baseline's by {error:.2g}")
+        flips = int((output != self.expected).sum()) if output.dtype == torch.int8 else 0
+        if flips > max(2, _FLIPPED_SHARE * output.numel()):
+            raise RuntimeError(f"{flips} elements of its output differ from the baseline's")
         return error
