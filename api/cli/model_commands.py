@@ -16,8 +16,10 @@ from ..models.bench.models.contenders import CONTENDERS, FOR_THE_FIELD, Contende
 from ..models.zoo.catalog import (
     ARCHITECTURES,
     ATTENTIONS,
+    DYNAMIC,
     EVERYDAY,
     FIELD,
+    QUANTIZATIONS,
     ZOO,
     ZooModel,
     find_model,
@@ -96,6 +98,7 @@ def _add_model_arguments(
     models_help = f"an .onnx file or one of {', '.join(ZOO)} (default: {default_models})"
     models_help += f"; `field` or one of its models, {', '.join(FIELD)}"
     models_help += "; bert@512 also gives a sequence length"
+    models_help += f"; resnet50:qdq quantises it, in one of {', '.join([*QUANTIZATIONS, DYNAMIC])}"
     add("models", nargs="*", metavar="MODEL", help=models_help)
     add("--precision", nargs="+", choices=_PRECISIONS, help=f"default: {defaults.precision}")
     add_shape_arguments(parser, f"{list(defaults.batches)}, or a field model's own")
@@ -203,8 +206,9 @@ def _names(args: argparse.Namespace) -> list[str]:
 def _find_models(args: argparse.Namespace, default: list[str]) -> list[ZooModel | Path]:
     models: list[ZooModel | Path] = []
     for name in dict.fromkeys(_names(args) or default):
-        if name in ARCHITECTURES and ARCHITECTURES[name].text and "sequence" in args.dim:
-            name += f"@{args.dim['sequence']}"
+        stem = name.partition(":")[0]
+        if stem in ARCHITECTURES and ARCHITECTURES[stem].text and "sequence" in args.dim:
+            name = name.replace(stem, f"{stem}@{args.dim['sequence']}", 1)
         model = find_model(name, seeded=args.seeded)
         if isinstance(model, Path) or not model.architecture.is_transformer or model.published:
             models.append(model)

@@ -34,12 +34,15 @@ class Request:
     def module(self) -> ZooModel | None:
         """The model, if PyTorch can build it."""
         model = self.model
-        return model if isinstance(model, ZooModel) and not model.published else None
+        if isinstance(model, Path) or model.published or model.quantization:
+            return None
+        return model
 
     @property
     def fixed_batch(self) -> int | None:
         """A field model is validated as it is timed, with static shapes: one request to a batch."""
-        return self.batches[0] if self.module and self.module.architecture.batch else None
+        is_field = isinstance(self.model, ZooModel) and self.model.architecture.batch
+        return self.batches[0] if is_field else None
 
     def feeds(self, files: ModelFiles, inputs: int | Path, usual: bool = True) -> Feeds:
         """From an .npz file, or made up for a batch size.

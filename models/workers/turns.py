@@ -43,6 +43,11 @@ def holding(need: Need) -> Iterator[None]:
         wait_for(before)
 
 
+def all_cores() -> set[int]:
+    """Those of the whole run, of which a worker has a share until it measures."""
+    return os.sched_getaffinity(os.getppid() if pool else 0)
+
+
 def clock() -> float:
     """Seconds, not counting those spent at the lock."""
     return time.perf_counter() - _seconds_waited

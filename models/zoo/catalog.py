@@ -5,12 +5,12 @@ from __future__ import annotations
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..feeds import MASK
 from .text import Text
@@ -20,6 +20,23 @@ PLAIN = "plain"
 """Attention with a ready-made additive mask or none, which ONNX Runtime's tools can fuse."""
 LEAN = "lean"
 """The same masks with PyTorch's SDPA. When it is traced, the library builds full ones instead."""
+
+
+class Calibrated(NamedTuple):
+    """Arguments of `quantize_static`. With no op types, it quantises all that it can."""
+
+    form: str
+    activations: str
+    op_types: Sequence[str] = ()
+
+
+QUANTIZATIONS = {
+    "qdq": Calibrated("QDQ", "QInt8"),
+    "qdq-products": Calibrated("QDQ", "QInt8", ("Conv", "Gemm", "MatMul")),
+    "qoperator": Calibrated("QOperator", "QUInt8"),
+}
+DYNAMIC = "dynamic"
+"""It, or one of those, may follow a model's name and a colon."""
 
 _TOKENIZER = "tokenizer.json"
 
@@ -206,10 +223,18 @@ class ZooModel:
     attention: str = ATTENTIONS[0]
     length: int | None = None
     """A sequence length that was asked for, as in "bert@512"."""
+    quantization: str | None = None
+    """A form that was asked for, as in "resnet50:qdq"."""
 
     @property
     def architecture(self) -> Architecture:
         return ARCHITECTURES[self.name]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The usual sizes of its open axes, besides the batch."""
+        shape, axes = self.architecture.sample_shape, self.architecture.open_axes
+        return {name: self.length or shape[axis - 1] for axis, name in axes.items()}
 
     @property
     def published(self) -> Path | None:
@@ -222,10 +247,13 @@ def find_model(name: str, *, seeded: bool = False) -> ZooModel | Path:
     """The zoo model of this name, pretrained where that is possible, or else a user's file."""
     if name not in ARCHITECTURES and Path(name).is_file():
         return Path(name)
-    stem, at, size = name.partition("@")
+    sized, colon, form = name.partition(":")
+    stem, at, size = sized.partition("@")
     if stem not in ARCHITECTURES:
         known = ", ".join([*ZOO, *FIELD])
         raise ValueError(f"{name!r} is neither a file nor a zoo model ({known})")
+    if colon and form not in (forms := [*QUANTIZATIONS, DYNAMIC]):
+        raise ValueError(f"{name!r} needs one of {', '.join(forms)} after the colon")
     architecture, length = ARCHITECTURES[stem], int(size) if size.isdecimal() else None
     if at and not architecture.text:
         raise ValueError(f"{name!r} gives a sequence length, but {stem} reads no text")
@@ -234,15 +262,20 @@ def find_model(name: str, *, seeded: bool = False) -> ZooModel | Path:
     repository, weights = architecture.repository, architecture.hub_file
     names = [weights, *["config.json"] * architecture.is_transformer]
     names += [_TOKENIZER] * bool(architecture.text)
+    model = ZooModel(stem, length=length, quantization=form or None)
     if repository and not seeded and (files := _download(repository, names)):
-        return ZooModel(stem, files[weights], "pretrained", files.get(_TOKENIZER), length=length)
-    return ZooModel(stem, length=length)
+        tokenizer = files.get(_TOKENIZER)
+        return replace(
+            model, weights_file=files[weights], weights="pretrained", tokenizer=tokenizer
+        )
+    return model
 
 
 def name_and_weights(model: ZooModel | Path) -> tuple[str, str]:
     if isinstance(model, Path):
         return str(model), "its own"
     name = f"{model.name}@{model.length}" if model.length else model.name
+    name += f":{model.quantization}" if model.quantization else ""
     return name if model.attention == ATTENTIONS[0] else f"{name} {model.attention}", model.weights
 
 

@@ -7,13 +7,16 @@ import hashlib
 import logging
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...ops.files import replacing
 from .catalog import ZooModel, require_extra
+from .quantizing import fix_sizes, quantize
 from .text import text_feeds
 
 if TYPE_CHECKING:
@@ -33,7 +36,12 @@ def exported(
     exporter: str = "dynamo",
     opset: int = OPSET,
 ) -> Path:
-    """The model's file. With a `batch` its shapes are static, and without one dynamic."""
+    """The model's file. With a `batch` its shapes are static, and without one dynamic.
+
+    A quantised one is in fp32 elsewhere, whatever the `precision`.
+    """
+    if model.quantization:
+        return _quantized(model, batch, exporter, opset)
     if model.published:
         return model.published
     require_extra(*_LIBRARIES)
@@ -42,20 +50,40 @@ def exported(
         parts.insert(1, model.length)
     if model.architecture.is_transformer:
         parts.insert(1, model.attention)
+    return _cached(parts, partial(_export, model, precision, batch, exporter, opset))
+
+
+def _quantized(model: ZooModel, batch: int | None, exporter: str, opset: int) -> Path:
+    """Calibration keeps every activation, so it runs once, on a small batch of a dynamic export."""
+    import onnxruntime
+
+    is_static = bool(model.architecture.batch)  # The field has no dynamic exports.
+    floats = replace(model, quantization=None)
+    source = exported(floats, "fp32", batch if is_static else None, exporter, opset)
+    origin = f"{model.name}-{_fingerprint(model)}" if model.published else source.stem
+    parts = [origin, model.quantization, *model.sizes.values(), onnxruntime.__version__]
+    path = _cached(parts, partial(quantize, model, source))
+    if batch and not (is_static or model.published):
+        return _cached([*parts, batch], partial(fix_sizes, path, {"batch": batch, **model.sizes}))
+    return path
+
+
+def _cached(parts: Sequence[object], write: Callable[[Path], None]) -> Path:
     path = _folder() / f"{'-'.join(map(str, parts))}.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # Another process may be making the same file.
             if not path.exists():
-                _export(model, precision, batch, exporter, opset, path)
+                with replacing(path) as draft:
+                    write(draft)
     return path
 
 
 def must_convert(model: ZooModel, exporter: str) -> bool:
     """Whether fp16 has to come from the fp32 file. TorchScript's SDPA can mix the types."""
     has_sdpa = model.architecture.is_transformer and model.attention == "sdpa"
-    return bool(model.published) or (has_sdpa and exporter == "torchscript")
+    return bool(model.published or model.quantization) or (has_sdpa and exporter == "torchscript")
 
 
 def _export(
@@ -76,8 +104,7 @@ def _export(
     open_axes = {} if batch else {0: "batch", **architecture.open_axes}
     # With a bias that wants gradients, SDPA's strides change between the exporter's passes.
     module = build(model).to(dtype).requires_grad_(False)
-    with replacing(path) as partial:
-        export_module(module, example, partial, open_axes, exporter, opset)
+    export_module(module, example, path, open_axes, exporter, opset)
 
 
 def export_module(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +14,12 @@ from ....graph_rewrites import load_model
 from ....graph_rewrites.graph.values import graphs_in
 from ...feeds import MASK, Feeds
 from ...sessions import open_reference, run_reference
-from ...validate.accuracy import embedding_cosine, relative_error
+from ...validate.accuracy import ROUNDOFF, embedding_cosine, relative_error
+from ...validate.compared import load_with_types
 from ...validate.precisions import ModelFiles
+from ...validate.quantized import Yardstick
 from ...validate.requests import Request
-from ...zoo.catalog import ZooModel
+from ...zoo.catalog import DYNAMIC, ZooModel
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Case:
     """The fp32 outputs for `samples`."""
     samples: Sequence[int] | None = None
     """Which samples of the batch are checked. None is all of them."""
+    rounding_error: float | None = None
+    """The error that flipped roundings may cause in a quantised model."""
 
     @property
     def batch(self) -> int:
@@ -68,11 +74,39 @@ def prepare_case(request: Request, inputs: int | Path, folder: Path) -> Case:
     feeds = request.feeds(files, inputs)
     if request.module:
         return _case_of_module(request.module, files, feeds)
+    if files.is_quantized:
+        return _quantized_case(request, files, feeds, folder)
     assert files.reference
-    reference = run_reference(open_reference(files.reference), feeds)
-    if not all(isinstance(output, np.ndarray) for output in reference):
-        raise ValueError("only a model whose outputs are all tensors can be bound and timed")
+    reference = _tensors(run_reference(open_reference(files.reference), feeds))
     return Case(None, files, _op_types(files), feeds, [x.shape for x in reference], reference)
+
+
+def _quantized_case(request: Request, files: ModelFiles, feeds: Feeds, folder: Path) -> Case:
+    """A few samples will do for the zoo's models, unless the whole batch decides the scales."""
+    model, source, samples, checked = request.model, files, None, feeds
+    batch = next((len(array) for array in feeds.values() if array.ndim), 1)
+    if isinstance(model, ZooModel) and model.quantization != DYNAMIC and not request.fixed_batch:
+        (folder := folder / "open batch").mkdir()
+        source, samples = request.files(folder), _few_of(batch)
+        checked = {name: array[samples] for name, array in feeds.items()}
+    assert source.reference
+    roundoff = ROUNDOFF["tf32" if files.precision == "fp32" else files.precision]
+    yardstick = Yardstick(load_with_types(source.reference), roundoff, folder / "yardstick")
+    reference = _tensors(list(yardstick.expected(checked).values()))
+    spread = max(map(relative_error, yardstick.jittered(checked).values(), reference))
+    shapes = [(batch, *each.shape[1:]) if samples else each.shape for each in reference]
+    limit = yardstick.limit(spread if math.isfinite(spread) else 0.0)
+    return Case(None, files, _op_types(files), feeds, shapes, reference, samples, limit)
+
+
+def _tensors(outputs: list[Any]) -> list[np.ndarray]:
+    if not all(isinstance(output, np.ndarray) for output in outputs):
+        raise ValueError("only a model whose outputs are all tensors can be bound and timed")
+    return outputs
+
+
+def _few_of(batch: int) -> list[int]:
+    return sorted({0, batch // 3, 2 * batch // 3, batch - 1})
 
 
 def _case_of_module(model: ZooModel, files: ModelFiles, feeds: Feeds) -> Case:
@@ -82,7 +116,7 @@ def _case_of_module(model: ZooModel, files: ModelFiles, feeds: Feeds) -> Case:
     from ...zoo.weights import build
 
     batch = len(next(iter(feeds.values())))
-    few = sorted({0, batch // 3, 2 * batch // 3, batch - 1})
+    few = _few_of(batch)
     samples = None if model.architecture.batch else few  # The field's batch is not always axis 0.
     inputs = [torch.from_numpy(array[samples or slice(None)]) for array in feeds.values()]
     with torch.no_grad():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+ORT_CPU = "ort-cpu"
 USUAL, REWRITTEN = "usual", "rewritten"
 NODES = "nodes"
 """Not a rival: it times our nodes one by one."""
@@ -49,6 +50,7 @@ CONTENDERS = {
         Contender("untuned-graph", "ours", _GRAPH, form=REWRITTEN),
         Contender("untuned", "ours", form=REWRITTEN),
         Contender("ort-default", "ort"),
+        Contender(ORT_CPU, "ort"),
         *_ORT_VARIANTS,
         *(Contender(name, "torch") for name in TORCH_BEST),
     )
@@ -63,7 +65,7 @@ FOR_THE_FIELD = ("untuned-graph", "ort-default", "ort-best", TORCH_USUAL)
 
 def choose(names: Collection[str], nodes: bool = False) -> list[Contender]:
     """The named contenders, in the table's order. Two names stand for all their variants."""
-    wanted = {*names, *(ORT_BEST if "ort-best" in names else ())}
+    wanted = {*names, *((*ORT_BEST, ORT_CPU) if "ort-best" in names else ())}
     wanted.update(TORCH_BEST if TORCH_USUAL in names else ())
     chosen = [contender for name, contender in CONTENDERS.items() if name in wanted]
     if nodes:

@@ -14,7 +14,7 @@ from ...zoo.catalog import PLAIN, require_extra
 from ...zoo.export import exported
 from ..results import Figures
 from .cases import Case
-from .contenders import REWRITTEN, TORCH_LEAN, Contender
+from .contenders import ORT_CPU, REWRITTEN, TORCH_LEAN, USUAL, Contender
 
 _CORE_OPS = {*MOVING, "ScatterElements", "ScatterND", "Softmax", "LogSoftmax", "MatMul", "Gemm"}
 _CONVOLUTIONS = {"Conv", "ConvTranspose", "FusedConv"}
@@ -26,6 +26,10 @@ def applies(contender: Contender, case: Case) -> bool:
     module = case.module
     has_attention = {"MatMul", "Softmax"} <= case.op_types or "Attention" in case.op_types
     if contender.is_for_convolutions and not case.op_types & _CONVOLUTIONS:
+        return False
+    if case.files.is_quantized:  # ONNX Runtime's tools for transformers expect floats.
+        return contender.runtime != "torch" and contender.form in (USUAL, REWRITTEN)
+    if contender.name == ORT_CPU:
         return False
     if contender.runtime == "torch":
         return module is not None and (

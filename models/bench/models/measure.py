@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,17 +13,18 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import onnxruntime as ort
 
 from .... import ep
 from ....ep.compile import compiler
 from ....ep.tuning import tuner
 from ...sessions import check_that_kernels_ran, open_session, planned_nodes
-from ...workers.turns import Need, clock, holding, in_background, wait_for
+from ...workers.turns import Need, all_cores, clock, holding, in_background, wait_for
 from ...zoo.catalog import LEAN
 from ..host import measure_ceilings
 from ..results import Figures
 from .cases import Case, decoys_of
-from .contenders import TORCH_LEAN, Contender
+from .contenders import ORT_CPU, TORCH_LEAN, Contender
 from .runners import BoundSession, CompiledModule, Runner
 
 WRONG = 0.1
@@ -33,6 +35,8 @@ WARM_UP_RUNS = 5
 _WARM_UP_SECONDS = 0.1
 _ENOUGH_SECONDS = 0.2
 _FEWEST_RUNS = 30
+_MOST_SECONDS = 1.0
+_FEWEST_SLOW_RUNS = 3
 
 
 def time_contender(
@@ -41,20 +45,22 @@ def time_contender(
     with sharing_gpu(device):
         # Warming up on other inputs proves that the timed runs are what wrote the checked outputs.
         runner, first_run_seconds = _start(contender, case, model, device)
-        for _ in range(WARM_UP_RUNS):
+        for _ in range(0 if _leans_on_cpu(contender, case) else WARM_UP_RUNS):
             runner.run()
         runner.load(case.feeds)
     wait_for(Need.WHOLE_MACHINE)
     seconds = time_runs(runner.run, runs)
     outputs = runner.outputs()
     _kept.append(runner)
-    refuse_if_wrong(error := case.error_of(outputs))
+    refuse_if_wrong(error := case.error_of(outputs), case.rounding_error or 0.0)
     accuracy = {"error": error, "cosine": case.cosine_of(outputs)}
+    if case.rounding_error is not None:
+        accuracy["rounding_error"] = case.rounding_error
     return summary_of(seconds) | accuracy | {"first_run_seconds": first_run_seconds}
 
 
-def refuse_if_wrong(error: float) -> None:
-    if error > WRONG:
+def refuse_if_wrong(error: float, rounding_error: float = 0.0) -> None:
+    if error > max(WRONG, rounding_error):
         raise RuntimeError(f"its output is wrong: the error against fp32 is {error:.2g}")
 
 
@@ -96,6 +102,11 @@ def sharing_gpu(device: str) -> Iterator[None]:
         yield
 
 
+def _leans_on_cpu(contender: Contender, case: Case) -> bool:
+    """The CUDA provider leaves most integer ops to the CPU, unless a graph rules that out."""
+    return case.files.is_quantized and contender.runtime == "ort" and not contender.cuda_options
+
+
 def _start(contender: Contender, case: Case, model: Path, device: str) -> tuple[Runner, float]:
     """A runner that has run once on the decoys, and how long that took."""
     decoys = decoys_of(case.feeds)
@@ -107,7 +118,11 @@ def _start(contender: Contender, case: Case, model: Path, device: str) -> tuple[
         return module, module.first_run_seconds
 
     ours, start = contender.runtime == "ours", clock()
-    session = open_session(model, device, with_library=ours, cuda_options=contender.cuda_options)
+    device, options = "cpu" if contender.name == ORT_CPU else device, contender.cuda_options
+    if _leans_on_cpu(contender, case):
+        session = _open_on_all_cores(model, device)
+    else:
+        session = open_session(model, device, with_library=ours, cuda_options=options)
     runner = BoundSession(session, device, decoys, case.output_shapes)
     # Conv asks cuDNN's heuristics for a kernel, but FusedConv times the candidates.
     with holding(Need.WHOLE_GPU if "FusedConv" in case.op_types else Need.SHARED_GPU):
@@ -117,6 +132,19 @@ def _start(contender: Contender, case: Case, model: Path, device: str) -> tuple[
     return runner, clock() - start
 
 
+def _open_on_all_cores(model: Path, device: str) -> ort.InferenceSession:
+    """A session's threads keep the cores that they start with."""
+    share, cores = os.sched_getaffinity(0), all_cores()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = len(cores)
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # Others are timed next.
+    os.sched_setaffinity(0, cores)
+    try:
+        return open_session(model, device, options=options)
+    finally:
+        os.sched_setaffinity(0, share)
+
+
 def time_runs(run: Callable[[], object], runs: int) -> list[float]:
     gc.disable()
     try:
@@ -124,10 +152,11 @@ def time_runs(run: Callable[[], object], runs: int) -> list[float]:
         while time.perf_counter() < warm_at:
             run()
         seconds: list[float] = []
-        enough_at = time.perf_counter() + _ENOUGH_SECONDS
+        began = time.perf_counter()
         for _ in range(runs):
             start = time.perf_counter()
-            if start > enough_at and len(seconds) >= _FEWEST_RUNS:
+            fewest = _FEWEST_SLOW_RUNS if start > began + _MOST_SECONDS else _FEWEST_RUNS
+            if start > began + _ENOUGH_SECONDS and len(seconds) >= fewest:
                 break
             run()
             seconds.append(time.perf_counter() - start)

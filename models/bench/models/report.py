@@ -24,6 +24,7 @@ class _Ratio(NamedTuple):
 _RATIOS = {
     ">vs ORT best": _Ratio(lambda row: ratio(row.ort_best, row.ours), MOST_GAIN),
     ">vs torch.compile": _Ratio(lambda row: ratio(row.torch, row.ours), MOST_GAIN),
+    ">vs our fp16": _Ratio(lambda row: ratio(row.in_fp16, row.ours)),
     ">No graph vs ORT default": _Ratio(lambda row: ratio(row.ort_default, row.without_graph)),
     ">Untuned / tuned": _Ratio(lambda row: ratio(row.untuned, row.tuned), worst=max),
 }
@@ -129,6 +130,8 @@ def _speed(rows: Sequence[Standing], markdown: bool) -> str:
             ">Ours, no graph": _milliseconds(row.without_graph),
             ">ORT best": _milliseconds(row.ort_best),
             ">ORT default": _milliseconds(row.ort_default),
+            ">ORT on the CPU": _milliseconds(row.ort_cpu),
+            ">Our fp16": _milliseconds(row.in_fp16),
             ">torch.compile": _milliseconds(row.torch),
             **{heading: number(each.of(row), ".2f", "x") for heading, each in _RATIOS.items()},
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from ...validate.accuracy import ROUNDOFF, cosine_problem, error_limit
 from ...workers.process import NOT_REACHED
 from ...zoo.catalog import ARCHITECTURES
 from ..results import CaseName, Figures, Results, Row
-from .contenders import CONTENDERS, ORT_BEST, TORCH_BEST
+from .contenders import CONTENDERS, ORT_BEST, ORT_CPU, TORCH_BEST
 
 MOST_GAIN = 5.0
 """What a greater gain over a peer counts as in a mean, so that one accident cannot carry it."""
@@ -31,27 +32,36 @@ class Standing:
         variants = [row for name, row in rows.items() if name in ORT_BEST]
         if variants and all(row.failure not in (None, NOT_REACHED) for row in variants):
             self.ort_best = self.ort_default  # A node on the CPU, for one, rules out every graph.
-        self.stock = self.ort_default or self.ort_best
+        if ORT_CPU in rows:  # The model is quantised, and any of them may win.
+            self.ort_best = self._fastest([*ORT_BEST, ORT_CPU, "ort-default"])
+        self.ort_cpu = self._fastest([ORT_CPU])
+        self.stock = self.ort_cpu or self.ort_default or self.ort_best
+        self.in_fp16: Figures = {}
+        """Ours on the float model that this one was quantised from."""
         self.torch = self._fastest(TORCH_BEST)
         self.rewrite = next((row.figures for row in rows.values() if "left" in row.figures), None)
         self.is_untuned = bool(self.untuned and not self.tuned)
 
     @property
     def title(self) -> str:
-        name, at, length = self.case.model.partition("@")
+        sized, colon, form = self.case.model.partition(":")
+        name, at, length = sized.partition("@")
         if name not in ARCHITECTURES:
             return self.case.model
-        return ARCHITECTURES[name].title + f", length {length}" * bool(at)
+        return (
+            ARCHITECTURES[name].title + f", length {length}" * bool(at) + f", {form}" * len(colon)
+        )
 
     def inaccuracy(self, row: Row) -> str | None:
         """Our error may not be far above stock ONNX Runtime's."""
         if row.contender not in _OURS or row.failure:
             return None
         precision, error = str(self.case.precision), row.figures["error"]
-        if (problem := cosine_problem(row.figures.get("cosine"), precision)) or not self.stock:
-            return problem
-        floor = ROUNDOFF["tf32" if precision == "fp32" else precision]
-        if error <= (limit := error_limit(self.stock["error"], floor)):
+        if (floor := row.figures.get("rounding_error")) is None:
+            if (problem := cosine_problem(row.figures.get("cosine"), precision)) or not self.stock:
+                return problem
+            floor = ROUNDOFF["tf32" if precision == "fp32" else precision]
+        if error <= (limit := error_limit(self.stock.get("error", 0.0), floor)):
             return None
         return f"its error of {error:.2e} is above the limit of {limit:.2e}"
 
@@ -65,7 +75,12 @@ class Standing:
 
 
 def standings(results: Results) -> list[Standing]:
-    return [Standing(case, rows) for case, rows in results.by_case().items()]
+    by_case = {case: Standing(case, rows) for case, rows in results.by_case().items()}
+    for case, standing in by_case.items():
+        floats = replace(case, model=re.sub(r":[\w-]+", "", case.model), precision="fp16")
+        if floats.model != case.model and (twin := by_case.get(floats)):
+            standing.in_fp16 = twin.untuned if standing.is_untuned else twin.tuned
+    return list(by_case.values())
 
 
 def ratio(above: Figures, below: Figures) -> float | None:
@@ -85,7 +100,7 @@ def judged(results: Results) -> Results:
 def has_failed(results: Results) -> bool:
     """Not every variant of ORT best runs every model, so one of them, or the default, is enough."""
     return any(
-        row.failure and not (row.contender in ORT_BEST and standing.ort_best)
+        row.failure and not (row.contender in (*ORT_BEST, ORT_CPU) and standing.ort_best)
         for standing in standings(judged(results))
         for row in standing.rows.values()
     )

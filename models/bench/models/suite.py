@@ -39,9 +39,10 @@ class Method:
     keep_caches: bool = False
 
 
-def run_benchmark(
-    entries: Sequence[tuple[Request, Sequence[Contender]]], method: Method, settings: Settings
-) -> Results:
+_Entry = tuple[Request, Sequence[Contender]]
+
+
+def run_benchmark(entries: Sequence[_Entry], method: Method, settings: Settings) -> Results:
     on_gpu = method.device == "cuda"
     if on_gpu and ep.execution_mode() is not ep.Mode.CUDA:
         raise RuntimeError(
@@ -54,11 +55,25 @@ def run_benchmark(
         indices = itertools.count()
         steps = [
             _Chain(run, method, seen, next(indices)).prepare(request, inputs, contenders)
-            for request, contenders in entries
+            for request, contenders in _with_float_models(entries)
             for inputs in request.inputs or request.batches
         ]
         run.take(steps, slow_imports([request.model for request, _ in entries]))
     return run.results
+
+
+def _with_float_models(entries: Sequence[_Entry]) -> Iterator[_Entry]:
+    """After each quantised model of the zoo, ours on its original in fp16, unless that is there."""
+    taken = {(each.model, each.precision, batch) for each, _ in entries for batch in each.batches}
+    for request, contenders in entries:
+        yield request, contenders
+        if isinstance(request.model, Path) or not request.model.quantization:
+            continue
+        model = replace(request.model, quantization=None)
+        batches = [batch for batch in request.batches if (model, "fp16", batch) not in taken]
+        if ours := [each for each in contenders if each.runtime == "ours" and each.cuda_options]:
+            taken.update((model, "fp16", batch) for batch in batches)
+            yield replace(request, model=model, precision="fp16", batches=batches), ours
 
 
 @dataclass
@@ -77,7 +92,7 @@ class _Chain:
         if isinstance(inputs, Path):
             label += f" on {inputs.name}"
         batch = inputs if isinstance(inputs, int) else 0
-        exporter = request.exporter if request.module else None
+        exporter = request.exporter if _is_exported(request) else None
         self.name = CaseName(label, weights, request.precision, batch, exporter)
         job = self._job(partial(prepare_case, request, inputs, self.run.new_folder()), _NO_GPU)
         return Step(self.name, "preparing", job, partial(self._make_forms, who), _names(who))
@@ -138,6 +153,10 @@ class _Chain:
         if not self.method.keep_caches:
             return self.run.empty_caches()
         return {} if tuned else self.run.cache_without_tuning()
+
+
+def _is_exported(request: Request) -> bool:
+    return not isinstance(request.model, Path) and not request.model.published
 
 
 def _names(contenders: Sequence[Contender]) -> list[str]:

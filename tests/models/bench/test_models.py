@@ -19,12 +19,13 @@ from ort_triton.models.bench.models.contenders import CONTENDERS
 from ort_triton.models.bench.models.forms import applies, make_form
 from ort_triton.models.bench.models.report import format_profile, summarise
 from ort_triton.models.bench.models.standings import has_failed, judged
+from ort_triton.models.bench.models.suite import _with_float_models
 from ort_triton.models.bench.results import CaseName, Results, Row
 from ort_triton.models.validate.requests import Request
 from ort_triton.models.workers import turns
 from ort_triton.models.workers.process import NOT_REACHED
 from ort_triton.models.workers.run import usable_cores
-from ort_triton.models.zoo.catalog import ZooModel
+from ort_triton.models.zoo.catalog import ZOO, Architecture, ZooModel, find_model
 
 from support.graphs import parse_model
 from support.hand_made import ROOT
@@ -202,6 +203,61 @@ def test_ort_default_stands_in_where_no_graph_runs_and_a_huge_ratio_is_capped():
     assert "40.00x" in summary and "over 5x" in summary
     assert line_of(summary, "Geometric mean")[2:] == ["3.00x"]
     assert not has_failed(results)
+
+
+def test_a_quantised_model_meets_the_cpu_provider_and_our_own_fp16():
+    int8 = replace(A, model="a:qdq")
+    times = {"untuned-graph": 1.0, "ort-default": 9.0, "ort-cpu": 7.0, "ort-graph": 8.0}
+    results = results_of(*((int8, *each) for each in times.items()), (A, "untuned-graph", 1.5))
+    line = line_of(summarise(results).partition("Model")[2], "a:qdq")
+    assert line[-2:] == ["7.00x", "1.50x"]
+    results.timings[0].figures.update(error=0.02, cosine=0.99, rounding_error=0.03)
+    assert not has_failed(results)
+    results.timings[0].figures["error"] = 0.04
+    assert has_failed(results)
+
+
+def test_each_float_model_is_entered_once_beside_its_quantised_forms():
+    who = [CONTENDERS[name] for name in ("untuned-graph", "untuned", "ort-default")]
+    asked = {"bert:qdq": (1, 8), "bert:dynamic": (8,), "bert": (1,)}
+    entries = [(Request(find_model(n, seeded=True), "fp16", b), who) for n, b in asked.items()]
+    added = [entry for entry in _with_float_models(entries) if entry not in entries]
+    assert [(r.model, batch, c) for r, c in added for batch in r.batches] == [
+        (ZooModel("bert"), 8, who[:1])
+    ]
+    with pytest.raises(ValueError, match="needs one of qdq"):
+        find_model("bert:int3")
+
+
+@pytest.mark.parametrize(
+    ("form", "op", "samples"),
+    [
+        ("qdq", "QuantizeLinear", 4),
+        ("qoperator", "QLinearMatMul", 4),
+        ("dynamic", "MatMulInteger", 6),
+    ],
+)
+def test_the_zoo_quantises_a_model_for_a_case(form, op, samples, tmp_path, monkeypatch):
+    monkeypatch.setenv("ORT_TRITON_ZOO", str(tmp_path))
+    monkeypatch.setitem(ZOO, "mlp", Architecture("MLP", lambda: torch.nn.Linear(16, 8), (3, 16)))
+    case = prepare_case(
+        Request(find_model(f"mlp:{form}"), "fp16", exporter="torchscript"), 6, tmp_path
+    )
+    assert op in case.op_types
+    assert (case.output_shapes, len(case.reference[0])) == ([(6, 3, 8)], samples)
+    assert onnx.load(case.files.stock).graph.input[0].type.tensor_type.shape.dim[0].dim_value == 6
+    rivals = [
+        name for name, each in CONTENDERS.items() if each.runtime != "ours" and applies(each, case)
+    ]
+    assert rivals == ["ort-default", "ort-cpu", "ort-graph"]
+    assert 0 < case.rounding_error < 0.05
+    assert time_on_cpu("ort-cpu", case)["rounding_error"] == case.rounding_error
+
+
+def test_a_slow_contender_is_cut_off(monkeypatch):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(measure, "time", clock)
+    assert measure.time_runs(lambda: setattr(clock, "now", clock.now + 2), 200) == [2.0] * 3
 
 
 def test_the_nodes_left_to_ort_are_counted_even_if_our_run_failed(tmp_path):
