@@ -84,11 +84,6 @@ def from_op(node: ir.Node) -> Spelling:
     scale = attribute_of(node, "scale") or int(matrix_dims(q)[-1]) ** -0.5
     cap = attribute_of(node, "softcap", 0.0)
     is_causal = bool(attribute_of(node, "is_causal"))
-    behind, ahead = (attribute_of(node, f"{side}_window_size", -1) for side in ("left", "right"))
-    require(is_causal or behind == ahead == -1, "it has a window, and is not causal")
-    if behind >= 0 and not lengths and matrix_dims(q)[2] != matrix_dims(k)[2]:
-        raise Refusal("it has a window, and its queries may outnumber its keys")
-    require(min(behind, ahead) >= -1, "its window is invalid")
 
     def scores(terms: Terms, start: Term) -> Term:
         term = apply("Mul", start, scale)
@@ -124,9 +119,21 @@ def from_op(node: ir.Node) -> Spelling:
         visible=visible,
         cache=cache,
         lengths=lengths,
-        window=behind + 1,
+        window=_window_of(node),
         zeroes_blind_rows=bool(lengths and not cache),
     )
+
+
+def _window_of(node: ir.Node) -> int:
+    """How many keys a query sees, its own among them, or 0 for all."""
+    behind, ahead = (attribute_of(node, f"{side}_window_size", -1) for side in ("left", "right"))
+    require(min(behind, ahead) >= -1, "its window is invalid")
+    if max(behind, ahead) >= 0:
+        require(attribute_of(node, "is_causal"), "it has a window, and is not causal")
+        queries, keys = (matrix_dims(x)[2] for x in node.inputs[:2])
+        is_aligned = queries == keys or input_of(node, _LENGTHS)
+        require(is_aligned, "it has a window, and its queries may outnumber its keys")
+    return behind + 1
 
 
 def _cache_of(node: ir.Node) -> Cache | None:

@@ -1,7 +1,7 @@
 """Let Shape nodes read tensors that exist anyway.
 
 A Shape on an activation is a second reader, which keeps that activation from being fused away. Its
-dims are nearly always constants or dims of a graph input.
+dims are nearly always constants, dims of a graph input, or sums of those.
 """
 
 from __future__ import annotations
@@ -26,9 +26,7 @@ def move_shape_readers(model: ir.Model, report: Report) -> None:
     sources = _SizeSources(model.graph)
     _rebuild_captured_sizes(model.graph, sources)
     for node in model.graph:
-        # The factors of attention, which have no weight beside them, may never be stored.
-        is_layer = is_op(node, *WEIGHTED) and not all(x.producer() for x in given_inputs(node))
-        for value in node.inputs if is_layer else ():
+        for value in node.inputs if is_op(node, *WEIGHTED) and not _may_attend(node) else ():
             sources.offer(value)
         if is_op(node, *RESHAPES) and node.inputs[0] and node.inputs[0].is_graph_input():
             sources.offer(node.outputs[0])
@@ -50,6 +48,12 @@ def _rebuild_captured_sizes(graph: ir.Graph, sources: _SizeSources) -> None:
         if first and dims and list(dims) == elements and sources.can_replace(value, dims):
             sizes = sources.assemble(dims, first)
             value.replace_all_uses_with(sizes if rank_of(value) else Inserter(first).Squeeze(sizes))
+
+
+def _may_attend(product: ir.Node) -> bool:
+    """The factors of attention may never be stored."""
+    are_heads = (x.producer() and (rank_of(x) or 0) > 2 for x in given_inputs(product))
+    return product.op_type == "MatMul" and all(are_heads)
 
 
 def _sum_in(node: ir.Node) -> list[Element]:

@@ -1,6 +1,7 @@
 """Caches in standard ONNX: a Concat before attention, and the inputs of the Attention op."""
 
 import numpy as np
+import onnx
 import pytest
 
 from ort_triton.graph_rewrites import rewrite_model
@@ -143,6 +144,10 @@ def test_the_op_in_three_axes(pasts):
     assert has_cache(spelled(model, growing_steps(model))) == bool(pasts)
 
 
+@pytest.mark.skipif(
+    "left_window_size" not in onnx.defs.get_schema("Attention").attributes,
+    reason="this version of ONNX has no windows",
+)
 def test_the_op_with_a_window():
     model = with_op(
         'o, k, v = Attention<is_causal=1, left_window_size=1>(q, nk, nv, "", pk, pv)', 25

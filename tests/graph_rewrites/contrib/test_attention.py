@@ -129,7 +129,7 @@ def test_layers_with_pasts_share_a_mask_and_append_in_their_nodes(causal):
         y, n2, n3 = {call}(h, h, h, b, m, "", p2, p3)
     }}"""
     model = contrib_model(text, opset=14, b=(24,))
-    rewritten = spelled(model, cached_steps(model))
+    rewritten = spelled(model, cached_steps(model), kernels=bool(causal))
     assert op_types(rewritten) == ["FusedElementwise", "FusedAttention", "FusedAttention"]
     assert all("cache" in config.attributes for config in configs(rewritten)[1:])
 

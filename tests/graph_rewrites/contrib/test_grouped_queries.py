@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 from ort_triton.graph_rewrites import rewrite_model
 
@@ -108,6 +109,9 @@ def test_a_cache_of_a_fixed_size_needs_the_total_only_if_it_grows(rows):
 
 def test_norms_of_queries_and_keys_share_a_node():
     """Only the CUDA kernel takes their weights."""
+    (schema,) = (each for each in get_all_operator_schema() if each.name == "GroupQueryAttention")
+    if "q_norm_weight" not in [formal.name for formal in schema.inputs]:
+        pytest.skip("this version of ONNX Runtime has no such inputs")
     gains = {"gq": (16,), "gk": (16,)}
     model = grouped_queries(ROTARY[0], ', cos, sin, "", "", "", "", "", gq, gk', **gains)
     nodes = APART["nodes"] + "".join(
