@@ -28,6 +28,9 @@ ANCHOR = "anchor"
 RETURN = "Return"
 """The last step of a program that has several results, which are its arguments."""
 
+QUANTIZED_RESULT = "quantized"
+"""The attribute by which an epilogue's `RETURN` names a result to quantise dynamically as well."""
+
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 
 _MONOTONE = ("Add", "Identity", "Max", "Min", "Mul", "Neg", "Relu", "Sub", "Sum", "Tanh", *RESHAPES)
@@ -122,6 +125,14 @@ class Program:
         if self.steps and self.steps[-1].op == RETURN:
             return self.steps[-1].names
         return [step_name(len(self.steps) - 1) if self.steps else ANCHOR]
+
+    @property
+    def quantized_result(self) -> int | None:
+        has_return = bool(self.steps) and self.steps[-1].op == RETURN
+        index = self.steps[-1].attributes.get(QUANTIZED_RESULT) if has_return else None
+        if index is not None and not (isinstance(index, int) and 0 <= index < len(self.results)):
+            raise ValueError(f"attribute {QUANTIZED_RESULT!r} is {index}, which names no result")
+        return index
 
     def to_json(self) -> list[dict[str, Any]]:
         return [_to_json(step) for step in self.steps]

@@ -65,6 +65,7 @@ class Traits:
     """Whether its kernel runs elementwise steps on its first input. All read through views."""
     takes_maps: bool = False
     """It does so behind any index map, too."""
+    takes_epilogue: bool = True
     takes_any_view: bool = False
     """Views and repeats cost it nothing, even where strides cannot express them."""
     takes_shortcut: Callable[[Use], bool] = never

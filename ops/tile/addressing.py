@@ -21,6 +21,7 @@ from ..planning.plan import Plan, leaves
 from ..planning.sizes import INT32_LIMIT, is_unit, surely_equal
 from ..planning.tensor import Tensor, TensorMap
 from ..spec.code import Code
+from .extremes import clear_pair
 from .primitives import run
 
 
@@ -56,6 +57,8 @@ class Mode(NamedTuple):
     """The kernel may start while the one before it finishes (programmatic dependent launch)."""
     backwards: bool
     """Programs take their tiles from the last to the first."""
+    clears: tuple[Tensor, ...] = ()
+    """The pairs of the epilogue's tallies, of which each program starts by clearing its own."""
 
 
 def axes_of(shape: Sequence[int], strides: Sequence[int]) -> Axes:
@@ -93,7 +96,7 @@ def image_of(tensor: Tensor) -> Image:
 def launch(
     plan: Plan, kernel: Any, programs: int, *args: Any, backwards: bool = False, **kwargs: Any
 ) -> None:
-    """Launch a kernel that takes a `mode`, and calls `await_inputs` before it touches memory.
+    """Launch a kernel that takes a `mode`, and calls `await_inputs` once before it touches memory.
 
     A kernel that shrinks its input goes `backwards`. It then starts on what the kernel before
     wrote last, which is still in the L2 cache, and ends where the next one starts.
@@ -131,6 +134,8 @@ def program_index(mode: Mode) -> tl.tensor:
 def await_inputs(mode: Mode) -> None:
     if mode.overlap:
         cuda.gdc_wait()
+    for i in tl.static_range(len(mode.clears)):
+        clear_pair(mode.clears[i])
 
 
 @triton.jit

@@ -15,6 +15,7 @@ from ..planning.sizes import surely_less
 from ..planning.tensor import FLOATS, Tensor
 from ..spec.code import NO_CODE, Code
 from .addressing import Operand, load_tile, operand, store_tile
+from .extremes import Tally, note_extremes
 from .primitives import run
 
 
@@ -35,6 +36,7 @@ class EpilogueArgs(NamedTuple):
     code: Code
     operands: tuple[Operand | Lookup, ...]
     outputs: tuple[Operand | Lookup, ...]
+    tallies: tuple[Tally, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,15 @@ def store_result(
     for i in tl.static_range(len(epilogue.outputs)):
         value = values[len(values) - len(epilogue.outputs) + i]
         store_tile(epilogue.outputs[i], value, rows, cols, mask)
+    tally(epilogue, values, mask)
+
+
+@triton.jit
+def tally(epilogue: EpilogueArgs, values: "tuple[tl.tensor, ...]", mask: tl.tensor) -> None:
+    """The last values are the results. A kernel that stores them by itself must call this."""
+    for i in tl.static_range(len(epilogue.tallies)):
+        value = values[len(values) - len(epilogue.outputs) + epilogue.tallies[i].output]
+        note_extremes(epilogue.tallies[i], value, mask)
 
 
 @triton.jit

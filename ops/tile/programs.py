@@ -16,6 +16,7 @@ from ..planning.sizes import identity
 from ..planning.tensor import FLOATS, Buffer, Role, Shape, Tensor, require_dtype
 from ..spec.code import NO_CODE
 from ..spec.program import ANCHOR, NO_STEPS, Program
+from .dynamic_quantization import dynamic_quantize
 from .elementwise import bind, computed, launch_elementwise
 from .epilogue import Result
 
@@ -78,10 +79,22 @@ def fused_epilogue(
     that can run a gate names the axis of its columns.
     """
     evaluation = after_anchor(plan, epilogue, shape, dtype)
-    stored = None if epilogue else dtype
-    outputs = [plan.output(evaluation[name].shape, stored) for name in evaluation.results]
-    with epilogue_into(plan, evaluation, outputs, gated_axis) as result:
+    with (
+        outputs_of(plan, evaluation, None if epilogue else dtype) as outputs,
+        epilogue_into(plan, evaluation, outputs, gated_axis) as result,
+    ):
         yield result
+
+
+@contextmanager
+def outputs_of(
+    plan: Plan, evaluation: Evaluation, dtype: np.dtype | None = None
+) -> Iterator[list[Tensor]]:
+    """Declare an epilogue's results. Once they are written, one of them may be quantised."""
+    outputs = [plan.output(evaluation[name].shape, dtype) for name in evaluation.results]
+    yield outputs
+    if (index := evaluation.program.quantized_result) is not None:
+        dynamic_quantize(plan, outputs[index])
 
 
 def after_anchor(

@@ -54,6 +54,8 @@ MOVES = [
     {"op": "Roll", "args": ["step0"], "axis": 2, "start": 3},
     {"op": "Split", "args": ["step1"], "axis": 1, "parts": 2, "part": 1},
 ]
+QUANTIZING = [{"op": "Return", "args": ["anchor"], "quantized": 0}]
+QUANTIZED = (np.int8, np.float32, np.int8)
 # The ops, kernels and attributes that the nodes of the saved model leave out.
 MORE_NODES = [
     ("FusedConv", [X, (8, 1, 3, 3)], CONV | {"group": 8}),
@@ -87,6 +89,8 @@ MORE_NODES = [
     ("SmoothL1LossGrad", [(), X, X], {"beta": 0.5, "reduction": "mean"}),
     ("AveragePoolGrad", [(2, 8, 4, 4), X], POOL | {"divisor_override": 2}),
     ("ConvGradWeight", [(2, 8, 4, 4), X], WINDOW | {"kernel_shape": [3, 3], "group": 1}),
+    ("FusedDynamicQuantize", [(2, 8, 70, 70)], {}, np.float16, QUANTIZED),
+    ("FusedLayerNorm", [(9, 700)], {"epilogue": QUANTIZING}, np.float16, (np.float16, *QUANTIZED)),
 ]
 
 
@@ -168,9 +172,9 @@ def plan_of(op, text, inputs, output_dtype):
         )
         for i, (shape, dtype) in enumerate(inputs)
     ]
-    call = Call(
-        find_op(op), Config.from_json(text), tensors, [Output(np.dtype(output_dtype))], H100
-    )
+    dtypes = output_dtype if isinstance(output_dtype, tuple) else [output_dtype]
+    outputs = [Output(np.dtype(dtype)) for dtype in dtypes]
+    call = Call(find_op(op), Config.from_json(text), tensors, outputs, H100)
     plan = call.plan()
     for launch in plan.launches:
         executable.arguments_of(launch)

@@ -28,7 +28,7 @@ from ...tile.addressing import (
     tile_at,
     widen,
 )
-from ...tile.epilogue import EpilogueArgs, Result, load_operands, store_result
+from ...tile.epilogue import EpilogueArgs, Result, load_operands, store_result, tally
 from ...tile.gates import halves, split_result
 from ...tile.pieces import seams_of
 from ...tile.primitives import run
@@ -205,8 +205,10 @@ def _tile(
         else:
             operands = load_operands(epilogue.operands, rows, cols, row_mask, cols < extent.n)
         if len(out) > 0:
-            values = run(epilogue.code, anchor + operands)[-1].to(out[i].dtype)
-            out[i].store(corner + (start,), tl.reshape(values, block_of(extent.box, cols.shape[1])))
+            values = run(epilogue.code, anchor + operands)
+            stored = tl.reshape(values[-1].to(out[i].dtype), block_of(extent.box, cols.shape[1]))
+            out[i].store(corner + (start,), stored)
+            tally(epilogue, values, row_mask & (cols < extent.n))
         else:
             store_result(epilogue, anchor + operands, rows, cols, row_mask & (cols < extent.n))
 

@@ -2,6 +2,7 @@
 
 from ...spec.traits import Traits, always
 
+DYNAMIC_QUANTIZE = Traits("FusedDynamicQuantize", takes_epilogue=False)
 ELEMENTWISE = Traits("FusedElementwise", operands=0)
 LAYER_NORM = Traits("FusedLayerNorm", takes_prologue=always, takes_maps=True)
 POOL = Traits("FusedPool")

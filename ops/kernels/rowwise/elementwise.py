@@ -8,14 +8,14 @@ from ...planning.registry import register_op
 from ...planning.tensor import Tensor
 from ...spec.migration import RETIRED
 from ...spec.program import Program
-from ...tile.programs import launch_program
+from ...tile.programs import launch_program, outputs_of
 from . import ELEMENTWISE
 
 
 def elementwise(plan: Plan, *inputs: Tensor, epilogue: Program) -> None:
     evaluation = Evaluation(epilogue, inputs)
-    outputs = [plan.output(evaluation[name].shape) for name in evaluation.results]
-    launch_program(plan, evaluation, outputs, tuned=True)
+    with outputs_of(plan, evaluation) as outputs:
+        launch_program(plan, evaluation, outputs, tuned=True)
 
 
 for name in (ELEMENTWISE.name, *RETIRED):
