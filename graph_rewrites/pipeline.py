@@ -37,6 +37,7 @@ from .precision.peaks import Feeds
 from .quantized.axes import scale_last_axes
 from .quantized.constants import dequantize_constants, quantize_constants
 from .quantized.dequantize_linear import absorb_dequantized_weights
+from .quantized.dynamic import settle_dynamic_products
 from .quantized.integer_moves import move_integers
 from .quantized.integer_products import multiply_integers
 from .quantized.output_scales import fold_output_scales
@@ -103,6 +104,7 @@ def passes(
         merge_siblings,
         merge_gates,
         split_recurrences,
+        settle_dynamic_products,
         fuse,
         *_FINAL_PASSES,
         report_leftovers,

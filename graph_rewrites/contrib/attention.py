@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -31,19 +32,34 @@ def attention(
     past_length: ir.Value | None = None,
     *,
     num_heads: int,
+    **options: Any,
+) -> Results:
+    require(past_length is None, _SHARED)
+    shaped(weight, "weight", 2)
+    packed = op.biased(op.product("MatMul", x, weight), bias)
+    return of_projections(op, packed, mask, past, score_bias, num_heads=num_heads, **options)
+
+
+def of_projections(
+    op: Speller,
+    packed: ir.Value,
+    mask: ir.Value | None,
+    past: ir.Value | None,
+    score_bias: ir.Value | None = None,
+    *,
+    num_heads: int,
     qkv_hidden_sizes: Sequence[int] = (),
     do_rotary: int = 0,
     rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0,
     **options: float,
 ) -> Results:
-    require(past_length is None and not past_present_share_buffer, _SHARED)
+    """The queries, keys and values lie side by side in `packed`."""
+    require(not past_present_share_buffer, _SHARED)
     require(not do_rotary, "it rotates its own queries and keys")
-    shaped(x, "input", 3)
-    width = fixed(shaped(weight, "weight", 2)[1], "weight")
+    width = fixed(shaped(packed, "input", 3)[2], "weight")
     widths = list(qkv_hidden_sizes) or [width // 3] * 3
     require(len(widths) == 3 and sum(widths) == width, "its weight has no three parts")
-    packed = op.biased(op.product("MatMul", x, weight), bias)
     parts = op.node("Split", packed, split=widths, axis=2, results=3).outputs
     q, k, v = (_heads(op, part, num_heads) for part in parts)
     if past is None and not any(map(is_read, op.before.outputs[1:])):

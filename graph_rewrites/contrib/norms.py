@@ -100,9 +100,13 @@ def embed_layer_norm(
         total = op.Add(total, op.Slice(positions, [0], op.size(ids, 1), [0]))
     results = {0: layer_norm(op, total, gamma, beta, epsilon=epsilon), 2: total}
     if mask and mask_index_type:
-        ones = op.Cast(op.Equal(mask, np.array(1, np.int32)), to=FP32)
-        results[1] = op.Cast(op.ReduceSum(ones, axes=[1], keepdims=0), to=ir.DataType.INT32)
+        results[1] = mask_lengths(op, mask)
     return results
+
+
+def mask_lengths(op: Speller, mask: ir.Value) -> ir.Value:
+    ones = op.Cast(op.Equal(mask, np.array(1, np.int32)), to=FP32)
+    return op.Cast(op.ReduceSum(ones, axes=[1], keepdims=0), to=ir.DataType.INT32)
 
 
 def group_norm(

@@ -23,7 +23,7 @@ from ..shapes.inference import infer_node, onnx_accepts
 from ..standard.canonical_form import remove_dead_code
 from ..standard.shape_readers import move_shape_readers
 from ..standard.simplify import simplify
-from . import activations, attention, norms, products, qlinear, quantized
+from . import activations, attention, dynamic_quantized, norms, products, qlinear, quantized
 from .grouped_queries import group_query_attention
 from .speller import Results, Speller
 
@@ -36,6 +36,7 @@ SPELLINGS: dict[tuple[str, str], _Spelling] = {
     (CONTRIB, "BiasAdd"): activations.bias_add,
     (CONTRIB, "BiasGelu"): activations.gelu,
     (CONTRIB, "BiasSplitGelu"): activations.bias_split_gelu,
+    (CONTRIB, "DynamicQuantizeMatMul"): dynamic_quantized.dynamic_quantize_matmul,
     (CONTRIB, "EmbedLayerNormalization"): norms.embed_layer_norm,
     (CONTRIB, "FastGelu"): activations.fast_gelu,
     (CONTRIB, "FusedConv"): products.fused_conv,
@@ -45,9 +46,12 @@ SPELLINGS: dict[tuple[str, str], _Spelling] = {
     (CONTRIB, "Gelu"): activations.gelu,
     (CONTRIB, "GemmFastGelu"): products.gemm_fast_gelu,
     (CONTRIB, "GroupNorm"): norms.group_norm,
+    (CONTRIB, "MatMulIntegerToFloat"): dynamic_quantized.matmul_integer_to_float,
     (CONTRIB, "MatMulNBits"): quantized.matmul_n_bits,
     (CONTRIB, "MultiHeadAttention"): attention.multi_head_attention,
     (CONTRIB, "NhwcConv"): products.nhwc_conv,
+    (CONTRIB, "QAttention"): dynamic_quantized.quantized_attention,
+    (CONTRIB, "QEmbedLayerNormalization"): dynamic_quantized.quantized_embed_layer_norm,
     (CONTRIB, "QuickGelu"): activations.quick_gelu,
     (CONTRIB, "RotaryEmbedding"): attention.rotary_embedding,
     (CONTRIB, "SkipGroupNorm"): norms.group_norm,

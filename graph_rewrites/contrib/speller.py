@@ -36,7 +36,10 @@ class Speller(TypedInserter):
 
     def product(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         """A MatMul, Gemm or Conv. Unless it fuses, the contrib op is faster than its parts."""
-        node = self.node(op_type, *filter(None, inputs), **attributes)
+        given = list(inputs)
+        while given[-1] is None:
+            given.pop()
+        node = self.node(op_type, *given, **attributes)
         anchor_for(node)
         return node.outputs[0]
 

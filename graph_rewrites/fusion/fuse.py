@@ -25,9 +25,12 @@ from ..report import Refusal, Report
 from ..runtime.disputed_shapes import disputes_guarded
 from ..standard.canonical_form import remove_dead_code
 from .layout import choose_layouts
+from .quantizers import join_quantizers
 from .storage import store_in_layouts
 from .weights import repack_constants
 from .writer import describe
+
+_COPY = "layout change"
 
 
 @whole_model
@@ -75,10 +78,10 @@ def _fuse(model: ir.Model, report: Report) -> tuple[Fusions, dict[ir.Value, Layo
         old.name = unique_name(graph, f"{old.name}_unfused")
     remove_dead_code(model, report)
     live: Fusions = {node: fusions[node] for node in graph if node in fusions}
-    report.fused.update(labels[node] for node in live if node in labels)
-    count = len(live)
     store_in_layouts(graph, live, {successors[v]: layouts[v] for v in layouts if v in successors})
-    report.fused.update(["layout change"] * (len(live) - count))
+    for host in join_quantizers(live):
+        labels[host] = f"{labels.get(host, _COPY)} + DynamicQuantizeLinear"
+    report.fused.update(labels.get(node, _COPY) for node in live)
     return live, layouts
 
 

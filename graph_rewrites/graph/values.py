@@ -19,6 +19,8 @@ RANDOM = (
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
 )
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger")
+LAYERS = (*WEIGHTED, *INTEGER_PRODUCTS)
 
 _PLAIN = tuple(ir.AttributeType[name] for name in ("FLOAT", "FLOATS", "INT", "INTS", "STRING"))
 

@@ -24,7 +24,7 @@ def follow(flow: Dataflow, root: ir.Node, anchor: Anchor) -> Group:
     # The node will stand at its first result, which must be before the readers of its presents.
     readers = (node for present in root.outputs[1:] for node in present.consumers())
     end = min((flow.position[node.outputs[0]] for node in readers), default=len(flow.values))
-    for value in _descendants(flow, root.outputs[0]):
+    for value in _descendants(flow, root.outputs[0]) if anchor.op.takes_epilogue else ():
         if flow.position[value] >= end or not spine.extend(value):
             break
         if spine.may_end_at(value):

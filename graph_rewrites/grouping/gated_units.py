@@ -19,12 +19,12 @@ from ..report import Report
 def merge_gates(model: ir.Model, report: Report) -> None:
     """Two projections of one input that only go into one elementwise result become one product.
 
-    Left apart: those of different shapes, and those whose weight would be needed twice.
+    Left apart: integer ones, those of different shapes, and any whose weight is needed twice.
     """
     pairs: dict[tuple[object, ...], list[Projection]] = defaultdict(list)
     for index, family in enumerate(sibling_projections(model.graph)):
         for projection in family:
-            if meeting := _meeting(projection.result):
+            if not projection.weight.is_integer and (meeting := _meeting(projection.result)):
                 pairs[meeting, index, projection.weight.columns].append(projection)
     if found := [(key[0], pair) for key, pair in pairs.items() if len(pair) == 2]:
         reserved = unfusable_nodes(model.graph)

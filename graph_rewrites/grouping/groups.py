@@ -32,9 +32,10 @@ class Group:
 
     @property
     def presents(self) -> Sequence[ir.Value]:
-        """What attention with a cache writes beside its results. No program sees them."""
-        has_cache = self.root and self.anchor and "cache" in self.anchor.attributes
-        return self.root.outputs[1:] if self.root and has_cache else ()
+        """The further outputs: attention's caches, or a quantiser's range. No program sees them."""
+        anchor = self.anchor
+        has_more = anchor and ("cache" in anchor.attributes or not anchor.op.takes_epilogue)
+        return self.root.outputs[1:] if self.root and has_more else ()
 
     def operand(self, index: int) -> ir.Value:
         assert self.anchor is not None

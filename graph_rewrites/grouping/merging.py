@@ -38,6 +38,8 @@ def _can_merge(flow: Dataflow, host: Group, group: Group, inputs: set[ir.Value])
     steps = len(host.epilogue | group.epilogue) + (len(host.anchor.steps) if host.anchor else 0)
     if group.anchor or steps > MAX_STEPS or len(host.results) == _MAX_RESULTS:
         return False
+    if host.anchor and not host.anchor.op.takes_epilogue:
+        return False
     if any(map(_is_only_measured, (*host.results, *group.results))):
         return False  # It will be dead once the steps have their own formulas for its sizes.
     movements = [flow.movements[value] for value in group.epilogue if value in flow.movements]

@@ -12,6 +12,7 @@ from ..report import require
 from ..shapes.inference import schema_of
 from .anchor import Anchor
 from .product_anchors import gemm, matmul, matmul_integer
+from .quantizing_anchors import dynamic_quantize
 from .recurrent_anchors import recurrence
 from .reduction_anchors import layer_norm, reduce, softmax
 from .stand_ins import is_stand_in
@@ -22,6 +23,7 @@ ANCHORS: dict[str, Callable[[ir.Node], Anchor]] = {
     "Conv": conv,
     "ConvInteger": conv_integer,
     "ConvTranspose": conv_transpose,
+    "DynamicQuantizeLinear": dynamic_quantize,
     "GRU": recurrence,
     "Gemm": gemm,
     "GlobalAveragePool": reduce("mean"),

@@ -108,6 +108,8 @@ def _asked_of_input(node: ir.Node, index: int, wanted: Level, layers: Layers) ->
         return Level.RANGE
     if wanted == Level.EXACT or _magnifies_errors(node, index, wanted):
         return Level.EXACT
+    if is_op(node, "DynamicQuantizeLinear"):  # It keeps fewer digits than fp16 does.
+        return Level.OPERAND
     if is_product(node):
         return wanted if needs_fp32(node, wanted, layers) else Level.OPERAND
     if is_grouped_attention(node) and index < 3:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..graph.quantized import DEQUANTIZE
-from ..graph.values import RESHAPES, WEIGHTED, is_op
+from ..graph.values import INTEGER_PRODUCTS, RESHAPES, WEIGHTED, is_op, producer_of
 from ..shapes.foreign_ops import CONTRIB
 
 REARRANGEMENTS = (
@@ -59,6 +59,15 @@ OBSERVERS = ("IsNaN", "Shape", "Size")
 
 def is_product(node: ir.Node) -> bool:
     return is_op(node, *WEIGHTED, "Attention") or (is_op(node, "Einsum") and len(node.inputs) > 1)
+
+
+def dynamic_product_scaled_by(node: ir.Node) -> ir.Node | None:
+    """The product of a dynamically quantised tensor, if this node gives its sums their scale."""
+    for cast in (producer_of(x, "Cast") for x in node.inputs if is_op(node, "Mul")):
+        product = producer_of(cast.inputs[0], *INTEGER_PRODUCTS) if cast else None
+        if product and producer_of(product.inputs[0], "DynamicQuantizeLinear"):
+            return product
+    return None
 
 
 def is_grouped_attention(node: ir.Node) -> bool:

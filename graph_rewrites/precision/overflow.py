@@ -167,6 +167,8 @@ class _Witnesses:
         return value.is_graph_output() or not all(passing)
 
     def is_shown(self, node: ir.Node) -> bool:
+        if is_op(node, "DynamicQuantizeLinear"):  # Any overflow shows in its scale.
+            return node.outputs[1] in self.shown
         return all(value in self.shown for value in node.outputs if is_read(value))
 
     def is_gate(self, node: ir.Node) -> bool:

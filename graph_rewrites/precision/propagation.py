@@ -32,7 +32,7 @@ def passes_on(node: ir.Node, value: ir.Value, tainted: Set[ir.Value]) -> bool:
         return node.inputs[0] not in tainted
     if is_op(node, "Relu"):
         return _overflows_upwards(value)
-    if is_op(node, *_EXTREMES):
+    if is_op(node, *_EXTREMES, "DynamicQuantizeLinear"):
         return _has_kernel(node)  # ONNX Runtime's own pass over a NaN.
     if is_op(node, "Attention") and attribute_of(node, "softcap"):
         return value not in node.inputs[:2]

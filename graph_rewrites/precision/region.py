@@ -33,6 +33,7 @@ from .op_kinds import (
     REARRANGEMENTS,
     SELECTIONS,
     data_inputs,
+    dynamic_product_scaled_by,
     is_fp32,
     is_product,
 )
@@ -138,6 +139,8 @@ class Region:
     def _makes_activations(self, node: ir.Node) -> bool:
         if is_op(node, "Cast"):
             return given_inputs(node)[0].dtype == ir.DataType.BOOL
+        if product := dynamic_product_scaled_by(node):
+            return product not in self._fixed
         if is_op(node, *BOUNDED) or clip_bounds(node) == (0, 6):
             return True
         inputs = list(data_inputs(node).values())

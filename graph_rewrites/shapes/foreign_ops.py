@@ -22,6 +22,8 @@ _SIZED_OUTPUTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits"), (0,)),
     **dict.fromkeys(("DequantizeLinear", "QLinearAdd", "QuantizeLinear"), (0,)),
     "EmbedLayerNormalization": (0, 1, 2),
+    "QAttention": (0,),
+    "QEmbedLayerNormalization": (0, 1),
     "GatherBlockQuantized": (0,),
     "SkipGroupNorm": (0, 1),
 }

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ..graph.builder import Inserter
 from ..graph.dims import Dim, Dims, alternatives, dims_of, exact_quotient, static
 from ..graph.quantized import is_layer_weight
-from ..graph.values import WEIGHTED, constant_of, given_inputs, input_of, is_op, supersede
+from ..graph.values import LAYERS, constant_of, given_inputs, input_of, is_op, supersede
 from ..report import Report, printable
 from ..shapes.arithmetic import listed_elements
 from ..shapes.declared_shapes import declared_names
@@ -59,7 +59,7 @@ def _before_attention(graph: ir.Graph) -> set[ir.Node | None]:
     for node in reversed(graph):
         inputs = given_inputs(node)
         attends = is_op(node, "Attention", "MatMul") and all(map(_is_computed, inputs[:2]))
-        if attends or (node in found and not is_op(node, *WEIGHTED)):
+        if attends or (node in found and not is_op(node, *LAYERS)):
             found.update(value.producer() for value in inputs)
     return found
 
@@ -114,7 +114,7 @@ class _Checks:
     def _stored_before(self, node: ir.Node) -> dict[Dims, ir.Value]:
         """For each [B, S], the first tensor that starts so and that fusion cannot remove."""
         earlier = takewhile(lambda other: other is not node, self._graph)
-        layers = (given_inputs(other)[0] for other in earlier if is_op(other, *WEIGHTED))
+        layers = (given_inputs(other)[0] for other in earlier if is_op(other, *LAYERS))
         return {_tokens(value): value for value in reversed([*self._graph.inputs, *layers])}
 
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from ..graph.builder import Inserter
 from ..graph.dims import Dim, Dims, alternatives, dims_of, rank_of
-from ..graph.values import RESHAPES, WEIGHTED, attribute_of, given_inputs, is_op, replace_node
+from ..graph.values import LAYERS, RESHAPES, attribute_of, given_inputs, is_op, replace_node
 from ..report import Report
 from ..shapes.arithmetic import Element, listed_elements, shape_window, vouch_for
 from ..shapes.inference import TypedInserter
@@ -26,7 +26,7 @@ def move_shape_readers(model: ir.Model, report: Report) -> None:
     sources = _SizeSources(model.graph)
     _rebuild_captured_sizes(model.graph, sources)
     for node in model.graph:
-        for value in node.inputs if is_op(node, *WEIGHTED) and not _may_attend(node) else ():
+        for value in node.inputs if is_op(node, *LAYERS) and not _may_attend(node) else ():
             sources.offer(value)
         if is_op(node, *RESHAPES) and node.inputs[0] and node.inputs[0].is_graph_input():
             sources.offer(node.outputs[0])

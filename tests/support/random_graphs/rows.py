@@ -101,6 +101,15 @@ def _integer_product(op_type, g, x, weight_dims, **attributes):
     return g.op("Mul", g.op("Cast", product, to=TensorProto.FLOAT), 2.0**-15)
 
 
+def _dynamic_product(g, x):
+    """On a new input too."""
+    require(x.rank)
+    q, scale, zero = g.op("DynamicQuantizeLinear", g.input(x.dims), outputs=3)
+    weight = g.weight([x.size(-1), g.dim()], dtype=np.uint8)
+    sums = g.op("MatMulInteger", q, weight, zero, g.weight([], dtype=np.uint8))
+    return g.op("Mul", g.op("Cast", sums, to=TensorProto.FLOAT), g.op("Mul", scale, 2.0**-9))
+
+
 def _conv_integer(g, x):
     window, (group, reads, writes) = _window(g, x), _groups(g, x)
     dims = [group * writes, reads, *window["kernel_shape"]]
@@ -273,6 +282,7 @@ ROWS = {
     "Conv": _conv,
     "ConvInteger": _conv_integer,
     "ConvTranspose": _conv_transpose,
+    "DynamicQuantizeLinear": _dynamic_product,
     "GRU": partial(_recurrence, "GRU", 3),
     "Gemm": _gemm,
     "GlobalAveragePool": partial(_global_pool, "GlobalAveragePool"),
