@@ -97,11 +97,7 @@ class Workbench:
 def agree(outputs: list[torch.Tensor], expected: list[torch.Tensor], flips: bool = False) -> bool:
     """Whether two plans computed the same, apart from rounding, and from `flips` of a quantiser."""
     for actual, wanted in zip(outputs, expected, strict=True):
-        if wanted.dtype in (torch.int8, torch.uint8) and wanted.numel():
-            # Quantised values may round the other way, and so may their zero point. Flags may not.
-            steps = 2 if wanted.min() < 0 or wanted.max() > 1 else 0
-            close = (actual.int() - wanted.int()).abs() <= steps
-        elif not wanted.is_floating_point():
+        if not wanted.is_floating_point():
             close = actual == wanted
         else:
             tolerance, actual, wanted = _TOLERANCES[wanted.dtype], actual.double(), wanted.double()
