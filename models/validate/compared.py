@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,6 +16,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 from ...graph_rewrites import load_model
 from ..feeds import Feeds, element_type
 from ..sessions import default_device, open_reference, open_session, run_reference
+from .head_norms import for_the_cpu
 from .pieces import RESULT, cut_at_roundings
 from .precisions import save_beside_weights
 from .random_nodes import fix_random_nodes, random_nodes
@@ -78,10 +80,13 @@ class Versions:
 
     @cached_property
     def _sessions(self) -> tuple[ort.InferenceSession, ...]:
-        device = default_device()
+        device, stock = default_device(), self.stock
+        copies = Path(tempfile.mkdtemp(dir=self.scratch))
+        if (stock_device := self.stock_device or device) == "cpu":
+            stock = for_the_cpu(stock, copies / "stock.onnx")
         return (
-            open_reference(self.reference),
-            open_session(self.stock, self.stock_device or device),
+            open_reference(for_the_cpu(self.reference, copies / "reference.onnx")),
+            open_session(stock, stock_device),
             open_session(self.ours, device, with_library=True),
         )
 

@@ -34,6 +34,19 @@ def test_a_good_model_passes_and_a_broken_file_does_not_stop_it(tmp_path, capsys
     assert (table.count("FAILED"), table.count("ok\n")) == (1, 2)
 
 
+def test_a_decoder_whose_attention_normalises_its_heads_is_judged(tmp_path):
+    text = """(float[1,new,32] q, float[1,new,16] k, float[1,new,16] v, float[1,1,past,16] keys,
+               float[1,1,past,16] values, int32[1] last, int32 total) => (y, new_keys, new_values) {
+        y, new_keys, new_values = com.microsoft.GroupQueryAttention<
+            num_heads=2, kv_num_heads=1, qk_norm_epsilon=0.5
+        >(q, k, v, keys, values, last, total, "", "", "", "", "", "", "", q_gain, k_gain)
+    }"""
+    model = parse_model(text, domains=["com.microsoft"], q_gain=(16,), k_gain=(16,))
+    onnx.save(model, path := tmp_path / "model.onnx")
+    (row,) = validate(Request(path, dims={"new": 1, "past": 5}))
+    assert row.problem is None and row.launches
+
+
 def corrupted_rewrite(original, scale):
     model = rewrite_model(original).model
     weight = max(model.graph.initializer, key=lambda tensor: np.prod(tensor.dims))
