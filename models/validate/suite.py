@@ -21,9 +21,10 @@ from ..workers.run import Run, Settings
 from ..zoo.catalog import ZooModel, name_and_weights, slow_imports
 from .accuracy import ROUNDOFF, compare, cosine_problem, embedding_cosine, top1_agreement
 from .compared import Outputs, Versions, load_with_types
+from .node_by_node import NodeByNode
 from .precisions import ModelFiles
-from .quantized import NodeByNode, Yardstick
 from .requests import Request
+from .yardstick import Yardstick
 
 
 @dataclass(frozen=True)
@@ -119,9 +120,7 @@ def _judge_quantized(given: Versions, feed_sets: Sequence[Feeds], base: Row) -> 
     versions = replace(given, stock_device="cpu").with_fixed_draws()
     roundoff, scratch = _roundoff(base.precision), versions.scratch
     whole = Yardstick(load_with_types(versions.reference), roundoff, scratch / "whole")
-    nodes = NodeByNode(
-        load_with_types(versions.reference), versions.ours, roundoff, scratch / "nodes"
-    )
+    nodes = NodeByNode(versions.reference, versions.ours, roundoff, scratch / "nodes")
     note = f"it is quantised, so it was also judged node by node, at {len(nodes.names)} values"
     rows = []
     for feeds in feed_sets:

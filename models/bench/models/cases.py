@@ -17,8 +17,8 @@ from ...sessions import open_reference, run_reference
 from ...validate.accuracy import ROUNDOFF, embedding_cosine, relative_error
 from ...validate.compared import load_with_types
 from ...validate.precisions import ModelFiles
-from ...validate.quantized import Yardstick
 from ...validate.requests import Request
+from ...validate.yardstick import Yardstick
 from ...zoo.catalog import DYNAMIC, ZooModel
 
 
