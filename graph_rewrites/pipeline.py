@@ -38,10 +38,12 @@ from .quantized.axes import scale_last_axes
 from .quantized.constants import dequantize_constants, quantize_constants
 from .quantized.dequantize_linear import absorb_dequantized_weights
 from .quantized.dynamic import settle_dynamic_products
+from .quantized.input_factors import fold_input_factors
 from .quantized.integer_moves import move_integers
 from .quantized.integer_products import multiply_integers
 from .quantized.output_scales import fold_output_scales
 from .quantized.signs import store_signed
+from .quantized.tables import tabulate_functions
 from .report import Report
 from .runtime.capture import note_capture_obstacle
 from .runtime.replaced_weights import count_weight_readers, record_replaced_weights
@@ -91,6 +93,7 @@ def passes(
     return [
         *_standard_passes(fp16, initializers_as_constants),
         *([fp16.run_samples] if fp16 else []),
+        tabulate_functions,
         collapse_composites,
         *([fp16.convert] if fp16 else []),  # It takes a spelled-out norm or GELU as one op.
         *([partial(_add_alarm, fp16)] if fp16 and fp16.wants_alarm else []),
@@ -138,6 +141,7 @@ def _standard_passes(fp16: Fp16Conversion | None, initializers_as_constants: boo
         simplify,
         spell_contrib_ops,
         quantize_constants,
+        fold_input_factors,
         move_integers,
         store_signed,
         multiply_integers,

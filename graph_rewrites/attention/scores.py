@@ -16,10 +16,10 @@ import onnx_ir as ir
 
 from ...ops.spec.formulas import INTEGERS
 from ...ops.spec.program import ANCHOR
+from ...ops.spec.quantization import TABLE
 from ...ops.spec.typed_steps import TYPE
 from ..contents.triangles import Triangles
 from ..graph.dims import Dims, broadcast, dims_of, product
-from ..graph.quantizers import is_quantize
 from ..graph.values import HALVES, RESHAPES, given_inputs, is_op
 from ..nodes.elementwise import is_step, translate
 from ..nodes.movements import movements_of
@@ -149,11 +149,8 @@ class Terms:
         terms = {arg: term_of(inputs[int(arg)]) for arg in step.args if isinstance(arg, str)}
         args = (terms[arg] if isinstance(arg, str) else arg for arg in step.args)
         result = apply(step.op, *args, **step.attributes)
-        if (
-            isinstance(result, Applied)
-            and node.outputs[0].dtype in INTEGERS
-            and not is_quantize(node)
-        ):
+        counts = node.outputs[0].dtype in INTEGERS and step.op not in ("QuantizeLinear", TABLE)
+        if counts and isinstance(result, Applied):
             raise Refusal("its scores pass through integers")
         kept = (result, *result.args) if isinstance(result, Applied) else (result,)
         dropped = (inputs[int(arg)] for arg, term in terms.items() if term not in kept)

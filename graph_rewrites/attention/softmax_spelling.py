@@ -24,8 +24,7 @@ from ..graph.values import (
     sole_reader,
     standard_op,
 )
-from ..nodes.elementwise import is_step, tensor_inputs
-from ..nodes.stand_ins import is_stand_in
+from ..nodes.elementwise import is_spelled_step, tensor_inputs
 from ..report import Refusal, require
 from .scores import Term, Terms, apply
 from .spelling import PRODUCTS, Spelling, matrix_dims
@@ -118,7 +117,7 @@ def _steps_after(start: ir.Value) -> list[ir.Node]:
     found, waiting = dict[ir.Node, None](), list(start.consumers())
     while waiting and len(found) < MAX_STEPS:
         node = waiting.pop()
-        if node not in found and is_step(node) and not is_stand_in(node):
+        if node not in found and is_spelled_step(node):
             found[node] = None
             waiting += node.outputs[0].consumers()
     members, unread = list[ir.Node](), {start}
@@ -156,17 +155,17 @@ def _product_before(softmax: ir.Node) -> tuple[ir.Node, list[ir.Node]]:
 
     def visit(value: ir.Value) -> None:
         node = value.producer()
-        if node is None or node in seen or is_stand_in(node) or len(seen) > MAX_STEPS:
+        if node is None or node in seen or len(seen) > MAX_STEPS:
             return
         seen.add(node)
         if is_op(node, *RESHAPES):
             visit(given_inputs(node)[0])
-        elif is_step(node):
+        elif is_spelled_step(node):
             # Masks come from far away, so look first at the inputs that are as large as the result.
             inputs = given_inputs(node)
             for source in sorted(inputs, key=lambda v: -sum(d != 1 for d in dims_of(v) or ())):
                 visit(source)
-        if is_step(node) or is_op(node, *PRODUCTS, *RESHAPES):
+        if is_spelled_step(node) or is_op(node, *PRODUCTS, *RESHAPES):
             order[node] = None
 
     visit(given_inputs(softmax)[0])

@@ -5,11 +5,13 @@ Only the normalisation itself is matched. Its scale and bias are elementwise nod
 
 from __future__ import annotations
 
+import json
 import math
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ...ops.spec.program import NO_STEPS, Program, Step, step_name
 from ..graph.dims import dims_of, static
 from ..graph.operands import (
     base_of,
@@ -20,10 +22,14 @@ from ..graph.operands import (
     uncast,
     widened_from,
 )
+from ..graph.quantizers import is_quantizer
 from ..graph.values import RESHAPES, given_inputs, is_op, next_node, producer_of
+from ..nodes.elementwise import is_spelled_step, tensor_inputs, translate
 from ..nodes.reduction_anchors import reduced_axes
 from ..nodes.stand_ins import insert_stand_in
 from ..report import Refusal
+
+_LONGEST_FACTOR = 16
 
 
 class Normalisation(NamedTuple):
@@ -33,6 +39,8 @@ class Normalisation(NamedTuple):
     centred: bool = True
     groups: int = 1
     """The first of the axes is cut into so many, which are normalised apart."""
+    factor: Program = NO_STEPS
+    """What takes the place of the inverse root, if the model quantises on the way there."""
 
 
 class Reduction(NamedTuple):
@@ -50,6 +58,8 @@ def insert_normalisation(
         op_type = "RMSNormalization"
     if norm.groups > 1:
         attributes["grouped"] = [norm.groups, int((dims_of(x) or ())[1]) // norm.groups]
+    if norm.factor:
+        attributes["factor"] = json.dumps(norm.factor.to_json())
     return insert_stand_in(before, op_type, x, dtype, name, **attributes)
 
 
@@ -70,19 +80,32 @@ def ungrouped(norm: Normalisation, last: ir.Node) -> tuple[Normalisation, ir.Nod
 
 def normalisation_at(node: ir.Node) -> Normalisation | None:
     """What a node computes, if it is the last step of a normalisation."""
-    result = node.outputs[0]
-    if is_op(node, "Div"):
-        quotients = [(top, _under_root(bottom)) for top, bottom in either_order(result, "Div")[:1]]
-    elif is_op(node, "Mul"):
-        pairs = either_order(result, "Mul")
-        quotients = [(top, _under_inverse_root(other)) for top, other in pairs]
-    else:
+    if not is_op(node, "Div", "Mul"):
         return None
-    for top, radicand in quotients:
-        found = _normalisation(top, radicand) if radicand else None
+    result, divides = node.outputs[0], node.op_type == "Div"
+    for top, other in either_order(result, node.op_type)[: 1 if divides else 2]:
+        radicand = _under_root(other) if divides else _under_inverse_root(other)
+        found = (radicand and _normalisation(top, radicand)) or _quantized(top, other, divides)
         if found and dims_of(found.x) == dims_of(result):
             return found
     return None
+
+
+def _quantized(top: ir.Value, x: ir.Value, divides: bool) -> Normalisation | None:
+    """`x` may be any function of the variance, with each of its roundings."""
+    chain: list[ir.Node] = []
+    while len(chain) < _LONGEST_FACTOR and (node := x.producer()) and is_spelled_step(node):
+        x, *others = tensor_inputs(node)
+        if others:
+            return None
+        chain.insert(0, node)
+    if not any(map(is_quantizer, chain)) or not (found := _normalisation(top, x)) or found.epsilon:
+        return None
+    steps: list[Step] = []
+    for node in chain:
+        steps.append(translate(node, "", lambda _: Program(tuple(steps)).results[0])[1])
+    steps += [Step("Reciprocal", (step_name(len(steps) - 1),))] * divides
+    return found._replace(factor=Program(tuple(steps)))
 
 
 def _normalisation(top: ir.Value, radicand: ir.Value) -> Normalisation | None:

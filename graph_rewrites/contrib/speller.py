@@ -12,7 +12,8 @@ from ..graph.builder import Shared
 from ..graph.dims import Dim, Dims, alternatives, dims_of
 from ..graph.values import FLOATS
 from ..nodes.anchors import anchor_for
-from ..nodes.stand_ins import TYPE_ATTRIBUTES, spell_out
+from ..nodes.stand_in_bodies import spell_out
+from ..nodes.stand_ins import TYPE_ATTRIBUTES
 from ..report import Refusal, require
 from ..shapes.inference import TypedInserter
 

@@ -61,7 +61,7 @@ def _normalises_rows(group: Group) -> bool:
     if not group.anchor or group.anchor.op is not LAYER_NORM or len(group.results) > 1:
         return False
     attributes, dims = group.anchor.attributes, dims_of(group.spine[0])
-    if not dims or not isinstance(dims[-1], int) or "groups" in attributes:
+    if not dims or not isinstance(dims[-1], int) or attributes.keys() & {"groups", "factor"}:
         return False
     return (attributes.get("axes") or [attributes["axis"]]) in ([-1], [len(dims) - 1])
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ...ops.spec.code import Expr
 from ...ops.spec.formulas import INTEGERS
 from ...ops.spec.program import Argument, Step
+from ...ops.spec.quantization import TABLE
 from ...ops.spec.typed_steps import ELEMENTWISE_OPS, TYPE
 from ..contents.intended_rounding import rounds_on_purpose
 from ..contents.jumps import leads_to_a_jump
@@ -52,6 +53,11 @@ def is_step(node: ir.Node) -> bool:
     return True
 
 
+def is_spelled_step(node: ir.Node) -> bool:
+    """Whether a body can also write it from the step alone, as it must inside an anchor."""
+    return is_step(node) and (node.op_type == TABLE or not is_stand_in(node))
+
+
 def tensor_inputs(node: ir.Node) -> list[ir.Value]:
     """The inputs that do not become literals."""
     inputs = arguments_of(node) if is_quantizer(node) else given_inputs(node)
@@ -76,6 +82,9 @@ def translate(
         return translate_quantizer(node, result, sources, args)
     operation = Operation(result, node.op_type, sources, tuple(node.attributes.values()))
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    if node.op_type == TABLE and is_stand_in(node):
+        table = {"entries": tuple(attributes["entries"]), "to": attributes["to"]}
+        return operation, Step(TABLE, tuple(args), table)
     for name in TYPE_ATTRIBUTES if is_stand_in(node) else ():
         del attributes[name]
     x = given_inputs(node)[-1 if node.op_type == "Where" else 0]
@@ -110,6 +119,9 @@ def _number(literal: np.ndarray) -> float:
 
 def _literal(node: ir.Node, value: ir.Value) -> np.ndarray | None:
     """A one-element constant as a scalar, unless its axes might raise the result's rank."""
+    is_parameter = is_quantizer(node) and value is not node.inputs[0]
+    if is_parameter and (array := constant_of(value)) is not None and len(np.unique(array)) == 1:
+        return array.flat[:1].reshape(())  # Merged layers may have one for each column.
     if value.shape is None or any(dim != 1 for dim in value.shape):
         return None
     if node.op_type == "PRelu" and value is node.inputs[0]:

@@ -32,7 +32,8 @@ from .description import (
     stored_name,
 )
 from .movement_bodies import spell_movement
-from .stand_ins import TYPE_ATTRIBUTES, spell_out
+from .stand_in_bodies import spell_out
+from .stand_ins import TYPE_ATTRIBUTES
 
 
 def emit(model: ir.Model, fusions: Fusions) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
 from ...ops.kernels.rowwise import LAYER_NORM, REDUCE, SOFTMAX
-from ...ops.spec.program import Step, input_name
+from ...ops.spec.program import Program, Step, input_name
 from ..graph.dims import Dims, dims_of, rank_of, static
 from ..graph.values import FLOATS, given_inputs, input_of, integers_of, is_read
 from ..report import Refusal, require
@@ -64,7 +65,10 @@ def softmax(node: ir.Node) -> Anchor:
 
 def layer_norm(node: ir.Node) -> Anchor:
     anchor = _stand_in_norm(node) if is_stand_in(node) else _standard_norm(node)
-    anchor.attributes["epsilon"] = node.attributes.get_float("epsilon", 1e-5)
+    if factor := node.attributes.get_string("factor"):
+        anchor.attributes["factor"] = Program.from_json(json.loads(factor))
+    else:
+        anchor.attributes["epsilon"] = node.attributes.get_float("epsilon", 1e-5)
     if node.op_type == "RMSNormalization":
         anchor.attributes["centred"] = False
     return anchor

@@ -7,7 +7,7 @@ that have no such type.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -26,10 +26,12 @@ _ROUNDER = 1.5 * 2**23
 class _Quantized(Expr):
     """An integer that remembers the float it came from, for a DequantizeLinear that follows."""
 
-    def __init__(self, ratio: Expr, zero: Operand, dtype: np.dtype) -> None:
+    def __init__(
+        self, ratio: Expr, zero: Operand, dtype: np.dtype, is_within: bool = False
+    ) -> None:
         limits = np.iinfo(dtype)
         self.zero = zero
-        self.raised = _clamped(ratio, float(limits.min) - zero, float(limits.max) - zero) + _ROUNDER
+        self.raised = (ratio if is_within else _clamped(ratio, *_ends(dtype, zero))) + _ROUNDER
         if dtype.itemsize > 1:
             super().__init__(
                 typed("copy", dtype), Expr("add.int32", Expr("bits", self.raised), zero)
@@ -55,7 +57,9 @@ def quantize(x: Expr, scale: Expr, zero: Expr | None = None, *, to: int) -> Expr
     elif math.frexp(size)[0] == 0.5:
         ratio = x if size == 1 else x * (1 / size)
     else:
-        ratio = _quotient(_clamped(x, -size * 2**17, size * 2**17), size)
+        low, high = _ends(QUANTIZED[to], _folded(zero))
+        ratio = _quotient(_clamped(x, low * size, high * size), size)
+        return _Quantized(ratio, _folded(zero), QUANTIZED[to], is_within=True)
     return _Quantized(ratio, _folded(zero), QUANTIZED[to])
 
 
@@ -70,10 +74,29 @@ def dequantize(q: Expr, scale: Expr, zero: Expr | None = None, *, float8: int = 
     return (q - zero if zero else q) * scale
 
 
+def look_up(q: Expr, *, entries: Sequence[int], to: int) -> Expr:
+    """The entry at a byte's value, modulo 256."""
+    dtype = QUANTIZED.get(to, np.dtype(float))
+    if dtype.name not in ("int8", "uint8"):
+        raise ValueError("the target type is not int8 or uint8")
+    allowed = range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
+    if len(entries) != 256 or not all(isinstance(n, int) and n in allowed for n in entries):
+        raise ValueError(f"a table has 256 entries of type {dtype}")
+    table = np.array(entries, dtype)
+    if isinstance(q, _Quantized) and not isinstance(q.zero, Expr):
+        table, q = np.roll(table, -int(q.zero)), Expr("bits", q.raised)
+    words = table.view("<i4").tolist()
+    return Expr(typed("copy", dtype), Expr("table.int32", Expr("and.int32", q, 255), *words))
+
+
+def _ends(dtype: np.dtype, zero: Operand) -> tuple[Operand, Operand]:
+    return float(np.iinfo(dtype).min) - zero, float(np.iinfo(dtype).max) - zero
+
+
 def _folded(zero: Expr | None) -> Operand:
     """A literal as a number, so that arithmetic on it makes no instruction."""
     value = constant_value(zero) if zero else 0
-    return zero if zero and value is None else value or 0
+    return zero if zero and value is None else int(value or 0)
 
 
 def _clamped(x: Expr, low: Operand, high: Operand) -> Expr:
@@ -117,6 +140,9 @@ def _decoded(bits: Expr, dtype: np.dtype, zero: Expr | None) -> Expr:
     size = where(size > largest, beyond, size)
     return where(Expr("and.int32", bits, 0x80), -size, size)
 
+
+TABLE = "Table"
+"""The step of `look_up`, which is no ONNX op."""
 
 QUANTIZERS: dict[str, Callable[..., Expr]] = {
     "DequantizeLinear": dequantize,

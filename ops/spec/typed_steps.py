@@ -15,14 +15,14 @@ import numpy as np
 from .code import Expr, Operand, constant
 from .formulas import FORMULAS, INTEGERS, PREDICATES, equal, rounded, where
 from .integer_formulas import INTEGER_FORMULAS, Integers
-from .quantization import QUANTIZED, QUANTIZERS
+from .quantization import QUANTIZED, QUANTIZERS, TABLE, look_up
 
 TYPE = "type"
 """The attribute that names the type of a step's inputs."""
 
-ELEMENTWISE_OPS = frozenset((*FORMULAS, *INTEGER_FORMULAS, *QUANTIZERS))
+ELEMENTWISE_OPS = frozenset((*FORMULAS, *INTEGER_FORMULAS, *QUANTIZERS, TABLE))
 
-_UNTYPED = FORMULAS | QUANTIZERS
+_UNTYPED = FORMULAS | QUANTIZERS | {TABLE: look_up}
 _FP32 = np.dtype(np.float32)
 _TYPES = {
     np.dtype(each).name: np.dtype(each)
@@ -38,7 +38,7 @@ def type_named(name: object) -> np.dtype:
 
 def result_type(op: str, attributes: Mapping[str, Any]) -> np.dtype:
     """That of an integer result. Floats and booleans are held in fp32."""
-    if op == "QuantizeLinear":
+    if op in ("QuantizeLinear", TABLE):
         return QUANTIZED.get(attributes.get("to", 0), _FP32)
     if op == "Cast":
         return INTEGERS.get(attributes.get("to", 0), _FP32)

@@ -7,6 +7,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ..spec.code import Code
+from .tables import entries_at
 from .trigonometry import sine
 
 IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
@@ -54,16 +55,15 @@ _PACK_BYTES = tl.constexpr("""{
     cvt.pack.sat.u8.s32.b32 both, high, low, 0;
     cvt.u16.u32 $0, both;
 }""")
-_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
 def _nearest_byte(x: tl.tensor) -> tl.tensor:
     """From 0 to 255, and 0 for a NaN."""
-    if _IS_INTERPRETED:
-        byte = libdevice.rint(tl.minimum(tl.maximum(x, 0.0), 255.0)).to(tl.uint8)
-    else:
+    if IS_COMPILED:
         byte = tl.inline_asm_elementwise(_PACK_BYTES, "=h,f,f", [x], tl.uint8, is_pure=True, pack=2)
+    else:
+        byte = libdevice.rint(tl.minimum(tl.maximum(x, 0.0), 255.0)).to(tl.uint8)
     return byte
 
 
@@ -189,6 +189,8 @@ def run(code: "Code", given: "tuple[tl.tensor, ...]") -> "tuple[tl.tensor, ...]"
                 value = _load(args[0], args[1], args[2])
             elif _primitive(code, i) == "where":
                 value = tl.where(args[0].to(tl.int1), args[1], args[2])
+            elif _primitive(code, i) == "table":
+                value = entries_at(args[0], args[1:])
             elif _primitive(code, i) == "fma":
                 value = libdevice.fma(args[0], args[1], args[2])
             elif len(args) == 2:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from ...planning.plan import Plan
 from ...planning.registry import register_op
 from ...planning.tensor import Tensor
+from ...spec.code import NO_CODE, Code
 from ...spec.program import NO_STEPS, Program
-from ...tile.programs import fused_epilogue, prologue_of
+from ...tile.programs import after_anchor, fused_epilogue, prologue_of
 from ...tile.reduction import checked_axes
 from . import LAYER_NORM
 from .normalise import launch_normalise
@@ -24,6 +25,7 @@ def layer_norm(
     groups: int = 1,
     epsilon: float = 1e-5,
     centred: bool = True,
+    factor: Program = NO_STEPS,
     prologues: Sequence[Program] = (),
     epilogue: Program = NO_STEPS,
 ) -> None:
@@ -38,6 +40,16 @@ def layer_norm(
     over = checked_axes(axes or range(axis % len(shape), len(shape)), len(shape))
     if groups < 1 or shape[min(over)] % groups:
         raise ValueError(f"attribute 'groups' is {groups}, and does not divide {shape[min(over)]}")
+    code = _code_of(plan, factor) if factor else NO_CODE
     with fused_epilogue(plan, shape, epilogue) as result:
         kind: Kind = "standard" if centred else "rms"
-        launch_normalise(plan, kind, prologue, result, over, groups=groups, epsilon=epsilon)
+        launch_normalise(
+            plan, kind, prologue, result, over, groups=groups, epsilon=epsilon, factor=code
+        )
+
+
+def _code_of(plan: Plan, factor: Program) -> Code:
+    is_unary = not factor.inputs and all(step.is_elementwise for step in factor.steps)
+    if not is_unary or not (lowered := after_anchor(plan, factor, ()).lowered_after_anchor()):
+        raise ValueError("attribute 'factor' must be elementwise, and read only its anchor")
+    return lowered.code

@@ -20,6 +20,7 @@ from ...planning.sizes import (
     rounded,
     surely_less,
 )
+from ...spec.code import NO_CODE, Code
 from ...tile.addressing import launch
 from ...tile.epilogue import EpilogueArgs, ProgramArgs, Result
 from . import normalise_kernels as kernels
@@ -48,6 +49,7 @@ def launch_normalise(
     *,
     groups: int = 1,
     epsilon: float = 0.0,
+    factor: Code = NO_CODE,
     tuned: bool = True,
 ) -> None:
     """Normalise the prologue's result over `axes`, of which the first is cut into `groups`."""
@@ -64,7 +66,8 @@ def launch_normalise(
         if row_unit > MOST_ROWS_POOLED:
             prologue = Lowered(code, tuple(x.split(channels, groups) for x in sources))
             result = result.map(lambda y: y.split(channels, groups))
-            launch_normalise(plan, kind, prologue, result, {a + 1 for a in axes}, epsilon=epsilon)
+            within = {axis + 1 for axis in axes}
+            launch_normalise(plan, kind, prologue, result, within, epsilon=epsilon, factor=factor)
             return
         # Each channel is a row, so that a vector may span groups and a row has one scale.
         kept.append(channels)
@@ -81,7 +84,7 @@ def launch_normalise(
         kind,
         ProgramArgs.of(code, [x.view(*kept, *reduced) for x in sources], len(reduced)),
         result.view(*kept, *reduced).epilogue_args(len(kept)),
-        Extent(rows, cols, pooled, cols * pooled, epsilon),
+        Extent(rows, cols, pooled, cols * pooled, epsilon, factor),
         Tile(block.rows, problem.used(block.rows), block.cols, block.chunks),
         block,
     )

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from ...planning.tensor import Tensor
+from ...spec.code import Code
 from ...tile.addressing import Mode, await_inputs, program_index
 from ...tile.epilogue import EpilogueArgs, ProgramArgs, finish, load_operands
 from ...tile.primitives import evaluate
@@ -26,6 +27,8 @@ class Extent(NamedTuple):
     samples: int
     """The elements in so many rows."""
     epsilon: float
+    factor: Code
+    """From the variance to what scales the deviations, if that is not its inverse root."""
 
 
 class Tile(NamedTuple):
@@ -91,7 +94,9 @@ def normalise_held(
         chunks = chunks + (evaluate(prologue.code, operands),)
     deviations, spread = of_whole_rows(chunks, masks, extent.samples, KIND, extent.pooled)
     for i in tl.static_range(tile.chunks):
-        result = normalised(deviations[i], spread, extent.samples, extent.epsilon, KIND)
+        result = normalised(
+            deviations[i], spread, extent.samples, extent.epsilon, extent.factor, KIND
+        )
         finish(epilogue, result, rows, first + i * tile.cols, row_mask, masks[i])
 
 
@@ -195,7 +200,7 @@ def _apply(
         turn = step * sweep.parts + part
         deviations, cols = evaluate(prologue.code, ahead) - centre, _cols_at(turn, extent, tile)
         ahead = _load_at(prologue, rows, turn + sweep.parts, extent, tile)
-        result = normalised(deviations, spread, extent.samples, extent.epsilon, KIND)
+        result = normalised(deviations, spread, extent.samples, extent.epsilon, extent.factor, KIND)
         finish(epilogue, result, rows.index, cols, rows.mask, cols < extent.cols)
 
 

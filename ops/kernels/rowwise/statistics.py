@@ -13,6 +13,9 @@ from typing import Literal
 import triton
 import triton.language as tl
 
+from ...spec.code import Code
+from ...tile.primitives import evaluate, length_of
+
 Kind = Literal["standard", "rms", "softmax", "log_softmax"]
 
 
@@ -155,12 +158,15 @@ def normalised(
     spread: tl.tensor,
     samples: tl.tensor,
     epsilon: tl.tensor,
+    factor: Code,
     KIND: tl.constexpr,
 ) -> tl.tensor:
     if KIND == "softmax":
         result = tl.exp(deviations) * (1.0 / spread)
     elif KIND == "log_softmax":
         result = deviations - tl.log(spread)
+    elif length_of(factor) > 0:
+        result = deviations * evaluate(factor, (spread / samples,))
     else:
         result = deviations * tl.rsqrt(spread / samples + epsilon)
     return result

@@ -50,3 +50,17 @@ def test_shared_heads_and_a_gathered_bias_keep_the_wide_loads(compiling, device)
     [(ptx, shared_bytes, _)] = compiling(assembly.assemble, trial.call(device))
     assert "cp.async.cg" in ptx
     assert shared_bytes <= device.shared_memory
+
+
+@pytest.mark.parametrize(("keys", "device"), [(21, DEVICES[1]), (600, DEVICES[0])], ids=["1", "2"])
+def test_bytes_are_loaded_wide_in_one_pass_and_in_two(compiling, keys, device):
+    weights = [
+        step("QuantizeLinear", "anchor", 0.004, to=2),
+        step("Table", "step0", entries=[*range(256)], to=2),
+    ]
+    attributes = {"scores": SCALED, "weights": weights, "zeros": [1, 2, 3]}
+    trial = trial_of_shapes("FusedAttention", [(65, keys, 64)] * 3, torch.int8, **attributes)
+    [(ptx, shared_bytes, _)] = compiling(assembly.assemble, trial.call(device))
+    assert ("cp.async.cg" in ptx) == (keys > 256)
+    assert "ld.global.b8" not in ptx and ".local" not in ptx
+    assert shared_bytes <= device.shared_memory

@@ -29,6 +29,15 @@ def test_rms_norm(dtype):
     Trial("FusedLayerNorm", [x], {"centred": False}, expected).check()
 
 
+def test_a_program_gives_the_factor():
+    x, factor = random(2, 5000, scale=3), [step("Floor", "anchor"), step("Exp", "step0")]
+    deviations = x.double() - x.double().mean(1, keepdim=True)
+    expected = deviations * deviations.square().mean(1, keepdim=True).floor().exp()
+    Trial("FusedLayerNorm", [x], {"factor": factor}, expected).check()
+    with pytest.raises(ValueError, match="read only its anchor"):
+        Trial("FusedLayerNorm", [x], {"factor": [step("Mul", "anchor", "input0")]}).call().plan()
+
+
 def test_a_broadcast_residual_comes_first_in_every_block_size():
     x, skip = random(2, 9, 40), random(9, 40, seed=1)
     expected = F.layer_norm((x + skip).double(), [40])

@@ -76,3 +76,20 @@ def test_every_8_bit_float_and_all_that_lies_between(dtype):
     expected = (x / 2).clamp(-limit, limit).to(dtype).float()
     actual = run([encode], x, dtype=torch.uint8).view(dtype).float()
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=str)
+def test_a_table_of_stored_bytes_and_of_fresh_ones(dtype):
+    entries, x = random(256, dtype=dtype), torch.arange(-300.0, 300.0)
+    q = quantized(x, 1.0, 7, dtype)
+    table = {"entries": entries.tolist(), "to": TYPES[dtype]}
+    fresh = [step("QuantizeLinear", "input0", 1.0, 7, to=TYPES[dtype])]
+    for steps, source in (([], q), (fresh, x)):
+        steps = [*steps, step("Table", "step0" if steps else "input0", **table)]
+        assert torch.equal(run(steps, source, dtype=dtype), entries[q.long()])
+
+
+@pytest.mark.parametrize("entries", [[0] * 255, [128] * 256, [0.5] * 256, 3])
+def test_a_table_is_checked(entries):
+    with pytest.raises(ValueError, match=r"256 entries|wrong inputs"):
+        run([step("Table", "input0", entries=entries, to=3)], random(4), dtype=torch.int8)
