@@ -158,7 +158,7 @@ def normalised(
     spread: tl.tensor,
     samples: tl.tensor,
     epsilon: tl.tensor,
-    factor: Code,
+    factor: "Code",
     KIND: tl.constexpr,
 ) -> tl.tensor:
     if KIND == "softmax":
