@@ -52,7 +52,7 @@ def label(
     parameters = {
         input_name(index)
         for index, value in enumerate(inputs)
-        if value.is_initializer() or rank_of(value) == 1
+        if value.is_initializer() or rank_of(value) in (0, 1)
     }
     prologues, epilogue = attributes.get("prologues", ()), attributes.get("epilogue", Program())
     weights = [each for each in prologues[1:] if each and each.steps[0].op == DEQUANTIZE]

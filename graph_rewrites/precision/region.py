@@ -18,7 +18,15 @@ from ..graph.operands import clip_bounds
 from ..graph.quantized import DEQUANTIZE
 from ..graph.rounding import KEEP_FP32
 from ..graph.scopes import Flow, closed_nodes
-from ..graph.values import attribute_of, constant_of, given_inputs, is_op, producer_of, values_in
+from ..graph.values import (
+    attribute_of,
+    constant_of,
+    given_inputs,
+    is_op,
+    next_node,
+    producer_of,
+    values_in,
+)
 from ..nodes.reserved import unfusable_nodes
 from ..nodes.stand_ins import is_stand_in
 from ..shapes.inference import schema_of
@@ -31,6 +39,7 @@ from .op_kinds import (
     NARROWABLE,
     NORMS,
     REARRANGEMENTS,
+    RECTIFIERS,
     SELECTIONS,
     data_inputs,
     dynamic_product_scaled_by,
@@ -77,7 +86,7 @@ class Region:
             self._demands = find_demands(flow, layers, self.kept)
 
         self.nodes = {node for node in products if node not in self.kept}
-        self.activations, self.narrow = set(), set()
+        self.activations, self.narrow, self._unstored = set(), set(), set[ir.Value]()
         for scope in flow.graphs:
             results = (value for node in closed_nodes(scope) for value in node.outputs)
             self.activations.update(filter(self._is_rounded_anyway, (*scope.inputs, *results)))
@@ -130,11 +139,19 @@ class Region:
         if node in self.nodes or self._makes_activations(node):
             made = [value for value in results if value not in self._misfits]
             self.activations.update(made)
-            self.narrow.update(filter(self._is_worth_narrowing, made))
+            if self._stays_in_registers(node):
+                self._unstored.update(made)
+            else:
+                self.narrow.update(filter(self._is_worth_narrowing, made))
         self.activations.update(filter(self._is_rounded_anyway, results))
         if is_op(node, *NARROWABLE) and self._can_compute_in_fp16(node, results):
             self.nodes.add(node)
             self.narrow.update(results)
+
+    def _stays_in_registers(self, node: ir.Node) -> bool:
+        """Whether it is inside an integer product's epilogue, where rounding would only cost."""
+        follows = dynamic_product_scaled_by(node) or not self._unstored.isdisjoint(node.inputs)
+        return bool(follows and next_node(node, "Add", *RECTIFIERS))
 
     def _makes_activations(self, node: ir.Node) -> bool:
         if is_op(node, "Cast"):

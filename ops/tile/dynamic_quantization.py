@@ -24,6 +24,7 @@ from ..planning.sizes import (
     ceil_div,
     is_unit,
     least,
+    likely_less,
     most,
     noting_alignment,
     surely_equal,
@@ -36,58 +37,66 @@ from .elementwise import computed
 from .epilogue import EpilogueArgs
 from .extremes import Tally, own_pair, ranks
 
-_OPTIONS: dict[str, Any] = {"num_warps": 8, "maxnreg": 64}
-_BLOCK = tl.constexpr(4096)
-"""A whole vector of bytes for each thread. So many witnesses take a program one round of loads."""
-_RESIDENT = 4
-"""Programs on each multiprocessor. Each of them reads all witnesses."""
+_MOST_WITNESSES = 4096
+"""Every program reads them all."""
+_THREADS_RESIDENT = 1024
 
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 """Added to a small number, it leaves the nearest integer in the low bits. A tie goes to even."""
 
 
+class _Block(NamedTuple):
+    elements: int
+    warps: int
+
+
+_QUICK, _WIDE = _Block(1024, 4), _Block(4096, 8)
+"""One spreads a small tensor over the GPU, and the other stores whole vectors."""
+
+
 class _Flat(NamedTuple):
     pointer: Any
     size: int
+    block: int
 
 
 @triton.jit
-def _block_of(x: _Flat, block: tl.tensor, mode: Mode) -> tuple[tl.tensor, tl.tensor]:
-    """Its offsets, and which of them exist. One block before the first is empty."""
-    at = widen(block, mode) * _BLOCK + tl.arange(0, _BLOCK)
-    return at, (at < x.size) & (block >= 0)
+def _blocks_in(x: _Flat) -> tl.tensor:
+    return (x.size + x.block - 1) // x.block
 
 
 @triton.jit
-def _load(x: _Flat, block: tl.tensor, mode: Mode) -> tl.tensor:
-    at, exists = _block_of(x, block, mode)
+def _block_of(x: _Flat, index: tl.tensor, mode: Mode) -> tuple[tl.tensor, tl.tensor]:
+    """Its offsets, and which of them exist. The one before the first is empty."""
+    at = widen(index, mode) * x.block + tl.arange(0, x.block)
+    return at, (at < x.size) & (index >= 0)
+
+
+@triton.jit
+def _load(x: _Flat, index: tl.tensor, mode: Mode) -> tl.tensor:
+    at, exists = _block_of(x, index, mode)
     return tl.load(x.pointer + at, exists, other=0)
 
 
 @triton.jit
-def _top_ranks(
-    x: _Flat, first: tl.tensor, step: tl.tensor, mode: Mode
-) -> tuple[tl.tensor, tl.tensor]:
-    highs, lows = tl.zeros((_BLOCK,), tl.int32), tl.zeros((_BLOCK,), tl.uint32)
-    for block in range(first, (x.size + _BLOCK - 1) // _BLOCK, step):
-        upwards, downwards = ranks(_load(x, block, mode))
-        highs, lows = tl.maximum(highs, upwards), tl.maximum(lows, downwards)
-    return tl.max(highs), tl.max(lows)
-
-
-@triton.jit
 def _measure(x: _Flat, pairs: tl.tensor, mode: Mode) -> None:
+    highs, lows = tl.zeros((x.block,), tl.int32), tl.zeros((x.block,), tl.uint32)
     await_inputs(mode)
-    top, bottom = _top_ranks(x, tl.program_id(0), tl.num_programs(0), mode)
+    for index in range(tl.program_id(0), _blocks_in(x), tl.num_programs(0)):
+        upwards, downwards = ranks(_load(x, index, mode))
+        highs, lows = tl.maximum(highs, upwards), tl.maximum(lows, downwards)
     high, low = own_pair(pairs)
-    tl.store(high, top)
-    tl.store(low, bottom)
+    tl.store(high, tl.max(highs))
+    tl.store(low, tl.max(lows))
 
 
 @triton.jit
 def _range_of(witnesses: _Flat, dtype: tl.constexpr, mode: Mode) -> tuple[tl.tensor, tl.tensor]:
     """It includes 0. A tally saw the values before they were rounded to their type."""
-    top, bottom = _top_ranks(witnesses, 0, 1, mode)
+    top, bottom = ranks(tl.full((), 0, tl.float32))
+    for index in range(_blocks_in(witnesses)):
+        upwards, downwards = ranks(_load(witnesses, index, mode))
+        top, bottom = tl.maximum(top, tl.max(upwards)), tl.maximum(bottom, tl.max(downwards))
     low = tl.where(bottom >> 31 != 0, bottom.to(tl.float32, bitcast=True), 0.0)
     high = top.to(tl.float32, bitcast=True)
     return low.to(dtype).to(tl.float32), high.to(dtype).to(tl.float32)
@@ -103,7 +112,7 @@ def _nearest(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 def _quantize(
     x: _Flat, witnesses: _Flat, q: tl.tensor, scales: tl.tensor, zeros: tl.tensor, mode: Mode
 ) -> None:
-    blocks, first = (x.size + _BLOCK - 1) // _BLOCK, tl.program_id(0)
+    blocks, first = _blocks_in(x), tl.program_id(0)
     await_inputs(mode)
     ahead = _load(x, in_order(first, blocks, mode), mode)
     low, high = _range_of(witnesses, x.pointer.dtype.element_ty, mode)
@@ -137,13 +146,21 @@ def dynamic_quantize(plan: Plan, x: Source) -> None:
     since = 0
     if not (isinstance(x, Tensor) and _lie_alike(x, q)):
         since, x = len(plan.launches), computed(plan, NO_CODE, [x], q.memory_order, x.dtype)
-    witnesses = x
-    if not _are_few(witnesses):
+    block, witnesses = _block_for(plan, x), x
+    if not surely_less(x.size, block.elements + 1):
         witnesses = _tallied(plan, x, since) or x
-    if not _are_few(witnesses):
+    if not surely_less(witnesses.size, _MOST_WITNESSES + 1):
         witnesses = _measured(plan, witnesses)
-    args = (_flat(x, noting_alignment(x.size)), _flat(witnesses, witnesses.size), q, scale, zero)
-    launch(plan, _quantize, _programs(plan, x), *args, backwards=True, **_OPTIONS)
+    launch(
+        plan,
+        _quantize,
+        _programs(plan, x, block),
+        _flat(x, noting_alignment(x.size), block),
+        _flat(witnesses, witnesses.size, block),
+        *(q, scale, zero),
+        backwards=True,
+        num_warps=block.warps,
+    )
 
 
 def _lie_alike(x: Tensor, q: Tensor) -> bool:
@@ -151,24 +168,25 @@ def _lie_alike(x: Tensor, q: Tensor) -> bool:
     return all(is_unit(size) or surely_equal(ours, theirs) for size, ours, theirs in axes)
 
 
-def _are_few(witnesses: Tensor) -> bool:
-    return surely_less(witnesses.size, _BLOCK.value + 1)
+def _block_for(plan: Plan, x: Tensor) -> _Block:
+    return _QUICK if likely_less(x.size, _WIDE.elements * plan.device.multiprocessors) else _WIDE
 
 
-def _flat(x: Tensor, size: int) -> _Flat:
+def _flat(x: Tensor, size: int, block: _Block) -> _Flat:
     """Tensors of all sizes share a kernel."""
-    return _Flat(x, Dynamic(size, math.gcd(known_multiple(size), VECTOR_BYTES)))
+    return _Flat(x, Dynamic(size, math.gcd(known_multiple(size), VECTOR_BYTES)), block.elements)
 
 
-def _programs(plan: Plan, x: Tensor) -> int:
+def _programs(plan: Plan, x: Tensor, block: _Block) -> int:
     """Even an empty tensor has a scale."""
-    return most(least(ceil_div(x.size, _BLOCK.value), _RESIDENT * plan.device.multiprocessors), 1)
+    resident = _THREADS_RESIDENT // (32 * block.warps) * plan.device.multiprocessors
+    return most(least(ceil_div(x.size, block.elements), resident), 1)
 
 
 def _measured(plan: Plan, x: Tensor) -> Tensor:
-    programs = _programs(plan, x)
+    programs = _programs(plan, x, _WIDE)
     pairs = plan.scratch((programs, 2), np.float32)
-    launch(plan, _measure, programs, _flat(x, x.size), pairs, **_OPTIONS)
+    launch(plan, _measure, programs, _flat(x, x.size, _WIDE), pairs, num_warps=_WIDE.warps)
     return pairs
 
 

@@ -16,7 +16,7 @@ HOPPER = Device("H100", 90, 132, 227 * 1024, tf32=False)
 
 def test_a_norm_notes_its_range_and_whole_vectors_are_quantised(compiling):
     epilogue = [step("Return", "anchor", quantized=0)]
-    call = trial_of_shapes("FusedLayerNorm", [(99, 768)], torch.float16, epilogue=epilogue).call(
+    call = trial_of_shapes("FusedLayerNorm", [(999, 768)], torch.float16, epilogue=epilogue).call(
         HOPPER
     )
     further = [Output(np.dtype(each)) for each in (np.int8, np.float32, np.int8)]
