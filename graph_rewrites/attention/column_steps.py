@@ -123,13 +123,14 @@ def joined_step(
 def joined_constant(
     op: Inserter, values: Sequence[ir.Value | None], widths: Sequence[int]
 ) -> ir.Value:
-    """A vector, with zeros for each that is missing. Layers that share the parts share it."""
+    """With zeros for each that is missing, or else one number, which a kernel has as a literal."""
 
     def make() -> ir.Value:
         arrays = list(map(constant_of, values))
         zero = next(np.zeros((), array.dtype) for array in arrays if array is not None)
         pairs = zip(arrays, widths, strict=True)
         parts = [np.broadcast_to(zero if array is None else array, n) for array, n in pairs]
-        return op.constant(np.concatenate(parts))
+        vector = np.concatenate(parts)
+        return op.constant(vector[:1] if (vector == vector[0]).all() else vector)
 
     return op.once((*values, *widths), make)

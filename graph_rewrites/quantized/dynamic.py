@@ -10,22 +10,26 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.builder import Shared
-from ..graph.dims import rank_of
+from ..graph.dims import dims_of, rank_of
 from ..graph.operands import widened_from
 from ..graph.quantizers import BYTES
 from ..graph.values import (
     INTEGER_PRODUCTS,
+    RESHAPES,
     constant_of,
     discard_unread,
     given_inputs,
     input_of,
     is_op,
     may_be_nonzero,
+    producer_of,
+    sole_reader,
+    successor_of,
     supersede,
 )
 from ..nodes.anchors import anchor_for
 from ..nodes.reserved import reserved_nodes
-from ..nodes.stand_ins import mark_stand_in
+from ..nodes.stand_ins import is_stand_in, mark_stand_in
 from ..nodes.window_anchors import is_padded
 from ..report import Refusal, Report
 from ..shapes.inference import TypedInserter, onnx_accepts
@@ -58,6 +62,25 @@ def settle_dynamic_products(model: ir.Model, report: Report) -> None:
     for node in products:
         if node.inputs[0] in signed and constant_of(node.inputs[1]) is not None:
             _settle(node, TypedInserter(node, node.outputs[0], shared))
+    for node in filter(is_stand_in, quantizers):
+        _move_before_flattening(node)
+
+
+def _move_before_flattening(quantizer: ir.Node) -> None:
+    """A Reshape into rows would keep it from the node that makes them, and is free in a product."""
+    (x,), q = given_inputs(quantizer), quantizer.outputs[0]
+    reshape = producer_of(x, *RESHAPES)
+    if reshape is None or sole_reader(x) is not quantizer:
+        return
+    source = given_inputs(reshape)[0]
+    before, after = dims_of(source) or (), dims_of(x) or ()
+    if len(before) > len(after) == 2 and before[-1] == after[-1]:
+        rows = successor_of(q, "whole")
+        q.shape = source.shape
+        inputs, attributes = (q, *reshape.inputs[1:]), dict(reshape.attributes)
+        quantizer.append(ir.node(reshape.op_type, inputs, attributes, outputs=[rows]))
+        quantizer.replace_input_with(0, source)
+        discard_unread(x)
 
 
 def _are_only_multiplied(q: ir.Value, zero: ir.Value, products: set[ir.Node]) -> bool:

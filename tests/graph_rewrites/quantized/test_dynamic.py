@@ -103,6 +103,14 @@ def test_the_node_that_makes_a_tensor_quantises_it():
     assert launches_of(result, feeds[0]) == 3
 
 
+def test_rows_are_flattened_after_they_are_quantised():
+    body = f"""r = Softmax<axis=2>(x)  f = Reshape(r, rows)  q, s, z = DynamicQuantizeLinear(f)
+        {layer("y", "w")}"""
+    constants = weights("w", (16, 8)) | {"rows": np.array([-1, 16])}
+    result = spelled(contrib_model(f"(float[B,S,16] x) => (y, r) {{ {body} }}", **constants))
+    assert op_types(result) == ["FusedSoftmax", "FusedMatMul"]
+
+
 def test_a_product_of_two_activations():
     body = f"""{QUANTIZE}  t = Transpose<perm=[0,2,1]>(k)
         w, w_scale, w_zero = DynamicQuantizeLinear(t)
@@ -151,6 +159,8 @@ def test_static_projections_merge_with_their_quantisers():
     feed = {"x": np.random.default_rng(0).integers(-64, 64, (5, 16), np.int8)}
     result = spelled(model, [feed], kernels=True)
     assert op_types(result) == ["FusedMatMul", "FusedElementwise"]
+    [quantizer] = (s for s in attributes_of(result.graph.node[0])["epilogue"] if s.get("to") == 3)
+    assert quantizer["args"][1] == 1, "the kernel divides by a scale for each column"
     [product] = [v for v in result.graph.value_info if v.name in result.graph.node[0].output]
     assert product.type.tensor_type.elem_type == onnx.TensorProto.INT8
 
