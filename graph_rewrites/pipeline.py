@@ -38,6 +38,7 @@ from .quantized.axes import scale_last_axes
 from .quantized.constants import dequantize_constants, quantize_constants
 from .quantized.dequantize_linear import absorb_dequantized_weights
 from .quantized.dynamic import settle_dynamic_products
+from .quantized.float8_products import multiply_float8s
 from .quantized.input_factors import fold_input_factors
 from .quantized.integer_moves import move_integers
 from .quantized.integer_products import multiply_integers
@@ -102,6 +103,7 @@ def passes(
         reduce_flags_as_floats,
         split_heads,
         spell_grouped_queries,
+        multiply_float8s,
         fold_output_scales,
         scale_last_axes,
         merge_siblings,

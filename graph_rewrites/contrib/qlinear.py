@@ -182,7 +182,7 @@ def softmax(
     rank = rank_of(x) or 0
     if (opset < 13) != (op.opset < 13) and axis not in (-1, rank - 1):
         raise Refusal("its Softmax is not that of the model's opset")
-    whole = op.Reciprocal(op.Floor(op.Reciprocal(y_scale)))
+    whole = op.Div(1.0, op.Floor(op.Div(1.0, y_scale)))
     return unary("Softmax", op, x, x_scale, x_zero, whole, y_zero, axis=axis % max(rank, 1))
 
 

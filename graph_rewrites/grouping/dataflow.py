@@ -97,7 +97,7 @@ class Dataflow:
 
         def loads(node: ir.Node, index: int) -> bool:
             if anchor := self.anchors.get(node):
-                return index == 0 and anchor.takes_prologue
+                return index == 0 and (anchor.takes_prologue or anchor.op.dequantizes_input)
             return is_op(node, "Shape") or node.outputs[0] in self.sources
 
         source = value

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ...ops.spec.program import MAX_STEPS
 from ..graph.quantized import dequantizer_of
+from ..graph.quantizers import is_dequantize
 from ..graph.values import FLOATS
 from ..nodes.anchor import Anchor
 from ..nodes.movements import REPEATING
@@ -65,6 +66,8 @@ def _prologue(flow: Dataflow, anchor: Anchor, index: int, is_own: bool) -> set[i
         steps = with_feeders(flow, [x]) if is_own else {x, *_views_before(flow, flow.sources[x][0])}
         is_strided = all(step not in flow.movements or flow.is_view(step) for step in steps)
         return steps if is_strided or anchor.op.takes_maps else set()
+    if anchor.op.dequantizes_input and flow.widens(x) and is_dequantize(x.producer()):
+        return {x, *_views_before(flow, flow.sources[x][0])}
     return set()
 
 

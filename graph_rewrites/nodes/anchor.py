@@ -11,10 +11,13 @@ import onnx_ir as ir
 from ...ops.spec.node_format import View
 from ...ops.spec.program import ANCHOR, Step, input_name, step_name
 from ...ops.spec.traits import Traits, Use
+from ..graph.builder import Builder
 from ..graph.dims import rank_of
-from ..graph.values import input_of
+from ..graph.quantizers import FLOAT8S
+from ..graph.values import FLOATS, input_of
 from ..report import Refusal, require
 from .description import Operand, Operation, Source, Spelling, stored_name
+from .stand_ins import is_stand_in
 
 
 @dataclass
@@ -90,6 +93,32 @@ def anchor_on(op: Traits, node: ir.Node, count: int, dtypes: tuple[ir.DataType, 
         require(value.dtype in dtypes, f"there is no kernel for {value.dtype.numpy()}")
         anchor.args.append(input_name(anchor.add_operand(value)))
     return anchor
+
+
+def factor_types(node: ir.Node) -> tuple[ir.DataType, ...]:
+    """Those of a Conv or a MatMul. Only a stand-in has 8-bit floats."""
+    return FLOAT8S if is_stand_in(node) else FLOATS
+
+
+def with_float8s(anchor: Anchor, node: ir.Node) -> Anchor:
+    if is_stand_in(node):
+        anchor.spelling = _InFp32(node.op_type, plain_attributes(node))
+    return anchor
+
+
+def plain_attributes(node: ir.Node) -> tuple[tuple[str, Any], ...]:
+    """For a spelling, which must be hashable."""
+    return tuple((name, attribute.value) for name, attribute in node.attributes.items())
+
+
+@dataclass(frozen=True)
+class _InFp32:
+    op_type: str
+    attributes: tuple[tuple[str, Any], ...]
+
+    def write(self, op: Builder, *inputs: ir.Value) -> ir.Value:
+        factors = (op.Cast(x, to=ir.DataType.FLOAT) for x in inputs)
+        return op(self.op_type, *factors, **dict(self.attributes))
 
 
 def with_zero_points(anchor: Anchor, node: ir.Node, *vector_views: View | None) -> Anchor:

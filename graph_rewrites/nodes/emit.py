@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from ...ops.spec.node_format import (
 from ...ops.spec.program import input_name
 from ..graph.builder import Builder
 from ..graph.layouts import inverse, is_identity
+from ..graph.quantizers import FLOAT8S
 from ..graph.scopes import depth_of, is_inner
 from ..graph.values import constant_of
 from .description import (
@@ -46,14 +47,15 @@ def emit(model: ir.Model, fusions: Fusions) -> None:
     for node, fusion in fusions.items():
         config = _config(node, fusion).to_json()
         node.attributes[CONFIG_ATTRIBUTE] = ir.AttrString(CONFIG_ATTRIBUTE, config)
-        key = node.op_type, config, _fingerprint(fusion), (depth := depth_of(node.graph))
+        types = tuple(_float8_of(value) for value in (*node.inputs, *node.outputs))
+        key = node.op_type, config, _fingerprint(fusion), types, (depth := depth_of(node.graph))
         if key not in overloads:
             overloads[key] = next(fresh)
             function = ir.Function(
                 DOMAIN,
                 node.op_type,
                 overloads[key],
-                graph=_Body(model.opset_imports[""], depth).write(fusion),
+                graph=_Body(model.opset_imports[""], depth).write(fusion, types),
                 attributes=[ir.Attr(CONFIG_ATTRIBUTE, ir.AttributeType.STRING, None)],
             )
             model.functions[function.identifier()] = function
@@ -86,6 +88,10 @@ def _fingerprint(fusion: Fusion) -> Hashable:
     )
 
 
+def _float8_of(value: ir.Value | None) -> ir.DataType | None:
+    return value.dtype if value and value.dtype in FLOAT8S else None
+
+
 def _moves_batch_axis(value: ir.Value | None) -> bool:
     """ONNX Runtime crashes while it optimises such a Transpose, a Cast and a MatMul.
 
@@ -102,21 +108,22 @@ class _Body(Builder):
     def __init__(self, opset: int, depth: int) -> None:
         super().__init__(opset, depth)
         self.values: dict[str, ir.Value] = {}
-        self.unseen: dict[str, tuple[ir.Value, View]] = {}
+        self.unseen: dict[str, tuple[ir.Value, View, ir.DataType | None]] = {}
 
-    def write(self, fusion: Fusion) -> ir.Graph:
+    def write(self, fusion: Fusion, float8s: Sequence[ir.DataType | None]) -> ir.Graph:
+        """`float8s` has the type of each input and output that is an 8-bit float."""
         inputs = [ir.Value(name=stored_name(i)) for i in range(len(fusion.input_views))]
         for index, (value, view) in enumerate(zip(inputs, fusion.input_views, strict=True)):
             self.values[stored_name(index)] = value
-            self.unseen[input_name(index)] = value, view or ()
+            self.unseen[input_name(index)] = value, view or (), float8s[index]
         if isinstance(fusion.body, list):
             for operation in fusion.body:
                 self.values[operation.result] = self.run(operation)
             results = [self.values[name] for name in fusion.results]
         else:
             results = self.spell(fusion.body, [self.see(*each) for each in self.unseen.values()])
-        pairs = zip(results, fusion.output_views, strict=True)
-        outputs = [self.store(result, view or ()) for result, view in pairs]
+        places = zip(results, fusion.output_views, float8s[len(inputs) :], strict=True)
+        outputs = [self.store(result, view or (), float8) for result, view, float8 in places]
         return ir.Graph(inputs, outputs, nodes=self.nodes, opset_imports={"": self.opset})
 
     def __call__(self, op_type: str, /, *inputs: Any, **keywords: Any) -> ir.Value:
@@ -150,13 +157,23 @@ class _Body(Builder):
             self.values[name] = self.see(*self.unseen[name])
         return self.values[name]
 
-    def see(self, value: ir.Value, view: View) -> ir.Value:
+    def see(self, value: ir.Value, view: View, float8: ir.DataType | None = None) -> ir.Value:
+        if float8 and not is_identity(view):
+            return self.in_fp32(self.see, value, view, float8)
         value = self.transpose(value, [axis for axis in view if axis is not None])
         return self.on_unit_axes("Unsqueeze", value, view)
 
-    def store(self, value: ir.Value, view: View) -> ir.Value:
+    def store(self, value: ir.Value, view: View, float8: ir.DataType | None = None) -> ir.Value:
+        if float8 and not is_identity(view):
+            return self.in_fp32(self.store, value, view, float8)
         value = self.on_unit_axes("Squeeze", value, view)
         return self.transpose(value, inverse([axis for axis in view if axis is not None]))
+
+    def in_fp32(
+        self, move: Callable[..., ir.Value], value: ir.Value, view: View, float8: ir.DataType
+    ) -> ir.Value:
+        """Transpose takes no 8-bit floats before opset 21."""
+        return self.Cast(move(self.Cast(value, to=ir.DataType.FLOAT), view), to=float8, saturate=0)
 
     def transpose(self, value: ir.Value, perm: Sequence[int]) -> ir.Value:
         return value if is_identity(tuple(perm)) else self.Transpose(value, perm=perm)

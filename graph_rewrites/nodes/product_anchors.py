@@ -11,12 +11,12 @@ from ..graph.dims import rank_of
 from ..graph.quantizers import BYTES
 from ..graph.values import FLOATS, input_of
 from ..report import require
-from .anchor import Anchor, anchor_on, with_zero_points
+from .anchor import Anchor, anchor_on, factor_types, with_float8s, with_zero_points
 from .description import Operand
 
 
 def matmul(node: ir.Node) -> Anchor:
-    return anchor_on(MATMUL, node, 2, FLOATS)
+    return with_float8s(anchor_on(MATMUL, node, 2, factor_types(node)), node)
 
 
 def matmul_integer(node: ir.Node) -> Anchor:

@@ -21,15 +21,22 @@ from ..graph.dims import dims_of, rank_of
 from ..graph.quantizers import BYTES
 from ..graph.values import FLOATS, add_constant, attribute_of, constant_of, input_of, is_read
 from ..report import Refusal, require
-from .anchor import Anchor, anchor_on, with_zero_points
+from .anchor import (
+    Anchor,
+    anchor_on,
+    factor_types,
+    plain_attributes,
+    with_float8s,
+    with_zero_points,
+)
 from .description import stored_name
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 def conv(node: ir.Node) -> Anchor:
-    anchor, along_channels = _forward_convolution(node, FLOATS)
-    return _with_bias(anchor, node, along_channels)
+    anchor, along_channels = _forward_convolution(node, factor_types(node))
+    return _with_bias(with_float8s(anchor, node), node, along_channels)
 
 
 def conv_integer(node: ir.Node) -> Anchor:
@@ -37,8 +44,7 @@ def conv_integer(node: ir.Node) -> Anchor:
     with_zero_points(anchor, node, None, along_channels)
     weight, (x_zero, w_zero) = constant_of(node.inputs[1]), (input_of(node, i) for i in (2, 3))
     if w_zero and dims_of(w_zero) not in ((), (1,)):
-        given = tuple((name, each.value) for name, each in node.attributes.items())
-        anchor.spelling = _ZeroForEachFilter(len(along_channels) + 1, given)
+        anchor.spelling = _ZeroForEachFilter(len(along_channels) + 1, plain_attributes(node))
     if x_zero and weight is not None and is_padded(node) and "group" not in anchor.attributes:
         assert node.graph is not None
         sums = weight.sum(axis=1, dtype=np.int32).reshape(len(weight), math.prod(weight.shape[2:]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -65,10 +66,12 @@ class Grid:
         return facts.min, facts.max
 
     def quantized(self, array: np.ndarray) -> np.ndarray:
-        """To integers."""
-        low, high = self.limits
         with np.errstate(all="ignore"):
-            steps = np.rint(array.astype(np.float32) / self.scale) + self.zero
+            steps = array.astype(np.float32) / self.scale
+            if not self.is_integer:
+                largest = float(ml_dtypes.finfo(self.zero.dtype).max)
+                return np.asarray(np.clip(steps, -largest, largest)).astype(self.zero.dtype)
+            steps, (low, high) = np.rint(steps) + self.zero, self.limits
             return np.asarray(np.minimum(np.fmax(steps, low), high), self.zero.dtype)
 
     def dequantized(self, array: np.ndarray, dtype: np.dtype) -> np.ndarray:

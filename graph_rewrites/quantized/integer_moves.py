@@ -32,6 +32,7 @@ from ..report import Report
 from ..shapes.inference import schema_of
 from ..standard.no_ops import bypass
 from .grids import Grid, applied, integers_behind
+from .round_trips import restored_by
 
 _KEEPING = (*RESHAPES, "Concat", "Expand", "MaxPool", "Pad", "Resize", "Tile", "Transpose")
 """They use all that they read, so it costs nothing to quantise it first."""
@@ -133,8 +134,8 @@ def _raise(first: ir.Node, report: Report) -> None:
             _skip_producer(node, 0)
             report.simplified["clamp replaced by a QuantizeLinear's saturation"] += 1
         move = producer_of(x, *_KEEPING) if sole_reader(x) is node else None
-        if _undoes(grid, x):
-            bypass(node, integers_behind(x))
+        if integers := restored_by(grid, x):
+            bypass(node, integers)
             report.simplified["QuantizeLinear of a DequantizeLinear removed"] += 1
         elif move and moves_bytes(move) and node.outputs[0].dtype in BYTES and not grid.scale.ndim:
             waiting += _swap(move, node, grid)
@@ -158,11 +159,3 @@ def _saturates_like(grid: Grid, clamp: ir.Node | None) -> bool:
     bounds = clamp and ((0, np.inf) if is_op(clamp, "Relu") else clip_bounds(clamp))
     ends = zip(bounds or (), grid.limits, strict=False)
     return bool(bounds) and all((grid.quantized(np.array(a)) == b).all() for a, b in ends)
-
-
-def _undoes(grid: Grid, x: ir.Value) -> bool:
-    """Half precision may be too coarse to tell neighbouring integers apart."""
-    if Grid.behind(x) != grid or x.dtype is None:
-        return False
-    integers = np.arange(grid.limits[0], grid.limits[1] + 1)
-    return np.array_equal(grid.quantized(grid.dequantized(integers, x.dtype.numpy())), integers)

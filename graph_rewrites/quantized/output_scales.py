@@ -3,7 +3,7 @@
     Quantize(x * a + b, s) = Quantize(x * (a / s) + b / s, 1)
 
 That spares a division for each element. It moves results by the last bit of an fp32, as ONNX
-Runtime's own integer kernels do. Only arithmetic on integers that were widened is changed.
+Runtime's own integer kernels do. Only arithmetic on quantised values and their sums is changed.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.builder import Inserter
-from ..graph.quantizers import is_quantize
+from ..graph.quantizers import FLOAT8S, is_quantize
 from ..graph.values import (
     HALVES,
     constant_of,
@@ -26,6 +26,7 @@ from ..report import Report
 from .grids import Grid, applied, integers_behind, set_grid
 
 _FP32 = ir.DataType.FLOAT
+_SUMMED = (ir.DataType.INT32, *FLOAT8S)
 _MAX_DEPTH = 8
 _HOMOGENEOUS = ("Add", "Clip", "Max", "Min", "Relu", "Sub", "Sum")
 """Scaling all their inputs scales their result."""
@@ -81,8 +82,8 @@ def _edits(reader: ir.Node, index: int, depth: int = 0) -> list[_Edit] | None:
 
 
 def _is_widened(x: ir.Value | None) -> bool:
-    cast = producer_of(x, "Cast")
-    return bool(Grid.behind(x) or (cast and given_inputs(cast)[0].dtype == ir.DataType.INT32))
+    node = producer_of(x, "Cast", "Conv", "MatMul")
+    return bool(Grid.behind(x) or (node and given_inputs(node)[0].dtype in _SUMMED))
 
 
 def _numbers(reader: ir.Node, index: int) -> np.ndarray:

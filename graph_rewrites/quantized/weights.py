@@ -57,8 +57,19 @@ class Weight:
 
     @cached_property
     def steps(self) -> np.ndarray:
-        """Its integers, less their zero points."""
-        return self.array.astype(np.int16) - self.grid.zero.astype(np.int16)
+        """Its elements, less their zero points."""
+        wide = np.int16 if self.array.dtype in (np.int8, np.uint8) else np.float32
+        return self.array.astype(wide) - self.grid.zero.astype(wide)
+
+    @property
+    def scales(self) -> np.ndarray:
+        return self.grid.scale.astype(np.float64).ravel()
+
+    @property
+    def gain(self) -> float:
+        """How widely the layer's results spread for inputs of order 1."""
+        squares = self.total(np.square(self.steps, dtype=np.float32))
+        return float(np.sqrt(np.mean(squares * self.scales**2)))
 
     def total(self, terms: np.ndarray) -> np.ndarray:
         """For each channel."""

@@ -75,5 +75,7 @@ class Traits:
     takes_pieces: Callable[[Use, Pieces], bool] = never
     """Whether it would rather read its first input's channels from these than from a copy."""
     channel_axis: int = -1
+    dequantizes_input: bool = False
+    """It runs that one step as it loads, even if it takes no other prologue."""
     narrows_input: bool = False
     """It rounds a float32 first input to the type of its second by itself."""

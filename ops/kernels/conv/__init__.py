@@ -12,8 +12,15 @@ IMAGE_CHANNELS = 4
 
 def _is_pointwise(use: Use) -> bool:
     """Whether it is a lone float convolution that is a matrix product of pixels."""
-    is_plain = use.attributes.keys() <= {"strides"} and use.dtype.kind not in "iu"
+    is_plain = use.attributes.keys() <= {"strides"} and use.dtype.itemsize > 1
     return is_plain and set((use.shapes[1] or ())[2:]) == {1}
+
+
+def _takes_prologue(use: Use) -> bool:
+    """A first layer of 8-bit factors copies its input anyway."""
+    channels = (use.shapes[0] or (None, None))[1]
+    is_first = isinstance(channels, int) and channels <= IMAGE_CHANNELS
+    return _is_pointwise(use) or (is_first and use.dtype.itemsize == 1)
 
 
 def _takes_pieces(use: Use, pieces: Pieces) -> bool:
@@ -44,7 +51,7 @@ CONV = Traits(
     own_axes=[1],
     innermost=_weight_innermost,
     operands=2,
-    takes_prologue=_is_pointwise,
+    takes_prologue=_takes_prologue,
     takes_shortcut=_is_pointwise,
     takes_gate=_is_pointwise,
     takes_pieces=_takes_pieces,

@@ -5,6 +5,6 @@ from ...spec.traits import Traits, always
 DYNAMIC_QUANTIZE = Traits("FusedDynamicQuantize", takes_epilogue=False)
 ELEMENTWISE = Traits("FusedElementwise", operands=0)
 LAYER_NORM = Traits("FusedLayerNorm", takes_prologue=always, takes_maps=True)
-POOL = Traits("FusedPool")
+POOL = Traits("FusedPool", dequantizes_input=True)
 REDUCE = Traits("FusedReduce", takes_prologue=always, takes_maps=True)
 SOFTMAX = Traits("FusedSoftmax", takes_prologue=always, takes_maps=True)

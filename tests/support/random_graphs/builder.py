@@ -3,6 +3,7 @@
 So a row computes no shapes and checks no preconditions: what ONNX Runtime refuses is taken back.
 """
 
+import contextlib
 import math
 import random
 from dataclasses import dataclass
@@ -92,7 +93,7 @@ class Builder(random.Random):
         super().__init__(seed)
         self.numbers = np.random.default_rng(self.getrandbits(64))
         self.opset = self.choice(opsets)
-        self.nodes, self.values = [], []
+        self.nodes, self.values, self._rounding = [], [], _ROUNDING
         self._dynamic_share = self.choice([0, 0.25, 0.5])
         self._has_empty_feed = self.chance(0.4)
 
@@ -165,6 +166,15 @@ class Builder(random.Random):
             del self.nodes[nodes:], self.values[values:]
             raise
 
+    @contextlib.contextmanager
+    def exactly(self):
+        """For nodes that round nothing, so that no noise flips what they quantise."""
+        self._rounding = 0
+        try:
+            yield
+        finally:
+            self._rounding = _ROUNDING
+
     def _having(self, dtype):
         return [x for x in self.values if x.arrays[0].dtype == dtype]
 
@@ -210,7 +220,7 @@ class Builder(random.Random):
     def _rounded_otherwise(self, array):
         if array.dtype != np.float32:
             return array
-        return np.asarray(array * self.numbers.normal(1, _ROUNDING, array.shape), np.float32)
+        return np.asarray(array * self.numbers.normal(1, self._rounding, array.shape), np.float32)
 
 
 def _is_well_conditioned(exact, noisy):

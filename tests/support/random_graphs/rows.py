@@ -9,8 +9,9 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto
 
-from . import exact, movement
+from . import exact, movement, quantized
 from .builder import require
+from .windows import groups_of, window_of
 
 _ACTIVATIONS = (
     *("Abs", "Celu", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "Identity"),
@@ -48,37 +49,15 @@ def _maybe_bias(g, dims):
     return g.weight(dims) if g.chance() else None
 
 
-def _window(g, x):
-    require(x.rank in (3, 4))
-    spatial = x.rank - 2
-    kernel = [1] * spatial if g.chance(0.25) else g.integers(1, 3, spatial)
-    strides = [1] * spatial if g.chance() else g.integers(1, 3, spatial)
-    window = {"kernel_shape": kernel, "strides": strides}
-    auto_pad = g.choice([None] * 5 + ["VALID", "SAME_UPPER", "SAME_LOWER"])
-    if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
-        # ONNX Runtime has no dilated SAME padding, and pads a stride wider than the kernel oddly.
-        return window | {"auto_pad": auto_pad, "strides": list(map(min, strides, kernel))}
-    pads = None if auto_pad else [g.randrange(size) for size in kernel * 2]
-    dilations = g.integers(1, 2, spatial) if g.chance(0.3) else None
-    return window | {"auto_pad": auto_pad, "pads": pads, "dilations": dilations}
-
-
-def _groups(g, x):
-    """How many groups, and the channels that each reads and writes."""
-    channels = x.size(1)
-    group = g.choice([1, movement.divisor(g, channels), channels])
-    return group, channels // group, g.choice([channels // group, g.randint(1, 5)])
-
-
 def _conv(g, x):
-    window, (group, reads, writes) = _window(g, x), _groups(g, x)
+    window, (group, reads, writes) = window_of(g, x), groups_of(g, x)
     taps = [reads, *window["kernel_shape"]]
     w = g.weight([group * writes, *taps], math.prod(taps))
     return g.op("Conv", x, w, _maybe_bias(g, [group * writes]), group=group, **window)
 
 
 def _conv_transpose(g, x):
-    window, (group, reads, writes) = _window(g, x), _groups(g, x)
+    window, (group, reads, writes) = window_of(g, x), groups_of(g, x)
     kernel, strides = window["kernel_shape"], window["strides"]
     if window.get("pads") and g.chance():
         window["output_padding"] = [g.randrange(stride) for stride in strides]
@@ -111,13 +90,13 @@ def _dynamic_product(g, x):
 
 
 def _conv_integer(g, x):
-    window, (group, reads, writes) = _window(g, x), _groups(g, x)
+    window, (group, reads, writes) = window_of(g, x), groups_of(g, x)
     dims = [group * writes, reads, *window["kernel_shape"]]
     return _integer_product("ConvInteger", g, x, dims, group=group, **window)
 
 
 def _pool(op_type, flags, g, x):
-    window = _window(g, x)
+    window = window_of(g, x)
     flags = [flag for flag in flags if g.chance(0.4) and window.get("pads")]
     return g.op(op_type, x, **window, **dict.fromkeys(flags, 1))
 
@@ -305,6 +284,7 @@ ROWS = {
     "GroupNormalization": partial(_group_norm, "GroupNormalization"),
     "InstanceNormalization": partial(_group_norm, "InstanceNormalization"),
     "Log": _spelled_softmax,
+    "QuantizeLinear": quantized.layers,
     "ReduceL2": partial(_reduce, "ReduceL2"),
     "Sqrt": _spelled_norm,
     # Elementwise
