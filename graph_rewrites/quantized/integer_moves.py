@@ -23,6 +23,7 @@ from ..graph.values import (
     input_of,
     is_op,
     is_read,
+    next_node,
     producer_of,
     scalar_of,
     sole_reader,
@@ -89,7 +90,7 @@ def set_fill(move: ir.Node, fill: np.ndarray) -> None:
 
 
 def _sink(move: ir.Node, report: Report) -> None:
-    """A constant stays behind its DequantizeLinear, where its readers look for it."""
+    """A weight stays behind its DequantizeLinear, where its layer looks for it."""
     parts, fill = data_of(move), fill_of(move)
     grid, dequantizer, dtype = Grid.behind(parts[0]), parts[0].producer(), parts[0].dtype
     if not (grid and dequantizer and dtype) or fill is None:
@@ -97,7 +98,8 @@ def _sink(move: ir.Node, report: Report) -> None:
     if any(Grid.behind(part) != grid for part in parts):
         return
     sources = list(map(integers_behind, parts))
-    if sources[0].dtype not in BYTES or all(constant_of(x) is not None for x in sources):
+    is_weight = all(constant_of(x) is not None for x in sources)
+    if sources[0].dtype not in BYTES or (is_weight and not is_quantize(next_node(move))):
         return
     if (grid.dequantized(grid.quantized(fill), dtype.numpy()) != fill).any():
         return

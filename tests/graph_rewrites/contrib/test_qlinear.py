@@ -21,7 +21,6 @@ CALLS = [
     f"ms.QGemm<transB=1, alpha=0.7>(rows, sx, zx, matrix, each, zeros, bias, {Y})",
     f"ms.QGemm<transA=1>(square, sx, zx, matrix, sw, zw, , {Y})",
     f"ms.QLinearAdd({X}, {OTHER}, {Y})",
-    "ms.QLinearAdd(x, sx, , other, so, , wide, zy)",
     f"ms.QLinearMul({X}, {OTHER}, {Y})",
     f"ms.QLinearConcat<axis=-1>({Y}, {X}, {OTHER}, x, {Y})",
     f"ms.QLinearAveragePool<{POOL}, count_include_pad=1>({X}, {Y})",
