@@ -178,5 +178,5 @@ def test_the_cuda_provider_runs_regions_inside_and_replays_them():
         with recorded_launches() as launches:
             for feed in with_flags(model, random_feed(model)) * 4:
                 session.run(None, feed)
-        assert sum("matmul" in launch.kernel for launch in launches) == 8 * 5
+        assert sum("few_rows" in launch.kernel for launch in launches) == 8 * 5
         assert graph_count("replayed") > replays
