@@ -12,6 +12,7 @@ import onnx_ir as ir
 from ..graph.builder import Inserter, Shared
 from ..graph.dims import dims_of
 from ..graph.operands import widened_from
+from ..graph.origins import note_parts
 from ..graph.quantized import is_layer_weight
 from ..graph.quantizers import BYTES, is_dequantize, is_quantize
 from ..graph.values import (
@@ -179,6 +180,7 @@ def _merge(family: list[Projection], weight: Matrix, shared: Shared) -> Sequence
     op = Inserter(first, merged, shared)
     for steps in filter(any, zip(*(projection.steps for projection in family), strict=True)):
         merged = joined_step(op, merged, steps, widths)
+    note_parts(merged, [projection.result for projection in family], widths)
     axis = len(dims_of(family[0].result) or ()) - 1
     return op.node("Split", merged, split=widths, axis=axis, results=len(family)).outputs
 

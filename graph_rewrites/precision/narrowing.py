@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.operands import widened_from
+from ..graph.origins import NARROWED
 from ..graph.rounding import rounded
 from ..graph.values import (
     add_constant,
@@ -55,7 +56,7 @@ class _Narrower:
         for name in TYPE_ATTRIBUTES if is_stand_in(node) else ():
             node.attributes[name] = ir.AttrInt64(name, _FP16)
         for half in filter(is_fp32, node.outputs):
-            wide = successor_of(half, "fp16")
+            wide = successor_of(half, NARROWED)
             half.type = ir.TensorType(_FP16)
             self.graph.insert_after(node, ir.node("Cast", [half], {"to": _FP32}, outputs=[wide]))
             self.halves[wide] = half

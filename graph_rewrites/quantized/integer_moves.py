@@ -137,7 +137,7 @@ def _raise(first: ir.Node, report: Report) -> None:
             report.simplified["clamp replaced by a QuantizeLinear's saturation"] += 1
         move = producer_of(x, *_KEEPING) if sole_reader(x) is node else None
         if integers := restored_by(grid, x):
-            bypass(node, integers)
+            _drop(node, integers)
             report.simplified["QuantizeLinear of a DequantizeLinear removed"] += 1
         elif move and moves_bytes(move) and node.outputs[0].dtype in BYTES and not grid.scale.ndim:
             waiting += _swap(move, node, grid)
@@ -153,8 +153,16 @@ def _swap(move: ir.Node, quantizer: ir.Node, grid: Grid) -> list[ir.Node]:
         move.replace_input_with(index, parts[x])
     set_fill(move, grid.quantized(fill))
     move.outputs[0].type = quantizer.outputs[0].type
-    bypass(quantizer, move.outputs[0])
+    _drop(quantizer, move.outputs[0])
     return [node for part in parts.values() if (node := part.producer())]
+
+
+def _drop(quantizer: ir.Node, equal: ir.Value) -> None:
+    """Moved integers take its result's name, since the original had floats in their place."""
+    result, move = quantizer.outputs[0], equal.producer()
+    if move and is_op(move, *MOVES) and not (result.is_graph_output() or equal.is_graph_output()):
+        equal.name, result.name = result.name, equal.name
+    bypass(quantizer, equal)
 
 
 def _saturates_like(grid: Grid, clamp: ir.Node | None) -> bool:

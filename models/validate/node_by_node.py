@@ -8,13 +8,14 @@ Values are paired by name. One that has no partner is judged with the nodes that
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from ...graph_rewrites import load_model
+from ...graph_rewrites.graph.origins import origins_of
 from ...graph_rewrites.graph.values import attribute_of, unique_name
 from ...ops.spec.node_format import CONFIG_ATTRIBUTE, DOMAIN, Config
 from ..feeds import Feeds
@@ -23,7 +24,7 @@ from .compared import load_with_types
 from .precisions import save_beside_weights
 from .yardstick import Yardstick
 
-_FLOAT, _INT8, _UINT8 = ir.DataType.FLOAT, ir.DataType.INT8, ir.DataType.UINT8
+_FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 
 _OURS = "our "
 """How the names begin under which our values leave our model and enter the original."""
@@ -35,14 +36,20 @@ class NodeByNode:
         original, watched = load_with_types(reference), load_model(ours)
         outputs = [str(value.name) for value in original.graph.outputs]
         made = {value.name: value for node in original.graph for value in node.outputs}
-        named = (value for node in watched.graph for value in node.outputs if value.name)
-        pairs = [(value, made[value.name]) for value in named if value.name in made]
-        _learn_types(original, [partner for _, partner in pairs], folder)
-        pairs = [pair for pair in pairs if _are_comparable(*pair)]
-        self.names = [str(value.name) for value, _ in pairs]
+        pairs = [
+            (value, origin)
+            for node in watched.graph
+            for value in node.outputs
+            for origin in origins_of(value)
+            if origin.name and origin.name in made
+        ]
+        _learn_types(original, {made[origin.name] for _, origin in pairs}, folder)
+        self.names: list[str] = []
+        for value, (name, columns) in pairs:
+            if name in made and _are_comparable(value, made[name]):
+                _show(value, columns, _substitute(made.pop(name)))
+                self.names.append(name)
         self._judged = list(dict.fromkeys([*self.names, *outputs]))
-        for value, partner in pairs:
-            _show(value, _substitute(partner))
         self._yardstick = Yardstick(original, roundoff, folder / "yardstick")
         path = save_beside_weights(watched, folder / "watched.onnx")
         self._watched = open_session(path, default_device(), with_library=True)
@@ -57,7 +64,7 @@ class NodeByNode:
         return next((f"value {name!r} {fault}" for name, fault in faults.items()), None)
 
 
-def _learn_types(model: ir.Model, values: Sequence[ir.Value], folder: Path) -> None:
+def _learn_types(model: ir.Model, values: Iterable[ir.Value], folder: Path) -> None:
     """Only ONNX Runtime knows those that follow its contrib ops."""
     if not (unknown := [v for v in values if v.type is None and not v.is_graph_output()]):
         return
@@ -83,7 +90,7 @@ def _are_comparable(ours: ir.Value, original: ir.Value) -> bool:
 
 def _is_moved_down(ours: ir.Value, original: ir.DataType | None) -> bool:
     """The rewriter stores uint8 as int8, less 128."""
-    return (ours.dtype, original) == (_INT8, _UINT8)
+    return (ours.dtype, original) == (ir.DataType.INT8, ir.DataType.UINT8)
 
 
 def _view_of(value: ir.Value) -> Sequence[int | None]:
@@ -110,7 +117,7 @@ def _substitute(value: ir.Value) -> ir.Value:
     return fed
 
 
-def _show(value: ir.Value, like: ir.Value) -> None:
+def _show(value: ir.Value, columns: range | None, like: ir.Value) -> None:
     """Add an output that holds the value as the original would, to be fed to its input `like`."""
     graph = value.graph
     assert graph is not None and like.dtype is not None
@@ -120,6 +127,9 @@ def _show(value: ir.Value, like: ir.Value) -> None:
         value = _append(graph, "Add", [_cast(value, _FLOAT), offset], _FLOAT)
     op, attributes = ("Transpose", {"perm": perm}) if perm else ("Identity", {})
     shown = _append(graph, op, [_cast(value, like.dtype)], like.dtype, **attributes)
+    if columns:
+        indices = _append(graph, "Constant", [], _INT64, value=ir.tensor(list(columns), _INT64))
+        shown = _append(graph, "Gather", [shown, indices], like.dtype, axis=-1)
     shown.name = like.name
     graph.outputs.append(shown)
 

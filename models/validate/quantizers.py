@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
+from ...graph_rewrites.graph.builder import Builder
 from ...graph_rewrites.graph.values import (
     add_constant,
     constant_of,
@@ -22,8 +25,6 @@ _QUANTIZERS = {
     **dict.fromkeys(("QGemm", "QLinearWhere"), 7),
 }
 """The input that moves each one's result across a step: its float, or else its result's scale."""
-
-QUANTIZED_OPS = frozenset(_QUANTIZERS)
 
 _SENSITIVE = _QUANTIZERS | dict.fromkeys(
     ("Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "Round"), 0
@@ -47,21 +48,24 @@ def is_quantized(model: ir.Model) -> bool:
 def add_jitter(model: ir.Model, size: float) -> None:
     """Make each run of an fp32 model round as another correct implementation might.
 
-    What enters a quantiser or a product is off by up to `size` of itself, at random.
+    What enters a quantiser or a product is off by about `size` of itself, at random. Half of that
+    is the same for all its elements, as when a scale is rounded.
     """
+    bounds = {"low": 1 - size / math.sqrt(2), "high": 1 + size / math.sqrt(2)}
     for seed, node in enumerate(list(model.graph.all_nodes())):
         if node.op_type not in _SENSITIVE or not _is_computed(node):
             continue
         value = input_of(node, index := _SENSITIVE[node.op_type])
         if value is None or value.dtype not in (None, ir.DataType.FLOAT):
             continue
-        bounds = {"low": 1 - size, "high": 1 + size, "seed": float(seed + 1)}
-        factors = ir.node("RandomUniformLike", [value], bounds)
-        product = ir.node("Mul", [value, *factors.outputs])
-        for each in (factors, product):
-            each.name = each.outputs[0].name = unique_name(model.graph, "jitter")
-        node.prepend([factors, product])
-        node.replace_input_with(index, product.outputs[0])
+        op = Builder(model.opset_imports[""])
+        for offset, like in enumerate([value, op.constant(np.float32(0))], 1):
+            factors = op.RandomUniformLike(like, **bounds, seed=float(2 * seed + offset))
+            value = op.Mul(value, factors)
+        for new in op.nodes:
+            new.name = new.outputs[0].name = unique_name(model.graph, "jitter")
+        node.prepend(op.nodes)
+        node.replace_input_with(index, value)
 
 
 def make_weights_unsigned(model: ir.Model) -> bool:

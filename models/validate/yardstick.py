@@ -21,8 +21,10 @@ from .accuracy import relative_error, tensors_in
 from .precisions import save_beside_weights
 from .quantizers import add_jitter
 
-_MARGINS = np.array([2.0, 4.0])
-"""How many times the jitter's our root mean square error may be, and our worst element's."""
+_MEASURES = ("in the root mean square", "in its worst element", "of its scale")
+"""The last is the error's slope. Flips cancel in it, so it shows a wrong scale among them."""
+_MARGINS = np.array([2.0, 4.0, 2.0])
+"""How many times the jitter's each of ours may be."""
 
 _FLOAT_ROUNDINGS = 4
 _LEAST_JITTER = 2.0**-16
@@ -62,27 +64,29 @@ class Yardstick:
                 faults[name] = mismatch
             else:
                 error = _distances(result, expected[name])
-                suspects[name] = error, _FLOAT_ROUNDINGS * self._size * _float_sizes(expected[name])
-        spreads = dict.fromkeys(suspects, np.zeros(2))
+                suspects[name] = error, _FLOAT_ROUNDINGS * self._size * _floors(expected[name])
+        spreads = dict.fromkeys(suspects, np.zeros(len(_MEASURES)))
 
-        def unexplained() -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-            for name, (error, floor) in suspects.items():
-                if (error > (limit := floor + _MARGINS * spreads[name])).any():
-                    yield name, error, limit
+        def unexplained() -> Iterator[tuple[str, str]]:
+            for name, (errors, floors) in suspects.items():
+                limits = floors + _MARGINS * spreads[name]
+                for measure, error, limit in zip(_MEASURES, errors, limits, strict=True):
+                    if error > limit:
+                        yield (
+                            name,
+                            f"is off by {error:.2g} {measure}, where rounding explains {limit:.2g}",
+                        )
+                        break
 
         for _ in range(_MOST_RUNS):
-            if not (names := [name for name, _, _ in unexplained()]):
+            if not (names := dict(unexplained())):
                 break
             jittered = self.jittered(feeds)
             for name in names:
                 if not _mismatch(tensors_in(jittered[name]), tensors_in(expected[name])):
                     spread = _distances(jittered[name], expected[name])
                     spreads[name] = np.maximum(spreads[name], spread)
-        for name, error, limit in unexplained():
-            faults[name] = (
-                f"is off by {error[0]:.2g} in the root mean square and {error[1]:.2g} at worst, "
-                f"where rounding explains {limit[0]:.2g} and {limit[1]:.2g}"
-            )
+        faults.update(unexplained())
         return {name: faults[name] for name in ours if name in faults}
 
 
@@ -106,18 +110,23 @@ def _mismatch(ours: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> str
 
 
 def _distances(result: Any, expected: Any) -> np.ndarray:
-    pairs = zip(tensors_in(result), tensors_in(expected), strict=True)
-    with np.errstate(invalid="ignore"):
-        return _sizes(
-            [np.subtract(a, b, dtype="f8") if b.dtype.kind in "fiu" else a != b for a, b in pairs]
-        )
+    """The measures of the error in the finite elements. Of strings and flags it is 0 or 1."""
+    errors, signals = [np.zeros(0)], [np.zeros(0)]
+    for a, b in zip(tensors_in(result), tensors_in(expected), strict=True):
+        if b.dtype.kind not in "fiu":
+            a, b = a != b, np.zeros(b.shape)
+        finite = np.isfinite(b)
+        signals.append(signal := b[finite].astype(np.float64))
+        errors.append(a[finite] - signal)
+    error, signal = np.concatenate(errors), np.concatenate(signals)
+    if not error.any():
+        return np.zeros(len(_MEASURES))
+    signal -= signal.mean()
+    gain = error @ signal / (signal @ signal or math.inf)
+    return np.array([np.linalg.norm(error) / math.sqrt(error.size), abs(error).max(), abs(gain)])
 
 
-def _float_sizes(value: Any) -> np.ndarray:
-    return _sizes([tensor for tensor in tensors_in(value) if tensor.dtype.kind == "f"])
-
-
-def _sizes(tensors: Sequence[np.ndarray]) -> np.ndarray:
-    """The root mean square and the peak of the finite elements."""
-    finite = abs(np.concatenate([np.zeros(0), *(each[np.isfinite(each)] for each in tensors)]))
-    return np.array([np.linalg.norm(finite) / math.sqrt(finite.size or 1), finite.max(initial=0)])
+def _floors(expected: Any) -> np.ndarray:
+    """What an error of 100% would measure. Integers are stored exactly, unless all are scaled."""
+    floats = [tensor for tensor in tensors_in(expected) if tensor.dtype.kind == "f"]
+    return np.array([*_distances([np.zeros_like(each) for each in floats], floats)[:2], 1.0])

@@ -36,8 +36,8 @@ def network(scale=1.0, zero=0, truncate=False, nudge=1.0):
     return parse_model(f"(float[1,8,8,8] x) => (y) {{ {text} }}", **constants)
 
 
-def validated(folder, candidate, precision="fp32"):
-    onnx.save(network(), path := folder / "original.onnx")
+def validated(folder, candidate, precision="fp32", original=network):
+    onnx.save(original(), path := folder / "original.onnx")
     conversion = None if precision == "fp32" else precision
     rewrite_model(candidate, rewritten := folder / "rewritten.onnx", precision=conversion)
     (row,) = validate(Request(path, precision, rewritten=rewritten))
@@ -63,6 +63,32 @@ def test_flips_pass_however_far_they_spread(tmp_path):
 def test_a_fault_in_one_layer_is_found_there(tmp_path, damage):
     problem = validated(tmp_path, network(**damage)).problem
     assert re.match(f"value '[qf]{DAMAGED + 1}' is off by", problem)
+
+
+def projections(k_step=0.031):
+    """Three products of one input, which merge, and a move between equal pairs."""
+    random, text = np.random.default_rng(0), "q = QuantizeLinear(x, step, zero)"
+    text += " f = DequantizeLinear(q, step, zero)"
+    constants = {"step": 0.031, "k_step": k_step, "zero": np.int8(-3), "w_step": 0.0017}
+    for name, step in zip("akv", ("step", "k_step", "step"), strict=True):
+        constants[f"w{name}"] = random.integers(-127, 128, (32, 32), np.int8)
+        text += f"""
+            m{name} = DequantizeLinear(w{name}, w_step)  p{name} = MatMul(f, m{name})
+            q{name} = QuantizeLinear(p{name}, {step}, zero)
+            {name} = DequantizeLinear(q{name}, step, zero)
+        """
+    text += """
+        turned = Transpose<perm=[0,2,1]>(k)  moved = QuantizeLinear(turned, step, zero)
+        keys = DequantizeLinear(moved, step, zero)
+        s = MatMul(a, keys)  p = Softmax(s)  y = MatMul(p, v)
+    """
+    return parse_model(f"(float[1,24,32] x) => (y) {{ {text} }}", **constants)
+
+
+def test_each_of_merged_products_is_judged_by_itself(tmp_path):
+    assert validated(tmp_path, projections(), original=projections).problem is None
+    problem = validated(tmp_path, projections(0.0313), original=projections).problem
+    assert problem.startswith("value 'qk' is off by")
 
 
 def test_quantised_weights_alone_are_judged_as_floats():
