@@ -56,9 +56,9 @@ class Weights(NamedTuple):
 
 def weights_of(b: Source) -> Weights | None:
     """For a constant matrix whose every column is one run in memory."""
-    weights = (
-        _floats(b) if isinstance(b, Tensor) else _words(b) if isinstance(b, Quantized) else None
-    )
+    if isinstance(b, Tensor):  # Asking for an activation's strides would narrow the plan's range.
+        return _floats(b) if b.buffer.constant else None
+    weights = _words(b) if isinstance(b, Quantized) else None
     return weights if weights and all(x.buffer.constant for x in weights.tensors) else None
 
 

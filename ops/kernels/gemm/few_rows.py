@@ -174,9 +174,9 @@ def _few_rows(
 
 def has_few_rows(plan: Plan, shape: Shape, b: Source, has_norm: bool) -> bool:
     """Whether the kernel suits a first factor of this shape."""
-    if shape[-1:] != b.shape[:1] or b.dtype not in FLOATS or not b.size or plan.last_resort:
+    if plan.last_resort or b.dtype not in FLOATS or not (weights := weights_of(b)):
         return False
-    if not (weights := weights_of(b)):
+    if shape[-1:] != b.shape[:1] or not b.size:
         return False
     if b.dtype == np.float32 and not (plan.device.tf32 or has_norm or weights.quantisation):
         return False  # It would take 3xTF32, and save no launch.
@@ -188,7 +188,7 @@ def launch_few_rows(plan: Plan, factor: Factor, b: Source, result: Result) -> No
     weights, (depth, width) = weights_of(b), b.shape
     assert weights is not None
     rows = math.prod(result.output.shape[:-1])
-    tile = rounded_to_power(least(rows, _ROWS))
+    tile = rounded_to_power(least(rows, _tallest_tile(weights)))
     block = plan.choose(_blocks(plan, rounded(rows), b, weights, bool(result.gate)))
     later = [x for x in (*factor.affine.operands, *result.operands) if isinstance(x, Tensor)]
     programs = ceil_div(rows, tile) * ceil_div(width, block.columns)
@@ -238,15 +238,25 @@ def _chunk(plan: Plan, block: Block, b: Source, weights: Weights, result: Result
     )
 
 
+def _step(weights: Weights) -> int:
+    """The least depth for a warp: a vector for each of four threads."""
+    return 4 * 8 * VECTOR_BYTES // weights.bits
+
+
+def _tallest_tile(weights: Weights) -> int:
+    """The rows of one step must fit a warp's registers."""
+    return min(_ROWS, _REGISTERS * 32 // _step(weights))
+
+
 def _blocks(plan: Plan, rows: int, b: Source, weights: Weights, is_gated: bool) -> list[Block]:
     """As many columns as leave work for every multiprocessor, over as much depth as fits."""
-    (depth, width), tile = b.shape, next_power_of_2(min(rows, _ROWS))
+    (depth, width), tile = b.shape, next_power_of_2(min(rows, _tallest_tile(weights)))
     share = width * ceil_div(rows, tile) // plan.device.multiprocessors
     # Every program reads all its rows, so the more of those, the more columns should share them.
     wanted = min(max(share, 16 if is_gated else 8), 64 if tile > 4 else 32)
 
     def blocks_of(columns: int, warps: int) -> Iterator[Block]:
-        room, step = _REGISTERS * 32 * warps, 4 * 8 * VECTOR_BYTES // weights.bits
+        room, step = _REGISTERS * 32 * warps, _step(weights)
         longest = min(room * 4 // (columns * b.dtype.itemsize), room // tile)
         if (chunk := min(max(next_power_of_2(depth), 4 * step), longest)) >= step * warps:
             yield Block(columns, chunk, warps)

@@ -78,6 +78,12 @@ def test_quantized_weights(bits, block, zeros, dtype):
         check(trial, kernels=("_expand", "_matmul"))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_the_tallest_tile_of_each_width_of_weights(bits, dtype):
+    check(quantized_projection((16, 64), 9, dtype, bits))
+
+
 def test_quantized_weights_in_several_chunks_and_tiles_of_rows():
     check(normed(quantized_projection, (19, 1100), 9, zeros=torch.uint8), Block(8, 512, 4))
 

@@ -18,7 +18,7 @@ AMPERE = Device("A100", 80, 108, 163 * 1024, tf32=False)
 
 
 @every_float
-@pytest.mark.parametrize("rows", [1, 37])
+@pytest.mark.parametrize("rows", [17, 37])
 def test_a_block_spans_several_pieces(rows, dtype):
     trial = matmul((1, rows, 88), (88, 24), dtype=dtype, transposed="b", epilogue=True)
     in_pieces(trial, [8, 40, 16, 24]).check_launches(1, Tile(64, 32, 32, 4, 3))
