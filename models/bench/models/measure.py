@@ -138,6 +138,8 @@ def _open_on_all_cores(model: Path, device: str) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = len(cores)
     options.add_session_config_entry("session.force_spinning_stop", "1")  # Others are timed next.
+    # It acts only on CPUs whose 8-bit products would otherwise saturate, and be judged wrong.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     os.sched_setaffinity(0, cores)
     try:
         return open_session(model, device, options=options)

@@ -38,7 +38,7 @@ def test_the_field_has_its_own_batches_and_contenders():
         (name, architecture.batch) for name, architecture in FIELD.items()
     ]
     names = [contender.name for contender in field[0][1]]
-    assert names == ["untuned-graph", "ort-default", *ORT_BEST, *TORCH_BEST]
+    assert names == ["untuned-graph", "ort-default", "ort-cpu", *ORT_BEST, *TORCH_BEST]
     assert zoo.batches == (1, 32) and len(all_contenders) > len(names)
 
     chosen = entries("swin_t", "--batch", "2", "3", "--contenders", "ours")
