@@ -12,8 +12,7 @@ from ort_triton import rewrite_model
 from support.graphs import assert_equivalent, op_counts, parse_model, random_feed
 from support.sessions import assert_kernels_agree, custom_nodes
 
-NOTHING_TO_FUSE = {"qdq_conv"}
-FUSED = [name for name in CASES if name not in NOTHING_TO_FUSE]
+FLOAT_CASES = [name for name in CASES if name != "qdq_conv"]
 OWN_TYPES = {"fp16_large_sums": np.float16}
 NO_BF16 = {
     # ONNX Runtime has no bf16 kernel for a node that these leave to it.
@@ -23,13 +22,7 @@ NO_BF16 = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(NOTHING_TO_FUSE))
-def test_case_without_kernels(name):
-    """If one of these gains a custom node, it belongs with the others."""
-    assert not custom_nodes(rewrite_model(CASES[name]().model).model)
-
-
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", CASES)
 def test_case(name):
     case = CASES[name]()
     rewritten = rewrite_model(case.model).model
@@ -38,7 +31,7 @@ def test_case(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", FLOAT_CASES)
 def test_case_in_fp16(name):
     case = CASES[name]()
     rewritten = rewrite_model(case.model, precision="fp16").model
@@ -46,7 +39,7 @@ def test_case_in_fp16(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in FUSED if name not in NO_BF16])
+@pytest.mark.parametrize("name", [name for name in FLOAT_CASES if name not in NO_BF16])
 def test_case_in_bf16(name):
     case = CASES[name]()
     rewritten = rewrite_model(in_bf16(case.model)).model

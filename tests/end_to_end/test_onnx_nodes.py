@@ -17,7 +17,7 @@ from ort_triton.graph_rewrites.composites.decompositions import _DECOMPOSITIONS
 from ort_triton.graph_rewrites.graph.values import RESHAPES
 from ort_triton.graph_rewrites.nodes.anchors import ANCHORS
 from ort_triton.graph_rewrites.nodes.movements import MOVING
-from ort_triton.ops.spec.quantization import QUANTIZERS
+from ort_triton.ops.spec.quantization import QUANTIZERS, TABLE
 from ort_triton.ops.spec.typed_steps import ELEMENTWISE_OPS
 
 from support.graphs import assert_outputs_agree, parse_model, random_feed, run_reference
@@ -87,7 +87,7 @@ def forms_of(case):
     [
         *ANCHORS,
         *_DECOMPOSITIONS,
-        *sorted(ELEMENTWISE_OPS),
+        *sorted({*ELEMENTWISE_OPS} - {TABLE}),
         *MOVING,
         "BatchNormalization",
         "CastLike",

@@ -16,7 +16,7 @@ from support.graphs import assert_outputs_agree, parse_model, random_feed, run_r
 from support.stand_ins.fake_cuda import allocate_pinned, memory_at, recorded_launches
 
 HOST_ACCESSIBLE, NVIDIA = 5, 0x10DE
-COLUMNS = 1000
+ROWS, COLUMNS = 17, 64
 
 pytestmark = pytest.mark.skipif(
     ort.__version__.startswith("1.30."), reason="ONNX Runtime 1.30 fails on any pinned output"
@@ -24,9 +24,9 @@ pytestmark = pytest.mark.skipif(
 
 
 def deep_product():
-    """One row makes so few tiles that K is split, and the parts meet in scratch memory."""
-    text = f"(float[N,2048] x) => (float[N,{COLUMNS}] y) {{ h = MatMul(x, w)  y = Relu(h) }}"
-    return parse_model(text, w=(2048, COLUMNS))
+    """These rows make so few tiles that K is split, and the parts meet in scratch memory."""
+    text = f"(float[N,8192] x) => (float[N,{COLUMNS}] y) {{ h = MatMul(x, w)  y = Relu(h) }}"
+    return parse_model(text, w=(8192, COLUMNS))
 
 
 def bound_to_pinned(session, feed, address, gpu=0):
@@ -35,7 +35,7 @@ def bound_to_pinned(session, feed, address, gpu=0):
         OrtDevice(OrtDevice.cuda(), HOST_ACCESSIBLE, NVIDIA, gpu),
     )
     binding.bind_cpu_input("x", feed["x"])
-    binding._iobinding.bind_output("y", pinned, np.float32, [1, COLUMNS], address)
+    binding._iobinding.bind_output("y", pinned, np.float32, [ROWS, COLUMNS], address)
     return binding
 
 
@@ -44,7 +44,7 @@ def open_with_python(model, providers, folder):
 
 
 def open_bundle(model, providers, folder):
-    ort_triton.compile_model(model, folder, gpu="h100")
+    ort_triton.compile_model(model, folder, batches=[ROWS], gpu="h100")
     options = ort.SessionOptions()
     options.register_custom_ops_library(str(folder / LIBRARY))
     return ort.InferenceSession(folder / "model.onnx", options, providers)
@@ -54,8 +54,8 @@ def open_bundle(model, providers, folder):
 @pytest.mark.parametrize(("open_session", "gpu"), [(open_with_python, 0), (open_bundle, 1)])
 def test_runs_in_flight_with_pinned_outputs_share_no_scratch(open_session, gpu, tmp_path):
     model, providers = deep_product(), [("CUDAExecutionProvider", {"device_id": gpu})]
-    session, feed = open_session(model, providers, tmp_path), random_feed(model, N=1)
-    outputs = [allocate_pinned(4 * COLUMNS) for _ in range(2)]
+    session, feed = open_session(model, providers, tmp_path), random_feed(model, N=ROWS)
+    outputs = [allocate_pinned(4 * ROWS * COLUMNS) for _ in range(2)]
     first, second = (bound_to_pinned(session, feed, address, gpu) for address in outputs)
     waiting = [second]
 
@@ -80,11 +80,11 @@ def test_threads_with_pinned_outputs_get_their_own_results():
         model, providers=[("CUDAExecutionProvider", {"use_tf32": 0})]
     )
     with ort_triton.ep.record_nodes() as nodes:
-        session.run(None, feed := random_feed(model, N=1))
+        session.run(None, feed := random_feed(model, N=ROWS))
     assert all(call.plan().scratch_bytes for _, call in nodes) and nodes
 
     def serve(factor):
-        scaled, y = {"x": feed["x"] * factor}, torch.zeros(1, COLUMNS).pin_memory()
+        scaled, y = {"x": feed["x"] * factor}, torch.zeros(ROWS, COLUMNS).pin_memory()
         binding, results = bound_to_pinned(session, scaled, y.data_ptr()), []
         together.wait()
         for _ in range(300):
