@@ -9,12 +9,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import onnx
+from onnx.version_converter import convert_version
 
 from ..feeds import Feeds, random_feeds
 from .catalog import DYNAMIC, QUANTIZATIONS, ZooModel
 from .text import text_feeds
 
 _CALIBRATION_BATCH = 4
+_AXES_SINCE = 13
 
 
 def quantize(model: ZooModel, source: Path, path: Path) -> None:
@@ -26,7 +28,7 @@ def quantize(model: ZooModel, source: Path, path: Path) -> None:
     try:
         # It writes beside its input, where other processes may be doing the same.
         with tempfile.TemporaryDirectory() as scratch:
-            (private := Path(scratch, "model.onnx")).symlink_to(source.resolve())
+            onnx.save(_with_axes(onnx.load(source)), private := Path(scratch, "model.onnx"))
             if model.quantization == DYNAMIC:
                 tool.quantize_dynamic(private, path, per_channel=True)
                 return
@@ -43,6 +45,12 @@ def quantize(model: ZooModel, source: Path, path: Path) -> None:
             )
     finally:
         logging.disable(logging.NOTSET)
+
+
+def _with_axes(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The tool gives DequantizeLinear an `axis` even in an opset that has none."""
+    opset = next(each.version for each in model.opset_import if not each.domain)
+    return convert_version(model, _AXES_SINCE) if opset < _AXES_SINCE else model
 
 
 def fix_sizes(source: Path, sizes: Mapping[str, int], path: Path) -> None:
