@@ -59,7 +59,7 @@ def add_jitter(model: ir.Model, size: float) -> None:
         if value is None or value.dtype not in (None, ir.DataType.FLOAT):
             continue
         op = Builder(model.opset_imports[""])
-        for offset, like in enumerate([value, op.constant(np.float32(0))], 1):
+        for offset, like in enumerate([value, op.constant(np.zeros((), np.float32))], 1):
             factors = op.RandomUniformLike(like, **bounds, seed=float(2 * seed + offset))
             value = op.Mul(value, factors)
         for new in op.nodes:
