@@ -66,7 +66,6 @@ class EagerDecoder:
 
         from .torch_decoder import TorchDecoder
 
-        torch.set_grad_enabled(False)
         self._workload = workload
         self._module = TorchDecoder(workload, model, getattr(torch, dtype), device)
         self._forward: Callable[..., torch.Tensor] = self._module
@@ -76,7 +75,10 @@ class EagerDecoder:
         self._synchronize = torch.cuda.synchronize if device == "cuda" else torch.cpu.synchronize
 
     def _call(self) -> None:
-        self._logits = self._forward(**self._tokens)
+        import torch
+
+        with torch.no_grad():
+            self._logits = self._forward(**self._tokens)
 
     def run(self) -> None:
         self._step()

@@ -74,7 +74,6 @@ class CompiledModule:
 
         from ...zoo.weights import DTYPES, build
 
-        torch.set_grad_enabled(False)
         torch._inductor.config.freezing = True
         torch._inductor.config.compile_threads = len(os.sched_getaffinity(0))
         torch.backends.cudnn.benchmark = True
@@ -98,7 +97,7 @@ class CompiledModule:
         self._synchronize = torch.cuda.synchronize if device == "cuda" else torch.cpu.synchronize
 
         if model.architecture.batch:  # Dynamo cannot trace the hooks that a first call installs.
-            with holding(Need.WHOLE_GPU):
+            with holding(Need.WHOLE_GPU), torch.no_grad():
                 module(*self._inputs.values())
                 self._synchronize()
         whole = not any(isinstance(layer, torch.nn.RNNBase) for layer in module.modules())
@@ -139,7 +138,10 @@ class CompiledModule:
         return backend
 
     def _call(self) -> None:
-        self._output = self._compiled(*self._inputs.values())
+        import torch
+
+        with torch.no_grad():  # Inductor freezes weights only then.
+            self._output = self._compiled(*self._inputs.values())
 
     def run(self) -> None:
         self._step()
