@@ -13,7 +13,7 @@ subgraphs   each subgraph of If, Loop and Scan as a model of its own
 folding     passes that fold neighbours into convolutions and products
 runtime     what ONNX Runtime needs to open, run and capture the result
 nodes       what a custom node may hold, and its config and body
-quantized   block-quantised weights, from any spelling to one
+quantized   quantised weights and activations, from any spelling to one
 by_hand     the custom nodes that users add themselves
 patterns    users' ops, in place of the standard nodes that they compute
 composites  norms, softmaxes and GELUs, from any spelling to one

@@ -70,7 +70,7 @@ class Matrix:
         """With one that `joined` made. `zero` is that of `x`, if they are integers."""
         weight, *points = self.stored
         if self.is_integer:
-            return op.MatMulInteger(x, weight, *([zero, *points] if zero or points else ()))
+            return op.MatMulInteger(x, weight, zero, *points)
         return op.MatMul(x, as_factor(op, self.stored, self.packing) if self.packing else weight)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.dims import dims_of, rank_of, static
-from ..graph.layouts import inverse
+from ..graph.layouts import axis_last, inverse
 from ..report import Refusal, require
 from ..shapes.foreign_ops import CONTRIB
 from ..shapes.inference import infer_node
@@ -28,8 +28,8 @@ def _scalar(op: Speller, value: ir.Value) -> ir.Value:
 
 def _real(op: Speller, q: ir.Value, scale: ir.Value, zero: _Optional) -> ir.Value:
     require(op.opset >= _SINCE, f"its spelling needs opset {_SINCE}")
-    zeros = [_scalar(op, zero)] if zero else []
-    return op.DequantizeLinear(q, op.wide(_scalar(op, scale)), *zeros)
+    point = zero and _scalar(op, zero)
+    return op.DequantizeLinear(q, op.wide(_scalar(op, scale)), point)
 
 
 def _real_weight(op: Speller, q: ir.Value, scale: ir.Value, zero: ir.Value, axis: int) -> ir.Value:
@@ -66,8 +66,7 @@ def _in_layout(
 ) -> ir.Value:
     if not channels_last:
         return layer(x)
-    rank = rank_of(x) or 0
-    perm = (0, rank - 1, *range(1, rank - 1))
+    perm = axis_last(1, rank_of(x) or 0)
     return op.Transpose(layer(op.Transpose(x, perm=perm)), perm=inverse(perm))
 
 

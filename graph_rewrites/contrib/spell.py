@@ -16,6 +16,7 @@ from ..graph.builder import Shared
 from ..graph.dims import dims_of
 from ..graph.values import FLOATS, given_inputs, is_read, remove_node
 from ..nodes.reserved import reserved_nodes
+from ..precision.op_kinds import is_grouped_attention
 from ..report import Refusal, Report, require
 from ..shapes.declared_shapes import declared_names
 from ..shapes.foreign_ops import CONTRIB, is_contrib
@@ -80,7 +81,7 @@ def spell_contrib_ops(model: ir.Model, report: Report) -> None:
 
 def spell_grouped_queries(model: ir.Model, report: Report) -> None:
     """Shortly before fusion, since it leaves stand-ins."""
-    found = [n for n in model.graph if (n.domain, n.op_type) == (CONTRIB, "GroupQueryAttention")]
+    found = list(filter(is_grouped_attention, model.graph))
     if not found:
         return
     spell = _speller_of(model, report, {})  # Its total is a size, and stays one.

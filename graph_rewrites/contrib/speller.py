@@ -37,10 +37,7 @@ class Speller(TypedInserter):
 
     def product(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         """A MatMul, Gemm or Conv. Unless it fuses, the contrib op is faster than its parts."""
-        given = list(inputs)
-        while given[-1] is None:
-            given.pop()
-        node = self.node(op_type, *given, **attributes)
+        node = self.node(op_type, *inputs, **attributes)
         anchor_for(node)
         return node.outputs[0]
 

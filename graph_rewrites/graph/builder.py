@@ -50,6 +50,8 @@ class Builder:
             if name in keywords:
                 given += [None] * (position + 1 - len(given))
                 given[position] = keywords.pop(name)
+        while given and given[-1] is None:
+            given.pop()
         values = [self.value(each) for each in given]
         outputs = [ir.Value(name=self._name(op_type.lower())) for _ in range(results)]
         attributes = {name: _attribute(name, each) for name, each in keywords.items()}

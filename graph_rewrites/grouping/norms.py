@@ -11,16 +11,13 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from ...ops.kernels.gemm import MATMUL
+from ...ops.kernels.gemm import FEW_ROWS, MATMUL
 from ...ops.kernels.rowwise import LAYER_NORM
 from ..graph.dims import dims_of, product, rank_of, static_factor
 from ..graph.layouts import Layout, moves_data
 from ..graph.values import FLOATS, RESHAPES, is_op
 from .dataflow import Dataflow
 from .groups import Group, Norm
-
-_FEW_ROWS = 16
-"""Those of one tile of the tensor cores."""
 
 
 def join_norms(
@@ -80,7 +77,7 @@ def _are_all_readers(
 
 def _pays(norm: Group, products: Mapping[Group, object]) -> bool:
     rows = product((dims_of(norm.spine[0]) or ())[:-1])
-    return static_factor(rows) <= _FEW_ROWS and (len(products) == 1 or isinstance(rows, int))
+    return static_factor(rows) <= FEW_ROWS and (len(products) == 1 or isinstance(rows, int))
 
 
 def _has_row_affine(flow: Dataflow, norm: Norm) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.program import Argument, Step
-from ...ops.spec.quantization import QUANTIZED
+from ...ops.spec.quantization import QUANTIZED, ROUNDER
 from ..graph.builder import Builder
 from ..graph.dims import rank_of
 from ..graph.quantizers import FLOAT8S, is_quantize, parameter_shape
@@ -21,8 +21,6 @@ from ..graph.values import FLOATS, attribute_of, given_inputs, input_of, may_be_
 from .description import Operation, Source
 
 _FP32 = ir.DataType.FLOAT
-_ROUNDER = 1.5 * 2**23
-"""Adding it and taking it away again rounds, also in opset 10, which has no Round."""
 
 
 def is_supported(node: ir.Node) -> bool:
@@ -101,7 +99,7 @@ class _Quantize(_Arithmetic):
         if self.result_type not in FLOAT8S:
             limits = np.iinfo(self.result_type.numpy())
             low, high = float(limits.min), float(limits.max)
-            y = op.Sub(op.Add(y, _ROUNDER), _ROUNDER)
+            y = op.Sub(op.Add(y, ROUNDER), ROUNDER)  # Opset 10 has no Round.
             y = op.Add(y, *zero) if zero else y
             y = op.Min(op.Where(op.Greater(y, low), y, low), high)  # NaN becomes the lowest.
         return op.Cast(y, to=self.result_type)

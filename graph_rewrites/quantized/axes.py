@@ -8,7 +8,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..graph.dims import rank_of
-from ..graph.layouts import inverse
+from ..graph.layouts import axis_last, inverse
 from ..graph.quantizers import is_quantizer, parameter_shape
 from ..graph.values import given_inputs, replace_node
 from ..nodes.quantizer_steps import is_supported
@@ -29,8 +29,8 @@ def scale_last_axes(model: ir.Model, report: Report) -> None:
         if node in reserved:
             continue
         x, op = given_inputs(node)[0], TypedInserter(node, origin=node.outputs[0])
-        perm = list(range(rank_of(x) or 0))
-        perm.append(perm.pop(-place))
-        node.attributes["axis"] = ir.AttrInt64("axis", len(perm) - 1)
+        rank = rank_of(x) or 0
+        perm = inverse(axis_last(rank - place, rank))
+        node.attributes["axis"] = ir.AttrInt64("axis", rank - 1)
         result = applied(node, node, op.Transpose(x, perm=perm))
         replace_node(node, op.Transpose(result, perm=inverse(perm)))

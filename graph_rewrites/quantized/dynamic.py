@@ -33,6 +33,7 @@ from ..nodes.stand_ins import is_stand_in, mark_stand_in
 from ..nodes.window_anchors import is_padded
 from ..report import Refusal, Report
 from ..shapes.inference import TypedInserter, onnx_accepts
+from .grids import as_signed
 
 
 def settle_dynamic_products(model: ir.Model, report: Report) -> None:
@@ -102,13 +103,12 @@ def _settle(node: ir.Node, op: TypedInserter) -> None:
     if weight.dtype == ir.DataType.UINT8:
         weight_zero = _signed(op, weight_zero or op.constant(np.zeros((), np.uint8)))
         weight = _signed(op, weight)
-    points = [weight_zero] * may_be_nonzero(weight_zero)
+    point = weight_zero if may_be_nonzero(weight_zero) else None
     if not is_matmul and is_padded(node):
-        supersede(node, _named_as(node, op(node.op_type, q, weight, zero, *points, **attributes)))
+        supersede(node, _named_as(node, op(node.op_type, q, weight, zero, point, **attributes)))
         return
-    given = (q, weight, *([None, *points] if points else ()))
-    product = _named_as(node, op(node.op_type, *given, **attributes))
-    sums = op.constant(_sums(weight, points, is_matmul))
+    product = _named_as(node, op(node.op_type, q, weight, None, point, **attributes))
+    sums = op.constant(_sums(weight, point, is_matmul))
     supersede(node, op.Sub(product, op.Mul(op.Cast(zero, to=ir.DataType.INT32), sums)))
 
 
@@ -120,12 +120,12 @@ def _named_as(node: ir.Node, result: ir.Value) -> ir.Value:
 def _signed(op: TypedInserter, unsigned: ir.Value) -> ir.Value:
     array = constant_of(unsigned)
     assert array is not None
-    return op.once(unsigned, lambda: op.constant(np.asarray(array ^ 0x80).view(np.int8)))
+    return op.once(unsigned, lambda: op.constant(as_signed(array)))
 
 
-def _sums(weight: ir.Value, points: list[ir.Value | None], is_matmul: bool) -> np.ndarray:
+def _sums(weight: ir.Value, point: ir.Value | None, is_matmul: bool) -> np.ndarray:
     """Of each column or filter less its zero point, shaped to broadcast against the product."""
-    array, zero = constant_of(weight), constant_of(points[0]) if points else np.zeros(())
+    array, zero = constant_of(weight), constant_of(point) if point else np.zeros(())
     assert array is not None and zero is not None
     filters = array.T if is_matmul else array
     sums = filters.sum(tuple(range(1, array.ndim)), np.int32)

@@ -72,8 +72,6 @@ def _unpadded(conv: ir.Node, x: ir.Value, grid: Grid) -> ir.Value:
 
 
 def _product(op: TypedInserter, layer: ir.Node, *inputs: ir.Value | np.ndarray | None) -> ir.Value:
-    while inputs[-1] is None:
-        inputs = inputs[:-1]
     window: dict[str, Any] = {each.name: each for each in window_of(layer)}
     node = op.node("ConvInteger" if is_op(layer, "Conv") else "MatMulInteger", *inputs, **window)
     node.name = layer.name

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
 
 from ...graph_rewrites import load_model
-from ...graph_rewrites.graph.values import attribute_of, constant_of, input_of, unique_name
+from ...graph_rewrites.graph.builder import Inserter
+from ...graph_rewrites.graph.values import attribute_of, constant_of, input_of
 from .precisions import save_beside_weights
 
 _FIRST_GAIN = 14
@@ -33,22 +33,11 @@ def _normalised_inputs(node: ir.Node) -> Iterator[int]:
 
 
 def _take_out_norm(node: ir.Node, index: int) -> None:
-    def op(
-        kind: str, *inputs: ir.Value | None, **attributes: ir.TensorProtocol | float
-    ) -> ir.Value:
-        assert node.graph is not None
-        node.prepend(new := ir.node(kind, inputs, attributes))
-        new.name = new.outputs[0].name = unique_name(node.graph, "head_norm")
-        return new.outputs[0]
-
-    def reshaped(x: ir.Value | None, *sizes: int) -> ir.Value:
-        return op("Reshape", x, op("Constant", value=ir.tensor(np.array([0, 0, *sizes]))))
-
-    gain = node.inputs[_FIRST_GAIN + index]
+    op, gain = Inserter(node), node.inputs[_FIRST_GAIN + index]
     heads = attribute_of(node, ("num_heads", "kv_num_heads")[index])
     epsilon = attribute_of(node, "qk_norm_epsilon", 1e-6)
     epsilon = attribute_of(node, f"{'qk'[index]}_norm_epsilon", epsilon)
-    split = reshaped(node.inputs[index], heads, -1)
-    normalised = op("SimplifiedLayerNormalization", split, gain, epsilon=epsilon)
-    node.replace_input_with(index, reshaped(normalised, -1))
+    split = op.Reshape(node.inputs[index], [0, 0, heads, -1])
+    normalised = op.SimplifiedLayerNormalization(split, gain, epsilon=epsilon)
+    node.replace_input_with(index, op.Reshape(normalised, [0, 0, -1]))
     node.replace_input_with(_FIRST_GAIN + index, None)

@@ -32,17 +32,12 @@ def cut_at_roundings(reference: ir.Model, others: Sequence[ir.Model]) -> list[st
     for key in keys:
         own, *theirs = (nodes[key] for nodes in found)
         label, _ = key
-        names = [f"{RESULT}{index} of {label}" for index in range(len(own.outputs))]
-        types = [
-            _type_of(versions) for versions in zip(*(n[key].outputs for n in found), strict=True)
-        ]
+        name, dtype = f"{RESULT}0 of {label}", _type_of([n[key].outputs[0] for n in found])
         for node in (own, *theirs):
-            for index, value in enumerate(given_inputs(node)):
-                _expose(node, value, f"input {index} of {label}", ir.DataType.FLOAT)
-        for value, name, dtype in zip(own.outputs, names, types, strict=True):
-            _expose(own, value, name, value.dtype or dtype)
+            _expose(node, given_inputs(node)[0], f"input 0 of {label}", ir.DataType.FLOAT)
+        _expose(own, own.outputs[0], name, dtype)
         for node in theirs:
-            _feed_instead(node, names, types)
+            _feed_instead(node, name, dtype)
         rounded.append(f"steps of {label}")
         for node in (own, *theirs):
             _expose(node, node.outputs[0], rounded[-1], ir.DataType.FLOAT)
@@ -50,7 +45,7 @@ def cut_at_roundings(reference: ir.Model, others: Sequence[ir.Model]) -> list[st
 
 
 def _can_cut(node: ir.Node) -> bool:
-    return is_op(node, *_ROUNDING) and not any(value.is_graph_output() for value in node.outputs)
+    return is_op(node, *_ROUNDING) and not node.outputs[0].is_graph_output()
 
 
 def _type_of(versions: Sequence[ir.Value]) -> ir.DataType:
@@ -65,9 +60,9 @@ def _expose(node: ir.Node, value: ir.Value, name: str, dtype: ir.DataType) -> No
     node.graph.outputs.append(output)
 
 
-def _feed_instead(node: ir.Node, names: Sequence[str], types: Sequence[ir.DataType]) -> None:
+def _feed_instead(node: ir.Node, name: str, dtype: ir.DataType) -> None:
     assert node.graph is not None
-    for value, name, dtype in zip(node.outputs, names, types, strict=True):
-        fed = ir.Value(name=name, type=value.type or ir.TensorType(dtype), shape=value.shape)
-        node.graph.inputs.append(fed)
-        value.replace_all_uses_with(fed)
+    (value,) = node.outputs
+    fed = ir.Value(name=name, type=value.type or ir.TensorType(dtype), shape=value.shape)
+    node.graph.inputs.append(fed)
+    value.replace_all_uses_with(fed)

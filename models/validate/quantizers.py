@@ -7,14 +7,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ...graph_rewrites.graph.builder import Builder
-from ...graph_rewrites.graph.values import (
-    add_constant,
-    constant_of,
-    given_inputs,
-    input_of,
-    unique_name,
-)
+from ...graph_rewrites.graph.builder import Inserter
+from ...graph_rewrites.graph.values import add_constant, constant_of, given_inputs, input_of
 
 _QUANTIZERS = {
     **dict.fromkeys(("QuantizeLinear", "DynamicQuantizeLinear"), 0),
@@ -58,13 +52,10 @@ def add_jitter(model: ir.Model, size: float) -> None:
         value = input_of(node, index := _SENSITIVE[node.op_type])
         if value is None or value.dtype not in (None, ir.DataType.FLOAT):
             continue
-        op = Builder(model.opset_imports[""])
+        op = Inserter(node)
         for offset, like in enumerate([value, op.constant(np.zeros((), np.float32))], 1):
             factors = op.RandomUniformLike(like, **bounds, seed=float(2 * seed + offset))
             value = op.Mul(value, factors)
-        for new in op.nodes:
-            new.name = new.outputs[0].name = unique_name(model.graph, "jitter")
-        node.prepend(op.nodes)
         node.replace_input_with(index, value)
 
 

@@ -19,7 +19,7 @@ FLOAT8S = {17: np.dtype(ml_dtypes.float8_e4m3fn), 19: np.dtype(ml_dtypes.float8_
 QUANTIZED = {code: dtype for code, dtype in INTEGERS.items() if dtype.itemsize <= 2} | FLOAT8S
 """Both are keyed by TensorProto.DataType."""
 
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 """Added to a small number, it leaves the nearest integer in the low bits. A tie goes to even."""
 
 
@@ -31,7 +31,7 @@ class _Quantized(Expr):
     ) -> None:
         limits = np.iinfo(dtype)
         self.zero = zero
-        self.raised = (ratio if is_within else _clamped(ratio, *_ends(dtype, zero))) + _ROUNDER
+        self.raised = (ratio if is_within else _clamped(ratio, *_ends(dtype, zero))) + ROUNDER
         if dtype.itemsize > 1:
             super().__init__(
                 typed("copy", dtype), Expr("add.int32", Expr("bits", self.raised), zero)
@@ -39,7 +39,7 @@ class _Quantized(Expr):
             return
         # One instruction rounds, saturates and packs two bytes. It must not round their zero point.
         if zero != limits.min:
-            ratio = ratio + _ROUNDER - (_ROUNDER + limits.min - zero)
+            ratio = ratio + ROUNDER - (ROUNDER + limits.min - zero)
         super().__init__(typed("xor", dtype), Expr("byte", ratio), limits.min)
 
 
@@ -70,7 +70,7 @@ def dequantize(q: Expr, scale: Expr, zero: Expr | None = None, *, float8: int = 
             raise ValueError("the 8-bit float is not E4M3FN or E5M2")
         return _decoded(q, FLOAT8S[float8], zero) * scale
     if isinstance(q, _Quantized):
-        return (q.raised - (_ROUNDER - q.zero + _folded(zero))) * scale
+        return (q.raised - (ROUNDER - q.zero + _folded(zero))) * scale
     return (q - zero if zero else q) * scale
 
 

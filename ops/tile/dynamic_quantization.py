@@ -32,6 +32,7 @@ from ..planning.sizes import (
 )
 from ..planning.tensor import BYTES, FLOATS, Tensor, TensorMap, require_dtype
 from ..spec.code import NO_CODE
+from ..spec.quantization import ROUNDER
 from .addressing import Mode, Operand, await_inputs, in_order, launch, widen
 from .elementwise import computed
 from .epilogue import EpilogueArgs
@@ -41,8 +42,7 @@ _MOST_WITNESSES = 4096
 """Every program reads them all."""
 _THREADS_RESIDENT = 1024
 
-_ROUNDER = tl.constexpr(1.5 * 2**23)
-"""Added to a small number, it leaves the nearest integer in the low bits. A tie goes to even."""
+_ROUNDER = tl.constexpr(ROUNDER)
 
 
 class _Block(NamedTuple):

@@ -21,7 +21,7 @@ from ...planning.window import Window, in_two_dimensions
 from ...tile.addressing import Image, Mode, await_inputs, image_of, launch, program_index
 from ...tile.epilogue import EpilogueArgs, Result, finish
 from ...tile.tensor_core import Arithmetic, ZeroPoints, arithmetic_for, load_zero
-from .eight_bits import are_by_channel
+from .eight_bits import EXACT_TERMS, are_by_channel
 
 
 class Column(NamedTuple):
@@ -124,7 +124,8 @@ def suits_depthwise(
 ) -> bool:
     """One filter for each channel, with few enough rows to unroll."""
     rows = windows[0].reach if len(windows) == 2 else 1
-    is_exact = w.dtype in BYTES and math.prod(w.shape[2:]) <= 256 and are_by_channel(zero_points)
+    taps = math.prod(w.shape[2:])
+    is_exact = w.dtype in BYTES and taps <= EXACT_TERMS and are_by_channel(zero_points)
     return w.shape[:2] == (x.shape[1], 1) and (w.dtype in FLOATS or is_exact) and rows <= 15
 
 

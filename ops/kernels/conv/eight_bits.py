@@ -14,7 +14,7 @@ from ...tile.widening import widened
 from . import IMAGE_CHANNELS
 
 _NARROW_GROUP = 16
-_EXACT_TERMS = 256
+EXACT_TERMS = 256
 """fp32 holds any sum of so many products of bytes."""
 
 
@@ -34,7 +34,7 @@ def in_fp16(
     is_first, is_grouped = x.shape[1] <= IMAGE_CHANNELS, x.shape[1] > w.shape[1]
     if w.dtype in BYTES:
         is_thin = 1 < w.shape[1] <= _NARROW_GROUP if is_grouped else is_first
-        is_exact = result.takes_floats or math.prod(w.shape[1:]) <= _EXACT_TERMS
+        is_exact = result.takes_floats or math.prod(w.shape[1:]) <= EXACT_TERMS
         if not (is_thin and is_exact and are_by_channel(zero_points)):
             return []
     elif multiplies_float8(plan.device) and not (is_first or is_grouped):

@@ -5,6 +5,9 @@ from typing import Any
 
 from ...spec.traits import Pieces, Traits, Use
 
+FEW_ROWS = 16
+"""Those of one tile of the tensor cores. So many take one launch, with their norm."""
+
 
 def _factor_innermost(
     index: int, shape: Sequence[int], attributes: Mapping[str, Any]

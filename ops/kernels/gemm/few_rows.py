@@ -43,10 +43,10 @@ from ...tile.tensor_core import (
     prefetch,
     prefetch_of,
 )
+from . import FEW_ROWS
 from .dequantise import Weights, weights_of
 from .weight_fragments import Chunk, load_chunk, partners_of, total_of
 
-_ROWS = 16
 _QUANTIZED_ROWS, _QUANTIZED_PRODUCTS = 64, 2**27
 """Up to either, such weights are read again for every 16 rows, which saves expanding them."""
 _PREFETCHED_BYTES = 24 * 2**20
@@ -180,7 +180,7 @@ def has_few_rows(plan: Plan, shape: Shape, b: Source, has_norm: bool) -> bool:
         return False
     if b.dtype == np.float32 and not (plan.device.tf32 or has_norm or weights.quantisation):
         return False  # It would take 3xTF32, and save no launch.
-    most = max(_QUANTIZED_ROWS, _QUANTIZED_PRODUCTS // b.size) if weights.quantisation else _ROWS
+    most = max(_QUANTIZED_ROWS, _QUANTIZED_PRODUCTS // b.size) if weights.quantisation else FEW_ROWS
     return surely_less(math.prod(shape[:-1]), most + 1)
 
 
@@ -245,7 +245,7 @@ def _step(weights: Weights) -> int:
 
 def _tallest_tile(weights: Weights) -> int:
     """The rows of one step must fit a warp's registers."""
-    return min(_ROWS, _REGISTERS * 32 // _step(weights))
+    return min(FEW_ROWS, _REGISTERS * 32 // _step(weights))
 
 
 def _blocks(plan: Plan, rows: int, b: Source, weights: Weights, is_gated: bool) -> list[Block]:
