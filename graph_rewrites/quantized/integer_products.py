@@ -4,11 +4,12 @@
 
 Constant weights become int8, without a zero point if they can. That of x goes into the shift,
 unless the weight is computed or padding stands for it. Left in floats: other types, scales along
-the depth, parameters that a run can change, and sums that int32 is known not to hold.
+the depth, parameters that a run can change, and sums that int32 may not hold.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from ..graph.values import attribute_of, given_inputs, is_op, producer_of
 from ..nodes.window_anchors import is_padded
 from ..report import Report, require
 from ..shapes.inference import TypedInserter
-from .grids import Grid
+from .grids import Grid, integers_behind
 from .integer_moves import fill_of
 from .scaled_sums import Sums, factor_of, lower_layers, stored_type, window_of
 from .weights import Weight
@@ -53,13 +54,25 @@ def _sums(op: TypedInserter, layer: ir.Node, weight: Weight | None) -> Sums:
 
 
 def _of_activations(op: TypedInserter, layer: ir.Node) -> Sums:
-    """An open depth is taken to be short enough, as ONNX Runtime's own optimiser takes any."""
     require(stored_type(layer.inputs[1]) in BYTES, "its second factor has no bytes")
-    depth = (dims_of(layer.inputs[0]) or ())[0 if attribute_of(layer, "transA") else -1]
-    require(isinstance(depth, str) or depth * _WIDEST_STEP**2 < _OVERFLOW, "it might overflow")
+    require(_steps_in_a_row(layer) * _WIDEST_STEP < _OVERFLOW, "it might overflow")
     (a, left), (b, right) = factor_of(op, layer, 0), factor_of(op, layer, 1)
     zeros = (grid.zero if grid.zero else None for grid in (left, right))
     return Sums(_product(op, layer, a, b, *zeros), left.scale.astype(np.float64) * right.scale)
+
+
+def _steps_in_a_row(layer: ir.Node) -> float:
+    """The most that the first factor's integers can be from their zero point, over the depth."""
+    dims, real = dims_of(layer.inputs[0]) or (), layer.inputs[0]
+    axis = 0 if attribute_of(layer, "transA") else len(dims) - 1
+    most = depth * _WIDEST_STEP if isinstance(depth := dims[axis], int) else math.inf
+    quantize = real and producer_of(integers_behind(real), "QuantizeLinear")
+    softmax = quantize and producer_of(quantize.inputs[0], "Softmax")
+    if softmax and attribute_of(softmax, "axis", -1) % len(dims) == axis == len(dims) - 1:
+        if (grid := Grid.behind(real)) and grid == Grid.of(quantize):
+            # Probabilities add up to about 1, and rounding at most doubles each.
+            return min(most, 3 / float(grid.scale))
+    return most
 
 
 def _unpadded(conv: ir.Node, x: ir.Value, grid: Grid) -> ir.Value:

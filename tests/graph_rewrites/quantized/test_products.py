@@ -139,6 +139,26 @@ def test_sums_that_might_overflow_stay_in_floats(depth, is_integer):
     assert_equivalent(rewrite_model(model).model, model, [{"x": np.full((1, depth), 9, "f4")}])
 
 
+@pytest.mark.parametrize(
+    "first, depth, is_integer",
+    [
+        ("Abs", 33_000, True),
+        ("Abs", 34_000, False),
+        ("Abs", "K", False),
+        ("Softmax", "K", True),
+        ("Softmax<axis=0>", "K", False),
+    ],
+)
+def test_so_do_those_of_two_activations(first, depth, is_integer):
+    text = f"""(float[1,{depth}] x, float[{depth},2] z) => (y) {{
+        p = {first}(x)  a = Pair(p, g)  b = Pair(z, g)  y = MatMul(a, b)
+    }}"""
+    model, count = paired(text, g=Grid(-15, -128)), 70_000 if depth == "K" else depth
+    assert ("Integer" in labels_of(model)) == is_integer
+    feed = {"x": np.ones((1, count), "f4"), "z": np.ones((count, 2), "f4")}
+    assert_equivalent(rewrite_model(model).model, model, [feed], computed_in=np.float16)
+
+
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
 def test_layers_of_8_bit_floats(dtype):
     text = """(float[B,6,4,4] x) => (y) {
