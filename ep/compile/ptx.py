@@ -74,6 +74,16 @@ def instructions_of(ptx: str) -> Iterator[Instruction]:
             yield Instruction(found["opcode"], operands, bool(found["guard"]))
 
 
+def loop_heads(program: Sequence[Instruction]) -> set[Instruction]:
+    """The labels that a later branch goes back to."""
+    seen, heads = set(), set()
+    for instruction in program:
+        seen.add(instruction)
+        if instruction.is_branch and (label := Instruction(_LABEL, instruction.operands)) in seen:
+            heads.add(label)
+    return heads
+
+
 def while_running(program: Sequence[Instruction], product: int) -> Iterator[Instruction]:
     """Each instruction on any path from the product at this position to a full wait."""
     waiting, seen = [product + 1], {len(program)}

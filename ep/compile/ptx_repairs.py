@@ -1,6 +1,6 @@
-"""Keeps PTX clear of two things that Triton and its assembler get wrong.
+"""Keeps PTX clear of three things that Triton and its assembler get wrong.
 
-Both give wrong answers silently, in users' kernels as in ours. So each repair is checked, and what
+All give wrong answers silently, in users' kernels as in ours. So each repair is checked, and what
 it does not understand is spelled in a slower way that is always right, or else refused.
 """
 
@@ -9,12 +9,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from .ptx import GUARD, Instruction, instructions_of, while_running, without_comments
+from .ptx import GUARD, Instruction, instructions_of, loop_heads, while_running, without_comments
 
 REVISION = 4
 """Part of a kernel's key. Raise it with each new repair, to reach kernels that are cached."""
 
-_RIGHT_ON_PAIRS = (13, 3)
+_RIGHT_ON_CONSTANTS = (13, 3)
 _PAIRED_TYPE = re.compile(r"\.[su]16x2\b")
 _PAIRED = re.compile(
     rf"""{GUARD} \b(?P<operation>add|min|max) (?P<relu>\.relu)? \.(?P<type>[su]16)x2
@@ -35,6 +35,9 @@ _UNPAIRED = """{{
     }}"""
 _CLAMP = "max.s16 $half0, $half0, 0; max.s16 $half1, $half1, 0;"
 
+_MOVE = re.compile(r"\bmov\.b32\s+(?P<target>[\w$%]+)\s*,\s*(?P<source>[-\w$%]+)\s*;")
+_LITERAL = re.compile(r"-?\d\w*")
+
 _PARTIAL_WAIT = re.compile(r"\s*wgmma\.wait_group\S* [1-9]\d*;\s*")
 _FULL_WAIT = "wgmma.wait_group.sync.aligned 0;"
 _COMMIT = re.compile(r"wgmma\.commit_group[^;]*;")
@@ -49,7 +52,7 @@ class UnrepairableError(ValueError):
 
 def repaired(ptx: str, ptxas: tuple[int, ...] = (12, 8)) -> str:
     """The same program, spelled so that this version of ptxas assembles it correctly."""
-    return _protect_factors(ptx if ptxas >= _RIGHT_ON_PAIRS else _unpair(ptx))
+    return _protect_factors(ptx if ptxas >= _RIGHT_ON_CONSTANTS else _start_as_floats(_unpair(ptx)))
 
 
 def _unpair(ptx: str) -> str:
@@ -73,6 +76,36 @@ def _unpair(ptx: str) -> str:
                 "ptxas 13.3 or later in TRITON_PTXAS_PATH (TRITON_PTXAS_BLACKWELL_PATH from sm_100)"
             )
     return ptx
+
+
+def _start_as_floats(ptx: str) -> str:
+    """Give a float accumulator its constant as a float, unless a loop comes between.
+
+    After a `mov.b32`, ptxas takes the product's bits to be that constant still, and drops it.
+    """
+    program = list(instructions_of(ptx)) if "wgmma.mma" in ptx else []
+    heads = loop_heads(program)
+    constants: set[str] = set()
+    recent: set[str] = set()
+    starts: set[str] = set()
+    for instruction in program:
+        if instruction in heads:
+            recent = set()
+        elif instruction.opcode == "mov.b32":
+            target, source = instruction.operands
+            if source in constants or _LITERAL.fullmatch(source):
+                constants.add(target)
+                recent.add(target)
+        elif instruction.is_product and ".f32." in instruction.opcode:
+            starts |= recent & instruction.registers(0, 1)
+
+    def as_float(move: re.Match[str]) -> str:
+        target, source = move.groups()
+        if _LITERAL.fullmatch(source) and not source.startswith("0f"):
+            source = f"0f{int(source, 0) % 2**32:08X}"
+        return f"mov.f32 {target}, {source};" if target in starts else move[0]
+
+    return _MOVE.sub(as_float, ptx) if starts else ptx
 
 
 def _protect_factors(ptx: str) -> str:

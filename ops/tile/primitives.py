@@ -166,11 +166,28 @@ def _binary(PRIMITIVE: tl.constexpr, a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return result
 
 
+@triton.constexpr_function
+def _is_short_integer(dtype: tl.dtype) -> bool:
+    return dtype.is_int() and dtype.primitive_bitwidth in (8, 16)
+
+
 @triton.jit
-def _load(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
+def load_or(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """Triton packs a constant `other` of 8 or 16 bits wrongly, if its highest bit is set."""
     pointers, mask = tl.broadcast(pointers, mask)
     pointers, other = tl.broadcast(pointers, other)
-    return tl.load(pointers, mask, other)
+    if _is_short_integer(pointers.dtype.element_ty):
+        other = other.to(pointers.dtype.element_ty)
+        tile = tl.load(pointers, mask, 0) | tl.where(mask, tl.zeros_like(other), other)
+    else:
+        tile = tl.load(pointers, mask, other)
+    return tile
+
+
+@triton.jit
+def _through_mantissa(short: tl.tensor) -> tl.tensor:
+    """The instruction that converts such an integer to a float has an eighth of the usual rate."""
+    return (short.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 1.5 * 2**23
 
 
 @triton.jit
@@ -184,9 +201,11 @@ def run(code: "Code", given: "tuple[tl.tensor, ...]") -> "tuple[tl.tensor, ...]"
             args: "tuple[tl.tensor, ...]" = ()
             for j in tl.static_range(_arity(code, i)):
                 arg = values[_argument(code, i, j)]
+                if _type(code, i) == tl.float32 and _is_short_integer(arg.dtype):
+                    arg = _through_mantissa(arg)
                 args = args + (arg if _type(code, i) is None else arg.to(_type(code, i)),)
             if _primitive(code, i) == "load":
-                value = _load(args[0], args[1], args[2])
+                value = load_or(args[0], args[1], args[2])
             elif _primitive(code, i) == "where":
                 value = tl.where(args[0].to(tl.int1), args[1], args[2])
             elif _primitive(code, i) == "table":

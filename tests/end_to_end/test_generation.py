@@ -9,7 +9,7 @@ from ort_triton import InferenceSession, ep
 
 from support.caches import grouped_queries, served_decoder, step
 from support.graphs import assert_outputs_agree, run_reference
-from support.kernels import DEVICE
+from support.kernels import DEVICE, ON_GPU
 from support.sessions import bind, providers
 from support.stand_ins.fake_cuda import graph_count, recorded_launches
 
@@ -33,7 +33,7 @@ def test_a_generation_in_place_is_that_of_a_growing_cache():
         outputs |= {CACHES[name]: buffer for name, buffer in buffers.items()}
         before = ep.launch_count()
         session.run_with_iobinding(bind(session, inputs | buffers, outputs))
-        assert ep.launch_count() - before == 1 + 3 * LAYERS
+        assert ep.launch_count() - before == 1 + (3 + ON_GPU) * LAYERS  # Two for fp32 without TF32.
         assert_outputs_agree([outputs[RESULT].cpu().numpy()], [expected])
     for name, buffer in buffers.items():
         assert_outputs_agree([buffer[0, :, :6].cpu().numpy()], [pasts[name][0]])

@@ -58,4 +58,12 @@ def reads_it_in_a_branch(a, b, y, depth):
             _store(y, total)
 
 
+@triton.jit
+def starts_from_a_constant(a, b, y, depth):
+    """Its first step alone, read from the low bits of the sums."""
+    left, right = _blocks(a, b, 0, depth)
+    raised = tl.dot(left, right, tl.full((SIDE, SIDE), 1.5 * 2**23, tl.float32))
+    _store(y, raised.to(tl.int32, bitcast=True) - 0x4B400000)
+
+
 KERNELS = [one_product, two_products, reads_its_accumulator, reads_it_in_a_branch]

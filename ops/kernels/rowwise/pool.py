@@ -20,7 +20,7 @@ from ...spec.program import NO_STEPS, Program
 from ...tile.addressing import Axes, Mode, await_inputs, axes_of, launch, offsets, program_index
 from ...tile.elementwise import block_candidates
 from ...tile.epilogue import EpilogueArgs, Result, finish
-from ...tile.primitives import evaluate, length_of
+from ...tile.primitives import evaluate, length_of, load_or
 from ...tile.programs import fused_epilogue, in_memory, loaded, prologue_of
 from ...tile.reduction import launch_reduce
 from . import POOL
@@ -112,7 +112,8 @@ def _pool(
                 value = evaluate(source.prologue, (tl.load(plane + row + col, mask),))
                 value = tl.where(mask, value, neutral)
             else:
-                value = tl.load(plane + row + col, mask, other=neutral).to(total.dtype)
+                value = load_or(plane + row + col, mask, tl.full((1, 1), neutral, total.dtype))
+                value = value.to(total.dtype)
             if MAX:
                 total = tl.maximum(total, value, propagate_nan=tl.PropagateNan.ALL)
             else:

@@ -70,6 +70,41 @@ def test_the_constant_of_a_paired_operation_reaches_the_machine_code(operation, 
     assert "0x3f" in machine_code(ptx, tmp_path, ptxas)
 
 
+SUM_FROM_A_CONSTANT = """
+.version 8.7
+.target sm_90a
+.address_size 64
+.visible .entry sum(.param .u64 out) {
+    .reg .b32 %r<5>;
+    .reg .b64 %address;
+    ld.param.u64 %address, [out];
+    mov.b32 %r0, START;
+    mov.b32 %r1, %r0;
+    mov.b32 %r2, %r0;
+    mov.b32 %r3, %r0;
+    wgmma.fence.sync.aligned;
+    wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16
+        {%r0, %r1, %r2, %r3}, %address, %address, 1, 1, 1, 0, 0;
+    wgmma.commit_group.sync.aligned;
+    wgmma.wait_group.sync.aligned 0;
+    xor.b32 %r4, RESULT, 5;
+    st.global.b32 [%address], %r4;
+    ret;
+}
+"""
+
+
+@pytest.mark.parametrize(
+    "start, result", [("1262485504", "%r0"), ("-1073741824", "%r3"), ("0f40400000", "%r1")]
+)
+@pytest.mark.parametrize("tool", ["ptxas", "ptxas_blackwell"])
+def test_a_product_that_starts_from_a_constant_is_not_dropped(start, result, tool, tmp_path):
+    ptxas = getattr(knobs.nvidia, tool)
+    ptx = SUM_FROM_A_CONSTANT.replace("START", start).replace("RESULT", result)
+    ptx = repaired(ptx, tuple(map(int, ptxas.version.split("."))))
+    assert "HGMMA.64x8x16.F32 R" in machine_code(ptx, tmp_path, ptxas)
+
+
 def test_a_guard_and_a_clamp_are_kept():
     ptx = repaired("@!%odd max.relu.s16x2 %d, %a, %b;")
     assert re.findall(r"(\S+) mov.b32 %d", ptx) == ["@!%odd"]
@@ -164,7 +199,11 @@ def test_a_product_may_run_into_the_next_step_if_a_full_wait_protects_its_factor
     assert repaired(loop) == loop
 
 
-@pytest.mark.parametrize("kernel", user_products.KERNELS, ids=lambda kernel: kernel.__name__)
+@pytest.mark.parametrize(
+    "kernel",
+    [*user_products.KERNELS, user_products.starts_from_a_constant],
+    ids=lambda kernel: kernel.__name__,
+)
 def test_users_repaired_kernels_compute_their_products(register, kernel):
     side, steps = user_products.SIDE.value, 8
 
@@ -182,5 +221,6 @@ def test_users_repaired_kernels_compute_their_products(register, kernel):
     expected = {
         user_products.two_products: totals(a, b)[-1] - totals(b, a)[-1],
         user_products.reads_its_accumulator: totals(a, b).sum(0),
+        user_products.starts_from_a_constant: totals(a, b)[0],
     }.get(kernel, totals(a, b)[-1])
     assert_close(ort_triton.call("Products", a.to(DEVICE), b.to(DEVICE), domain="user"), expected)

@@ -76,6 +76,16 @@ def test_a_grid_far_outside_reads_nothing_outside(mode, padding):
     assert_close(sampled, torch.full((1, 2, 1, 3), float(padding != "zeros")))
 
 
+@pytest.mark.parametrize(
+    "dtype, fill", [(torch.int8, -3), (torch.uint8, 200), (torch.int16, -300)], ids=str
+)
+def test_padding_whose_highest_bit_is_set_fills_a_whole_vector(dtype, fill):
+    x = random(3, 64, dtype=dtype)
+    steps = [step("Pad", "input0", pads=[1, 0, 1, 0], constant_value=fill)]
+    expected = F.pad(x, (0, 0, 1, 1), value=fill)
+    Trial("FusedElementwise", [x], {"epilogue": steps}, expected).check()
+
+
 def test_a_reflection_of_a_very_long_axis_stays_inside():
     """Twice its length does not fit 32 bits."""
     size = 2**30 + 2**29

@@ -20,7 +20,9 @@ either_binding = pytest.mark.parametrize("in_place", [True, False], ids=["in pla
 @every_float
 def test_a_step_is_one_launch(dtype):
     is_rounded_exactly = ON_GPU or dtype != torch.bfloat16  # The interpreter truncates to that.
-    assert Step(lengths=(23,), dtype=dtype, rotated=is_rounded_exactly).check(in_place=True) == STEP
+    kernels = Step(lengths=(23,), dtype=dtype, rotated=is_rounded_exactly).check(in_place=True)
+    lacks_tensor_cores = ON_GPU and dtype == torch.float32  # TF32 is off.
+    assert kernels == (["_update_cache", "attention_kernel"] if lacks_tensor_cores else STEP)
 
 
 @either_split
@@ -86,7 +88,8 @@ def test_many_keys_are_split_and_every_way_agrees():
 @pytest.mark.parametrize(("queries", "choice"), [(2, SHARED), (18, BLOCKS)], ids=str)
 def test_lengths_without_a_cache(queries, choice):
     q, k, v = (
-        random(2, heads, rows, 16, seed=rows) for heads, rows in [(2, queries), (1, 41), (1, 42)]
+        random(2, heads, rows, 16, seed=rows).half()
+        for heads, rows in [(2, queries), (1, 41), (1, 42)]
     )
     v, lengths = v[:, :, :41] + 2, [40, 19]
     expected = [
@@ -100,7 +103,7 @@ def test_lengths_without_a_cache(queries, choice):
 
 @either_split
 def test_one_query_on_fixed_keys_with_a_mask_that_hides_a_whole_row(split):
-    q, k, v = random(2, 1, 16), random(2, 130, 16), random(2, 130, 8) + 2
+    q, k, v = random(2, 1, 16).half(), random(2, 130, 16).half(), random(2, 130, 8).half() + 2
     mask = torch.stack([torch.arange(130) % 50 == 49, torch.zeros(130, dtype=torch.bool)])[:, None]
     weights = (q.double() @ k.double().mT).masked_fill(~mask, -torch.inf).softmax(-1).nan_to_num()
     attributes = {"scores": [step("Where", "input3", "anchor", "-inf")], "zero_nan_rows": True}

@@ -97,7 +97,8 @@ def test_a_quantized_gate():
 
 def test_a_large_product_expands_its_weights_first():
     plan = quantized_projection((65, 2048), 1024).call().plan()
-    assert [launch.kernel.__name__ for launch in plan.launches] == ["_expand", "_matmul"]
+    first, second = (launch.kernel.__name__ for launch in plan.launches)
+    assert first == "_expand" and second in ("_matmul", "_tma_matmul")
 
 
 def test_blocks_that_are_no_whole_words_are_expanded_through_their_index_map():
