@@ -138,6 +138,22 @@ def await_inputs(mode: Mode) -> None:
         clear_pair(mode.clears[i])
 
 
+_NEED = tl.constexpr("""{
+    .reg .b32 all;
+    .reg .pred rare;
+    lop3.b32 all, $4, $5, $6, 0x96;
+    setp.eq.b32 rare, all, $7;
+    @rare nanosleep.u32 0;
+}""")
+
+
+@triton.jit
+def compute_now(tile: tl.tensor) -> None:
+    """Or ptxas would put `await_inputs` first. It cannot pass a sleep that depends on the tile."""
+    PACK: tl.constexpr = 128 // tile.dtype.primitive_bitwidth
+    tl.inline_asm_elementwise(_NEED, "=r,=r,=r,=r,r,r,r,r", [tile], tile.dtype, False, PACK)
+
+
 @triton.jit
 def release_successor(mode: Mode) -> None:
     """Let the next kernel start. Done any sooner, its programs crowd onto a few multiprocessors."""

@@ -31,7 +31,14 @@ from ...planning.sizes import (
     surely_less,
 )
 from ...planning.tensor import FLOATS, Shape, Tensor
-from ...tile.addressing import Mode, await_inputs, launch, program_index, release_successor
+from ...tile.addressing import (
+    Mode,
+    await_inputs,
+    compute_now,
+    launch,
+    program_index,
+    release_successor,
+)
 from ...tile.epilogue import EpilogueArgs, ProgramArgs, Result, load_operands, store_result
 from ...tile.gates import halves
 from ...tile.primitives import evaluate
@@ -83,20 +90,31 @@ class _Rows(NamedTuple):
     tile: int
     is_plain: bool
     """They are merely loaded, and so are zero past their depth."""
+    has_constant_affine: bool
 
 
-_Loaded = tuple[tl.tensor, tl.tensor, tuple[tl.tensor, ...]]
-"""Rows over a chunk's depth: their elements, which of those exist, and the operands of `affine`."""
+_Loaded = tuple[tl.tensor, tl.tensor]
+"""Rows over a chunk's depth: their elements, and which of those exist."""
+
+
+@triton.jit
+def _columns(rows: tl.tensor, start: tl.tensor, chunk: Chunk) -> tl.tensor:
+    """In full size they load a scale in the rows' own layout, with no conversion."""
+    return start + tl.arange(0, chunk.depth)[None, :] + tl.zeros_like(rows)
+
+
+@triton.jit
+def _load_operands(
+    x: _Rows, program: ProgramArgs, rows: tl.tensor, start: tl.tensor, chunk: Chunk
+) -> "tuple[tl.tensor, ...]":
+    cols = _columns(rows, start, chunk)
+    return load_operands(program.operands, rows, cols, rows < x.height, cols < x.depth)
 
 
 @triton.jit
 def _load_rows(x: _Rows, rows: tl.tensor, start: tl.tensor, chunk: Chunk) -> "_Loaded":
-    # Full-size columns load a scale in the rows' own layout, with no conversion.
-    cols = start + tl.arange(0, chunk.depth)[None, :] + tl.zeros_like(rows)
-    operands = load_operands(x.prologue.operands, rows, cols, rows < x.height, cols < x.depth)
-    tile = tl.broadcast_to(evaluate(x.prologue.code, operands), x.tile, chunk.depth)
-    operands = load_operands(x.affine.operands, rows, cols, rows < x.height, cols < x.depth)
-    return tile, cols < x.depth, operands
+    tile = evaluate(x.prologue.code, _load_operands(x, x.prologue, rows, start, chunk))
+    return tl.broadcast_to(tile, x.tile, chunk.depth), _columns(rows, start, chunk) < x.depth
 
 
 @triton.jit
@@ -121,10 +139,12 @@ def _moment(
 
 
 @triton.jit
-def _factor(x: _Rows, loaded: "_Loaded", mean: tl.tensor, rate: tl.tensor) -> tl.tensor:
-    tile, exists, operands = loaded
+def _factor(
+    x: _Rows, loaded: "_Loaded", affine: "tuple[tl.tensor, ...]", mean: tl.tensor, rate: tl.tensor
+) -> tl.tensor:
+    tile, exists = loaded
     if x.norm != "":
-        tile = evaluate(x.affine.code, ((tile - mean) * rate,) + operands)
+        tile = evaluate(x.affine.code, ((tile - mean) * rate,) + affine)
     return tile if x.is_plain else tl.where(exists, tile, 0.0)
 
 
@@ -151,19 +171,26 @@ def _few_rows(
     row_mask, col_mask = rows < x.height, cols < chunk.columns
     prefetch(constants, 32 * chunk.warps)
     held = load_chunk(weights, (left, tl.zeros_like(left)), chunk)
+    if mode.overlap and len(weights.quantisation) > 0:
+        compute_now(held)
+    if x.has_constant_affine:
+        affine = _load_operands(x, x.affine, rows, 0, chunk)
 
     await_inputs(mode)
     if RELEASE == "rows":
         release_successor(mode)
     first = _load_rows(x, rows, 0, chunk)
+    if not x.has_constant_affine:
+        affine = _load_operands(x, x.affine, rows, 0, chunk)
     operands = load_operands(epilogue.operands, rows, cols, row_mask, col_mask)
     mean = _moment(x, rows, first, 0.0, 1, chunk) if x.norm == "standard" else 0.0
     rate = tl.rsqrt(_moment(x, rows, first, mean, 2, chunk) + x.epsilon) if x.norm != "" else 1.0
-    tile = _factor(x, first, mean, rate).to(held.dtype)
+    tile = _factor(x, first, affine, mean, rate).to(held.dtype)
     sums = float_dot(partners_of(tile, weights, chunk), held, None, arithmetic)
     for start in tl.range(chunk.depth, x.depth, chunk.depth, num_stages=1):
         loaded, more = _load_rows(x, rows, start, chunk), load_chunk(weights, (left, start), chunk)
-        tile = _factor(x, loaded, mean, rate).to(held.dtype)
+        later = _load_operands(x, x.affine, rows, start, chunk)
+        tile = _factor(x, loaded, later, mean, rate).to(held.dtype)
         sums = float_dot(partners_of(tile, weights, chunk), more, sums, arithmetic)
     if RELEASE == "end":
         release_successor(mode)
@@ -213,6 +240,7 @@ def launch_few_rows(plan: Plan, factor: Factor, b: Source, result: Result) -> No
             depth,
             tile,
             is_plain and not factor.norm,
+            all(isinstance(x, Tensor) and x.buffer.constant for x in factor.affine.operands),
         ),
         weights,
         result.epilogue_args(result.output.ndim - 1),

@@ -81,9 +81,13 @@ def _dequantised(words: tl.tensor, weights: Weights, corner: "Corner", chunk: Ch
     numbers: "tuple[tl.tensor, ...]" = ()
     for i in tl.static_range(len(weights.quantisation)):
         numbers = numbers + (_for_each_word(weights.quantisation[i], weights, corner, chunk),)
-    flat = dequantised(words, numbers, weights)
+    return _opaque(dequantised(words, numbers, weights), chunk)
+
+
+@triton.jit
+def _opaque(flat: tl.tensor, chunk: Chunk) -> tl.tensor:
+    """Triton picks slower layouts for a factor in which it sees a join, a byte or a plain load."""
     if chunk.is_compiled:
-        # Triton expects other fragments of a factor in which it can see a join or a byte.
         flat = tl.inline_asm_elementwise(
             "mov.b32 $0, $1;", "=r,r", [flat], flat.dtype, is_pure=False, pack=chunk.pack
         )
@@ -123,7 +127,7 @@ def partners_of(x: tl.tensor, weights: Weights, chunk: Chunk) -> tl.tensor:
     ROWS: tl.constexpr = x.shape[0]
     if weights.in_pairs:
         words = tl.reshape(x, (x.numel * weights.bits // 32, 2, 16 // weights.bits))
-        x = tl.permute(words, (0, 2, 1))
+        x = _opaque(tl.reshape(tl.permute(words, (0, 2, 1)), (x.numel,)), chunk)
     TURNS: tl.constexpr = chunk.depth // (4 * chunk.vector * chunk.warps)
     by_warp = tl.permute(tl.reshape(x, (ROWS, TURNS, chunk.warps, 4 * chunk.vector)), (2, 0, 1, 3))
     return _as_fragments(by_warp, chunk)
