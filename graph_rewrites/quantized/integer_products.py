@@ -68,11 +68,11 @@ def _steps_in_a_row(layer: ir.Node) -> float:
     most = depth * _WIDEST_STEP if isinstance(depth := dims[axis], int) else math.inf
     quantize = real and producer_of(integers_behind(real), "QuantizeLinear")
     softmax = quantize and producer_of(quantize.inputs[0], "Softmax")
-    if softmax and attribute_of(softmax, "axis", -1) % len(dims) == axis == len(dims) - 1:
-        if (grid := Grid.behind(real)) and grid == Grid.of(quantize):
-            # Probabilities add up to about 1, and rounding at most doubles each.
-            return min(most, 3 / float(grid.scale))
-    return most
+    if not softmax or not (grid := Grid.behind(real)) or grid != Grid.of(quantize):
+        return most
+    is_along_depth = attribute_of(softmax, "axis", -1) % len(dims) == axis == len(dims) - 1
+    # Probabilities add up to about 1, and rounding at most doubles each.
+    return min(most, 3 / float(grid.scale)) if is_along_depth else most
 
 
 def _unpadded(conv: ir.Node, x: ir.Value, grid: Grid) -> ir.Value:
