@@ -23,6 +23,8 @@ _USUAL_SHAPES = (
     *((128, n, 8) for n in (64, 128)),
 )
 _OTHER_SHAPES = ((32, 32, 4), (128, 64, 4), (128, 128, 4), (128, 256, 8), (256, 128, 8))
+_BYTE_SHAPES = (*(shape for shape in _USUAL_SHAPES if shape[2] == 4), (128, 64, 4))
+"""Bytes spend much of their time in the epilogue, which only other programs can hide."""
 _TMA_SHAPES = (
     *((64, n, 4) for n in (16, 32, 64, 96, 128, 192)),
     *((128, n, 4) for n in (64, 96, 128)),
@@ -139,7 +141,8 @@ def _menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
     for (m, n, warps), k in itertools.product(_USUAL_SHAPES + _OTHER_SHAPES, depths):
         if _is_too_large(product, m, n) or (k > line and (m + n) * k > 512 * line):
             continue
-        usual = (m, n, warps) in _USUAL_SHAPES and (k <= line or m < 64)
+        usual = (m, n, warps) in (_BYTE_SHAPES if product.itemsize == 1 else _USUAL_SHAPES)
+        usual &= k <= line or m < 64
         usual &= k >= line or product.k % line != 0
         usual &= m * n <= 8192 or product.k > 2 * line
         small = m * n <= 4096
@@ -171,6 +174,7 @@ def _tma_menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
         long = [(2 * line, 4), (2 * line, 6), (4 * line, 4), (line, 4)]
         ways = long if small else [(line, 3), (line, deep)]
         ways += [(line // 2, 5)] * (not fits(line))
+        usual = product.itemsize > 1 or (m, n, warps) in (*_BYTE_SHAPES, (128, 128, 4))
         for k, depth in ways:
             if not fits(k):
                 continue
@@ -178,11 +182,14 @@ def _tma_menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
             whole = Tile(m, n, k, warps, depth, tma=True)
             for splits, steps in _splits(product, whole, device):
                 stages = min(depth, steps + 1)
-                yield Tile(m, n, k, warps, stages, splits, early, tma=True), True
+                yield Tile(m, n, k, warps, stages, splits, early, tma=True), usual
         # Triton would buffer a full operand of the epilogue for every stage.
         if tma.terms == 1 and not (product.full_operands or product.corrected) and fits(line):
             if (m, n) == (128, 128) and product.itemsize <= 2:
-                yield Tile(m, n, line, warps, 3, tma=True, resident=2), not product.slow_stores
+                resident = Tile(m, n, line, warps, 3, tma=True, resident=2)
+                has_turns = product.programs(resident) > 5 * device.multiprocessors
+                is_usual = usual and has_turns if product.itemsize == 1 else not product.slow_stores
+                yield resident, is_usual
             if (m, n) == (128, 64) and slides and product.n <= n:
                 yield Tile(m, n, line, warps, 4, tma=True, resident=2), True
 

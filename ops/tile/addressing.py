@@ -142,14 +142,15 @@ _NEED = tl.constexpr("""{
     .reg .b32 all;
     .reg .pred rare;
     lop3.b32 all, $4, $5, $6, 0x96;
-    setp.eq.b32 rare, all, $7;
-    @rare nanosleep.u32 0;
+    xor.b32 all, all, $7;
+    setp.eq.b32 rare, all, 0x7FC1FFC3;
+    @rare pmevent 0;
 }""")
 
 
 @triton.jit
 def compute_now(tile: tl.tensor) -> None:
-    """Or ptxas would put `await_inputs` first. It cannot pass a sleep that depends on the tile."""
+    """Or ptxas would put `await_inputs` first. It cannot pass an event that the tile decides."""
     PACK: tl.constexpr = 128 // tile.dtype.primitive_bitwidth
     tl.inline_asm_elementwise(_NEED, "=r,=r,=r,=r,r,r,r,r", [tile], tile.dtype, False, PACK)
 

@@ -51,16 +51,16 @@ class Rings {
 
   // Null if all are in use, or if the driver pins no more.
   Loan borrow() {
-    std::unique_lock lock(mutex_);
-    Ring* ring = nullptr;
-    if (!idle_.empty()) {
-      ring = idle_.back();
-      idle_.pop_back();
-    } else if (attempts_ < kMaxRings) {
-      ++attempts_;
-      lock.unlock();
-      succeeds([&] { ring = new Ring(create()); });
+    const std::lock_guard lock(mutex_);
+    // They double, so a server has them all early, and no later request waits for the pinning.
+    if (idle_.empty() && attempts_ < kMaxRings) {
+      for (size_t left = std::max<size_t>(attempts_, 1); left > 0; --left, ++attempts_) {
+        succeeds([&] { idle_.push_back(new Ring(create())); });
+      }
     }
+    if (idle_.empty()) return Loan(nullptr, {this});
+    Ring* const ring = idle_.back();
+    idle_.pop_back();
     return Loan(ring, {this});
   }
 

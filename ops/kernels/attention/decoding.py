@@ -26,9 +26,11 @@ from .running_softmax import Problem
 _ROWS = 16
 _SHORT_KEYS = 128
 """The kernel for many queries takes so many in one step."""
-_UNSPLIT_BYTES = 256 * 2**10
+_UNSPLIT_BYTES = 128 * 2**10
 """One multiprocessor reads so many in about the time that a second launch takes."""
 _MOST_PARTS = 64
+_FEWEST_KEYS = 16
+"""For a warp in one step."""
 
 
 def suits_decoding(plan: Plan, batch: Batch, fresh: int) -> bool:
@@ -87,8 +89,12 @@ def _splits(plan: Plan, p: Problem, tiles: int, itemsize: int) -> list[Split]:
     key_bytes = (padded(p.head_size) + padded(p.value_size)) * itemsize
     per_warp = 32 if key_bytes <= 256 else 16
     room = ceil_div(3 * plan.device.multiprocessors, tiles)
-    most_parts = min(room, ceil_div(keys, 4 * per_warp), _MOST_PARTS)
-    shared = [Split(most_parts // n, per_warp, 4) for n in (1, 2, 4) if most_parts // n > 1]
+    most_parts = min(room, ceil_div(keys, 4 * _FEWEST_KEYS), _MOST_PARTS)
+    shared = [
+        Split(parts, _FEWEST_KEYS if keys <= parts * 4 * _FEWEST_KEYS else per_warp, 4)
+        for parts in (most_parts, most_parts // 2, most_parts // 4)
+        if parts > 1
+    ]
     whole = [Split(1, per_warp, warps) for warps in ((4, 8) if room == 1 else (8, 4))]
     whole += [Split(1, n, 16) for n in (16, 32) if n * key_bytes <= 8192 and key_bytes <= 256]
     # Without lengths the past is copied too, which is worth more multiprocessors.

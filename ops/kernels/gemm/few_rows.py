@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import triton
@@ -61,6 +61,10 @@ _CHAINS, _CHAIN_DEPTH = 4, 64
 """Shorter ones would part a thread's neighbours, and the rows would cross shared memory singly."""
 _REGISTERS = 64
 """The most that a thread may take for a chunk of the weights, and again for the rows."""
+_HELD_BYTES = 160 * 2**10
+"""The weights that a multiprocessor's registers have room for."""
+_RESIDENT = 6
+"""About so many of the smaller programs fit a multiprocessor."""
 
 
 class Factor(NamedTuple):
@@ -76,8 +80,6 @@ class Block(NamedTuple):
     columns: int
     depth: int
     warps: int
-    release: Literal["start", "rows", "end"] = "start"
-    """When the next launch may begin: at once, when the rows are there, or with the epilogue."""
 
 
 class _Rows(NamedTuple):
@@ -157,10 +159,10 @@ def _few_rows(
     constants: "tuple[Prefetch, ...]",
     chunk: Chunk,
     mode: Mode,
-    RELEASE: tl.constexpr,
+    WAITS: tl.constexpr,
 ) -> None:
-    if RELEASE == "start":
-        release_successor(mode)
+    """It `WAITS` if most programs start before their rows are there."""
+    release_successor(mode)
     WIDTH: tl.constexpr = chunk.rows // 2 if len(chunk.gate) > 0 else chunk.rows
     program, row_tiles = program_index(mode), (x.height + x.tile - 1) // x.tile
     rows, left = (
@@ -171,14 +173,12 @@ def _few_rows(
     row_mask, col_mask = rows < x.height, cols < chunk.columns
     prefetch(constants, 32 * chunk.warps)
     held = load_chunk(weights, (left, tl.zeros_like(left)), chunk)
-    if mode.overlap and len(weights.quantisation) > 0:
+    if WAITS and mode.overlap and len(weights.quantisation) > 0:
         compute_now(held)
     if x.has_constant_affine:
         affine = _load_operands(x, x.affine, rows, 0, chunk)
 
     await_inputs(mode)
-    if RELEASE == "rows":
-        release_successor(mode)
     first = _load_rows(x, rows, 0, chunk)
     if not x.has_constant_affine:
         affine = _load_operands(x, x.affine, rows, 0, chunk)
@@ -192,8 +192,6 @@ def _few_rows(
         later = _load_operands(x, x.affine, rows, start, chunk)
         tile = _factor(x, loaded, later, mean, rate).to(held.dtype)
         sums = float_dot(partners_of(tile, weights, chunk), more, sums, arithmetic)
-    if RELEASE == "end":
-        release_successor(mode)
     product = total_of(sums, chunk)
     anchor = halves(product) if len(chunk.gate) > 0 else (product,)
     store_result(epilogue, anchor + operands, rows, cols, row_mask & col_mask)
@@ -247,7 +245,7 @@ def launch_few_rows(plan: Plan, factor: Factor, b: Source, result: Result) -> No
         arithmetic_for(plan, b, b)._replace(tf32x3=is_exact),
         tuple(region for x in later for region in prefetch_of(plan, x, _PREFETCHED_BYTES)),
         _chunk(plan, block, b, weights, result),
-        RELEASE=block.release,
+        WAITS=likely_less(programs, _RESIDENT * plan.device.multiprocessors),
         num_warps=block.warps,
         maxnreg=128 if block.warps > 8 else 168,  # Offered no number, ptxas spills to save a few.
     )
@@ -277,23 +275,29 @@ def _tallest_tile(weights: Weights) -> int:
 
 
 def _blocks(plan: Plan, rows: int, b: Source, weights: Weights, is_gated: bool) -> list[Block]:
-    """As many columns as leave work for every multiprocessor, over as much depth as fits."""
+    """A program for each multiprocessor, with as much depth as fits, or else many small ones."""
     (depth, width), tile = b.shape, next_power_of_2(min(rows, _tallest_tile(weights)))
-    share = width * ceil_div(rows, tile) // plan.device.multiprocessors
+    share = width * ceil_div(rows, tile) / plan.device.multiprocessors
+    step, whole = _step(weights), next_power_of_2(depth)
     # Every program reads all its rows, so the more of those, the more columns should share them.
-    wanted = min(max(share, 16 if is_gated else 8), 64 if tile > 4 else 32)
+    fewest, most = 16 if is_gated else 8, 64 if tile > 4 else 32
+    if share * whole * b.dtype.itemsize <= _HELD_BYTES or share <= most:
+        wanted, span = min(max(share, fewest), most), whole
+    else:
+        wanted, span = 64 if tile > 4 else 16, min(max(whole // 2, 512), whole, 1024)
 
     def blocks_of(columns: int, warps: int) -> Iterator[Block]:
-        room, step = _REGISTERS * 32 * warps, _step(weights)
+        room = _REGISTERS * 32 * warps
         longest = min(room * 4 // (columns * b.dtype.itemsize), room // tile)
-        if (chunk := min(max(next_power_of_2(depth), 4 * step), longest)) >= step * warps:
+        if (chunk := min(max(span, 4 * step), longest)) >= step * warps:
             yield Block(columns, chunk, warps)
 
     def misfit(block: Block) -> tuple[float, ...]:
         registers = block.columns * block.depth * b.dtype.itemsize / (128 * block.warps)
-        off_width = abs(block.columns.bit_length() - wanted.bit_length())
-        return off_width, ceil_div(depth, block.depth), abs(math.log2(2 * registers / _REGISTERS))
+        is_crowded = block.warps > 8 and share > 1.5 * block.columns  # Each needs one to itself.
+        off_width = round(abs(math.log2(block.columns / wanted)))
+        off_registers = abs(math.log2(2 * registers / _REGISTERS))
+        return off_width, is_crowded, ceil_div(span, block.depth), off_registers
 
     shapes = itertools.product((8, 16, 32, 64), (4, 8, 16))
-    best, *others = sorted((x for shape in shapes for x in blocks_of(*shape)), key=misfit)
-    return [best, *others, best._replace(release="rows"), best._replace(release="end")]
+    return sorted((x for shape in shapes for x in blocks_of(*shape)), key=misfit)

@@ -87,7 +87,9 @@ def _held_along(plan: Plan, problem: Problem) -> list[Held]:
     """Whole rows, in blocks that are small until there are enough of them to fill the GPU."""
     fewest, cols = problem.rows_spanning(1), next_power_of_2(problem.cols)
     sizes = [(1024, 4), (2048, 4), (4096, 4), (512, 2), (1024, 1)]
-    if likely_less(4 * plan.device.multiprocessors * 2048, problem.rows * cols):
+    if problem.itemsize < 4 and likely_less(
+        4 * plan.device.multiprocessors * 2048, problem.rows * cols
+    ):
         sizes[:2] = sizes[1::-1]
     return [
         Held(problem.at_most(size // cols, fewest), cols, max(warps, fewest * cols // 1024))
