@@ -23,8 +23,6 @@ _USUAL_SHAPES = (
     *((128, n, 8) for n in (64, 128)),
 )
 _OTHER_SHAPES = ((32, 32, 4), (128, 64, 4), (128, 128, 4), (128, 256, 8), (256, 128, 8))
-_BYTE_SHAPES = (*(shape for shape in _USUAL_SHAPES if shape[2] == 4), (128, 64, 4))
-"""Bytes spend much of their time in the epilogue, which only other programs can hide."""
 _TMA_SHAPES = (
     *((64, n, 4) for n in (16, 32, 64, 96, 128, 192)),
     *((128, n, 4) for n in (64, 96, 128)),
@@ -130,6 +128,11 @@ def _is_too_large(product: Product, m: int, n: int) -> bool:
     return n >= 2 * max(product.n, 16) or (m > 64 and m >= 2 * product.m)
 
 
+def _suits_bytes(m: int, n: int, warps: int) -> bool:
+    """Much of their time goes into the epilogue, which only other programs can hide."""
+    return warps == 4 and m != 32 and n in (16, 32, 64, 128)
+
+
 def _menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
     """Each tile, and whether its like often wins."""
     if product.seams and product.slides:
@@ -141,7 +144,9 @@ def _menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
     for (m, n, warps), k in itertools.product(_USUAL_SHAPES + _OTHER_SHAPES, depths):
         if _is_too_large(product, m, n) or (k > line and (m + n) * k > 512 * line):
             continue
-        usual = (m, n, warps) in (_BYTE_SHAPES if product.itemsize == 1 else _USUAL_SHAPES)
+        usual = (m, n, warps) in _USUAL_SHAPES
+        if product.itemsize == 1:
+            usual = _suits_bytes(m, n, warps) and n <= 64 and not product.slides
         usual &= k <= line or m < 64
         usual &= k >= line or product.k % line != 0
         usual &= m * n <= 8192 or product.k > 2 * line
@@ -174,7 +179,7 @@ def _tma_menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
         long = [(2 * line, 4), (2 * line, 6), (4 * line, 4), (line, 4)]
         ways = long if small else [(line, 3), (line, deep)]
         ways += [(line // 2, 5)] * (not fits(line))
-        usual = product.itemsize > 1 or (m, n, warps) in (*_BYTE_SHAPES, (128, 128, 4))
+        usual = product.itemsize > 1 or _suits_bytes(m, n, warps)
         for k, depth in ways:
             if not fits(k):
                 continue

@@ -99,4 +99,5 @@ def _splits(plan: Plan, p: Problem, tiles: int, itemsize: int) -> list[Split]:
     whole += [Split(1, n, 16) for n in (16, 32) if n * key_bytes <= 8192 and key_bytes <= 256]
     # Without lengths the past is copied too, which is worth more multiprocessors.
     traffic = keys * key_bytes * (3 if p.history.cached and not p.history.lengths else 1)
-    return whole + shared if traffic <= _UNSPLIT_BYTES else shared + whole
+    is_crowded = tiles * most_parts > 2 * plan.device.multiprocessors  # The next launch must wait.
+    return whole + shared if traffic <= _UNSPLIT_BYTES * (1 + is_crowded) else shared + whole

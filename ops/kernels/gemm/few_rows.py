@@ -63,8 +63,8 @@ _REGISTERS = 64
 """The most that a thread may take for a chunk of the weights, and again for the rows."""
 _HELD_BYTES = 160 * 2**10
 """The weights that a multiprocessor's registers have room for."""
-_RESIDENT = 6
-"""About so many of the smaller programs fit a multiprocessor."""
+_RESIDENT = 2
+"""So many programs are sure to fit a multiprocessor."""
 
 
 class Factor(NamedTuple):
@@ -161,7 +161,7 @@ def _few_rows(
     mode: Mode,
     WAITS: tl.constexpr,
 ) -> None:
-    """It `WAITS` if most programs start before their rows are there."""
+    """It `WAITS` if all its programs can start before their rows are there."""
     release_successor(mode)
     WIDTH: tl.constexpr = chunk.rows // 2 if len(chunk.gate) > 0 else chunk.rows
     program, row_tiles = program_index(mode), (x.height + x.tile - 1) // x.tile
@@ -282,9 +282,11 @@ def _blocks(plan: Plan, rows: int, b: Source, weights: Weights, is_gated: bool) 
     # Every program reads all its rows, so the more of those, the more columns should share them.
     fewest, most = 16 if is_gated else 8, 64 if tile > 4 else 32
     if share * whole * b.dtype.itemsize <= _HELD_BYTES or share <= most:
-        wanted, span = min(max(share, fewest), most), whole
+        # Dequantising takes instructions, which more programs get through sooner.
+        wanted, span = min(max(share / (1.4 if weights.quantisation else 1), fewest), most), whole
     else:
-        wanted, span = 64 if tile > 4 else 16, min(max(whole // 2, 512), whole, 1024)
+        span = min(max(whole // 2, 512), whole, 1024) // (2 if tile > 4 else 1)
+        wanted = 64 if tile > 4 else 32 if weights.quantisation else 16
 
     def blocks_of(columns: int, warps: int) -> Iterator[Block]:
         room = _REGISTERS * 32 * warps

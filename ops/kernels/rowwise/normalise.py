@@ -75,7 +75,8 @@ def launch_normalise(
     reduced = [axis for axis in largest.memory_order if axis not in kept]
     rows, cols = (math.prod(largest.shape[axis] for axis in side) for side in (kept, reduced))
     is_across = largest.memory_order[-1] in kept and not surely_less(cols * pooled, 2)
-    problem = Problem(rows, cols, itemsize, is_across, row_unit)
+    narrowest = min(y.dtype.itemsize for y in (result.output, *result.more_outputs))
+    problem = Problem(rows, cols, itemsize, is_across, row_unit, itemsize == 4 * narrowest)
     blocks = block_candidates(plan, problem, kind in ("softmax", "log_softmax"))
     block = plan.choose(blocks) if tuned else blocks[0]
     rows, cols = noting_alignment(rows) if is_across else Dynamic(rows), noting_alignment(cols)

@@ -51,6 +51,8 @@ class Problem(NamedTuple):
     """Neighbours in memory are in different rows."""
     row_unit: int
     """A tile uses a multiple of so many rows."""
+    is_requantized: bool = False
+    """Rows of fp32 become bytes. Those cross shared memory, and small blocks wait less for that."""
 
     @property
     def vector(self) -> int:
@@ -87,9 +89,8 @@ def _held_along(plan: Plan, problem: Problem) -> list[Held]:
     """Whole rows, in blocks that are small until there are enough of them to fill the GPU."""
     fewest, cols = problem.rows_spanning(1), next_power_of_2(problem.cols)
     sizes = [(1024, 4), (2048, 4), (4096, 4), (512, 2), (1024, 1)]
-    if problem.itemsize < 4 and likely_less(
-        4 * plan.device.multiprocessors * 2048, problem.rows * cols
-    ):
+    is_large = likely_less(4 * plan.device.multiprocessors * 2048, problem.rows * cols)
+    if is_large and not problem.is_requantized:
         sizes[:2] = sizes[1::-1]
     return [
         Held(problem.at_most(size // cols, fewest), cols, max(warps, fewest * cols // 1024))
