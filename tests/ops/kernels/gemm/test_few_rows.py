@@ -32,7 +32,7 @@ def test_rows(a):
 
 
 @pytest.mark.parametrize(
-    "block", [Block(8, 128, 4), Block(32, 1024, 4, "rows"), Block(16, 256, 8, "end")], ids=str
+    "block", [Block(8, 128, 4), Block(32, 1024, 4), Block(16, 256, 8)], ids=str
 )
 @pytest.mark.parametrize("kind", ["rms", "standard"])
 def test_chunks_and_chains(kind, block):
