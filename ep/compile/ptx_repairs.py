@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from .ptx import GUARD, Instruction, instructions_of, loop_heads, while_running, without_comments
 
-REVISION = 4
+REVISION = 5
 """Part of a kernel's key. Raise it with each new repair, to reach kernels that are cached."""
 
 _RIGHT_ON_CONSTANTS = (13, 3)

@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.node_format import View
@@ -119,6 +120,34 @@ class _InFp32:
     def write(self, op: Builder, *inputs: ir.Value) -> ir.Value:
         factors = (op.Cast(x, to=ir.DataType.FLOAT) for x in inputs)
         return op(self.op_type, *factors, **dict(self.attributes))
+
+
+def with_one_sign(anchor: Anchor, node: ir.Node) -> Anchor:
+    """ONNX Runtime's product of uint8 by int8 saturates on some CPUs, so no body has one."""
+    if [x.dtype for x in node.inputs[:2] if x] == [ir.DataType.UINT8, ir.DataType.INT8]:
+        has_zero = input_of(node, 2) is not None
+        anchor.spelling = _Signed(node.op_type, plain_attributes(node), has_zero, anchor.spelling)
+    return anchor
+
+
+@dataclass(frozen=True)
+class _Signed:
+    op_type: str
+    attributes: tuple[tuple[str, Any], ...]
+    has_zero: bool
+    spelling: Spelling | None
+
+    def write(self, op: Builder, *inputs: ir.Value) -> ir.Value | Sequence[ir.Value]:
+        def moved_down(unsigned: ir.Value) -> ir.Value:
+            less = op.Sub(op.Cast(unsigned, to=ir.DataType.INT32), np.array(128, np.int32))
+            return op.Cast(less, to=ir.DataType.INT8)
+
+        x, w, *zeros = inputs
+        zero = moved_down(zeros.pop(0)) if self.has_zero else op.constant(np.array(-128, np.int8))
+        signed = moved_down(x), w, zero, *zeros
+        if self.spelling:
+            return self.spelling.write(op, *signed)
+        return op(self.op_type, *signed, **dict(self.attributes))
 
 
 def with_zero_points(anchor: Anchor, node: ir.Node, *vector_views: View | None) -> Anchor:

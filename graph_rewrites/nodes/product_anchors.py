@@ -11,7 +11,7 @@ from ..graph.dims import rank_of
 from ..graph.quantizers import BYTES
 from ..graph.values import FLOATS, input_of
 from ..report import require
-from .anchor import Anchor, anchor_on, factor_types, with_float8s, with_zero_points
+from .anchor import Anchor, anchor_on, factor_types, with_float8s, with_one_sign, with_zero_points
 from .description import Operand
 
 
@@ -23,7 +23,7 @@ def matmul_integer(node: ir.Node) -> Anchor:
     anchor = with_zero_points(anchor_on(MATMUL, node, 2, BYTES), node, (0, None), None)
     ranks = [rank_of(operand.value) or 0 for operand in anchor.operands]
     require(min(ranks[:2]) >= 2 or not any(ranks[2:]), "its zero points need matrix operands")
-    return anchor
+    return with_one_sign(anchor, node)
 
 
 def gemm(node: ir.Node) -> Anchor:

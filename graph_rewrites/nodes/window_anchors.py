@@ -27,6 +27,7 @@ from .anchor import (
     factor_types,
     plain_attributes,
     with_float8s,
+    with_one_sign,
     with_zero_points,
 )
 from .description import stored_name
@@ -50,7 +51,7 @@ def conv_integer(node: ir.Node) -> Anchor:
         sums = weight.sum(axis=1, dtype=np.int32).reshape(len(weight), math.prod(weight.shape[2:]))
         stored = add_constant(node.graph, f"{anchor.operands[1].value.name}_sums", sums)
         anchor.attributes["weight_sums"] = anchor.add_operand(stored)
-    return anchor
+    return with_one_sign(anchor, node)
 
 
 def is_padded(conv: ir.Node) -> bool:

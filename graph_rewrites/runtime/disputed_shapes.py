@@ -195,9 +195,14 @@ def _pin(chain: Sequence[ir.Value], sizes: dict[int, int]) -> None:
     assert node is not None and graph is not None and dims is not None
     if _is_passed_on(last):
         pinned = successor_of(last, "unpinned")
-        shape = np.array([sizes.get(axis, 0) for axis in range(len(dims))], np.int64)
-        target = add_constant(graph, "shape", shape)
-        graph.insert_after(node, ir.Node(_PENDING, "Reshape", [last, target], outputs=[pinned]))
+        graph.insert_after(
+            node, pin := ir.Node(_PENDING, "Reshape", [last, None], outputs=[pinned])
+        )
+        if 0 in sizes.values():  # In a target, that would stand for the size that ONNX predicts.
+            _hide_target(pin)
+        else:
+            shape = np.array([sizes.get(axis, 0) for axis in range(len(dims))], np.int64)
+            pin.replace_input_with(1, add_constant(graph, "shape", shape))
     for value in chain:
         value.shape = ir.Shape(
             symbol(last.name, axis) if axis in sizes else dim for axis, dim in enumerate(dims)

@@ -159,6 +159,21 @@ def test_so_do_those_of_two_activations(first, depth, is_integer):
     assert_equivalent(rewrite_model(model).model, model, [feed], computed_in=np.float16)
 
 
+@pytest.mark.parametrize("zero", [0, 128])
+@pytest.mark.parametrize(
+    "call, x, w", [("MatMul", (2, 32), (32, 3)), ("Conv", (1, 32, 2, 2), (3, 32, 1, 1))]
+)
+def test_no_body_multiplies_uint8_by_int8(call, x, w, zero):
+    """Without VNNI, ONNX Runtime would add pairs of those products in 16 bits."""
+    text = f"""(uint8{[*x]} x) => (y) {{
+        a = DequantizeLinear(x, g_s, g_z)  w = DequantizeLinear(wq, k_s, k_z)  y = {call}(a, w)
+    }}"""
+    grids = {"g": Grid(-5, zero, np.uint8), "k": Grid(-8, 128, np.uint8)}
+    model = paired(text, wq=np.full(w, 255, np.uint8), **grids)
+    assert "Integer" in labels_of(model)
+    assert_equivalent(rewrite_model(model).model, model, [{"x": np.full(x, 255, np.uint8)}])
+
+
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
 def test_layers_of_8_bit_floats(dtype):
     text = """(float[B,6,4,4] x) => (y) {

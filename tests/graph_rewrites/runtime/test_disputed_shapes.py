@@ -10,7 +10,14 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, R
 from ort_triton.graph_rewrites import rewrite_model
 from ort_triton.graph_rewrites.shapes import trial_runs
 
-from support.graphs import assert_outputs_agree, ints, parse_model, random_feed, run_reference
+from support.graphs import (
+    assert_equivalent,
+    assert_outputs_agree,
+    ints,
+    parse_model,
+    random_feed,
+    run_reference,
+)
 from support.sessions import assert_kernels_agree
 
 PINNED = "size pinned, since ONNX infers another"
@@ -63,6 +70,16 @@ def test_a_disputed_size_is_pinned(call):
     result = assert_opens_and_agrees(model)
     assert PINNED in result.report.simplified
     assert_kernels_agree(result.model, model, [random_feed(model, N=3)])
+
+
+def test_a_disputed_size_of_0_is_not_stated():
+    text = """(float[N,4,1,1] x, int64[2] to) => (float[?,?] y) {
+        t = MaxPool<ceil_mode=1, kernel_shape=[3,2], pads=[0,1,0,1], strides=[2,1]>(x)
+        r = Relu(t)  y = Reshape<allowzero=1>(r, to)
+    }"""
+    model = parse_model(text, opset=23)
+    feed = {"x": np.ones((2, 4, 1, 1), np.float32), "to": ints(0, 3)}
+    assert_equivalent(rewrite_model(model).model, model, [feed])
 
 
 def test_an_undisputed_size_is_not():

@@ -98,6 +98,9 @@ def _conv_integer(g, x):
 def _pool(op_type, flags, g, x):
     window = window_of(g, x)
     flags = [flag for flag in flags if g.chance(0.4) and window.get("pads")]
+    if "count_include_pad" in flags:  # For a window that overhangs, ONNX Runtime has two divisors.
+        sides = zip(x.dims[2:], window["kernel_shape"], strict=True)
+        require(not any(isinstance(size, int) and size < taps for size, taps in sides))
     return g.op(op_type, x, **window, **dict.fromkeys(flags, 1))
 
 
