@@ -86,6 +86,8 @@ def group_query_attention(
     if do_rotary == 1:
         if cos is None or sin is None:
             raise Refusal("it has no tables to rotate by")
+        is_fit = not positions or _are_as_long(op, query, positions)
+        require(is_fit, "it may have more positions than tokens")
         at = positions or op.once(
             ("positions", lengths, shaped(q, "query", 4)[2]), lambda: _positions(op, lengths, q)
         )
@@ -120,8 +122,14 @@ def _heads(op: Speller, given: Sequence[ir.Value | None], counts: Sequence[int])
     if len(parts) == 1:
         parts = list(op.node("Split", *parts, split=wanted, axis=2, results=3).outputs)
     q, k, v = parts
+    require(_are_as_long(op, q, k, v), "its keys may be another layer's, with no new rows")
     check_factors(q, k, v, [size])
     return [op.Reshape(x, [0, 0, count, size]) for x, count in zip(parts, counts, strict=True)]
+
+
+def _are_as_long(op: Speller, query: ir.Value, *others: ir.Value) -> bool:
+    length = shaped(query, "query", 3)[1]
+    return all(op.named_alike(length, shaped(x, "input", 2, 3)[1]) for x in others)
 
 
 def _normalised(

@@ -203,6 +203,8 @@ def run(code: "Code", given: "tuple[tl.tensor, ...]") -> "tuple[tl.tensor, ...]"
                 arg = values[_argument(code, i, j)]
                 if _type(code, i) == tl.float32 and _is_short_integer(arg.dtype):
                     arg = _through_mantissa(arg)
+                elif _type(code, i) == tl.bfloat16 and arg.dtype == tl.int1:
+                    arg = arg.to(tl.float32)  # The interpreter would take the truth for its bits.
                 args = args + (arg if _type(code, i) is None else arg.to(_type(code, i)),)
             if _primitive(code, i) == "load":
                 value = load_or(args[0], args[1], args[2])

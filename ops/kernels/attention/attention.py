@@ -72,6 +72,8 @@ def attention(
     counts = None if lengths is None else in_memory(plan, _input(inputs, lengths, "lengths"))
     fresh = kept.added if kept else batch.q.shape[-2] * has_history
     if lengths is not None:
+        if fresh != batch.q.shape[-2]:
+            raise ValueError(f"{batch.q.shape[-2]} queries cannot bring {fresh} new keys")
         plan.typical[lengths] = (sample(fresh) + sample(batch.keys)) // 2
     is_decoding = (has_history or not causal) and suits_decoding(plan, batch, fresh)
 

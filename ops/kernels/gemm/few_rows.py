@@ -237,7 +237,7 @@ def launch_few_rows(plan: Plan, factor: Factor, b: Source, result: Result) -> No
             rows,
             depth,
             tile,
-            is_plain and not factor.norm,
+            is_plain and not factor.norm and depth > 1,  # A lone column is loaded once, for all.
             all(isinstance(x, Tensor) and x.buffer.constant for x in factor.affine.operands),
         ),
         weights,

@@ -171,6 +171,31 @@ def test_fp16_leaves_attention_in_the_type_of_its_cache():
     assert [entry.op_type for entry in result.report.kept_in_fp32] == ["GroupQueryAttention"]
 
 
+@pytest.mark.parametrize(
+    "more, inputs, factors, reason",
+    [
+        ("", ", REAL[B,S,64] q, REAL[B,K,32] kv", "q, kv, kv", "no new rows"),
+        (", cos, sin, at", ", int64[B,M] at", 'x, "", ""', "more positions"),
+    ],
+)
+def test_inputs_of_other_lengths_are_left_alone(more, inputs, factors, reason):
+    model = grouped_queries(", do_rotary=1" * bool(more), more, inputs, factors=factors)
+    assert reason in str(rewrite_model(model).report)
+
+
+def test_heads_that_are_normalised_as_rows_keep_their_length():
+    """As Qwen3 is exported."""
+    nodes = f"""{PROJECTED}
+        q1 = Reshape(q0, rows)  q2 = SimplifiedLayerNormalization(q1, g)  q3 = Reshape(q2, wide)
+        k1 = Reshape(k0, rows)  k2 = SimplifiedLayerNormalization(k1, g)  k3 = Reshape(k2, narrow)
+    """
+    shapes = {"rows": ints(0, -1, 16), "wide": ints(0, -1, 64), "narrow": ints(0, -1, 32)}
+    model = grouped_queries(nodes=nodes, factors="q3, k3, v0", g=(16,), **shapes, **WEIGHTS)
+    result = rewrite_model(model).model
+    assert "FusedAttention" in op_types(result)
+    assert_equivalent(result, model, steps(model))
+
+
 def test_bf16_is_fused_too():
     text = onnx.printer.to_text(grouped_queries(", local_window_size=3"))
     result = rewrite_model(onnx.parser.parse_model(text.replace("float[", "bfloat16[")))

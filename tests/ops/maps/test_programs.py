@@ -86,6 +86,13 @@ def test_padding_whose_highest_bit_is_set_fills_a_whole_vector(dtype, fill):
     Trial("FusedElementwise", [x], {"epilogue": steps}, expected).check()
 
 
+@every_float
+def test_rows_that_are_gathered_from_a_concat(dtype):
+    a, b, rows = random(3, 4, dtype=dtype), random(3, 5, dtype=dtype), torch.tensor([2, 0])
+    steps = [step("Concat", "input0", "input1", axis=1), step("Gather", "step0", "input2", axis=0)]
+    Trial("FusedElementwise", [a, b, rows], {"epilogue": steps}, torch.cat([a, b], 1)[rows]).check()
+
+
 def test_a_reflection_of_a_very_long_axis_stays_inside():
     """Twice its length does not fit 32 bits."""
     size = 2**30 + 2**29

@@ -95,6 +95,10 @@ def test_a_quantized_gate():
     check(replace(trial, expected=torch.sub(*trial.expected.chunk(2, 1))))
 
 
+def test_a_depth_of_1_meets_no_padding_of_the_weights():
+    check(quantized_projection((2, 1), 16))
+
+
 def test_a_large_product_expands_its_weights_first():
     plan = quantized_projection((65, 2048), 1024).call().plan()
     first, second = (launch.kernel.__name__ for launch in plan.launches)
