@@ -167,7 +167,8 @@ def _jobs(result: Result, block: Block) -> list[_Job]:
     cols = math.gcd(_WIDEST_TILE, *(known_multiple(piece.first) for piece in pieces))
     epilogue = replace(result, operands=result.operands[1:]).epilogue_args(len(outer))
     extent = _Extent(math.prod(outer), width, width)
-    return [_Job(epilogue, extent, block.elements // cols, cols, pieces)]
+    # Picking a piece costs as much as moving a vector, so each thread moves two.
+    return [_Job(epilogue, extent, 2 * block.elements // cols, cols, pieces)]
 
 
 def _side_by_side(result: Result) -> tuple[_Piece, ...]:

@@ -93,6 +93,8 @@ def attention(
         if not result.output.size:
             return
         code, scale = _without_scale(batch.scores.code, batch.k.dtype)
+        # TF32 would flip some of a dynamic quantiser's roundings, and each layer multiplies those.
+        needs_digits = epilogue.quantized_result is not None and not is_decoding
         problem = Problem(
             batch.by_query(batch.q, head_size, addressed=not kept),
             batch.by_key(batch.k),
@@ -114,8 +116,8 @@ def attention(
             future_reads_keys=bool(batch.future.regroupings),
             zero_nan_rows=zero_nan_rows,
             zero_masked_rows=zero_masked_rows or batch.keys == 0,
-            arithmetic=_arithmetic(plan, batch.k),
-            weighing=_arithmetic(plan, batch.v),
+            arithmetic=_arithmetic(plan, batch.k, needs_digits),
+            weighing=_arithmetic(plan, batch.v, needs_digits),
             computes_q=bool(kept),
         )
         ending = result.epilogue_args(len(batch.shape) + 1)
@@ -177,10 +179,11 @@ def _check_zeros(zeros: Sequence[int], *factors: Source) -> None:
             raise ValueError(f"a factor of type {x.dtype} cannot have the zero {zero}")
 
 
-def _arithmetic(plan: Plan, factor: Source) -> Arithmetic:
+def _arithmetic(plan: Plan, factor: Source, needs_digits: bool) -> Arithmetic:
     """Kernels make fp16 of bytes. That costs no more than correcting an integer product would."""
     loaded = replace(factor, dtype=np.dtype(np.float16)) if factor.dtype in BYTES else factor
-    return arithmetic_for(plan, loaded, loaded)
+    arithmetic = arithmetic_for(plan, loaded, loaded)
+    return arithmetic._replace(tf32x3=arithmetic.tf32 and needs_digits)
 
 
 def _check_heads(batch: Batch) -> None:

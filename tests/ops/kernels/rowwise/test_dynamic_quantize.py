@@ -146,6 +146,15 @@ def test_an_epilogue_notes_the_range(name):
         assert_quantized(*run(plan, trial.inputs))
 
 
+def test_attention_keeps_the_digits_that_tf32_would_lose():
+    q, k, v = (random(2, 70, 64, seed=seed) / 2 for seed in range(3))
+    epilogue = [step("Return", "anchor", quantized=0)]
+    trial = Trial("FusedAttention", [q, k, v], {"epilogue": epilogue}, tf32=True)
+    floats, *_ = run(call_of(trial).plan(), trial.inputs)
+    expected = (q.double() @ k.double().mT).softmax(-1) @ v.double()
+    np.testing.assert_allclose(floats, expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("index", [-1, 1, 0.5, "anchor"])
 def test_it_must_name_a_result(index):
     epilogue = [step("Return", "input0", quantized=index)]
