@@ -66,7 +66,7 @@ def _steps_in_a_row(layer: ir.Node) -> float:
     dims, real = dims_of(layer.inputs[0]) or (), layer.inputs[0]
     axis = 0 if attribute_of(layer, "transA") else len(dims) - 1
     most = depth * _WIDEST_STEP if isinstance(depth := dims[axis], int) else math.inf
-    quantize = real and producer_of(integers_behind(real), "QuantizeLinear")
+    quantize = producer_of(integers_behind(real), "QuantizeLinear") if real else None
     softmax = quantize and producer_of(quantize.inputs[0], "Softmax")
     if not softmax or not (grid := Grid.behind(real)) or grid != Grid.of(quantize):
         return most
