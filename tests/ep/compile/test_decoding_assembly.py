@@ -33,9 +33,11 @@ def test_weights_are_in_registers_before_the_rows_are_awaited(compiling, name):
     assert "mma.sync" in after and "shfl.sync.idx" not in after
 
 
-def test_a_length_is_read_again_once_it_is_sure_to_be_written(compiling):
-    step = Step(past=1024, lengths=(9,), heads=(6, 2), head_size=64, rotated=True)
-    [(ptx, shared_bytes, _)] = compiling(assembly.assemble, step.call(HOPPER))
+@pytest.mark.parametrize(("past", "launches"), [(512, 1), (1024, 2)], ids=["whole", "split"])
+def test_a_length_is_read_again_once_it_is_sure_to_be_written(compiling, past, launches):
+    step = Step(past=past, lengths=(9,), heads=(6, 2), head_size=64, rotated=True)
+    (ptx, shared_bytes, _), *merges = compiling(assembly.assemble, step.call(HOPPER))
+    assert 1 + len(merges) == launches
     before, after = halves(ptx)
     assert re.findall(r"(?:ld|st)\S*\.global\S*", before) == ["ld.volatile.global.b32"]
     assert re.search(r"ld\.global\.b32", after)

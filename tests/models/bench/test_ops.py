@@ -63,6 +63,14 @@ def test_the_stored_results_give_the_published_figures():
         assert re.search(rf"\| {re.escape(name)} \| [\w ]+ \| {' . '.join(times)} \|", published)
 
 
+def test_the_stored_results_for_int8_give_the_published_figures():
+    report = format_op_results(Results.load(ROOT / "benchmarks/quantized_ops.json", "bench-ops"))
+    published = (ROOT / "docs/benchmarks.md").read_text()
+    for line in report.split("\n\n")[2].splitlines()[2:]:
+        _, _, untuned, tuned = re.split("  +", line)[:4]
+        assert f"| {untuned} | {tuned} |" in published
+
+
 def test_cases_are_chosen_by_name():
     assert len({case.name for case in SMALL}) == len(SMALL)
     assert [case.name for case in cases_matching("^leaky")] == ["LeakyRelu fp16", "LeakyRelu fp32"]
