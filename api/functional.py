@@ -21,13 +21,16 @@ __all__ = [
     "activation",
     "avg_pool1d",
     "avg_pool2d",
+    "avg_pool3d",
     "avg_pool_grad",
     "conv1d",
     "conv2d",
+    "conv3d",
     "conv_grad_weight",
     "conv_integer",
     "conv_transpose1d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "global_avg_pool",
     "global_max_pool",
     "leaky_relu",
@@ -36,6 +39,7 @@ __all__ = [
     "matmul_integer",
     "max_pool1d",
     "max_pool2d",
+    "max_pool3d",
     "smooth_l1_loss",
     "smooth_l1_loss_grad",
 ]
@@ -257,7 +261,7 @@ def conv_integer(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """A 1-D or 2-D convolution in int32. `weight_zero` may have a zero for each filter."""
+    """A convolution in int32. `weight_zero` may have a zero for each filter."""
     if x_zero is not None and x_zero.numel() != 1:
         raise ValueError(f"x_zero must have one element, not {x_zero.numel()}")
     window = _window(x, stride, padding, dilation) | {"group": groups}
@@ -279,11 +283,14 @@ def _named(name: str, function: _Function) -> _Function:
     return cast(_Function, checked)
 
 
-avg_pool1d, avg_pool2d = _named("avg_pool1d", _avg_pool), _named("avg_pool2d", _avg_pool)
-max_pool1d, max_pool2d = _named("max_pool1d", _max_pool), _named("max_pool2d", _max_pool)
-conv1d, conv2d = _named("conv1d", _conv), _named("conv2d", _conv)
-conv_transpose1d = _named("conv_transpose1d", _conv_transpose)
-conv_transpose2d = _named("conv_transpose2d", _conv_transpose)
+def _by_rank(name: str, function: _Function) -> list[_Function]:
+    return [_named(f"{name}{rank}d", function) for rank in (1, 2, 3)]
+
+
+avg_pool1d, avg_pool2d, avg_pool3d = _by_rank("avg_pool", _avg_pool)
+max_pool1d, max_pool2d, max_pool3d = _by_rank("max_pool", _max_pool)
+conv1d, conv2d, conv3d = _by_rank("conv", _conv)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = _by_rank("conv_transpose", _conv_transpose)
 
 
 def _fused(

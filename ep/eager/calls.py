@@ -24,6 +24,8 @@ from .direct import LoadedPlan, torch_dtype
 
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], bool]
 """A tensor's type, shape, strides and alignment."""
+_IMAGE_RANKS = (4, 5)
+"""torch has a channels-last format for these."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ def _load(
         device_at(ordinal, tf32),
     )
     first = request.inputs[0]
-    if not given and op.is_built_in and first.ndim == 4 and first.memory_order[-1] == 1:
+    if not given and op.is_built_in and first.ndim in _IMAGE_RANKS and first.memory_order[-1] == 1:
         # As in torch, a channels-last input gives a channels-last output.
         outputs_last = [Output(given=_channels_last(t)) for t in request.plan().outputs]
         request = replace(request, outputs=outputs_last)
@@ -107,10 +109,11 @@ def _load(
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
-    if tensor.ndim != 4:
+    if tensor.ndim not in _IMAGE_RANKS:
         return tensor
-    stored = tensor.view(0, 2, 3, 1).shape
-    return Tensor.contiguous(tensor.buffer, tensor.dtype, stored).view(0, 3, 1, 2)
+    last = tensor.ndim - 1
+    stored = tensor.view(0, *range(2, last + 1), 1).shape
+    return Tensor.contiguous(tensor.buffer, tensor.dtype, stored).view(0, last, *range(1, last))
 
 
 def _allocate(tensor: Tensor, device: torch.device) -> torch.Tensor:

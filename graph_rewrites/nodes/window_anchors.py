@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from ...ops.kernels.conv import CONV, CONV_TRANSPOSE
 from ...ops.kernels.rowwise import POOL
-from ...ops.spec.node_format import MAX_PHASES, View
+from ...ops.spec.node_format import MAX_PHASES, MAX_SPATIAL_AXES, View
 from ...ops.spec.program import ANCHOR, Step, input_name
 from ...ops.spec.traits import Traits
 from ..folding.pad_folding import same_padding
@@ -155,7 +155,9 @@ def _with_bias(anchor: Anchor, node: ir.Node, along_channels: View) -> Anchor:
 
 def _window(node: ir.Node, spatial: int) -> dict[str, Any]:
     """The checked attributes that convolutions and pools share, without their defaults."""
-    require(spatial in (1, 2), f"there is no kernel for {spatial} spatial dimensions")
+    require(
+        1 <= spatial <= MAX_SPATIAL_AXES, f"there is no kernel for {spatial} spatial dimensions"
+    )
     attributes: dict[str, Any] = {}
     for name, count, least in (
         ("strides", spatial, 1),

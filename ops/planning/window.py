@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from ..spec.node_format import MAX_PHASES
+from ..spec.node_format import MAX_PHASES, MAX_SPATIAL_AXES
 from .sizes import ceil_div, least, most, surely_less
 from .tensor import Tensor
 
@@ -41,13 +41,15 @@ class Window(NamedTuple):
 
 
 UNIT = Window(size=1, positions=1, taps=1, stride=1, dilation=1, pad=0, pad_end=0)
-"""The axis that makes a 1-D window a 2-D one."""
+"""An axis that changes nothing."""
 
 
 def in_two_dimensions(
     windows: Sequence[Window], *tensors: Tensor
 ) -> tuple[Sequence[Window], Sequence[Tensor]]:
     """Give 1-D windows, and their tensors of [outer, channel, width], a height of 1."""
+    if len(windows) > 2:
+        raise ValueError(f"the input has {len(windows)} spatial axes, not 1 or 2")
     if len(windows) == 2:
         return windows, tensors
     return (UNIT, *windows), [tensor.view(0, 1, None, 2) for tensor in tensors]
@@ -123,10 +125,8 @@ def _unplaced(
     auto_pad: AutoPad,
 ) -> list[Window]:
     rank = len(sizes)
-    if rank not in (1, 2):
-        raise ValueError(
-            f"the input has {max(rank, 0)} spatial axes, and only 1 or 2 are supported"
-        )
+    if not 1 <= rank <= MAX_SPATIAL_AXES:
+        raise ValueError(f"the input has {rank} spatial axes, not 1 to {MAX_SPATIAL_AXES}")
     taps = _per_axis("kernel_shape", kernel_shape, rank, low=1)
     strides = _per_axis("strides", strides, rank, low=1)
     dilations = _per_axis("dilations", dilations, rank, low=1)

@@ -21,6 +21,7 @@ CONFIG_ATTRIBUTE = "config"
 MAX_HEAD_SIZE = 256
 """The widest head of FusedAttention, since one program holds it in registers."""
 
+MAX_SPATIAL_AXES = 3
 MAX_PHASES = 4096
 """The most that FusedConvTranspose's strides may multiply to: each phase is compiled in."""
 

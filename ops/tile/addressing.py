@@ -90,7 +90,8 @@ def strided(tensor: Tensor, row_axes: int) -> Operand:
 
 
 def image_of(tensor: Tensor) -> Image:
-    return Image(tensor, *tensor.strides)
+    """Or a volume's first plane."""
+    return Image(tensor, *tensor.strides[:2], *tensor.strides[-2:])
 
 
 def launch(

@@ -129,7 +129,7 @@ def _suits_tma(device: Device, term: TmaTerm) -> bool:
     """Both factors must be of one type that tensor cores take."""
     (x, *others), w, windows = term
     on_tensor_cores = x.dtype == w.dtype != np.uint8 and (w.dtype.itemsize <= 2 or device.tf32)
-    if device.capability != 90 or not on_tensor_cores or x.ndim > 4:
+    if device.capability != 90 or not on_tensor_cores:
         return False
     steps_fit = all(window.stride <= _LONGEST_STEP for window in windows)
     return steps_fit and all(map(TensorMap.suits, (x, *others, w)))

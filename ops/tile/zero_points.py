@@ -45,6 +45,7 @@ def correction_for(
         raise ValueError(f"sums of shape {list(sums.shape)} do not fit a weight of {list(w.shape)}")
     if (
         any(zero.strides)
+        or len(windows) > 2
         or sums.strides != (taps, 1)
         or taps > _MOST_TAPS
         or taps * w.shape[1] > _MOST_TERMS

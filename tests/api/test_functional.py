@@ -60,7 +60,7 @@ def activation(name, shapes, expected, *args, **attributes):
     return "activation", shapes, run, expected
 
 
-IMAGE, SIGNAL = (2, 4, 7, 6), (2, 4, 9)
+VOLUME, IMAGE, SIGNAL = (2, 4, 4, 5, 3), (2, 4, 7, 6), (2, 4, 9)
 CASES = [
     as_in_torch("leaky_relu", [(3, 5)], -0.3),
     activation(
@@ -81,6 +81,7 @@ CASES = [
     as_in_torch("avg_pool2d", [IMAGE], 2),
     as_in_torch("avg_pool2d", [IMAGE], (3, 2), 2, (1, 0), True, False),
     as_in_torch("avg_pool2d", [IMAGE], 3, divisor_override=2),
+    as_in_torch("avg_pool3d", [VOLUME], (3, 2, 2), 2, (1, 0, 1), True, False),
     case(
         "avg_pool_grad",
         [(2, 4, 4, 3), IMAGE],
@@ -89,6 +90,7 @@ CASES = [
     ),
     as_in_torch("max_pool1d", [SIGNAL], 2),
     as_in_torch("max_pool2d", [IMAGE], 3, 2, 1, (2, 1), True),
+    as_in_torch("max_pool3d", [VOLUME], (2, 3, 2), (2, 1, 1), 1),
     case("global_avg_pool", [IMAGE], lambda x: x.mean((2, 3), keepdim=True)),
     case("global_max_pool", [SIGNAL], lambda x: x.amax(2, keepdim=True)),
     case("matmul", [(2, 1, 3, 5), (3, 5, 4)], torch.matmul),
@@ -108,6 +110,8 @@ CASES = [
         ("LeakyRelu", {"alpha": 0.2}),
         lambda y: reference.leaky_relu(y, 0.2),
     ),
+    as_in_torch("conv3d", [VOLUME, (6, 2, 3, 2, 1), (6,)], (1, 2, 1), (1, 0, 1), 1, 2),
+    as_in_torch("conv_transpose3d", [VOLUME, (4, 3, 2, 3, 2), (3,)], (2, 2, 1), (0, 1, 0)),
     as_in_torch("conv_transpose1d", [SIGNAL, (4, 3, 3), (6,)], 2, 1, 1, 2, 3),
     with_epilogue("conv_transpose2d", [(1, 4, 3, 3), (4, 3, 2, 2), (3,), (4,)], "Relu", torch.relu),
     case(
@@ -199,11 +203,15 @@ def test_out_may_be_the_residual_or_a_factor():
     torch.testing.assert_close(ours.linear(x, w, residual=x, out=x), expected.float())
 
 
-def test_channels_last_in_gives_channels_last_out():
-    x = tensor(IMAGE).contiguous(memory_format=torch.channels_last)
-    y = ours.avg_pool2d(x, 2)
-    assert y.is_contiguous(memory_format=torch.channels_last)
-    torch.testing.assert_close(y, reference.avg_pool2d(x, 2))
+@pytest.mark.parametrize(
+    ("pool", "shape", "layout"),
+    [("avg_pool2d", IMAGE, torch.channels_last), ("avg_pool3d", VOLUME, torch.channels_last_3d)],
+)
+def test_channels_last_in_gives_channels_last_out(pool, shape, layout):
+    x = tensor(shape).contiguous(memory_format=layout)
+    y = getattr(ours, pool)(x, 2)
+    assert y.is_contiguous(memory_format=layout)
+    torch.testing.assert_close(y, getattr(reference, pool)(x, 2))
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_an_invalid_program(epilogue, message):
         ("FusedMatMul", [(2, 2, 3), (3, 3, 2)], "do not broadcast"),
         ("FusedMatMul", [(2, 3)], "but got 1"),
         ("FusedConv", [(1, 4, 1, 6), W], "does not fit an input of size 1"),
-        ("FusedConv", [(1, 4, 6, 6, 6), (4, 4, 3, 3, 3)], "3 spatial axes"),
+        ("FusedConv", [(1, 4, 3, 3, 3, 3), (4, 4, 3, 3, 3, 3)], "4 spatial axes"),
         ("SmoothL1Loss", [(3,), (4,)], "do not broadcast"),
         ("SmoothL1LossGrad", [X, X, X], "a reduced loss is a scalar"),
         ("AveragePoolGrad", [X, X], "dy has shape [1, 4, 6, 6]"),

@@ -139,8 +139,8 @@ class Trial:
 def trial_of_shapes(op, shapes, dtype, **attributes):
     """A trial with shapes and no data, channels-last where there are images."""
     inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes]
-    images = len(shapes[0]) == 4
-    inputs = [channels_last(x) if x.ndim == 4 else x for x in inputs]
+    images = len(shapes[0]) in (4, 5)
+    inputs = [channels_last(x) if x.ndim in (4, 5) else x for x in inputs]
     result = None if dtype.is_floating_point else torch.int32
     weights = tuple(index for index, shape in enumerate(shapes) if shape[:1] != shapes[0][:1])
     return Trial(op, inputs, attributes, None, result, images, constants=weights)

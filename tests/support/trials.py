@@ -35,13 +35,13 @@ def _with_epilogue(trial, bias_shape):
 
 
 def convolve(x, w, *, pads=None, strides=1, dilations=1, group=1):
-    function = F.conv1d if x.ndim == 3 else F.conv2d
+    function = getattr(F, f"conv{x.ndim - 2}d")
     return function(_padded(x, pads or []), w, None, strides, 0, dilations, group)
 
 
 def _convolve_transposed(x, w, *, pads=None, strides=1, dilations=1, group=1, output_padding=None):
     rank = x.ndim - 2
-    function = F.conv_transpose1d if rank == 1 else F.conv_transpose2d
+    function = getattr(F, f"conv_transpose{rank}d")
     full = function(x, w, None, strides, 0, 0, group, dilations)
     full = _padded(full, [0] * rank + (output_padding or [0] * rank))
     return _padded(full, [-pad for pad in pads or []])

@@ -17,7 +17,7 @@ from ...planning.dynamic import Dynamic
 from ...planning.plan import Plan
 from ...planning.sizes import ceil_div, round_up, rounded
 from ...planning.tensor import BYTES, FLOATS, Tensor
-from ...planning.window import Window, in_two_dimensions
+from ...planning.window import UNIT, Window, in_two_dimensions
 from ...tile.addressing import Image, Mode, await_inputs, image_of, launch, program_index
 from ...tile.epilogue import EpilogueArgs, Result, finish
 from ...tile.tensor_core import Arithmetic, ZeroPoints, arithmetic_for, load_zero
@@ -30,6 +30,14 @@ class Column(NamedTuple):
     channels: int
     """For each thread."""
     warps: int
+
+
+class _Planes(NamedTuple):
+    """A volume is convolved as planes, each a sum over the taps of this axis."""
+
+    window: Window
+    x_stride: int
+    w_stride: int
 
 
 @triton.constexpr_function
@@ -57,6 +65,7 @@ def _less_zero(x: tl.tensor, zero: tl.tensor) -> tl.tensor:
 def _depthwise(
     x: Image,
     w: Image,
+    planes: _Planes,
     down: Window,
     across: Window,
     epilogue: EpilogueArgs,
@@ -74,7 +83,9 @@ def _depthwise(
     bands = (down.positions + HEIGHT - 1) // HEIGHT
     out_y, image = band % bands * HEIGHT, band // bands
     top = out_y * down.stride - down.pad
-    corner = x.pointer + image * x.outer + channel * x.channel + top * x.down
+    front = image % planes.window.positions * planes.window.stride - planes.window.pad
+    volume = image // planes.window.positions
+    corner = x.pointer + volume * x.outer + channel * x.channel + top * x.down
 
     sums: "tuple[tl.tensor, ...]" = ()
     for _ in tl.static_range(HEIGHT):
@@ -82,16 +93,21 @@ def _depthwise(
     await_inputs(mode)
     x_zero = load_zero(arithmetic.a_zero, x.pointer, channel, channel, True, True)
     w_zero = load_zero(arithmetic.b_zero, w.pointer, channel, channel, True, True)
-    for tap_x in range(across.taps):
+    for tap in range(planes.window.taps * across.taps):
+        tap_z = tap // across.taps if planes.window.taps > 1 else 0
+        tap_x, at_z = tap - tap_z * across.taps, front + tap_z * planes.window.dilation
         at_x = out_x * across.stride - across.pad + tap_x * across.dilation
         inside = (image < images) & (at_x >= 0) & (at_x < across.size)
+        inside &= (at_z >= 0) & (at_z < planes.window.size)
+        plane = corner + at_z * planes.x_stride
+        filters = w.pointer + channel * w.outer + tap_z * planes.w_stride
         weights: "tuple[tl.tensor, ...]" = ()
         for tap_y in tl.static_range(down.taps):
-            weight = tl.load(w.pointer + channel * w.outer + tap_y * w.down + tap_x * w.across)
+            weight = tl.load(filters + tap_y * w.down + tap_x * w.across)
             weights = weights + (_less_zero(weight, w_zero),)
         for row in tl.static_range(ROWS_READ):
             mask = inside & (top + row >= 0) & (top + row < down.size)
-            value = tl.load(corner + at_x * x.across + row * x.down, mask, other=x_zero)
+            value = tl.load(plane + at_x * x.across + row * x.down, mask, other=x_zero)
             value = _less_zero(value if arithmetic.integer else value.to(weight.dtype), x_zero)
             updated: "tuple[tl.tensor, ...]" = ()
             for i in tl.static_range(HEIGHT):
@@ -123,7 +139,7 @@ def suits_depthwise(
     x: Tensor, w: Tensor, windows: Sequence[Window], zero_points: ZeroPoints
 ) -> bool:
     """One filter for each channel, with few enough rows to unroll."""
-    rows = windows[0].reach if len(windows) == 2 else 1
+    rows = windows[-2].reach if len(windows) > 1 else 1
     taps = math.prod(w.shape[2:])
     is_exact = w.dtype in BYTES and taps <= EXACT_TERMS and are_by_channel(zero_points)
     return w.shape[:2] == (x.shape[1], 1) and (w.dtype in FLOATS or is_exact) and rows <= 15
@@ -138,7 +154,13 @@ def launch_depthwise(
     zero_points: ZeroPoints,
 ) -> None:
     """`result` is channels-last."""
-    (down, across), (x, w) = in_two_dimensions(windows, x, w)
+    planes = _Planes(UNIT, 0, 0)
+    if len(windows) == 3:
+        planes = _Planes(windows[0]._replace(taps=int(windows[0].taps)), x.strides[2], w.strides[2])
+        down, across = windows[1:]
+    else:
+        (down, across), (x, w) = in_two_dimensions(windows, x, w)
+    images = x.shape[0] * planes.window.positions
     down = down._replace(taps=int(down.taps))
     outputs, rows = rounded(result.output.size), rounded(down.positions)
     column = plan.choose(_column_candidates(plan, outputs, rows))
@@ -147,14 +169,15 @@ def launch_depthwise(
     launch(
         plan,
         _depthwise,
-        ceil_div(x.shape[0] * bands * across.positions * x.shape[1], block),
+        ceil_div(images * bands * across.positions * x.shape[1], block),
         image_of(x),
         image_of(w),
+        planes,
         down,
         across,
         result.epilogue_args(result.output.ndim - 1),
         arithmetic_for(plan, x, w, zero_points, result.output.ndim - 1),
-        Dynamic(x.shape[0]),
+        Dynamic(images),
         backwards=True,
         CHANNELS=x.shape[1],
         HEIGHT=column.height,

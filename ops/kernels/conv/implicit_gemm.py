@@ -6,6 +6,7 @@ every s-th output from the taps that reach it. So nothing is multiplied by inser
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from ...planning.product import Product, Tile
 from ...planning.sizes import ceil_div, likely_less
 from ...planning.tensor import FLOATS, Tensor
 from ...planning.tiles import reads_pieces, tile_candidates
-from ...planning.window import UNIT, Window
+from ...planning.window import Window
 from ...tile.addressing import Mode, await_inputs, launch, program_index, release_successor, within
 from ...tile.elementwise import repacked
 from ...tile.epilogue import EpilogueArgs, Result, load_operands, store_result
@@ -44,6 +45,7 @@ from ..gemm.tma_matmul import launch_tma
 from . import IMAGE_CHANNELS
 
 _FP32_CHANNELS = 32
+_TAP_BITS = 30
 
 
 class _Phase(NamedTuple):
@@ -71,14 +73,18 @@ class Walk(NamedTuple):
 
 
 class _Strided(NamedTuple):
-    """The input as [group, batch, channel, h, w], or the weight with filters for the batch."""
+    """The input as [group, batch, channel, ...], or the weight with filters for the batch."""
 
     pointer: Tensor
     group: int
     outer: int
     channel: int
-    down: int
-    across: int
+    spatial: tuple[int, ...]
+
+    @classmethod
+    def of(cls, x: Tensor) -> _Strided:
+        group, outer, channel, *spatial = x.strides
+        return cls(x, group, outer, channel, tuple(spatial))
 
 
 class _Extent(NamedTuple):
@@ -89,6 +95,12 @@ class _Extent(NamedTuple):
     """Both for each group."""
     ragged: bool
     """The last block may run past the last tap."""
+    phases: int
+    first_bits: tuple[int, ...]
+    """Where each axis's checked taps start in one word, if they all fit."""
+
+
+_Tiles = tuple[tl.tensor, ...]
 
 
 @triton.jit
@@ -112,6 +124,15 @@ def _taps_outside(walk: Walk, first: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _unravelled(index: tl.tensor, sizes: "_Tiles") -> "_Tiles":
+    """What is left over, and then a coordinate for each size."""
+    coordinates: "_Tiles" = ()
+    for i in tl.static_range(len(sizes) - 1, -1, -1):
+        coordinates, index = (index % sizes[i],) + coordinates, index // sizes[i]
+    return (index,) + coordinates
+
+
+@triton.jit
 def _gather(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Load a tile as one long row, which makes Triton give each thread a pixel of its own."""
     M: tl.constexpr = pointers.shape[0]
@@ -124,8 +145,7 @@ def _gather(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 def _conv(
     x: _Strided,
     w: _Strided,
-    down: Walk,
-    across: Walk,
+    walks: "tuple[Walk, ...]",
     epilogue: EpilogueArgs,
     extent: _Extent,
     arithmetic: Arithmetic,
@@ -142,37 +162,41 @@ def _conv(
     filters = program % filter_tiles * tile.n + tl.arange(0, tile.n)[None, :]
     program //= filter_tiles
     group, program = program % extent.groups, program // extent.groups
-    phase_x, program = program % len(across.phases), program // len(across.phases)
-    phase_y, program = program % len(down.phases), program // len(down.phases)
-    split, program = program % tile.splits, program // tile.splits
-    pixels = program * tile.m + tl.arange(0, tile.m)[:, None]
-    at_x = pixels % across.positions
-    at_y = pixels // across.positions % down.positions
-    image = pixels // across.positions // down.positions
-
-    out_y, out_x = at_y * len(down.phases) + phase_y, at_x * len(across.phases) + phase_x
-    rows, row_mask = split * extent.images * down.outputs * across.outputs, image < extent.images
-    if len(down.phases) * len(across.phases) == 1:
-        rows = rows + pixels
-    else:
-        rows = rows + (image * down.outputs + out_y) * across.outputs + out_x
-        row_mask = row_mask & (out_y < down.outputs) & (out_x < across.outputs)
+    phase_counts: "_Tiles" = ()
+    positions: "_Tiles" = ()
+    for i in tl.static_range(len(walks)):
+        phase_counts = phase_counts + (len(walks[i].phases),)
+        positions = positions + (walks[i].positions,)
+    phases = _unravelled(program, phase_counts)
+    split = phases[0] % tile.splits
+    pixels = phases[0] // tile.splits * tile.m + tl.arange(0, tile.m)[:, None]
+    at = _unravelled(pixels, positions)
     cols, col_mask = group * extent.filters + filters, filters < extent.filters
 
-    origin_y, first_y, taps_y = _phase(down, phase_y)
-    origin_x, first_x, taps_x = _phase(across, phase_x)
-    top, left = at_y * down.advance + origin_y, at_x * across.advance + origin_x
-    corners = x.pointer + group * x.group + image * x.outer + top * x.down + left * x.across
+    rows, row_mask, before = at[0], at[0] < extent.images, split * extent.images
+    corners = x.pointer + group * x.group + at[0] * x.outer
     kernels = w.pointer + group * w.group + filters * w.outer
-    kernels += first_y * w.down + first_x * w.across
-    depth = taps_y * taps_x * extent.channels
+    depth = extent.channels
+    firsts: "_Tiles" = ()
+    tap_counts: "_Tiles" = ()
+    for i in tl.static_range(len(walks)):
+        output = at[1 + i] * len(walks[i].phases) + phases[1 + i]
+        rows, before = rows * walks[i].outputs + output, before * walks[i].outputs
+        if extent.phases > 1:
+            row_mask = row_mask & (output < walks[i].outputs)
+        origin, first_tap, taps = _phase(walks[i], phases[1 + i])
+        firsts = firsts + (at[1 + i] * walks[i].advance + origin,)
+        corners, kernels = corners + firsts[i] * x.spatial[i], kernels + first_tap * w.spatial[i]
+        depth, tap_counts = depth * taps, tap_counts + (tl.maximum(taps, 1),)
+    rows = before + (rows if extent.phases > 1 else pixels)
     steps = (depth + tile.k * tile.splits - 1) // (tile.k * tile.splits)
-    taps_x = tl.maximum(taps_x, 1)
     # Where they fit, one word for each row has a bit for each tap to skip, so the loop tests once.
-    PACKED: tl.constexpr = down.checked_taps + across.checked_taps <= 30
+    PACKED: tl.constexpr = len(extent.first_bits) > 0
     if PACKED:
+        skipped = tl.zeros(pixels.shape, tl.int32)
+        for i in tl.static_range(len(walks)):
+            skipped |= _taps_outside(walks[i], firsts[i]) << extent.first_bits[i]
         # Bit 30 is always set, for taps past the last. Bit 31 is set in rows past the last.
-        skipped = _taps_outside(down, top) | _taps_outside(across, left) << down.checked_taps
         skipped = tl.where(row_mask, skipped, -1) | 1 << 30
 
     prefetch(weights, 32 * tile.warps)
@@ -192,27 +216,26 @@ def _conv(
             channel = block % (extent.channels // tile.k) * tile.k + tl.arange(0, tile.k)
         else:
             tap, channel = k // extent.channels, k % extent.channels
-        tap_y, tap_x = tap // taps_x, tap % taps_x
-        shift_y, shift_x = tap_y * down.tap_advance, tap_x * across.tap_advance
+        along = _unravelled(tap, tap_counts[1:])
         exists = k < depth if extent.ragged else tl.full((tile.k,), True, tl.int1)
+        x_at, w_at = tl.zeros_like(k), tl.zeros_like(k)
+        probe, x_mask = tl.full((tile.k,), -(1 << 31), tl.int32), row_mask & exists[None, :]
+        for i in tl.static_range(len(walks)):
+            shift = along[i] * walks[i].tap_advance
+            x_at += shift * x.spatial[i]
+            w_at += along[i] * walks[i].tap_period * w.spatial[i]
+            if not PACKED:
+                x_mask &= within(firsts[i], shift[None, :], walks[i].inputs)
+            elif walks[i].checked_taps:
+                probe |= (1 << extent.first_bits[i]) << along[i].to(tl.int32)
         if PACKED:
-            probe = tl.full((tile.k,), -(1 << 31), tl.int32)
-            if down.checked_taps:
-                probe |= 1 << tap_y.to(tl.int32)
-            if across.checked_taps:
-                probe |= (1 << down.checked_taps) << tap_x.to(tl.int32)
             x_mask = skipped & tl.where(exists, probe, 1 << 30)[None, :] == 0
-        else:
-            x_mask = within(top, shift_y[None, :], down.inputs) & row_mask
-            x_mask &= within(left, shift_x[None, :], across.inputs) & exists[None, :]
-        w_mask = col_mask & exists[:, None]
-        x_at = shift_y * x.down + shift_x * x.across + channel * x.channel
-        w_at = tap_y * down.tap_period * w.down + tap_x * across.tap_period * w.across
+        x_at, w_at = x_at + channel * x.channel, w_at + channel * w.channel
         if GATHERED_STEPS > 1:
             x_tile = _gather(corners + x_at[None, :], x_mask)
         else:
             x_tile = tl.load(corners + x_at[None, :], x_mask, other=x_zero)
-        w_tile = tl.load(kernels + (w_at + channel * w.channel)[:, None], w_mask, other=0)
+        w_tile = tl.load(kernels + w_at[:, None], col_mask & exists[:, None], other=0)
         sums = multiply_add(sums, x_tile, w_tile, arithmetic)
     if tile.early:
         release_successor(mode)
@@ -258,14 +281,11 @@ def launch_implicit_gemm(
     groups, filters = w.shape[:2]
     x = x.split(1, groups).view(1, 0, *range(2, w.ndim))
     row_axes = result.output.ndim - 1
-    if len(walks) == 1:
-        x, w = x.view(0, 1, 2, None, 3), w.view(0, 1, 2, None, 3)
-        walks = (forward_walk(UNIT), *walks)
-    down, across = walks
-    tap_counts = [y.taps * x.taps for y in down.phases for x in across.phases]
+    phases = itertools.product(*(walk.phases for walk in walks))
+    tap_counts = [math.prod(phase.taps for phase in each) for each in phases]
     arithmetic = arithmetic_for(plan, x, w, zero_points, row_axes)
     product = Product(
-        m=x.shape[1] * down.positions * across.positions,
+        m=math.prod((x.shape[1], *(walk.positions for walk in walks))),
         n=filters,
         k=ceil_div(sum(tap_counts), len(tap_counts)) * x.shape[2],
         count=groups * len(tap_counts),
@@ -279,7 +299,7 @@ def launch_implicit_gemm(
         full_operands=result.full_operands,
         corrected=bool(corrections),
     )
-    is_transposed = min(down.tap_advance, across.tap_advance) < 0
+    is_transposed = any(walk.tap_advance < 0 for walk in walks)
     is_narrow = x.shape[2] * groups <= _FP32_CHANNELS
     if arithmetic.tf32 and (is_narrow or (is_transposed and likely_less(product.flops, 10**9))):
         # cuDNN keeps such layers in fp32, and they leave the tensor cores time to spare.
@@ -292,26 +312,28 @@ def launch_implicit_gemm(
 
     weights = prefetch_of(plan, w)
     if tile.repack:
+        spatial = range(3, w.ndim)
         if not w.loads_wide_along(2):
-            w = repacked(plan, w, (0, 1, 3, 4, 2), w.dtype)
+            w = repacked(plan, w, (0, 1, *spatial, 2), w.dtype)
         if not x.loads_wide_along(2) or x.shape[2] != w.shape[2]:
-            x = repacked(plan, x, (1, 3, 4, 0, 2), w.dtype if w.dtype in FLOATS else x.dtype)
+            x = repacked(plan, x, (1, *spatial, 0, 2), w.dtype if w.dtype in FLOATS else x.dtype)
     channels = w.shape[2]
     # Unrolled, a stem's loop has the offset of every load as a constant.
     is_stem = product.few_channels and not tile.repack and w.dtype in FLOATS
     steps = ceil_div(product.k, tile.k)
     ragged = any(taps * channels % (tile.k * tile.splits) for taps in tap_counts)
+    *bits, checked = itertools.accumulate((walk.checked_taps for walk in walks), initial=0)
+    first_bits = tuple(bits) if checked <= _TAP_BITS else ()
     with summed_in_parts(plan, result, tile.splits) as part:
         launch(
             plan,
             _conv,
             product.programs(tile),
-            _Strided(x, *x.strides),
-            _Strided(w, *w.strides),
-            down,
-            across,
+            _Strided.of(x),
+            _Strided.of(w),
+            tuple(walks),
             part.epilogue_args(1 + row_axes),
-            _Extent(x.shape[1], groups, channels, filters, ragged),
+            _Extent(x.shape[1], groups, channels, filters, ragged, len(tap_counts), first_bits),
             arithmetic,
             corrections,
             weights,

@@ -123,7 +123,7 @@ def suits_narrow_groups(plan: Plan, x: Tensor, w: Tensor) -> bool:
     fits = w.shape[0] == channels and channels % 32 == 0 and width in (2, 4, 8, 16)
     is_small = math.prod(w.shape[2:]) * w.dtype.itemsize <= _MOST_TAP_BYTES
     on_tensor_cores = w.dtype in FLOATS and (w.dtype.itemsize == 2 or plan.device.tf32)
-    return fits and is_small and on_tensor_cores and x.loads_wide_along(1)
+    return x.ndim <= 4 and fits and is_small and on_tensor_cores and x.loads_wide_along(1)
 
 
 def launch_narrow_groups(

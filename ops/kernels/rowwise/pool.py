@@ -1,4 +1,4 @@
-"""Max and average pooling over 1-D and 2-D windows, in any layout, and the average's gradient."""
+"""Max and average pooling in any layout, and the average's gradient."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ...planning.plan import Plan
 from ...planning.registry import register_op
 from ...planning.sizes import ceil_div, likely_less, noting_alignment, surely_same
 from ...planning.tensor import BYTES, FLOATS, Tensor, require_dtype
-from ...planning.window import UNIT, AutoPad, Window, slide
+from ...planning.window import AutoPad, Window, slide
 from ...spec.code import NO_CODE, Code
 from ...spec.program import NO_STEPS, Program
 from ...tile.addressing import Axes, Mode, await_inputs, axes_of, launch, offsets, program_index
@@ -24,6 +24,9 @@ from ...tile.primitives import evaluate, length_of, load_or
 from ...tile.programs import fused_epilogue, in_memory, loaded, prologue_of
 from ...tile.reduction import launch_reduce
 from . import POOL
+
+_MOST_UNROLLED = 1, 3, 8
+"""Taps, along the last axes."""
 
 
 class _Side(NamedTuple):
@@ -48,13 +51,15 @@ class _Source(NamedTuple):
     """A `Tensor` to the planner, and a typed pointer to the kernel."""
     plane: Axes
     """Turns a flat output index into the offset of its batch and channel."""
-    down: _Side
-    across: _Side
+    sides: tuple[_Side, ...]
     divisor: int
     """Replaces the count of taps, unless it is 0."""
     outputs: int
     prologue: Code
     """Of each element as it is loaded."""
+
+
+_Tiles = tuple[tl.tensor, ...]
 
 
 @triton.jit
@@ -67,11 +72,21 @@ def _taps_counted(side: _Side, position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _averaged(total: tl.tensor, source: _Source, down: tl.tensor, across: tl.tensor) -> tl.tensor:
+def _positions(source: _Source, index: tl.tensor) -> "_Tiles":
+    positions: "_Tiles" = ()
+    for i in tl.static_range(len(source.sides)):
+        positions = positions + (offsets(index, source.sides[i].coordinate),)
+    return positions
+
+
+@triton.jit
+def _averaged(total: tl.tensor, source: _Source, positions: "_Tiles") -> tl.tensor:
     if source.divisor != 0:
         average = total * (1.0 / source.divisor)
     else:
-        count = _taps_counted(source.down, down) * _taps_counted(source.across, across)
+        count = _taps_counted(source.sides[0], positions[0])
+        for i in tl.static_range(1, len(positions)):
+            count *= _taps_counted(source.sides[i], positions[i])
         average = total / count.to(tl.float32)
     return average
 
@@ -85,6 +100,35 @@ def _read(side: _Side, position: tl.tensor, tap: tl.tensor, mask: tl.tensor) -> 
 
 
 @triton.jit
+def _pooled(
+    total: tl.tensor,
+    source: _Source,
+    positions: "_Tiles",
+    pointers: tl.tensor,
+    mask: tl.tensor,
+    AXIS: tl.constexpr,
+    NEUTRAL: tl.constexpr,
+    MAX: tl.constexpr,
+) -> tl.tensor:
+    """Take in the taps of this axis and of the later ones."""
+    if len(positions) > AXIS:
+        UNROLL: tl.constexpr = source.sides[AXIS].unroll
+        for tap in tl.range(source.sides[AXIS].visits, loop_unroll_factor=UNROLL):
+            at, inside = _read(source.sides[AXIS], positions[AXIS], tap, mask)
+            total = _pooled(total, source, positions, pointers + at, inside, AXIS + 1, NEUTRAL, MAX)
+    else:
+        if length_of(source.prologue) > 0:
+            value = tl.where(mask, evaluate(source.prologue, (tl.load(pointers, mask),)), NEUTRAL)
+        else:
+            value = load_or(pointers, mask, tl.full((1, 1), NEUTRAL, total.dtype)).to(total.dtype)
+        if MAX:
+            total = tl.maximum(total, value, propagate_nan=tl.PropagateNan.ALL)
+        else:
+            total += value
+    return total
+
+
+@triton.jit
 def _pool(
     source: _Source,
     epilogue: EpilogueArgs,
@@ -95,8 +139,7 @@ def _pool(
     index = program_index(mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
     in_range = index < source.outputs
     plane = source.pointer + offsets(index, source.plane)
-    down = offsets(index, source.down.coordinate)
-    across = offsets(index, source.across.coordinate)
+    positions = _positions(source, index)
     STORED: tl.constexpr = source.pointer.dtype.element_ty
     is_whole: tl.constexpr = STORED.is_int() and length_of(source.prologue) == 0
     neutral: tl.constexpr = (
@@ -104,22 +147,9 @@ def _pool(
     )
     total = tl.full((1, BLOCK), neutral, tl.int32 if is_whole else tl.float32)
     await_inputs(mode)
-    for tap_y in tl.range(source.down.visits, loop_unroll_factor=source.down.unroll):
-        row, row_mask = _read(source.down, down, tap_y, in_range)
-        for tap_x in tl.range(source.across.visits, loop_unroll_factor=source.across.unroll):
-            col, mask = _read(source.across, across, tap_x, row_mask)
-            if length_of(source.prologue) > 0:
-                value = evaluate(source.prologue, (tl.load(plane + row + col, mask),))
-                value = tl.where(mask, value, neutral)
-            else:
-                value = load_or(plane + row + col, mask, tl.full((1, 1), neutral, total.dtype))
-                value = value.to(total.dtype)
-            if MAX:
-                total = tl.maximum(total, value, propagate_nan=tl.PropagateNan.ALL)
-            else:
-                total += value
+    total = _pooled(total, source, positions, plane, in_range, 0, neutral, MAX)
     if not MAX:
-        total = _averaged(total, source, down, across)
+        total = _averaged(total, source, positions)
     row = tl.zeros((1, 1), tl.int32)
     finish(epilogue, total, row, index, row == 0, in_range)
 
@@ -135,6 +165,28 @@ def _reader(side: _Side, at: tl.tensor, back: tl.tensor, mask: tl.tensor) -> tup
 
 
 @triton.jit
+def _gathered(
+    total: tl.tensor,
+    source: _Source,
+    at: "_Tiles",
+    readers: "_Tiles",
+    pointers: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:
+    """Add the shares of the windows that read `at`. `readers` has their first coordinates."""
+    AXIS: tl.constexpr = len(readers)
+    if len(at) > AXIS:
+        UNROLL: tl.constexpr = source.sides[AXIS].unroll
+        for back in tl.range(source.sides[AXIS].visits, loop_unroll_factor=UNROLL):
+            reader, reads = _reader(source.sides[AXIS], at[AXIS], back, mask)
+            moved = pointers + reader * source.sides[AXIS].step
+            total = _gathered(total, source, at, readers + (reader,), moved, reads)
+    else:
+        total += _averaged(tl.load(pointers, mask, other=0).to(tl.float32), source, readers)
+    return total
+
+
+@triton.jit
 def _average_pool_grad(
     source: _Source,
     epilogue: EpilogueArgs,
@@ -144,17 +196,9 @@ def _average_pool_grad(
     index = program_index(mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
     in_range = index < source.outputs
     plane = source.pointer + offsets(index, source.plane)
-    row = offsets(index, source.down.coordinate)
-    col = offsets(index, source.across.coordinate)
-    total = tl.zeros((1, BLOCK), tl.float32)
+    at = _positions(source, index)
     await_inputs(mode)
-    for up in tl.range(source.down.visits, loop_unroll_factor=source.down.unroll):
-        down, row_mask = _reader(source.down, row, up, in_range)
-        for back in tl.range(source.across.visits, loop_unroll_factor=source.across.unroll):
-            across, mask = _reader(source.across, col, back, row_mask)
-            pointers = plane + down * source.down.step + across * source.across.step
-            value = tl.load(pointers, mask, other=0).to(tl.float32)
-            total += _averaged(value, source, down, across)
+    total = _gathered(tl.zeros((1, BLOCK), tl.float32), source, at, (), plane, in_range)
     first = tl.zeros((1, 1), tl.int32)
     finish(epilogue, total, first, index, first == 0, in_range)
 
@@ -250,29 +294,27 @@ def _launch(
     **constants: Any,
 ) -> None:
     """Launch a kernel that walks the result in memory order, and gathers from `x`."""
-    if len(windows) == 1:
-        x, result, windows = x.view(0, 1, None, 2), result.view(0, 1, None, 2), (UNIT, *windows)
     order = result.output.memory_order
     result = result.view(*order)
 
     def walk(*strides: int) -> Axes:
         return axes_of(result.output.shape, [strides[axis] for axis in order])
 
-    def side(w: Window, coordinate: Axes, step: int, most_unrolled: int) -> _Side:
+    def side(axis: int, w: Window) -> _Side:
         counted = (-w.pad, w.size + w.pad_end) if count_include_pad else (0, w.size)
         visits = w.taps if kernel is _pool else ceil_div(w.reach, w.stride)
-        unroll = max(n for n in range(1, most_unrolled + 1) if visits % n == 0)
-        return _Side(coordinate, step, w, w.overhangs, *counted, visits, unroll)
+        unroll = max(n for n in range(1, _MOST_UNROLLED[axis - x.ndim] + 1) if visits % n == 0)
+        coordinate = walk(*(int(each == axis) for each in range(x.ndim)))
+        return _Side(coordinate, x.strides[axis], w, w.overhangs, *counted, visits, unroll)
 
-    down = side(windows[0], walk(0, 0, 1, 0), x.strides[2], most_unrolled=3)
-    across = side(windows[1], walk(0, 0, 0, 1), x.strides[3], most_unrolled=8)
+    sides = tuple(side(axis, window) for axis, window in enumerate(windows, 2))
     outputs = noting_alignment(result.output.size)
     block = plan.choose(block_candidates(result.output))
     launch(
         plan,
         kernel,
         ceil_div(outputs, block.elements),
-        _Source(x, walk(*x.strides[:2], 0, 0), down, across, divisor, outputs, prologue),
+        _Source(x, walk(*x.strides[:2], *[0] * len(sides)), sides, divisor, outputs, prologue),
         result.epilogue_args(0),
         backwards=likely_less(result.output.size, x.size),
         BLOCK=block.elements,

@@ -121,6 +121,12 @@ def test_a_tma_convolution_multiplies_its_boxes_from_shared_memory(compiling, ti
     assert not re.search(r"wgmma\.mma_async[^;]*\}, ?\{", ptx)
 
 
+def test_a_volume_is_copied_in_boxes_of_five_axes(compiling):
+    conv = trial("FusedConv", [(4, 64, 8, 28, 28), (128, 64, 3, 3, 3)], HALF, pads=[1] * 6)
+    tile, *_ = TMA_TILES.values()
+    assert "cp.async.bulk.tensor.5d" in ptx_of(compiling, conv, HOPPER, tile)
+
+
 @pytest.mark.parametrize("warps", [4, 8])
 def test_no_factor_is_overwritten_while_tensor_cores_read_it(compiling, warps):
     """A prologue's result stays in registers. `ptx_of` checks the repaired kernel, as always."""

@@ -62,7 +62,7 @@ def _conv_transpose(g, x):
     if window.get("pads") and g.chance():
         window["output_padding"] = [g.randrange(stride) for stride in strides]
     elif window.get("pads") and g.chance():
-        steps = zip(kernel, strides, window["dilations"] or [1, 1], strict=False)
+        steps = zip(kernel, strides, window["dilations"] or [1, 1, 1], strict=False)
         window["pads"] = None
         window["output_shape"] = [
             (x.size(2 + axis) - 1) * stride + 1 + g.randint(0, (size - 1) * dilation)

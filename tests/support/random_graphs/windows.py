@@ -5,7 +5,7 @@ from .builder import require
 
 
 def window_of(g, x):
-    require(x.rank in (3, 4))
+    require(x.rank in (3, 4, 5))
     spatial = x.rank - 2
     kernel = [1] * spatial if g.chance(0.25) else g.integers(1, 3, spatial)
     strides = [1] * spatial if g.chance() else g.integers(1, 3, spatial)

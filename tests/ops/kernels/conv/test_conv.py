@@ -9,6 +9,7 @@ from support.kernels import Trial, channels_last, every_float, random, step
 from support.trials import conv, conv_grad_weight, conv_transpose, convolve
 
 SAME = [1, 1, 1, 1]
+UNEVEN_VOLUME = {"pads": [2, 0, 1, 1, 1, 2], "strides": [2, 1, 2], "dilations": [2, 2, 1]}
 
 # The input's shape, the weight's, and the attributes.
 CONVOLUTIONS = {
@@ -32,6 +33,13 @@ CONVOLUTIONS = {
     ),
     "depthwise multiplier": ((1, 3, 6, 5), (6, 1, 3, 3), {"group": 3}),
     "1-D": ((2, 6, 19), (5, 6, 4), {"pads": [3, 1], "strides": [2], "dilations": [2]}),
+    "3-D": ((2, 8, 4, 5, 3), (5, 8, 3, 2, 3), UNEVEN_VOLUME),
+    "3-D 1x1": ((2, 8, 3, 4, 3), (6, 8, 1, 1, 1), {"strides": [2, 1, 2]}),
+    "3-D stem": ((1, 3, 4, 6, 6), (8, 3, 3, 3, 3), {"pads": [1] * 6, "strides": [1, 2, 2]}),
+    "3-D patches": ((1, 3, 4, 4, 6), (8, 3, 2, 2, 2), {"strides": [2, 2, 2]}),
+    "3-D groups": ((1, 32, 3, 3, 3), (32, 8, 2, 1, 2), {"group": 4}),
+    "3-D depthwise": ((2, 8, 4, 5, 3), (8, 1, 3, 2, 3), UNEVEN_VOLUME | {"group": 8}),
+    "3-D with many taps": ((1, 2, 3, 3, 3), (2, 2, 1, 1, 31), {"pads": [0, 0, 15] * 2}),
     "1-D depthwise": ((2, 8, 13), (8, 1, 5), {"group": 8, "pads": [4, 0]}),
 }
 AUTO_PADS = {"VALID": [0] * 4, "SAME_UPPER": [0, 1, 1, 2], "SAME_LOWER": [1, 2, 0, 1]}
@@ -48,6 +56,7 @@ TRANSPOSED = {
     ),
     "groups": ((1, 6, 3, 4), (6, 2, 3, 3), {"group": 2, "strides": [2, 2]}),
     "depthwise": ((1, 4, 3, 3), (4, 1, 3, 3), {"group": 4, "strides": [2, 2]}),
+    "3-D": ((2, 4, 2, 3, 2), (4, 3, 3, 2, 4), {"strides": [2, 3, 2], "pads": [1, 0, 1, 0, 1, 2]}),
     "1-D": ((2, 4, 7), (4, 3, 5), {"strides": [3], "pads": [2, 1]}),
     "output_shape": (
         (1, 2, 4, 3),

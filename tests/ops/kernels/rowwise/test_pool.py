@@ -20,6 +20,7 @@ WINDOWS = {
     "gaps": ((1, 3, 8, 9), {"kernel_shape": [1, 2], "strides": [3, 4]}),
     "large": ((1, 2, 9, 8), {"kernel_shape": [5, 7], "pads": [2, 3, 2, 3]}),
     "global": ((2, 24, 5, 3), {"kernel_shape": [5, 3]}),
+    "3-D": ((2, 3, 5, 4, 3), {"kernel_shape": [3, 2, 2], "strides": [2, 1, 2], "pads": [1] * 6}),
     "1-D": ((2, 3, 12), {"kernel_shape": [4], "strides": [3], "pads": [1, 2], "ceil_mode": True}),
 }
 DIVISORS = [
