@@ -23,11 +23,12 @@ from .cuda.runtime import preload_cuda_libraries
 from .host.library import launch_count
 
 if TYPE_CHECKING:
-    from .tuning.tuner import NodeProfile, profile, record_nodes, tune
+    from .bridge.answers import record_nodes
+    from .tuning.profiles import profile
+    from .tuning.tuner import tune
 
 __all__ = [
     "Mode",
-    "NodeProfile",
     "execution_mode",
     "get_library_path",
     "launch_count",
@@ -37,9 +38,11 @@ __all__ = [
     "tune",
 ]
 
+_HOMES = {"profile": ".tuning.profiles", "record_nodes": ".bridge.answers", "tune": ".tuning.tuner"}
+
 
 def __getattr__(name: str) -> Any:
-    """Tuning imports torch and Triton, which take seconds, so it loads on first use."""
-    if name not in __all__:
+    """These import torch or Triton, which take seconds, so they load on first use."""
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(".tuning.tuner", __name__), name)
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import json
 import sys
 import time
 import warnings
@@ -15,8 +16,10 @@ import onnx
 
 from .. import __version__
 from ..drop_in.users_code import import_source
+from ..ep.cuda.devices import Mode, execution_mode
 from ..ep.cuda.targets import GPU_NAMES
 from ..models.feeds import Feeds, describe_shapes, random_feeds, stored_feeds
+from ..ops.files import replacing
 from .decode_benchmark import add_decode_benchmark
 from .model_commands import add_commands
 from .program_benchmark import add_program_benchmark
@@ -78,6 +81,14 @@ def _parser() -> argparse.ArgumentParser:
         "--compare-all", action="store_true", help="check every candidate's output, not only two"
     )
     tune.set_defaults(run=_tune)
+
+    profile = commands.add_parser("profile", help="show where a model's time goes, node by node")
+    _add_model_arguments(profile)
+    add_shape_arguments(profile)
+    profile.add_argument("--inputs", type=Path, metavar="FILE.npz", help="real inputs")
+    profile.add_argument("--trace", type=Path, metavar="FILE", help="default: MODEL.trace.json")
+    _add_import_argument(profile)
+    profile.set_defaults(run=_profile)
 
     bundle = commands.add_parser("compile", help="write a folder that runs without Python")
     _add_model_arguments(bundle, "an .onnx file, or a model folder of onnxruntime-genai")
@@ -161,6 +172,27 @@ def _tune(args: argparse.Namespace) -> int:
             f"from {before:.0f} us to {after:.0f} us in all"
         )
     print(f"Took {time.perf_counter() - started:.0f} s. The winners are in {cache.folder()}")
+    return 0
+
+
+def _profile(args: argparse.Namespace) -> int:
+    if execution_mode() is not Mode.CUDA:
+        raise RuntimeError("a profile times kernels on an NVIDIA GPU, and this process has none")
+    if len(args.batch) > 1:
+        raise ValueError("a profile is of one batch size")
+    from ..models.profile.measure import profile_model
+    from ..models.profile.report import format_profile, trace_of
+
+    model = _declared(args.model)
+    if args.inputs:
+        feeds = stored_feeds(model, args.inputs)
+    else:
+        feeds = random_feeds(model, args.dim, args.batch[0], args.shape, in_place=True)
+    profile = profile_model(args.model, feeds, **_rewrite_options(args))
+    print(f"{describe_shapes(feeds)}\n{format_profile(profile)}")
+    with replacing(trace := args.trace or args.model.with_suffix(".trace.json")) as draft:
+        draft.write_text(json.dumps(trace_of(profile)))
+    print(f"\nWrote {trace}, which https://ui.perfetto.dev opens")
     return 0
 
 

@@ -38,18 +38,6 @@ class Tuned:
     seconds: float
 
 
-@dataclass(frozen=True)
-class NodeProfile:
-    name: str
-    op_type: str
-    description: str
-    choice: str
-    seconds: float
-    flops: int
-    bytes: int
-    """The least that must cross memory: each input and output once."""
-
-
 def tune(nodes: Sequence[tuple[str, Call]], compare_all: bool = False) -> list[Tuned]:
     """Store the fastest correct candidate of each distinct node. New sessions then use it.
 
@@ -85,24 +73,6 @@ def compiled_contests(nodes: Sequence[tuple[str, Call]]) -> dict[str, tuple[str,
             contests[key] = name, call, plans or [default]
     compile_ahead(v for _, _, plans in contests.values() for p in plans for v in variants_of(p))
     return contests
-
-
-def profile(nodes: Sequence[tuple[str, Call]]) -> list[NodeProfile]:
-    """Time each node on its own, with the plan that a new session would use."""
-    profiles = []
-    for name, call in nodes:
-        plan = fitted(call, choices.best_plan(call))
-        seconds = Workbench(call).seconds(plan) if plan.launches else 0.0
-        traffic = sum(int(t.size) * t.dtype.itemsize for t in (*call.inputs, *plan.outputs))
-        inputs, outputs = (
-            ", ".join("x".join(map(str, tensor.shape)) for tensor in tensors)
-            for tensors in (plan.inputs[:2], plan.outputs)
-        )
-        shapes, choice = f"{inputs} -> {outputs}", plan.choice or ""
-        profiles.append(
-            NodeProfile(name, call.op.name, shapes, choice, seconds, plan.flops, traffic)
-        )
-    return profiles
 
 
 def _find_winner(name: str, call: Call, plans: Sequence[Plan], compare_all: bool) -> Tuned:

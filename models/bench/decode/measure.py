@@ -14,6 +14,7 @@ from .... import ep
 from ....ep.bridge.answers import Recording
 from ....ep.cuda.runtime import CPU_PROVIDER, CUDA_PROVIDER
 from ....ep.tuning import tuner
+from ....ep.tuning.profiles import likeness
 from ....graph_rewrites import rewrite_model
 from ...sessions import check_that_kernels_ran, open_session
 from ...validate.accuracy import relative_error
@@ -91,9 +92,7 @@ class Trial:
         """Each on its own. Layers that are alike are timed once."""
         alike: dict[str, list] = {}
         for name, call in self._recorded_nodes():
-            alike.setdefault(repr((call.op.name, call.config, call.inputs)), []).append(
-                (name, call)
-            )
+            alike.setdefault(likeness(call), []).append((name, call))
         take_machine()
         profiles = ep.profile([first for first, *_ in alike.values()])
         pairs = zip(profiles, alike.values(), strict=True)

@@ -1,0 +1,1 @@
+"""Where a model's time goes, node by node."""
