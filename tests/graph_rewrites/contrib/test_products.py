@@ -108,8 +108,8 @@ def test_nhwc_conv(element):
 
 
 def test_a_convolution_that_would_not_fuse_keeps_its_activation():
-    text = '(float[B,2,3,3,3] x) => (float[] y) { y = ms.FusedConv<activation="Relu">(x, w) }'
-    model = contrib_model(text, w=(2, 2, 2, 2, 2))
+    text = '(float[B,2,3,3,3,3] x) => (float[] y) { y = ms.FusedConv<activation="Relu">(x, w) }'
+    model = contrib_model(text, w=(2, 2, 2, 2, 2, 2))
     assert list(reasons(model, random_feed(model))) == ["FusedConv"]
 
 
