@@ -30,10 +30,12 @@ class NodeProfile:
 def profile(nodes: Sequence[tuple[str, Call]]) -> list[NodeProfile]:
     """Nodes that are alike are timed once."""
     known: dict[str, NodeProfile] = {}
+    profiles = []
     for name, call in nodes:
-        if likeness(call) not in known:
-            known[likeness(call)] = _timed(name, call)
-    return [replace(known[likeness(call)], name=name) for name, call in nodes]
+        if (key := likeness(call)) not in known:
+            known[key] = _timed(name, call)
+        profiles.append(replace(known[key], name=name))
+    return profiles
 
 
 def likeness(call: Call) -> str:

@@ -164,9 +164,8 @@ def test_a_session_for_the_cpu_is_untouched(path, said, providers):
 
 @pytest.mark.parametrize("logger", [None, "ort_triton"])
 def test_our_log_reaches_only_a_program_that_names_it(path, caplog, logger, monkeypatch):
-    monkeypatch.setenv(
-        "ORT_TRITON_CACHE", str(path.parent / "cache")
-    )  # A stored plan logs nothing.
+    # A stored plan logs nothing.
+    monkeypatch.setenv("ORT_TRITON_CACHE", str(path.parent / "cache"))
     with caplog.at_level(logging.INFO, logger):
         InferenceSession(path, providers=GPU).run(None, FEED)
     assert any(each.name.startswith("ort_triton") for each in caplog.records) == bool(logger)
