@@ -26,7 +26,7 @@ class _Then(nn.Module):
         return self.finish(x, self.module(x))
 
 
-def _residual(*layers: nn.Module) -> nn.Module:
+def residual(*layers: nn.Module) -> nn.Module:
     return _Then(nn.Sequential(*layers), torch.add)
 
 
@@ -131,14 +131,14 @@ def latent_decoder(width: int = 128) -> nn.Sequential:
     """Like a diffusion model's: it makes a picture eight times as wide as its four channels."""
 
     def step(inputs: int, outputs: int) -> nn.Sequential:
-        return nn.Sequential(nn.GroupNorm(32, inputs), nn.SiLU(), _same(inputs, outputs))
+        return nn.Sequential(nn.GroupNorm(32, inputs), nn.SiLU(), same_size_conv(inputs, outputs))
 
     widest = 4 * width
-    model = nn.Sequential(_same(4, widest))
-    model.append(_residual(nn.GroupNorm(32, widest), _SpatialAttention(widest)))
+    model = nn.Sequential(same_size_conv(4, widest))
+    model.append(residual(nn.GroupNorm(32, widest), _SpatialAttention(widest)))
     for wide, thin in pairwise((widest, widest, 2 * width, width)):
-        model.extend(_residual(step(wide, wide), step(wide, wide)) for _ in range(2))
-        model.extend([nn.Upsample(scale_factor=2), _same(wide, thin)])
+        model.extend(residual(step(wide, wide), step(wide, wide)) for _ in range(2))
+        model.extend([nn.Upsample(scale_factor=2), same_size_conv(wide, thin)])
     return model.append(step(width, 3))
 
 
@@ -155,7 +155,7 @@ def stylizer(width: int = 32, depth: int = 5) -> nn.Sequential:
 
     levels, widest = list(pairwise((width, 2 * width, 4 * width))), 4 * width
     model = nn.Sequential(step(3, width, 9), *(step(*level, stride=2) for level in levels))
-    model.extend(_residual(step(widest, widest), step(widest, widest)[:-1]) for _ in range(depth))
+    model.extend(residual(step(widest, widest), step(widest, widest)[:-1]) for _ in range(depth))
     for thin, wide in reversed(levels):
         model.extend([nn.Upsample(scale_factor=2), step(wide, thin)])
     return model.append(step(width, 3, 9)[:2])
@@ -165,9 +165,9 @@ def upscaler(width: int = 64, depth: int = 16, scale: int = 4) -> nn.Sequential:
     """Super-resolution by plain convolutions, whose last channels become pixels."""
     model = nn.Sequential()
     for inputs in (3, *[width] * depth):
-        model.extend([_same(inputs, width), nn.PReLU(width)])
-    return model.extend([_same(width, 3 * scale**2), nn.PixelShuffle(scale)])
+        model.extend([same_size_conv(inputs, width), nn.PReLU(width)])
+    return model.extend([same_size_conv(width, 3 * scale**2), nn.PixelShuffle(scale)])
 
 
-def _same(inputs: int, outputs: int) -> nn.Conv2d:
+def same_size_conv(inputs: int, outputs: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1)

@@ -14,10 +14,12 @@ from .catalog import ZooModel
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
 
-_BATCH_NORM = nn.BatchNorm2d | nn.BatchNorm3d
+_BATCH_NORM = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 _CALIBRATION_BATCH = 4
 _BRANCH_SCALE = 0.25
 """For the scales that training starts at or near zero, which would hide their whole branch."""
+_UNNORMED_BRANCH_SCALE = 0.02
+"""For a branch that grows through many sums of its own, with no norm among them."""
 _STEERING_SCALE = 0.02
 """For the matrices that it starts at zero. They say where to sample, which magnifies errors."""
 
@@ -47,8 +49,7 @@ def seed(module: nn.Module, sample_shape: Sequence[int]) -> nn.Module:
         for name, parameter in layer.named_parameters(recurse=False):
             _draw(layer, name, parameter, random)
     for layer in module.modules():
-        if head_size := getattr(layer, "key_value_proj_dim", None):
-            layer.get_parameter("q.weight").mul_(head_size**-0.5)  # T5 does not scale its scores.
+        _rescale(layer)
     for buffer in module.buffers():
         if buffer.is_floating_point():  # Far positions magnify the rounding of a rotary frequency.
             buffer.copy_(buffer.half())
@@ -63,6 +64,18 @@ def seed(module: nn.Module, sample_shape: Sequence[int]) -> nn.Module:
     return module.eval()
 
 
+def _rescale(layer: nn.Module) -> None:
+    """Where a model leaves it to training to keep its values in range."""
+    if head_size := getattr(layer, "key_value_proj_dim", None):
+        layer.get_parameter("q.weight").mul_(head_size**-0.5)  # T5 does not scale its scores.
+    # MobileBERT has no norms, to lift its words above the biases or to hold its sums down.
+    if hasattr(layer, "trigram_input"):
+        words = layer.get_parameter("word_embeddings.weight")
+        words.div_(words.std())
+    if hasattr(layer, "bottleneck") and hasattr(layer, "dense"):
+        layer.get_parameter("bottleneck.dense.weight").mul_(_UNNORMED_BRANCH_SCALE)
+
+
 def _draw(layer: nn.Module, name: str, parameter: torch.Tensor, random: torch.Generator) -> None:
     if name == "bias" and isinstance(layer, _BATCH_NORM):
         # With activations centred on the ReLU's kink, each random layer amplifies the rounding
@@ -70,7 +83,7 @@ def _draw(layer: nn.Module, name: str, parameter: torch.Tensor, random: torch.Ge
         parameter.uniform_(0.5, 1.5, generator=random).mul_(layer.weight)
     elif name.startswith("bias"):
         parameter.normal_(0, 0.1, generator=random)
-    elif isinstance(layer, nn.ConvTranspose1d | nn.ConvTranspose2d):
+    elif isinstance(layer, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d):
         fan_in = parameter[:, 0].numel() / math.prod(layer.stride)
         parameter.normal_(0, fan_in**-0.5, generator=random)
     elif isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear):
