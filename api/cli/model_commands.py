@@ -12,18 +12,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..ep.cuda.targets import GPU_NAMES
-from ..models.bench.models.contenders import CONTENDERS, FOR_THE_FIELD, Contender, choose
-from ..models.zoo.catalog import (
-    ARCHITECTURES,
-    ATTENTIONS,
-    DYNAMIC,
-    EVERYDAY,
-    FIELD,
-    QUANTIZATIONS,
-    ZOO,
-    ZooModel,
-    find_model,
+from ..models.bench.models.contenders import (
+    CONTENDERS,
+    FOR_THE_FIELD,
+    FOR_THE_ZOO,
+    TORCH_AUTOTUNED,
+    Contender,
+    choose,
 )
+from ..models.zoo.architectures import ARCHITECTURES, EVERYDAY, FIELD, HELD_OUT, ZOO
+from ..models.zoo.catalog import ATTENTIONS, DYNAMIC, QUANTIZATIONS, ZooModel, find_model
 from ..models.zoo.export import EXPORTERS
 from .size_options import add_range_arguments, add_repeatable, add_shape_arguments, positive_integer
 
@@ -35,7 +33,7 @@ _PRECISIONS = ("fp32", "fp16")
 _PARTS = ("start", "shapes", "calls", "bundle", "soak", "variants", "rewriting")
 _ATTENTION_HELP = "how the zoo's transformers compute attention when exported"
 _MOST_JOBS = 16
-_GROUPS = {"field": tuple(FIELD), "everyday": EVERYDAY}
+_GROUPS = {"field": tuple(FIELD), "held-out": tuple(HELD_OUT), "everyday": EVERYDAY}
 
 
 class _Defaults(NamedTuple):
@@ -96,12 +94,13 @@ def _add_model_arguments(
 ) -> None:
     add = parser.add_argument
     models_help = f"an .onnx file or one of {', '.join(ZOO)} (default: {default_models})"
-    models_help += f"; `field` or one of its models, {', '.join(FIELD)}"
+    for group in ("field", "held-out"):
+        models_help += f"; `{group}` or one of its models, {', '.join(_GROUPS[group])}"
     models_help += "; bert@512 also gives a sequence length"
     models_help += f"; resnet50:qdq quantises it, in one of {', '.join([*QUANTIZATIONS, DYNAMIC])}"
     add("models", nargs="*", metavar="MODEL", help=models_help)
     add("--precision", nargs="+", choices=_PRECISIONS, help=f"default: {defaults.precision}")
-    add_shape_arguments(parser, f"{list(defaults.batches)}, or a field model's own")
+    add_shape_arguments(parser, f"{list(defaults.batches)}, or a field or held-out model's own")
     add(
         "--inputs",
         nargs="+",
@@ -135,7 +134,8 @@ def _add_suite_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=[*CONTENDERS, "ort-best"],
         metavar="NAME",
-        help=f"any of %(choices)s (default: all, or for the field {', '.join(FOR_THE_FIELD)})",
+        help=f"any of %(choices)s (default: all but {TORCH_AUTOTUNED}, "
+        f"or for the field and the held-out set {', '.join(FOR_THE_FIELD)})",
     )
     add("--nodes", action="store_true", help="also time each fused node against its roofline")
 
@@ -292,7 +292,7 @@ def _entries(args: argparse.Namespace) -> list[tuple[Request, list[Contender]]]:
     requests = _requests(args, _BENCH)
     if args.inputs and any(isinstance(request.model, ZooModel) for request in requests):
         raise ValueError("bench takes --inputs for .onnx files, but not for zoo models")
-    usual = (FOR_THE_FIELD if request.fixed_batch else CONTENDERS for request in requests)
+    usual = (FOR_THE_FIELD if request.fixed_batch else FOR_THE_ZOO for request in requests)
     contenders = (choose(args.contenders or names, args.nodes) for names in usual)
     return list(zip(requests, contenders, strict=True))
 

@@ -20,6 +20,9 @@ class Contender:
     tuned: bool = False
     form: str = USUAL
     """Its file, as `forms.make_form` calls it."""
+    torch_mode: str = "default"
+    is_lean: bool = False
+    """It runs a transformer with the smallest mask or none, and without channels-last."""
 
     @property
     def is_for_convolutions(self) -> bool:
@@ -39,8 +42,16 @@ _ORT_VARIANTS = [
     Contender("ort-graph-transformers", "ort", _GRAPH, form="transformers"),
 ]
 
-TORCH_BEST = TORCH_USUAL, TORCH_LEAN = "torch-compile", "torch-compile-lean"
-"""torch.compile's time is the lower of these."""
+TORCH_USUAL, TORCH_AUTOTUNED = "torch-compile", "torch-max-autotune"
+
+_TORCH_VARIANTS = {
+    name: [
+        Contender(name, "torch", torch_mode=mode),
+        Contender(f"{name}-lean", "torch", torch_mode=mode, is_lean=True),
+    ]
+    # We capture the graph ourselves.
+    for name, mode in ((TORCH_USUAL, "default"), (TORCH_AUTOTUNED, "max-autotune-no-cudagraphs"))
+}
 
 CONTENDERS = {
     contender.name: contender
@@ -52,21 +63,33 @@ CONTENDERS = {
         Contender("ort-default", "ort"),
         Contender(ORT_CPU, "ort"),
         *_ORT_VARIANTS,
-        *(Contender(name, "torch") for name in TORCH_BEST),
+        *_TORCH_VARIANTS[TORCH_USUAL],
+        *_TORCH_VARIANTS[TORCH_AUTOTUNED],
     )
 }
 
 ORT_BEST = tuple(contender.name for contender in _ORT_VARIANTS)
 """ORT best is the fastest of these."""
 
+TORCH_BEST = tuple(contender.name for contender in _TORCH_VARIANTS[TORCH_USUAL])
+AUTOTUNED_BEST = tuple(contender.name for contender in _TORCH_VARIANTS[TORCH_AUTOTUNED])
+"""In each mode, torch.compile's time is the lower of two."""
+
+_VARIANTS = {
+    "ort-best": (*ORT_BEST, ORT_CPU),
+    TORCH_USUAL: TORCH_BEST,
+    TORCH_AUTOTUNED: AUTOTUNED_BEST,
+}
+
+FOR_THE_ZOO = tuple(name for name in CONTENDERS if name not in AUTOTUNED_BEST)
+"""Who runs a zoo model or a file, unless others are named. Autotuning takes minutes."""
 FOR_THE_FIELD = ("untuned-graph", "ort-default", "ort-best", TORCH_USUAL)
-"""Who runs a field model, unless others are named."""
+"""Who runs a field or held-out model, unless others are named."""
 
 
 def choose(names: Collection[str], nodes: bool = False) -> list[Contender]:
-    """The named contenders, in the table's order. Two names stand for all their variants."""
-    wanted = {*names, *((*ORT_BEST, ORT_CPU) if "ort-best" in names else ())}
-    wanted.update(TORCH_BEST if TORCH_USUAL in names else ())
+    """The named contenders, in the table's order. Some names stand for all their variants."""
+    wanted = {variant for name in names for variant in _VARIANTS.get(name, [name])}
     chosen = [contender for name, contender in CONTENDERS.items() if name in wanted]
     if nodes:
         tuned = any(contender.tuned for contender in chosen)

@@ -14,7 +14,7 @@ from ...zoo.catalog import PLAIN, require_extra
 from ...zoo.export import exported
 from ..results import Figures
 from .cases import Case
-from .contenders import ORT_CPU, REWRITTEN, TORCH_LEAN, USUAL, Contender
+from .contenders import ORT_CPU, REWRITTEN, USUAL, Contender
 
 _CORE_OPS = {*MOVING, "ScatterElements", "ScatterND", "Softmax", "LogSoftmax", "MatMul", "Gemm"}
 _CONVOLUTIONS = {"Conv", "ConvTranspose", "FusedConv"}
@@ -32,9 +32,7 @@ def applies(contender: Contender, case: Case) -> bool:
     if contender.name == ORT_CPU:
         return False
     if contender.runtime == "torch":
-        return module is not None and (
-            contender.name != TORCH_LEAN or module.architecture.is_transformer
-        )
+        return module is not None and (not contender.is_lean or module.architecture.is_transformer)
     return {
         "optimized": has_attention or bool(case.op_types & _NORMS_AND_GELUS),
         "plain": module is not None and module.architecture.is_transformer,

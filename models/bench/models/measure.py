@@ -24,7 +24,7 @@ from ...zoo.catalog import LEAN
 from ..host import measure_ceilings
 from ..results import Figures
 from .cases import Case, decoys_of
-from .contenders import ORT_CPU, TORCH_LEAN, Contender
+from .contenders import ORT_CPU, Contender
 from .runners import BoundSession, CompiledModule, Runner
 
 WRONG = 0.1
@@ -112,9 +112,11 @@ def _start(contender: Contender, case: Case, model: Path, device: str) -> tuple[
     decoys = decoys_of(case.feeds)
     if contender.runtime == "torch":
         assert case.module
-        attention = LEAN if contender.name == TORCH_LEAN else case.module.attention
+        attention = LEAN if contender.is_lean else case.module.attention
         zoo_model = replace(case.module, attention=attention)
-        module = CompiledModule(zoo_model, case.files.precision, device, decoys)
+        module = CompiledModule(
+            zoo_model, case.files.precision, device, decoys, contender.torch_mode
+        )
         return module, module.first_run_seconds
 
     ours, start = contender.runtime == "ours", clock()

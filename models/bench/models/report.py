@@ -24,6 +24,7 @@ class _Ratio(NamedTuple):
 _RATIOS = {
     ">vs ORT best": _Ratio(lambda row: ratio(row.ort_best, row.ours), MOST_GAIN),
     ">vs torch.compile": _Ratio(lambda row: ratio(row.torch, row.ours), MOST_GAIN),
+    ">vs max-autotune": _Ratio(lambda row: ratio(row.torch_autotuned, row.ours), MOST_GAIN),
     ">vs our fp16": _Ratio(lambda row: ratio(row.in_fp16, row.ours)),
     ">No graph vs ORT default": _Ratio(lambda row: ratio(row.ort_default, row.without_graph)),
     ">Untuned / tuned": _Ratio(lambda row: ratio(row.untuned, row.tuned), worst=max),
@@ -133,6 +134,7 @@ def _speed(rows: Sequence[Standing], markdown: bool) -> str:
             ">ORT on the CPU": _milliseconds(row.ort_cpu),
             ">Our fp16": _milliseconds(row.in_fp16),
             ">torch.compile": _milliseconds(row.torch),
+            ">max-autotune": _milliseconds(row.torch_autotuned),
             **{heading: number(each.of(row), ".2f", "x") for heading, each in _RATIOS.items()},
         }
         for row in rows

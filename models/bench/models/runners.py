@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
@@ -62,12 +63,14 @@ class BoundSession:
 class CompiledModule:
     """torch.compile with freezing, channels-last and cudnn.benchmark, replayed as a CUDA graph.
 
-    It has the GPU to itself whenever it times kernels to choose among them. Inductor does that to
-    decide on padding while it compiles, and both it and cuDNN do when the code first runs.
-    Otherwise only freezing, which folds the weights, keeps the GPU busy while it compiles.
+    It has the GPU to itself whenever it times kernels to choose among them. Inductor does that for
+    padding, templates and their epilogues while it compiles, and both it and cuDNN do when the
+    code first runs. Otherwise only freezing, which folds the weights, keeps the GPU busy.
     """
 
-    def __init__(self, model: ZooModel, precision: str, device: str, feeds: Feeds) -> None:
+    def __init__(
+        self, model: ZooModel, precision: str, device: str, feeds: Feeds, mode: str
+    ) -> None:
         import torch
         import torch._inductor.config
         from torch._inductor import freezing
@@ -103,7 +106,8 @@ class CompiledModule:
         whole = not any(isinstance(layer, torch.nn.RNNBase) for layer in module.modules())
 
         start = clock()
-        self._compiled = torch.compile(module, backend=self._inductor_in_turns(), fullgraph=whole)
+        backend = self._inductor_in_turns(mode)
+        self._compiled = torch.compile(module, backend=backend, fullgraph=whole)
         self._step: Callable[[], None] = self._call
         self._synchronize()
         with (
@@ -116,11 +120,15 @@ class CompiledModule:
         if device == "cuda":
             self._step = captured(self._call)
 
-    def _inductor_in_turns(self) -> Callable[..., Any]:
+    def _inductor_in_turns(self, mode: str) -> Callable[..., Any]:
+        """torch.compile turns a mode into Inductor's settings only for the backend of that name."""
         from torch._dynamo import lookup_backend
+        from torch._inductor import list_mode_options
+
+        inductor: Callable[..., Any] = lookup_backend("inductor")
 
         def backend(graph: Any, example_inputs: Any) -> Callable[..., Any]:
-            compiled = lookup_backend("inductor")(graph, example_inputs)
+            compiled = inductor(graph, example_inputs, config_patches=list_mode_options(mode))
             has_run = False
 
             def run(*inputs: Any) -> Any:
@@ -161,12 +169,45 @@ class CompiledModule:
 Runner = BoundSession | CompiledModule
 
 
-def timing_kernels_alone() -> AbstractContextManager:
-    """Inductor then has the GPU to itself whenever it times a kernel."""
+@contextmanager
+def timing_kernels_alone() -> Iterator[None]:
+    """Inductor then has the GPU to itself to time kernels, and gives it up to compile one."""
+    import torch
     from torch._inductor.runtime.benchmarking import benchmarker
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+    from torch._inductor.scheduler import Scheduler
+    from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
-    alone = holding(Need.WHOLE_GPU)(benchmarker.benchmark_gpu)
-    return patch.object(benchmarker, "benchmark_gpu", alone)
+    needs = [
+        (benchmarker, "benchmark_gpu", Need.WHOLE_GPU),
+        # Around their timings, these two fill tensors and try the kernels out.
+        (AlgorithmSelectorCache, "benchmark_in_current_process", Need.WHOLE_GPU),
+        (Scheduler, "benchmark_codegened_module", Need.WHOLE_GPU),
+        # Coordinate descent compiles each of its candidates in the middle of the first run.
+        (CachingAutotuner, "_precompile_config", Need.CPU),
+    ]
+    worker = threading.current_thread()
+
+    def finish_launches() -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    def in_turn(function: Callable[..., Any], need: Need) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if threading.current_thread() is not worker:  # Inductor's own threads only compile.
+                return function(*args, **kwargs)
+            finish_launches()
+            with holding(need):
+                result = function(*args, **kwargs)
+                finish_launches()
+            return result
+
+        return call
+
+    with ExitStack() as patches:
+        for owner, name, need in needs:
+            patches.enter_context(patch.object(owner, name, in_turn(getattr(owner, name), need)))
+        yield
 
 
 def captured(call: Callable[[], None]) -> Callable[[], None]:

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from ...validate.accuracy import ROUNDOFF, cosine_problem, error_limit
 from ...workers.process import NOT_REACHED
-from ...zoo.catalog import ARCHITECTURES
+from ...zoo.architectures import ARCHITECTURES
 from ..results import CaseName, Figures, Results, Row
-from .contenders import CONTENDERS, ORT_BEST, ORT_CPU, TORCH_BEST
+from .contenders import AUTOTUNED_BEST, CONTENDERS, ORT_BEST, ORT_CPU, TORCH_BEST
 
 MOST_GAIN = 5.0
 """What a greater gain over a peer counts as in a mean, so that one accident cannot carry it."""
@@ -39,18 +39,13 @@ class Standing:
         self.in_fp16: Figures = {}
         """Ours on the float model that this one was quantised from."""
         self.torch = self._fastest(TORCH_BEST)
+        self.torch_autotuned = self._fastest(AUTOTUNED_BEST)
         self.rewrite = next((row.figures for row in rows.values() if "left" in row.figures), None)
         self.is_untuned = bool(self.untuned and not self.tuned)
 
     @property
     def title(self) -> str:
-        sized, colon, form = self.case.model.partition(":")
-        name, at, length = sized.partition("@")
-        if name not in ARCHITECTURES:
-            return self.case.model
-        return (
-            ARCHITECTURES[name].title + f", length {length}" * bool(at) + f", {form}" * len(colon)
-        )
+        return title_of(self.case)
 
     def inaccuracy(self, row: Row) -> str | None:
         """Our error may not be far above stock ONNX Runtime's."""
@@ -72,6 +67,14 @@ class Standing:
             return {}
         timed = (row.figures | {"contender": row.contender} for row in entered if not row.failure)
         return min(timed, key=lambda figures: figures["median_ms"], default={})
+
+
+def title_of(case: CaseName) -> str:
+    sized, colon, form = case.model.partition(":")
+    name, at, length = sized.partition("@")
+    if name not in ARCHITECTURES:
+        return case.model
+    return ARCHITECTURES[name].title + f", length {length}" * bool(at) + f", {form}" * len(colon)
 
 
 def standings(results: Results) -> list[Standing]:

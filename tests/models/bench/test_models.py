@@ -1,5 +1,6 @@
 import json
 import re
+import threading
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
@@ -25,7 +26,8 @@ from ort_triton.models.validate.requests import Request
 from ort_triton.models.workers import turns
 from ort_triton.models.workers.process import NOT_REACHED
 from ort_triton.models.workers.run import usable_cores
-from ort_triton.models.zoo.catalog import ZOO, Architecture, ZooModel, find_model
+from ort_triton.models.zoo.architectures import ZOO, Architecture
+from ort_triton.models.zoo.catalog import ZooModel, find_model
 
 from support.graphs import parse_model
 from support.hand_made import ROOT
@@ -122,7 +124,7 @@ def turns_taken(tmp_path, monkeypatch):
     events = []
     pool = SimpleNamespace(send=lambda need: events.append(need.name), recv=usable_cores)
 
-    def compile_eagerly(graph, example_inputs):
+    def compile_eagerly(graph, example_inputs, config_patches):
         events.append("compile")
         return lambda *inputs: events.append("run") or graph(*inputs)
 
@@ -170,6 +172,61 @@ def test_torch_has_the_gpu_for_its_first_run_but_not_to_compile(turns_taken, tmp
     outputs[case.samples], outputs[1] = case.reference[0], np.nan
     assert 1 not in case.samples
     assert case.error_of([outputs]) == np.inf
+
+
+@pytest.mark.parametrize("contender", ["torch-compile", "torch-max-autotune"])
+def test_inductor_compiles_in_the_contenders_mode(contender, tmp_path, monkeypatch):
+    def stop(*_):
+        settings = inductor.max_autotune, inductor.coordinate_descent_tuning
+        raise RuntimeError(f"lowering with {settings}, graphs {inductor.triton.cudagraphs}")
+
+    monkeypatch.setenv("ORT_TRITON_ZOO", str(tmp_path))
+    monkeypatch.setitem(ZOO, "mlp", Architecture("MLP", torch.nn.Tanh, (16,)))
+    monkeypatch.setattr("torch._inductor.graph.GraphLowering.run", stop)
+    case = prepare_case(Request(ZooModel("mlp"), exporter="torchscript"), 2, tmp_path)
+    is_on = contender == "torch-max-autotune"
+    with (
+        inductor.patch(freezing=False, layout_optimization=True, fx_graph_cache=False),
+        torch.backends.cudnn.flags(enabled=True),
+        pytest.raises(RuntimeError, match=rf"lowering with \({is_on}, {is_on}\), graphs False"),
+    ):
+        time_on_cpu(contender, case)
+
+
+def test_autotuning_times_with_the_whole_gpu_and_compiles_without_it(turns_taken, monkeypatch):
+    from torch._inductor.runtime.benchmarking import benchmarker
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+    from torch._inductor.scheduler import Scheduler
+    from torch._inductor.select_algorithm import AlgorithmSelectorCache
+
+    timers = {
+        benchmarker: "benchmark_gpu",
+        AlgorithmSelectorCache: "benchmark_in_current_process",
+        Scheduler: "benchmark_codegened_module",
+    }
+    for owner, name in (*timers.items(), (CachingAutotuner, "_precompile_config")):
+        monkeypatch.setattr(owner, name, lambda *_: turns_taken.append("called"))
+    with runners.timing_kernels_alone():
+        for owner, name in timers.items():
+            getattr(owner, name)()
+        assert turns_taken == ["WHOLE_GPU", "called", "CPU"] * 3
+        with turns.holding(turns.Need.WHOLE_GPU):
+            turns_taken.clear()
+            CachingAutotuner._precompile_config()
+            (thread := threading.Thread(target=CachingAutotuner._precompile_config)).start()
+            thread.join()
+            assert turns_taken == ["CPU", "called", "WHOLE_GPU", "called"]
+
+
+def test_max_autotune_has_its_own_columns_where_it_ran():
+    results = results_of(
+        *[(A, "ours-graph", 1.0), (A, "torch-compile", 9.0), (A, "torch-max-autotune", 8.0)],
+        *[(A, "torch-max-autotune-lean", 7.0), (B, "ours-graph", 1.0), (B, "torch-compile", 1.8)],
+    )
+    summary = summarise(results)
+    assert line_of(summary.partition("Model")[2], "a ")[-4:] == ["9.000", "7.000", "9.00x", "7.00x"]
+    assert line_of(summary, "Geometric mean")[2:] == ["3.00x", "5.00x", "(1", "of", "2)"]
+    assert "autotune" not in summarise(results_of((A, "ours-graph", 1.0)))
 
 
 def test_ratios_use_the_best_ort_variant_that_worked():

@@ -7,12 +7,13 @@ import torch
 from ort_triton.cli.commands import _parser
 from ort_triton.cli.model_commands import _entries
 from ort_triton.models.bench.models.cases import prepare_case
-from ort_triton.models.bench.models.contenders import ORT_BEST, TORCH_BEST
+from ort_triton.models.bench.models.contenders import AUTOTUNED_BEST, ORT_BEST, TORCH_BEST
 from ort_triton.models.validate.accuracy import relative_error
 from ort_triton.models.validate.requests import Request
 from ort_triton.models.validate.suite import validate
-from ort_triton.models.zoo import field_networks, hugging_face
-from ort_triton.models.zoo.catalog import FIELD, ZooModel
+from ort_triton.models.zoo import field_networks, held_out_networks, hugging_face
+from ort_triton.models.zoo.architectures import FIELD, HELD_OUT, ZOO
+from ort_triton.models.zoo.catalog import ZooModel
 from ort_triton.models.zoo.weights import build
 
 T5 = {"d_model": 64, "d_ff": 64, "num_layers": 4, "num_heads": 2}
@@ -21,7 +22,8 @@ T5 = {"d_model": 64, "d_ff": 64, "num_layers": 4, "num_heads": 2}
 @pytest.fixture
 def shrunk(monkeypatch, tmp_path):
     def shrink(name, shape, create):
-        monkeypatch.setitem(FIELD, name, replace(FIELD[name], create=create, sample_shape=shape))
+        table = FIELD if name in FIELD else HELD_OUT
+        monkeypatch.setitem(table, name, replace(table[name], create=create, sample_shape=shape))
         return ZooModel(name)
 
     monkeypatch.setenv("ORT_TRITON_ZOO", str(tmp_path))
@@ -32,10 +34,12 @@ def entries(*words):
     return _entries(_parser().parse_args(["bench", *words]))
 
 
-def test_the_field_has_its_own_batches_and_contenders():
-    *field, (zoo, all_contenders) = entries("field", "swin_t", "unet")
+@pytest.mark.parametrize(("group", "table"), [("field", FIELD), ("held-out", HELD_OUT)])
+def test_a_group_has_its_own_batches_and_contenders(group, table):
+    *field, (zoo, all_contenders) = entries(group, next(iter(table)), "unet")
+    assert not table.keys() & ZOO.keys() and not FIELD.keys() & HELD_OUT.keys()
     assert [(request.model.name, *request.batches) for request, _ in field] == [
-        (name, architecture.batch) for name, architecture in FIELD.items()
+        (name, architecture.batch) for name, architecture in table.items()
     ]
     names = [contender.name for contender in field[0][1]]
     assert names == ["untuned-graph", "ort-default", "ort-cpu", *ORT_BEST, *TORCH_BEST]
@@ -45,6 +49,16 @@ def test_the_field_has_its_own_batches_and_contenders():
     assert [(request.fixed_batch, who.name) for request, (who,) in chosen] == [
         (2, "ours"),
         (3, "ours"),
+    ]
+
+
+def test_max_autotune_runs_only_when_named():
+    ((_, usual),) = entries("unet")
+    assert not {who.name for who in usual} & {*AUTOTUNED_BEST}
+    ((_, named),) = entries("unet", "--contenders", "torch-max-autotune")
+    assert [(who.name, who.is_lean) for who in named] == [
+        ("torch-max-autotune", False),
+        ("torch-max-autotune-lean", True),
     ]
 
 
@@ -59,6 +73,32 @@ def test_the_field_has_its_own_batches_and_contenders():
 )
 def test_our_networks_give_what_their_kind_does(name, shape, sizes, result):
     assert getattr(field_networks, name)(**sizes)(torch.randn(2, *shape)).shape == result
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "sizes", "result"),
+    [
+        ("VolumeUNet", (1, 8, 8, 8), {"widths": (2, 4, 6)}, (2, 14, 8, 8, 8)),
+        ("dense_upscaler", (3, 4, 6), {"width": 4, "growth": 2, "depth": 1}, (2, 3, 16, 24)),
+        ("Denoiser", (4, 4, 4), {"widths": (32, 64), "words": 5, "text_width": 8}, (2, 4, 4, 4)),
+    ],
+)
+@torch.no_grad()
+def test_our_held_out_networks_are_traced_whole(name, shape, sizes, result):
+    module = getattr(held_out_networks, name)(**sizes).eval()
+    compiled = torch.compile(module, backend="eager", fullgraph=True)
+    assert compiled(torch.randn(2, *shape)).shape == result
+
+
+@torch.no_grad()
+def test_a_seeded_model_without_norms_stays_in_range_and_follows_its_input(shrunk):
+    sizes = {"hidden_size": 32, "embedding_size": 16, "intra_bottleneck_size": 16}
+    sizes |= {"intermediate_size": 16, "vocab_size": 9999}
+    create = partial(hugging_face.create, "MobileBertModel", sizes)
+    module, ids = build(shrunk("mobilebert", (16,), create)), torch.arange(16)[None]
+    result = module(ids)
+    assert result.abs().max() < 1000
+    assert relative_error(module(ids + 16).numpy(), result.numpy()) > 0.2
 
 
 def test_a_result_whose_batch_is_not_first_is_checked_whole(shrunk, tmp_path):

@@ -17,7 +17,8 @@ from ort_triton.models.feeds import random_feeds
 from ort_triton.models.sessions import open_reference
 from ort_triton.models.validate.accuracy import relative_error
 from ort_triton.models.zoo import networks
-from ort_triton.models.zoo.catalog import ZOO, ZooModel, find_model
+from ort_triton.models.zoo.architectures import ZOO
+from ort_triton.models.zoo.catalog import ZooModel, find_model
 from ort_triton.models.zoo.export import export_module, exported
 from ort_triton.models.zoo.weights import build, seed
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from ort_triton.models.zoo import hugging_face
-from ort_triton.models.zoo.catalog import ZOO
+from ort_triton.models.zoo.architectures import ZOO
 
 _ENCODER = {
     "hidden_size": 64,
