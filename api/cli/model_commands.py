@@ -7,7 +7,6 @@ import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -147,14 +146,15 @@ def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add_timing_arguments(parser)
     add_limits(parser)
     add("--keep-caches", action="store_true", help="use and fill the usual caches, not empty ones")
-    add("--chart", type=Path, metavar="FILE", help="draw the results, as PNG, SVG or PDF")
+    add("--chart", type=Path, metavar="FILE", help="draw the speed-ups, as PNG, SVG or PDF")
     add(
         "--from",
         dest="stored",
         nargs="+",
         type=Path,
         metavar="FILE",
-        help="run nothing, and print these stored results as Markdown; --verbose adds every row",
+        help="run nothing, and print these stored results as Markdown; --verbose adds every row; "
+        "--chart also takes those of bench-serving",
     )
 
 
@@ -263,12 +263,12 @@ def _bench(args: argparse.Namespace) -> int:
     from ..models.bench.models.chart import draw_chart
     from ..models.bench.models.report import format_markdown, summarise
     from ..models.bench.models.standings import has_failed
-    from ..models.bench.results import Results
+    from ..models.bench.models.stored import SERVING, load_stored
 
     if args.stored:
-        results = reduce(Results.updated, map(Results.load, args.stored))
-        results = results.select(_names(args), args.precision)
-        print(format_markdown(results) + f"\n\n{summarise(results)}" * args.verbose)
+        runs = load_stored(args.stored, _names(args), args.precision, serving=bool(args.chart))
+        formats = [format_markdown, *[summarise] * args.verbose]
+        print("\n\n".join(each(run) for run in runs if run.command != SERVING for each in formats))
     else:
         from ..models.bench.models.suite import Method, run_benchmark
         from ..models.workers.run import Settings
@@ -283,8 +283,9 @@ def _bench(args: argparse.Namespace) -> int:
             Settings(args.json, args.jobs, args.timeout, args.time_limit, args.verbose),
         )
         print(summarise(results))
+        runs = [results]
     if args.chart:
-        draw_chart(results, args.chart)
+        draw_chart(runs, args.chart)
     return int(not args.stored and (has_failed(results) or not results.timings))
 
 

@@ -18,10 +18,13 @@ from ort_triton.models.bench.models import measure, runners
 from ort_triton.models.bench.models.cases import prepare_case
 from ort_triton.models.bench.models.contenders import CONTENDERS
 from ort_triton.models.bench.models.forms import applies, make_form
+from ort_triton.models.bench.models.panels import panels_of
 from ort_triton.models.bench.models.report import format_profile, summarise
 from ort_triton.models.bench.models.standings import has_failed, judged
+from ort_triton.models.bench.models.stored import load_stored
 from ort_triton.models.bench.models.suite import _with_float_models
 from ort_triton.models.bench.results import CaseName, Results, Row
+from ort_triton.models.bench.serving.report import ORT_DEFAULT, OURS, OURS_FP16
 from ort_triton.models.validate.requests import Request
 from ort_triton.models.workers import turns
 from ort_triton.models.workers.process import NOT_REACHED
@@ -389,8 +392,10 @@ def test_markdown_takes_each_case_whole_from_the_last_run_that_finished_it(tmp_p
     with pytest.raises(ValueError, match="no such results for 'c'"):
         run_command("bench", "c", "--from", *files)
     save(replace(later, card="another card"), files[1])
-    with pytest.raises(ValueError, match="cannot share a table"):
-        run_command("bench", "--from", *files)
+    run_command("bench", "a", "--from", *files)
+    text = capsys.readouterr().out
+    assert re.findall(r"^(.* card),", text, re.MULTILINE) == ["a card", "another card"]
+    assert "| a | 1 | 9.000 |" in text.partition("another card")[0]
 
 
 def test_the_stored_results_give_the_published_table(capsys):
@@ -408,13 +413,49 @@ def test_the_chart_is_drawn_from_stored_results(tmp_path):
     save(results_of(*rows), stored)
     assert run_command("bench", "--from", stored, "--chart", chart) == 0
     drawing = chart.read_text()
-    assert all(text in drawing for text in ("4.00x", "1.14 ms", "4.56 ms", "a card", "untuned"))
-    assert "7.89 ms" not in drawing
+    assert all(text in drawing for text in ("4.00x", "Your models", "a card", "untuned"))
+    assert "The zoo" not in drawing and "torch.compile" not in drawing
 
     with pytest.raises(OSError, match="it is a folder"):
         run_command("bench", "--from", stored, "--chart", tmp_path)
 
+    save(results_of(*rows[1:]), stored)
+    with pytest.raises(ValueError, match="nothing to chart"):
+        run_command("bench", "--from", stored, "--chart", chart)
+
     stored.write_text(json.dumps([1]))
     for other in (stored, ROOT / "benchmarks/ops.json"):
         with pytest.raises(ValueError, match="was not written by"):
-            run_command("bench", "--from", other)
+            run_command("bench", "--from", other, "--chart", chart)
+
+
+def test_the_chart_has_a_panel_for_each_group(tmp_path):
+    files = [tmp_path / name for name in ("serving.json", "models.json")]
+    gains = {"denoiser": 0.5, "a.onnx": 3.0, "swin_t": 2.0, "bert@512 eager": 40.0, "vit": 1.8}
+    rows = [(replace(A, model=model), "ort-graph", gain) for model, gain in gains.items()]
+    rows += [(case, "ours-graph", 1.0) for case, *_ in rows]
+    save(results_of(*rows, (replace(A, model="vit"), "torch-compile", 1.5)), files[1])
+    called, wrong = CaseName("vit", batch=1), CaseName("unet", batch=1)
+    calls = [
+        Row(called, ORT_DEFAULT, {"run_ms": 6.0}),
+        Row(called, OURS, {"run_ms": 2.0}),
+        Row(called, OURS_FP16, {"run_ms": 1.5}),
+        Row(wrong, ORT_DEFAULT, {"run_ms": 6.0}),
+        Row(wrong, OURS, {"run_ms": 1.0}, "its answer is wrong"),
+        Row(CaseName("bert", precision="fp32"), "warm", {"new_ms": 1.0}),
+    ]
+    save(Results("another card", "2000-01-01", {}, {}, calls, "bench-serving"), files[0])
+
+    panels = panels_of(load_stored(files, [], ["fp16"], serving=True))
+    assert [(each.title, [round(x.mean, 2) for x in each.series]) for each in panels] == [
+        ("The zoo", [3.0, 1.5]),
+        ("The field", [2.0]),
+        ("Held out", [0.5]),
+        ("Your models", [3.0]),
+        ("As users call it", [3.0, 4.0]),
+    ]
+    assert run_command("bench", "--from", *files, "--chart", chart := tmp_path / "chart.svg") == 0
+    expected = "1.80x worst", "40x", "mean 1.50x (1 of 2)", "0.50x", "a card", "another card"
+    assert all(text in chart.read_text() for text in expected)
+    chosen = panels_of(load_stored(files, ["vit"], None, serving=True))
+    assert [each.rows for each in chosen] == [["ViT-B/16"]] * 2
