@@ -1,4 +1,4 @@
-"""Keeps PTX clear of three things that Triton and its assembler get wrong.
+"""Keeps PTX clear of four things that Triton and its assembler get wrong.
 
 All give wrong answers silently, in users' kernels as in ours. So each repair is checked, and what
 it does not understand is spelled in a slower way that is always right, or else refused.
@@ -7,11 +7,12 @@ it does not understand is spelled in a slower way that is always right, or else 
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 
 from .ptx import GUARD, Instruction, instructions_of, loop_heads, while_running, without_comments
 
-REVISION = 5
+REVISION = 6
 """Part of a kernel's key. Raise it with each new repair, to reach kernels that are cached."""
 
 _RIGHT_ON_CONSTANTS = (13, 3)
@@ -38,6 +39,16 @@ _CLAMP = "max.s16 $half0, $half0, 0; max.s16 $half1, $half1, 0;"
 _MOVE = re.compile(r"\bmov\.b32\s+(?P<target>[\w$%]+)\s*,\s*(?P<source>[-\w$%]+)\s*;")
 _LITERAL = re.compile(r"-?\d\w*")
 
+_ADDRESS = re.compile(r"\bbfe\.u32\s+(%r\d+), %r\d+, 4, 14;")
+_WIDENED = re.compile(r"\bcvt\.u64\.u32\s+(%rd\d+), (%r\d+);")
+_DESCRIPTOR = re.compile(r"\b(or\.b64|add\.s64)\s+(%rd\d+), (%rd\d+), (-?\d+);")
+_IN_HALVES = """{{
+    .reg .b32 $low;
+    cvt.u32.u64 $low, {base};
+    {operation} $low, $low, {low};
+    mov.b64 {result}, {{$low, {high}}};
+    }}"""
+
 _PARTIAL_WAIT = re.compile(r"\s*wgmma\.wait_group\S* [1-9]\d*;\s*")
 _FULL_WAIT = "wgmma.wait_group.sync.aligned 0;"
 _COMMIT = re.compile(r"wgmma\.commit_group[^;]*;")
@@ -52,7 +63,9 @@ class UnrepairableError(ValueError):
 
 def repaired(ptx: str, ptxas: tuple[int, ...] = (12, 8)) -> str:
     """The same program, spelled so that this version of ptxas assembles it correctly."""
-    return _protect_factors(ptx if ptxas >= _RIGHT_ON_CONSTANTS else _start_as_floats(_unpair(ptx)))
+    if ptxas < _RIGHT_ON_CONSTANTS:
+        ptx = _separate_descriptors(_start_as_floats(_unpair(ptx)))
+    return _protect_factors(ptx)
 
 
 def _unpair(ptx: str) -> str:
@@ -106,6 +119,30 @@ def _start_as_floats(ptx: str) -> str:
         return f"mov.f32 {target}, {source};" if target in starts else move[0]
 
     return _MOVE.sub(as_float, ptx) if starts else ptx
+
+
+def _separate_descriptors(ptx: str) -> str:
+    """Where one address in shared memory has factors of two layouts, describe them in 32 bits.
+
+    A product finds its factor by a descriptor, which is that address plus a 64-bit constant.
+    ptxas 12.8 forgets the address once it has made the first layout's descriptors.
+    """
+    addresses = set(_ADDRESS.findall(ptx))
+    bases = {wide for wide, narrow in _WIDENED.findall(ptx) if narrow in addresses}
+    layouts = defaultdict(set)
+    for _, _, base, constant in _DESCRIPTOR.findall(ptx):
+        if base in bases:
+            layouts[base].add(int(constant) % 2**64 >> 16)
+
+    def in_halves(found: re.Match[str]) -> str:
+        operation, result, base, constant = found.groups()
+        high, low = divmod(int(constant) % 2**64, 2**32)
+        if len(layouts[base]) < 2 or low + 2**14 > 2**32:
+            return found[0]
+        operation = operation.replace("64", "32")
+        return _IN_HALVES.format(operation=operation, result=result, base=base, low=low, high=high)
+
+    return _DESCRIPTOR.sub(in_halves, ptx)
 
 
 def _protect_factors(ptx: str) -> str:

@@ -105,6 +105,28 @@ def test_a_product_that_starts_from_a_constant_is_not_dropped(start, result, too
     assert "HGMMA.64x8x16.F32 R" in machine_code(ptx, tmp_path, ptxas)
 
 
+DESCRIPTORS = """
+    bfe.u32 %r2, %r1, 4, 14;
+    cvt.u64.u32 %rd1, %r2;
+    or.b64 %rd2, %rd1, -9223371899415822336;
+    add.s64 %rd3, %rd1, -9223371899415822272;
+"""
+
+
+def test_descriptors_of_two_layouts_at_one_address_are_made_in_halves():
+    assert repaired(DESCRIPTORS) == DESCRIPTORS
+    both = DESCRIPTORS + "add.s64 %rd4, %rd1, -4611685949707911136;"
+    assert repaired(both, (13, 3)) == both
+    halves = re.findall(
+        r"(\S+) \$low, \$low, (\d+);\s+mov.b64 (\S+), \{\$low, (\d+)", repaired(both)
+    )
+    assert [(op, to, int(high) << 32 | int(low)) for op, low, to, high in halves] == [
+        ("or.b32", "%rd2", 2**64 - 9223371899415822336),
+        ("add.s32", "%rd3", 2**64 - 9223371899415822272),
+        ("add.s32", "%rd4", 2**64 - 4611685949707911136),
+    ]
+
+
 def test_a_guard_and_a_clamp_are_kept():
     ptx = repaired("@!%odd max.relu.s16x2 %d, %a, %b;")
     assert re.findall(r"(\S+) mov.b32 %d", ptx) == ["@!%odd"]
