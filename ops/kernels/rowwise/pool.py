@@ -12,7 +12,14 @@ import triton.language as tl
 from ...maps.mapped import is_computed
 from ...planning.plan import Plan
 from ...planning.registry import register_op
-from ...planning.sizes import ceil_div, likely_less, noting_alignment, surely_same
+from ...planning.sizes import (
+    ceil_div,
+    likely_less,
+    noting_alignment,
+    round_up,
+    rounded,
+    surely_same,
+)
 from ...planning.tensor import BYTES, FLOATS, Tensor, require_dtype
 from ...planning.window import AutoPad, Window, slide
 from ...spec.code import NO_CODE, Code
@@ -27,6 +34,14 @@ from . import POOL
 
 _MOST_UNROLLED = 1, 3, 8
 """Taps, along the last axes."""
+_HEIGHTS = 8, 4
+
+
+class _Block(NamedTuple):
+    height: int
+    elements: int
+    """Along a row."""
+    warps: int
 
 
 class _Side(NamedTuple):
@@ -57,9 +72,22 @@ class _Source(NamedTuple):
     outputs: int
     prologue: Code
     """Of each element as it is loaded."""
+    height: int
+    """The outputs in a thread's column, which share the arithmetic of their addresses."""
+    rows: int
+    pitch: int
+    """Of the output's planes, if the height is above 1."""
 
 
 _Tiles = tuple[tl.tensor, ...]
+
+
+class _Outputs(NamedTuple):
+    index: tl.tensor
+    exists: tl.tensor
+    plane: tl.tensor
+    """The address in the source of each one's batch and channel."""
+    positions: _Tiles
 
 
 @triton.jit
@@ -72,11 +100,29 @@ def _taps_counted(side: _Side, position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _positions(source: _Source, index: tl.tensor) -> "_Tiles":
+def _outputs(source: _Source, mode: Mode, BLOCK: tl.constexpr, DOWN: tl.constexpr) -> "_Outputs":
+    """Those that lie so far down in this program's columns."""
+    top = program_index(mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    exists = True
+    if source.height > 1:
+        band, bands = top // source.pitch, (source.rows + source.height - 1) // source.height
+        row = band % bands * source.height
+        top = (band // bands * source.rows + row) * source.pitch + top % source.pitch
+        exists = row < source.rows - DOWN
     positions: "_Tiles" = ()
     for i in tl.static_range(len(source.sides)):
-        positions = positions + (offsets(index, source.sides[i].coordinate),)
-    return positions
+        position = offsets(top, source.sides[i].coordinate)
+        positions = positions + (position + DOWN if i == len(source.sides) - 2 else position,)
+    plane = source.pointer + offsets(top, source.plane)
+    return _Outputs(top + DOWN * source.pitch, exists & (top < source.outputs), plane, positions)
+
+
+@triton.jit
+def _store(totals: "_Tiles", source: _Source, epilogue: EpilogueArgs, mode: Mode) -> None:
+    row = tl.zeros((1, 1), tl.int32)
+    for i in tl.static_range(len(totals)):
+        at = _outputs(source, mode, totals[i].shape[1], i)
+        finish(epilogue, totals[i], row, at.index, row == 0, at.exists)
 
 
 @triton.jit
@@ -136,22 +182,19 @@ def _pool(
     BLOCK: tl.constexpr,
     MAX: tl.constexpr,
 ) -> None:
-    index = program_index(mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    in_range = index < source.outputs
-    plane = source.pointer + offsets(index, source.plane)
-    positions = _positions(source, index)
     STORED: tl.constexpr = source.pointer.dtype.element_ty
     is_whole: tl.constexpr = STORED.is_int() and length_of(source.prologue) == 0
     neutral: tl.constexpr = (
         STORED.get_int_min_value() if is_whole else float("-inf") if MAX else 0.0
     )
-    total = tl.full((1, BLOCK), neutral, tl.int32 if is_whole else tl.float32)
     await_inputs(mode)
-    total = _pooled(total, source, positions, plane, in_range, 0, neutral, MAX)
-    if not MAX:
-        total = _averaged(total, source, positions)
-    row = tl.zeros((1, 1), tl.int32)
-    finish(epilogue, total, row, index, row == 0, in_range)
+    totals: "_Tiles" = ()
+    for i in tl.static_range(source.height):
+        at = _outputs(source, mode, BLOCK, i)
+        total = tl.full((1, BLOCK), neutral, tl.int32 if is_whole else tl.float32)
+        total = _pooled(total, source, at.positions, at.plane, at.exists, 0, neutral, MAX)
+        totals = totals + (total if MAX else _averaged(total, source, at.positions),)
+    _store(totals, source, epilogue, mode)
 
 
 @triton.jit
@@ -193,14 +236,12 @@ def _average_pool_grad(
     mode: Mode,
     BLOCK: tl.constexpr,
 ) -> None:
-    index = program_index(mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    in_range = index < source.outputs
-    plane = source.pointer + offsets(index, source.plane)
-    at = _positions(source, index)
     await_inputs(mode)
-    total = _gathered(tl.zeros((1, BLOCK), tl.float32), source, at, (), plane, in_range)
-    first = tl.zeros((1, 1), tl.int32)
-    finish(epilogue, total, first, index, first == 0, in_range)
+    totals: "_Tiles" = ()
+    for i in tl.static_range(source.height):
+        at, zeros = _outputs(source, mode, BLOCK, i), tl.zeros((1, BLOCK), tl.float32)
+        totals = totals + (_gathered(zeros, source, at.positions, (), at.plane, at.exists),)
+    _store(totals, source, epilogue, mode)
 
 
 @register_op(POOL.name)
@@ -309,12 +350,21 @@ def _launch(
 
     sides = tuple(side(axis, window) for axis, window in enumerate(windows, 2))
     outputs = noting_alignment(result.output.size)
-    block = plan.choose(block_candidates(result.output))
+    # Where lanes run along a plane's rows, no vector of channels shares an element's address.
+    is_planar = order[-2:] == (x.ndim - 2, x.ndim - 1) and len(windows) > 1
+    rows, pitch = result.output.shape[-2:] if is_planar else (1, 1)
+    heights = [n for n in _HEIGHTS if round_up(rounded(rows), n) <= 1.2 * rounded(rows)]
+    columns = [_Block(n, 32 * 4 * each, 4) for n in heights for each in (1, 2)]
+    block = plan.choose([*columns, *(_Block(1, *each) for each in block_candidates(result.output))])
+    threads = outputs
+    if block.height > 1:
+        threads = math.prod(result.output.shape[:-2]) * ceil_div(rows, block.height) * pitch
+    plane = walk(*x.strides[:2], *[0] * len(sides))
     launch(
         plan,
         kernel,
-        ceil_div(outputs, block.elements),
-        _Source(x, walk(*x.strides[:2], *[0] * len(sides)), sides, divisor, outputs, prologue),
+        ceil_div(threads, block.elements),
+        _Source(x, plane, sides, divisor, outputs, prologue, block.height, rows, pitch),
         result.epilogue_args(0),
         backwards=likely_less(result.output.size, x.size),
         BLOCK=block.elements,
