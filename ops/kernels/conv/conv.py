@@ -107,7 +107,7 @@ def _launch_sliding(
             return
         last = [piece.view(*_channels_last(x.ndim)) for piece in pieces]
         x = joined(plan, last).view(0, x.ndim - 1, *range(1, x.ndim - 1))
-    if suits_stem(x, w, windows) and not plan.last_resort:
+    if suits_stem(plan, x, w, windows) and not plan.last_resort:
         launch_stem(plan, x, w, windows, result)
     elif group == 1 and _cuts_patches(x, w, windows):
         launch_matmul(plan, [_patches(plan, x, w, windows)], result, (None, None))

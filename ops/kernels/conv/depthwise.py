@@ -23,6 +23,9 @@ from ...tile.epilogue import EpilogueArgs, Result, finish
 from ...tile.tensor_core import Arithmetic, ZeroPoints, arithmetic_for, load_zero
 from .eight_bits import EXACT_TERMS, are_by_channel
 
+_MOST_FILTERS = 8
+"""For each channel. More are a product that fills the tensor cores' tiles."""
+
 
 class Column(NamedTuple):
     height: int
@@ -62,6 +65,23 @@ def _less_zero(x: tl.tensor, zero: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _columns(
+    down: Window,
+    across: Window,
+    mode: Mode,
+    CHANNELS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> "tuple[tl.tensor, ...]":
+    """For each of this program's: its image, its first row, its place across, and its channel."""
+    index = program_index(mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    channel, pixel = index % CHANNELS, index // CHANNELS
+    out_x, band = pixel % across.positions, pixel // across.positions
+    bands = (down.positions + HEIGHT - 1) // HEIGHT
+    return band // bands, band % bands * HEIGHT, out_x, channel
+
+
+@triton.jit
 def _depthwise(
     x: Image,
     w: Image,
@@ -73,19 +93,23 @@ def _depthwise(
     images: tl.tensor,
     mode: Mode,
     CHANNELS: tl.constexpr,
+    MULTIPLIER: tl.constexpr,
+    SHARERS: tl.constexpr,
     HEIGHT: tl.constexpr,
     ROWS_READ: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    index = program_index(mode) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    channel, pixel = index % CHANNELS, index // CHANNELS
-    out_x, band = pixel % across.positions, pixel // across.positions
-    bands = (down.positions + HEIGHT - 1) // HEIGHT
-    out_y, image = band % bands * HEIGHT, band // bands
+    """A channel has `MULTIPLIER` filters, and `SHARERS` of them in a thread share one load."""
+    channel = _columns(down, across, mode, CHANNELS, HEIGHT, BLOCK)[3]
+    image, out_y, out_x, read = _columns(
+        down, across, mode, CHANNELS // SHARERS, HEIGHT, BLOCK // SHARERS
+    )
     top = out_y * down.stride - down.pad
     front = image % planes.window.positions * planes.window.stride - planes.window.pad
     volume = image // planes.window.positions
-    corner = x.pointer + volume * x.outer + channel * x.channel + top * x.down
+    corner = (
+        x.pointer + volume * x.outer + read // (MULTIPLIER // SHARERS) * x.channel + top * x.down
+    )
 
     sums: "tuple[tl.tensor, ...]" = ()
     for _ in tl.static_range(HEIGHT):
@@ -109,11 +133,15 @@ def _depthwise(
             mask = inside & (top + row >= 0) & (top + row < down.size)
             value = tl.load(plane + at_x * x.across + row * x.down, mask, other=x_zero)
             value = _less_zero(value if arithmetic.integer else value.to(weight.dtype), x_zero)
+            if SHARERS > 1:
+                value = tl.broadcast_to(value[:, :, None], 1, BLOCK // SHARERS, SHARERS)
+                value = tl.reshape(value, 1, BLOCK)
             updated: "tuple[tl.tensor, ...]" = ()
             for i in tl.static_range(HEIGHT):
                 updated = updated + (_add_tap(sums[i], value, weights, row, i, down),)
             sums = updated
 
+    image, out_y, out_x, channel = _columns(down, across, mode, CHANNELS, HEIGHT, BLOCK)
     for i in tl.static_range(HEIGHT):
         pixel = (image * down.positions + out_y + i) * across.positions + out_x
         exists = (image < images) & (out_y + i < down.positions)
@@ -138,11 +166,12 @@ def _add_tap(
 def suits_depthwise(
     x: Tensor, w: Tensor, windows: Sequence[Window], zero_points: ZeroPoints
 ) -> bool:
-    """One filter for each channel, with few enough rows to unroll."""
+    """Each filter reads one channel, and has few enough rows to unroll."""
     rows = windows[-2].reach if len(windows) > 1 else 1
     taps = math.prod(w.shape[2:])
     is_exact = w.dtype in BYTES and taps <= EXACT_TERMS and are_by_channel(zero_points)
-    return w.shape[:2] == (x.shape[1], 1) and (w.dtype in FLOATS or is_exact) and rows <= 15
+    are_few = w.shape[1] == 1 and 0 < w.shape[0] <= _MOST_FILTERS * x.shape[1]
+    return are_few and (w.dtype in FLOATS or is_exact) and rows <= 15
 
 
 def launch_depthwise(
@@ -165,11 +194,11 @@ def launch_depthwise(
     outputs, rows = rounded(result.output.size), rounded(down.positions)
     column = plan.choose(_column_candidates(plan, outputs, rows))
     block = 32 * column.warps * column.channels
-    bands = ceil_div(down.positions, column.height)
+    bands, multiplier = ceil_div(down.positions, column.height), int(w.shape[0] // x.shape[1])
     launch(
         plan,
         _depthwise,
-        ceil_div(images * bands * across.positions * x.shape[1], block),
+        ceil_div(images * bands * across.positions * w.shape[0], block),
         image_of(x),
         image_of(w),
         planes,
@@ -179,7 +208,9 @@ def launch_depthwise(
         arithmetic_for(plan, x, w, zero_points, result.output.ndim - 1),
         Dynamic(images),
         backwards=True,
-        CHANNELS=x.shape[1],
+        CHANNELS=w.shape[0],
+        MULTIPLIER=multiplier,
+        SHARERS=math.gcd(multiplier, column.channels),
         HEIGHT=column.height,
         ROWS_READ=(column.height - 1) * down.stride + down.reach,
         BLOCK=block,

@@ -41,6 +41,8 @@ class _Problem(NamedTuple):
     """Of channels."""
     group_width: int
     constant_weights: bool
+    pair: int
+    """The neighbouring terms of a product that share a register: 2, or 1 in TF32."""
     arithmetic: Arithmetic
 
 
@@ -54,16 +56,18 @@ def _weights(p: _Problem, first: tl.tensor) -> "tuple[tl.tensor, ...]":
     for tap_y in tl.static_range(p.down.taps):
         for tap_x in tl.static_range(p.across.taps):
             matrix = tl.load(kernels + (tap_y * p.w.down + tap_x * p.w.across), diagonal, other=0)
-            matrix = tl.permute(tl.reshape(matrix, _CHANNELS, 4, 4, 2), 0, 2, 1, 3)
+            matrix = tl.permute(
+                tl.reshape(matrix, _CHANNELS, 2 // p.pair, 4, 4, p.pair), 0, 1, 3, 2, 4
+            )
             matrices = matrices + (tl.trans(tl.reshape(matrix, _CHANNELS, _CHANNELS)),)
     return matrices
 
 
 @triton.jit
-def _fragments(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Load eight channels for each thread, and reorder them so that none changes threads."""
-    values = tl.reshape(tl.load(pointers, mask, other=0), 2, 4, 8, 4, 4, 2)
-    return tl.reshape(tl.permute(values, 1, 0, 2, 4, 3, 5), _PIXELS, _CHANNELS)
+def _fragments(p: _Problem, pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load vectors of channels, and reorder them so that none changes threads."""
+    values = tl.reshape(tl.load(pointers, mask, other=0), 2 // p.pair, 2, 4, 8, 4, 4, p.pair)
+    return tl.reshape(tl.permute(values, 2, 1, 3, 0, 5, 4, 6), _PIXELS, _CHANNELS)
 
 
 @triton.jit
@@ -75,9 +79,9 @@ def _products(
     group: tl.tensor,
 ) -> tl.tensor:
     """The tile from pixel `start` and channel `first`. With a `group`, no other is read."""
-    index = tl.arange(0, 4 * _PIXELS)[:, None]
+    index = tl.arange(0, 8 // p.pair * _PIXELS)[:, None]
     pixel = start + fragment_row(index)
-    channel = (index & 3) * 8 + tl.arange(0, 8)[None, :]
+    channel = ((index >> 8) * 4 + (index & 3)) * (4 * p.pair) + tl.arange(0, 4 * p.pair)[None, :]
     left = pixel % p.across.positions * p.across.stride - p.across.pad
     top = pixel // p.across.positions % p.down.positions * p.down.stride - p.down.pad
     image = pixel // p.across.positions // p.down.positions
@@ -91,7 +95,7 @@ def _products(
             if group is not None:
                 mask = mask & (channel // p.group_width == group)
             at = corners + (shift_y * p.x.down + shift_x * p.x.across)
-            taps = taps + (_fragments(at, mask),)
+            taps = taps + (_fragments(p, at, mask),)
     for i in tl.static_range(len(taps)):
         total = float_dot(taps[i], weights[i], total, p.arithmetic)
     return total
@@ -134,9 +138,10 @@ def launch_narrow_groups(
     down, across = (window._replace(taps=int(window.taps)) for window in windows)
     pixels, blocks = x.shape[0] * down.positions * across.positions, int(x.shape[1]) // 32
     plan.flops += 2 * sample(pixels * w.size)
-    resident = plan.choose([3, 2, 4])
+    pair = 4 // w.dtype.itemsize
+    resident = plan.choose([3, 2, 4] if pair == 2 else [2, 3])
     shares = max(1, resident * plan.device.multiprocessors // max(blocks, 1))
-    sizes = (Dynamic(pixels), blocks, int(w.shape[1]), w.buffer.constant)
+    sizes = (Dynamic(pixels), blocks, int(w.shape[1]), w.buffer.constant, pair)
     launch(
         plan,
         _narrow_groups,

@@ -20,6 +20,7 @@ from ...planning.tensor import FLOATS, Tensor
 from ...planning.window import Window
 from ...tile.addressing import Image, Mode, await_inputs, image_of, launch, program_index, within
 from ...tile.epilogue import EpilogueArgs, Result, finish
+from ...tile.primitives import IS_COMPILED
 from ...tile.tensor_core import Arithmetic, arithmetic_for, float_dot, fragment_row
 from . import IMAGE_CHANNELS
 
@@ -72,6 +73,31 @@ def _windows(p: _Problem, channel: tl.constexpr, first: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Into two bf16 that hold 16 bits of it. The first is cut off, so that it cannot overflow."""
+    high = (x.to(tl.int32, bitcast=True) & -(1 << 16)).to(tl.float32, bitcast=True)
+    HALF: tl.constexpr = tl.bfloat16 if IS_COMPILED else tl.float32  # The interpreter lacks bf16.
+    return high.to(HALF), (x - high).to(HALF)
+
+
+@triton.jit
+def _in_three_products(
+    windows: "tuple[tl.tensor, ...]", weights: "tuple[tl.tensor, ...]", total: tl.tensor
+) -> tl.tensor:
+    """For fp32, whose first layer cuDNN keeps out of TF32."""
+    x: "tuple[tuple[tl.tensor, tl.tensor], ...]" = ()
+    for channel in tl.static_range(len(windows)):
+        x = x + (_split(windows[channel].to(tl.float32)),)
+    for channel in tl.static_range(len(windows)):
+        high, low = _split(weights[channel])
+        total = tl.dot(x[channel][0], low, tl.dot(x[channel][1], high, total))
+    total = tl.where(tl.abs(total) < float("inf"), total, 0.0)  # The main product decides those.
+    for channel in tl.static_range(len(windows)):
+        total = tl.dot(x[channel][0], _split(weights[channel])[0], total)
+    return total
+
+
+@triton.jit
 def _stem(p: _Problem, epilogue: EpilogueArgs, mode: Mode, FILTERS: tl.constexpr) -> None:
     filters = tl.arange(0, FILTERS)[None, :]
     await_inputs(mode)
@@ -83,15 +109,18 @@ def _stem(p: _Problem, epilogue: EpilogueArgs, mode: Mode, FILTERS: tl.constexpr
         for channel in tl.static_range(p.channels):
             windows = windows + (_windows(p, channel, first),)
         total = tl.zeros((_PIXELS, FILTERS), tl.float32)
-        for channel in tl.static_range(p.channels):
-            total = float_dot(windows[channel], weights[channel], total, p.arithmetic)
+        if p.arithmetic.tf32:
+            total = _in_three_products(windows, weights, total)
+        else:
+            for channel in tl.static_range(p.channels):
+                total = float_dot(windows[channel], weights[channel], total, p.arithmetic)
         pixels = first + tl.arange(0, _PIXELS)[:, None]
         finish(epilogue, total, pixels, filters, pixels < p.pixels, filters < p.filters)
 
 
-def suits_stem(x: Tensor, w: Tensor, windows: Sequence[Window]) -> bool:
+def suits_stem(plan: Plan, x: Tensor, w: Tensor, windows: Sequence[Window]) -> bool:
     is_image = len(windows) == 2 and x.shape[1] == w.shape[1] <= IMAGE_CHANNELS
-    if not is_image or w.dtype not in FLOATS[:2]:
+    if not is_image or w.dtype not in (FLOATS if plan.device.tf32 else FLOATS[:2]):
         return False
     across = windows[1]
     steps = (across.stride, across.size, *x.strides[:3])

@@ -1,5 +1,7 @@
 """Convolutions of an image that is stored as planes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -32,6 +34,23 @@ def test_pairs_of_taps(w, stride, pad, dtype):
 
 def test_an_fp32_image_with_more_pixels_than_programs():
     convolution(random(1, 1, 70, 64), random(8, 1, 3, 3).half(), 2, 1).check()
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e30])
+def test_fp32_keeps_far_more_digits_than_tf32(scale):
+    x, w = random(2, 3, 18, 22) * scale, random(24, 3, 7, 7, scale=0.1)
+    trial = replace(convolution(x, w, 2, 3), tf32=True)
+    assert kernels_of(trial) == ["_stem"]
+    assert (trial.run() - trial.expected).norm() < 2**-15 * trial.expected.norm()
+
+
+def test_fp32_keeps_infinities_and_nans_apart():
+    x, w = random(1, 3, 16, 16), random(8, 3, 3, 3).bfloat16().float()
+    x[0, 1, 6, 6], x[0, 2, 12, 2] = torch.inf, torch.nan
+    trial = replace(convolution(x, w, 2, 1), tf32=True)
+    torch.testing.assert_close(
+        trial.run().double(), trial.expected, rtol=0, atol=1e-3, equal_nan=True
+    )
 
 
 def test_an_infinity_reaches_only_the_windows_that_hold_it():
