@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import triton
+import triton.language as tl
+from triton.experimental.gluon.language import NVMMASharedLayout
 
 from ...ops.planning.dynamic import Dynamic
 from ...ops.planning.plan import Launch
@@ -56,9 +59,12 @@ def bind(launch: Launch, visit: Callable[[Path, Parameter | Constant], Any]) -> 
         if isinstance(value, tuple):
             items = [walk((*path, index), item, "") for index, item in enumerate(value)]
             return value._make(items) if hasattr(value, "_make") else tuple(items)
+        if isinstance(value, TensorMap):
+            return visit(path, _descriptor(value, is_gluon))
         return visit(path, _classify(value, annotation, nested=len(path) > 1))
 
     annotations = _annotations(launch.kernel.fn)
+    is_gluon = isinstance(launch.kernel, triton.JITFunction) and launch.kernel.is_gluon()
     return {
         name: walk((index,), value, annotations[name])
         for index, (name, value) in enumerate(launch.arguments.items())
@@ -82,13 +88,17 @@ def _pointer_type(dtype: np.dtype) -> str:
     return f"*{_TRITON_TYPES[dtype.name]}"
 
 
+def _descriptor(value: TensorMap, is_gluon: bool) -> Parameter:
+    """Gluon infers no layout for its blocks, so they get the one that Triton would choose."""
+    element, block = pointer_to(value.tensor).type[1:], [int(n) for n in value.block]
+    element = TRITON_FLOAT8S.get(value.tensor.dtype.name, element)
+    layout = f",{NVMMASharedLayout.get_default_for(block, tl.dtype(element))}" if is_gluon else ""
+    return Parameter(value, f"tensordesc<{element}{block}{layout}>", 1)
+
+
 def _classify(value: Any, annotation: str, nested: bool) -> Parameter | Constant:
     if isinstance(value, Tensor):
         return pointer_to(value)
-    if isinstance(value, TensorMap):
-        element, block = pointer_to(value.tensor).type[1:], [int(n) for n in value.block]
-        element = TRITON_FLOAT8S.get(value.tensor.dtype.name, element)
-        return Parameter(value, f"tensordesc<{element}{block}>", 1)
     if isinstance(value, np.generic):
         value = value.item()
     if not isinstance(value, int | float) or (nested and not isinstance(value, Dynamic)):

@@ -11,12 +11,16 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas, get_ptxas_version
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from ...ops.planning.plan import Launch
 from . import cache
 from .binding import Constant, Parameter, Path, bind
+from .nested_tuples import keep_constants
 from .ptx_repairs import REVISION, UnrepairableError, repaired
 from .triton_cache import compile_kernel
+
+keep_constants()
 
 
 class CompileError(RuntimeError):
@@ -80,7 +84,8 @@ class Variant:
     def assemble(self) -> Any:
         """Triton's compiled kernel. This needs no GPU."""
         hints = {path: [["tt.divisibility", divisor]] for path, divisor in self.divisors.items()}
-        source = triton.compiler.ASTSource(self.kernel, self.signature, self.constants, hints)
+        kind = GluonASTSource if self.kernel.is_gluon() else triton.compiler.ASTSource
+        source = kind(self.kernel, self.signature, self.constants, hints)
         target = GPUTarget("cuda", self.capability, 32)
         known = vars(triton.compiler.make_backend(target).parse_options({}))
         for name in self.options.keys() - known.keys():

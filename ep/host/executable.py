@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...ops.planning.plan import Device, Launch, Plan
-from ...ops.planning.sizes import round_up
+from ...ops.planning.sizes import ceil_div, least, most, round_up
 from ...ops.planning.tensor import Role, Tensor, TensorMap
 from ..compile.binding import Constant, Parameter, Path, bind
 from ..compile.compiler import compiled
@@ -21,6 +21,10 @@ _FLOAT_FORMATS = {"fp32": "<f4x", "fp64": "<d"}
 # Triton numbers a tensor map's element types as the device does, and the driver differs in three.
 _DRIVER_TYPES, _TF32 = {8: 10, 9: 8, 10: 9}, 11
 _TENSOR_MEMORY_COLUMNS = 512
+_RESERVED_BYTES = 1024
+"""Of shared memory, for each program."""
+_MOST_SPREAD = 3
+"""More programs for each multiprocessor even out by themselves."""
 
 Argument = tuple[int, int, int]
 """Its source, its index there, and an offset or literal."""
@@ -67,7 +71,8 @@ def described(plan: Plan, with_cubins: bool = False) -> tuple[wire.Item, int, wi
             if binary.global_bytes:
                 own_scratch = (Role.SCRATCH, 0, round_up(scratch_bytes, 256))
                 scratch_bytes = own_scratch[2] + binary.global_bytes * math.prod(launch.grid)
-            kernel = (variant.key, binary.name, binary.cubin * with_cubins, binary.shared_bytes)
+            shared_bytes = _shared_bytes(launch, binary, plan.device)
+            kernel = (variant.key, binary.name, binary.cubin * with_cubins, shared_bytes)
             shape = (launch.grid, 32 * binary.warps, launch.options.get("launch_pdl", False))
             arguments, maps = arguments_of(launch)
             if maps and not binary.map_layouts:
@@ -78,6 +83,18 @@ def described(plan: Plan, with_cubins: bool = False) -> tuple[wire.Item, int, wi
             layouts = [_map_item(*m, x) for m, x in zip(maps, binary.map_layouts, strict=True)]
             launches.append((kernel, shape, [*arguments, own_scratch, _NULL], layouts))
     return shapes, scratch_bytes, launches, [*plan.in_place]
+
+
+def _shared_bytes(launch: Launch, binary: Binary, device: Device) -> int:
+    """A launch that is to `spread` asks for so much that one more program would not fit.
+
+    Its programs start as the launch before ends, and would all go where room comes free first.
+    """
+    if not (launch.spread and launch.options.get("launch_pdl")):
+        return binary.shared_bytes
+    share = ceil_div(math.prod(launch.grid), device.multiprocessors)
+    too_much = (device.shared_memory + _RESERVED_BYTES) // (share + 1) - _RESERVED_BYTES + 128
+    return most(binary.shared_bytes, too_much * least(_MOST_SPREAD // share, 1))
 
 
 def call_of_python(name: str, grid: Sequence[int], arguments: Sequence[Argument]) -> wire.Item:

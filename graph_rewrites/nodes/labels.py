@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ...ops.spec.formulas import FORMULAS
+from ...ops.spec.formulas import COARSE, FORMULAS
 from ...ops.spec.program import RETURN, Argument, Program, Step, input_name, step_name
 from ...ops.spec.typed_steps import TYPE
 from ..graph.dims import rank_of
@@ -160,6 +160,6 @@ def _spell(arg: Argument, run: Mapping[str, Step]) -> str:
     if step.op in ("Add", "Max", "Min", "Mul"):
         args.sort()
     attributes = {**(FORMULAS[step.op].__kwdefaults__ or {}), **step.attributes}
-    attributes.pop(TYPE, None)
+    attributes = {name: each for name, each in attributes.items() if name not in (TYPE, COARSE)}
     args += [each if isinstance(each, str) else f"{each:.3g}" for each in attributes.values()]
     return f"{step.op}({', '.join(args)})"

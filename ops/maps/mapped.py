@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from ..planning.dynamic import known_multiple
 from ..planning.sizes import (
     INT32_LIMIT,
     exact_quotient,
@@ -141,10 +142,31 @@ class Mapped:
         skipped = load.tensor.byte_offset + load.offset.constant * self.dtype.itemsize
         return replace(load.tensor, shape=self.shape, strides=tuple(strides), byte_offset=skipped)
 
+    def matrices(self, multiple: int) -> Tensor | None:
+        """Strides for its last two axes, and an axis before them on which each matrix has a place.
+
+        That one steps by `multiple` elements. None if a matrix may start elsewhere, or is uneven.
+        """
+        if not self.is_rearranged or self.irregular_axes & {self.ndim - 2, self.ndim - 1}:
+            return None
+        variables, load = self._probe
+        assert isinstance(load, Load)
+        steps = {atom.expr: n for atom, n in load.offset.terms.items()}
+        strides = [steps.pop(variable, 0) for variable in variables[-2:]]
+        starts = (*steps.values(), load.offset.constant)
+        if not all(n > 0 for n in strides) or any(known_multiple(n) % multiple for n in starts):
+            return None
+        return places_in(load.tensor, self.shape[-2:], strides, multiple)
+
     @functools.cached_property
     def loads(self) -> int:
         """How many it makes for one element."""
         return sum(isinstance(expr, Load) for expr in self._reads)
+
+    @property
+    def primitives(self) -> set[str]:
+        """Those that make an element."""
+        return {expr.primitive for expr in self._reads}
 
     @functools.cached_property
     def footprints(self) -> list[Tensor]:
@@ -197,6 +219,22 @@ class Mapped:
         """Whether each is exactly one: nothing is computed, and nothing filled in."""
         load = self._probe[1]
         return isinstance(load, Load) and load.mask is True and load.tensor.dtype == self.dtype
+
+
+def varying_axes(x: Source) -> set[int]:
+    """Along any other, it repeats its elements."""
+    if isinstance(x, Tensor):
+        moves = [not (type(stride) is int and stride == 0) for stride in x.strides]
+    else:
+        variables, element = x._probe
+        moves = [variable in x._reads[element] for variable in variables]
+    return {axis for axis, size in enumerate(x.shape) if moves[axis] and not is_unit(size)}
+
+
+def places_in(x: Tensor, shape: Shape, strides: Sequence[int], step: int) -> Tensor:
+    """Every part of this shape that lies within `x` and starts at a multiple of `step`."""
+    part = replace(x, shape=shape, strides=tuple(strides))
+    return replace(x, shape=((x.span - part.span) // step + 1, *shape), strides=(step, *strides))
 
 
 def read(source: Source, at: Position, mask: Condition) -> Expr:

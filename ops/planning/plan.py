@@ -56,6 +56,8 @@ class Launch:
     arguments: Mapping[str, Any]
     options: Mapping[str, Any]
     """Triton's compile options, such as `num_warps`."""
+    spread: bool = False
+    """Its programs are long, so no multiprocessor may take more than its share of them."""
 
 
 @dataclass
@@ -161,7 +163,8 @@ class Plan:
                     "plan has only its inputs, outputs and scratch: make it an input of the node"
                 )
         if x and y and z:
-            self.launches.append(Launch(kernel, (x, y, z), bound.arguments, options))
+            spread = options.pop("spread", False)
+            self.launches.append(Launch(kernel, (x, y, z), bound.arguments, options, spread))
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -10,6 +10,9 @@ from .sizes import ceil_div, likely_less
 from .tensor import Tensor
 
 BOX_ROWS = (64, 128)
+LINE_ROWS = 64
+"""Those of one warpgroup's product."""
+LINE_COUNTS = (1, 2, 3, 4, 8)
 
 
 class Gate(NamedTuple):
@@ -39,6 +42,11 @@ class TmaGeometry(NamedTuple):
     """The channels of each of several taps, or 0. It is exact, where K may be rounded."""
     boxes: tuple[float, ...]
     """For each of `BOX_ROWS`, how many boxes of that many rows cover the result."""
+    shared_taps: int = 1
+    """The most taps that are neighbours along one axis."""
+    lines: tuple[tuple[float, ...], ...] = ()
+    """How many tiles of each of `LINE_COUNTS` cover it: side by side, and interleaved. Without
+    these, no tile has `consumers`."""
 
     def row_tiles(self, rows: Any) -> Any:
         """For a tile of so many rows, or for an array of such numbers."""
@@ -62,6 +70,12 @@ class Tile(NamedTuple):
     """TMA moves the blocks."""
     resident: int = 0
     """Programs on each multiprocessor that share out the tiles, or 0 for one to each tile."""
+    consumers: int = 0
+    """Warpgroups that multiply while another warp loads, or 0 if all warps do both."""
+    ping_pong: bool = False
+    """They take whole tiles in turn, and otherwise share the lines of each."""
+    interleaved: bool = False
+    """Neighbouring lines are a tap apart, so that they share their loads."""
 
     @property
     def panels(self) -> tuple[int, ...]:
@@ -117,6 +131,11 @@ class Product:
     def band(self) -> int:
         """Rows of tiles that go together. One is enough if all of B stays in the L2 cache."""
         return 16 if likely_less(12 * 2**20, self.n * self.k * self.itemsize) else 1
+
+    def takes_steps_of(self, k: int) -> bool:
+        """A TMA block that overran a tap would multiply the next one's weights by 0, even Inf."""
+        tap_depth = self.tma.tap_depth if self.tma else 0
+        return k <= (tap_depth or self.k) and not tap_depth % k and not self.seams % k
 
     def programs(self, tile: Tile) -> int:
         """For a TMA tile and dynamic sizes, this is an estimate."""

@@ -170,7 +170,8 @@ class TensorMap:
         ):
             return False
         pitches = [known_multiple(stride) * tensor.dtype.itemsize for stride in tensor.strides[:-1]]
-        return tensor.loads_wide_along(-1) and all(n and n % VECTOR_BYTES == 0 for n in pitches)
+        is_wide = tensor.loads_wide_along(-1) and all(n and n % VECTOR_BYTES == 0 for n in pitches)
+        return is_wide and all(n * tensor.dtype.itemsize < 2**40 for n in tensor.strides)
 
 
 class _Typed(Protocol):

@@ -11,6 +11,7 @@ from dataclasses import replace
 from .plan import Device, Plan
 from .product import Product, Tile
 from .sizes import VECTOR_BYTES, ceil_div, is_open, next_power_of_2, rounded
+from .specialized_tiles import specialized_times
 from .tile_costs import joining_time, predicted_times, repacking_time
 
 _CANDIDATES = 12
@@ -78,6 +79,7 @@ def _times(product: Product, device: Device) -> dict[Tile, float]:
         for (tile, usual), time in zip(menu.items(), predicted, strict=True):
             if time < math.inf:
                 times[tile] = time if usual else time * _UNUSUAL_FACTOR
+    times |= specialized_times(product, device)
     return dict(sorted(times.items(), key=lambda item: item[1]))
 
 
@@ -166,10 +168,7 @@ def _tma_menu(product: Product, device: Device) -> Iterator[tuple[Tile, bool]]:
     if channels < (line // 2 if slides or product.itemsize == 1 else line) or product.m <= 16:
         return
 
-    def fits(k: int) -> bool:
-        """A block that overran a tap would multiply the next one's weights by zero, even Inf."""
-        return k <= channels and not tma.tap_depth % k and not product.seams % k
-
+    fits = product.takes_steps_of
     for m, n, warps in _TMA_SHAPES + _SLIDING_SHAPES * slides:
         if _is_too_large(product, m, n):
             continue

@@ -25,6 +25,9 @@ INTEGERS: dict[int, np.dtype] = {
 PREDICATES = ("Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual")
 """They take numbers, and give booleans."""
 
+COARSE = "is_coarse"
+"""The attribute by which a planner asks a formula for fewer digits. It is never saved."""
+
 
 def _primitive(name: str) -> Callable[..., Expr]:
     return lambda *args: Expr(name, *args)
@@ -33,8 +36,25 @@ def _primitive(name: str) -> Callable[..., Expr]:
 where, maximum, minimum, equal = map(_primitive, ("where", "max", "min", "equal"))
 exp, exp2, log, erf, sqrt = map(_primitive, ("exp", "exp2", "log", "erf", "sqrt"))
 floor, rint = map(_primitive, ("floor", "rint"))
-# Correctly rounded, unlike `/`: a model may truncate its own quotients to integers.
-divide = _primitive("div")
+
+
+def divide(x: Operand, y: Operand) -> Expr:
+    """Correctly rounded, unlike `/`: a model may truncate its own quotients to integers."""
+    divisor = constant_value(y) if isinstance(y, Expr) else y
+    if not (isinstance(x, Expr) and divisor and 1 <= divisor <= 2**20):
+        return Expr("div", x, y)
+    estimate, exact = quotients(x, divisor)
+    if math.frexp(divisor)[0] == 0.5:
+        return estimate
+    # The correction would underflow for a tiny dividend, whose last bit is then not sure.
+    return where(abs(x) < math.inf, where(abs(x) > 2.0**-100, exact, estimate), estimate)
+
+
+def quotients(x: Expr, divisor: float) -> tuple[Expr, Expr]:
+    """An estimate, and from it without a branch the correctly rounded one, if that is finite."""
+    reciprocal = float(np.float32(1) / np.float32(divisor))
+    estimate = x * reciprocal
+    return estimate, Expr("fma", Expr("fma", estimate, -divisor, x), reciprocal, estimate)
 
 
 def _floor(x: Expr) -> Expr:
@@ -90,19 +110,21 @@ def _is_number(x: Expr) -> bool:
     return (value := constant_value(x)) is not None and not math.isnan(value)
 
 
-def _normal_cdf(x: Expr) -> Expr:
-    """Half the work of erf. The series is a minimax fit, within 3e-8, that only ever falls."""
+def _normal_cdf(x: Expr, is_coarse: int) -> Expr:
+    """Half the work of erf. Each series is a minimax fit that only ever falls."""
     low = (-1.15110769, -0.459178554, -0.0526093703, 0.00725826204)
-    high = (-3.079414e-4, -1.07383224e-4, 2.13744611e-5, -1.23969134e-6)
-    tail = exp2(_series(abs(x), *low, *high) - 1.0)
-    return where(x < 0.0, tail, 1.0 - tail)
+    within_3e8 = (*low, -3.079414e-4, -1.07383224e-4, 2.13744611e-5, -1.23969134e-6)
+    within_7e7 = (-1.15107018, -0.459368105, -0.0523881913, 0.00730075395, -5.02885077e-4)
+    tail = exp2(_series(abs(x), *(within_7e7 if is_coarse else within_3e8)) - 1.0)
+    return abs((x >= 0.0) - tail)
 
 
-def _gelu(x: Expr, *, approximate: str = "none") -> Expr:
+def _gelu(x: Expr, *, approximate: str = "none", is_coarse: int = 0) -> Expr:
+    """A result that `is_coarse` is about to be rounded to 16 bits."""
     if approximate == "tanh":
         return x * _sigmoid(x * (x * x * 0.044715 + 1.0) * math.sqrt(8 / math.pi))
     if approximate == "none":
-        return x * _normal_cdf(x)
+        return x * _normal_cdf(x, is_coarse)
     raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
 
 

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from .code import Expr, Operand, constant_value, typed
-from .formulas import INTEGERS, divide, equal, maximum, minimum, where
+from .formulas import INTEGERS, divide, equal, maximum, minimum, quotients, where
 
 FLOAT8S = {17: np.dtype(ml_dtypes.float8_e4m3fn), 19: np.dtype(ml_dtypes.float8_e5m2)}
 QUANTIZED = {code: dtype for code, dtype in INTEGERS.items() if dtype.itemsize <= 2} | FLOAT8S
@@ -58,7 +58,7 @@ def quantize(x: Expr, scale: Expr, zero: Expr | None = None, *, to: int) -> Expr
         ratio = x if size == 1 else x * (1 / size)
     else:
         low, high = _ends(QUANTIZED[to], _folded(zero))
-        ratio = _quotient(_clamped(x, low * size, high * size), size)
+        _, ratio = quotients(_clamped(x, low * size, high * size), size)
         return _Quantized(ratio, _folded(zero), QUANTIZED[to], is_within=True)
     return _Quantized(ratio, _folded(zero), QUANTIZED[to])
 
@@ -101,13 +101,6 @@ def _folded(zero: Expr | None) -> Operand:
 
 def _clamped(x: Expr, low: Operand, high: Operand) -> Expr:
     return minimum(Expr("max_number", x, low), high)
-
-
-def _quotient(x: Expr, divisor: float) -> Expr:
-    """Correctly rounded, in a third of a division's instructions. `x` is finite."""
-    reciprocal = float(np.float32(1) / np.float32(divisor))
-    estimate = x * reciprocal
-    return Expr("fma", Expr("fma", estimate, -divisor, x), reciprocal, estimate)
 
 
 def _format_of(dtype: np.dtype, zero: Expr | None) -> tuple[int, float]:

@@ -63,6 +63,12 @@ class Result:
         return all("." not in name for name in readers) if readers else self.output.dtype in FLOATS
 
     @property
+    def has_table(self) -> bool:
+        mapped = (x.primitives for x in self.operands if isinstance(x, Mapped))
+        names = {name for name, *_ in self.code.instructions}.union(*mapped)
+        return any(name.startswith("table") for name in names)
+
+    @property
     def loads(self) -> int:
         return sum(x.loads if isinstance(x, Mapped) else 1 for x in self.operands)
 

@@ -15,7 +15,9 @@ from ..planning.plan import Plan
 from ..planning.sizes import identity
 from ..planning.tensor import FLOATS, Buffer, Role, Shape, Tensor, require_dtype
 from ..spec.code import NO_CODE
+from ..spec.formulas import COARSE
 from ..spec.program import ANCHOR, NO_STEPS, Program
+from ..spec.typed_steps import TYPE
 from .dynamic_quantization import dynamic_quantize
 from .elementwise import bind, computed, launch_elementwise
 from .epilogue import Result
@@ -102,7 +104,20 @@ def after_anchor(
 ) -> Evaluation:
     """The values of a program whose anchor is not stored."""
     held = np.dtype(np.int32 if dtype == np.int32 else np.float32)
+    if [each.dtype in FLOATS[:2] for each in plan.expected] == [True]:
+        program = _with_coarse_ending(program)
     return Evaluation(program, plan.inputs, Tensor.contiguous(Buffer(Role.SCRATCH), held, shape))
+
+
+def _with_coarse_ending(program: Program) -> Program:
+    """For a result of 16 bits. A GELU needs fewer digits if only moves and products follow it."""
+    steps = list(program.steps)
+    for index, step in reversed(list(enumerate(steps))):
+        if step.op == "Gelu" and TYPE not in step.attributes:
+            steps[index] = replace(step, attributes={**step.attributes, COARSE: 1})
+        elif step.is_elementwise and step.op != "Mul":
+            break
+    return Program(tuple(steps))
 
 
 @contextmanager

@@ -121,15 +121,13 @@ def prefetch_lines(pointers: tl.tensor, ELEMENTS: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(regions: "tuple[Prefetch, ...]", THREADS: tl.constexpr) -> None:
+def prefetch(regions: "tuple[Prefetch, ...]", threads: tl.tensor) -> None:
     for i in tl.static_range(len(regions)):
-        chunk = THREADS * regions[i].line
+        chunk = threads.shape[0] * regions[i].line
         for start in range(
             tl.program_id(0) * chunk, regions[i].elements, tl.num_programs(0) * chunk
         ):
-            at = tl.minimum(
-                start + tl.arange(0, THREADS) * regions[i].line, regions[i].elements - 1
-            )
+            at = tl.minimum(start + threads * regions[i].line, regions[i].elements - 1)
             prefetch_lines(regions[i].pointer + at, 1)
 
 

@@ -9,23 +9,30 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import triton
+import triton.language as tl
 
 from ..planning.dynamic import Dynamic
 from ..planning.plan import Device
-from ..planning.product import BOX_ROWS, TmaGeometry
+from ..planning.product import BOX_ROWS, LINE_COUNTS, LINE_ROWS, TmaGeometry
 from ..planning.sizes import ceil_div, rounded, surely_less
-from ..planning.tensor import Shape, Tensor, TensorMap
+from ..planning.tensor import FLOATS, Shape, Tensor, TensorMap
 from ..planning.window import Window
 from .addressing import axes_of
+from .epilogue import Result
 
-_LONGEST_STEP = 256 // max(BOX_ROWS)
-"""A box spans at most 256 elements of an axis."""
+_LONGEST_SIDE = 256
+"""A box spans at most so many elements of an axis."""
+_WIDEST_GAP = 8
+"""It takes at least every eighth."""
+_SPECIALIZED_FLOPS = 5e8
+_LONGEST_STEP = _LONGEST_SIDE // max(BOX_ROWS)
 
 
 class TmaTerm(NamedTuple):
@@ -43,6 +50,30 @@ class TmaTerm(NamedTuple):
     @property
     def taps(self) -> int:
         return int(math.prod(window.taps for window in self.windows))
+
+    @property
+    def is_tf32(self) -> bool:
+        """TMA rounds to TF32 as it loads, so the tensor cores' truncation cuts nothing."""
+        return self.w.dtype.itemsize == 4
+
+    @property
+    def shared_taps(self) -> int:
+        """The most taps of an axis along which they are neighbours."""
+        return max(int(window.taps) if _is_dense(window) else 1 for window in self.windows)
+
+
+class Lines(NamedTuple):
+    """A tile's rows as a few boxes along one axis."""
+
+    box: Shape
+    span: Shape
+    """The positions of one, and those that they cover together."""
+    axis: int
+    gap: int
+    pace: int
+    """Along that axis: from one line to the next, and from one of a line's rows to the next."""
+    taps: int
+    """So many are a gap apart, and so read the same lines of the input."""
 
 
 def pointwise_terms(pairs: Sequence[tuple[tuple[Tensor, ...], Tensor]]) -> list[TmaTerm]:
@@ -67,13 +98,19 @@ def sliding_terms(pieces: Sequence[Tensor], w: Tensor, windows: Sequence[Window]
     return [TmaTerm(tuple(x), matrix, (_each_of(x[0].shape[0]), *windows))]
 
 
-def tma_geometry(device: Device, terms: Sequence[TmaTerm]) -> TmaGeometry | None:
+def tma_geometry(device: Device, terms: Sequence[TmaTerm], result: Result) -> TmaGeometry | None:
     """None if this GPU has no TMA that can read them."""
     if not terms or not all(_suits_tma(device, term) for term in terms):
         return None
     boxes = tuple(box_for(terms[0].positions, rows)[1] for rows in BOX_ROWS)
     taps, depth = terms[0].taps, terms[0].w.shape[-1]
-    return TmaGeometry(len(terms), taps, int(depth) // taps if taps > 1 else 0, boxes)
+    shared = terms[0].shared_taps
+    lines = tuple(
+        tuple(lines_for(terms[0], count, interleaved)[1] for count in LINE_COUNTS)
+        for interleaved in (False, shared > 1)
+        if _may_specialize(terms, result)
+    )
+    return TmaGeometry(len(terms), taps, int(depth) // taps * (taps > 1), boxes, shared, lines)
 
 
 def as_matrix(tensor: Tensor, row_axes: int = -1) -> Tensor | None:
@@ -89,24 +126,55 @@ def as_matrix(tensor: Tensor, row_axes: int = -1) -> Tensor | None:
 
 def box_for(positions: Shape, rows: int) -> tuple[Shape, float]:
     """The box of so many rows that covers `positions` in the fewest copies, and their number."""
-    return _best_box(tuple((rounded(n), isinstance(n, Dynamic)) for n in positions), rows)
+    return _best_box(_as_rounded(positions), rows, (1,) * len(positions), (1,) * len(positions))
+
+
+def lines_for(term: TmaTerm, count: int, interleaved: bool) -> tuple[Lines, float]:
+    """The same for so many lines. Their copies are infinitely many if TMA cannot load them."""
+    options, rank = [], len(term.windows)
+    for axis, window in enumerate(term.windows):
+        if interleaved and not (window.taps == term.shared_taps and _is_dense(window)):
+            continue
+        repeats = tuple(count if i == axis else 1 for i in range(rank))
+        steps = tuple(int(each.stride) for each in term.windows)
+        steps = tuple(map(operator.mul, steps, repeats)) if interleaved else steps
+        box, copies = _best_box(_as_rounded(term.positions), LINE_ROWS, repeats, steps)
+        spacing = (1, count, term.shared_taps) if interleaved else (box[axis], 1, 1)
+        options.append((Lines(box, tuple(map(operator.mul, box, repeats)), axis, *spacing), copies))
+    return min(options, key=operator.itemgetter(1))
+
+
+def _is_dense(window: Window) -> bool:
+    return window.stride == window.dilation == 1
+
+
+def _as_rounded(positions: Shape) -> tuple[tuple[int, bool], ...]:
+    return tuple((rounded(n), isinstance(n, Dynamic)) for n in positions)
 
 
 @functools.lru_cache(4096)
-def _best_box(axes: tuple[tuple[int, bool], ...], rows: int) -> tuple[Shape, float]:
+def _best_box(
+    axes: tuple[tuple[int, bool], ...], rows: int, repeats: Shape, steps: Shape
+) -> tuple[Shape, float]:
     def copies(box: Shape) -> float:
+        if max(map(operator.mul, box, steps)) > _LONGEST_SIDE or max(steps) > _WIDEST_GAP:
+            return math.inf
         # A dynamic size may be anything that rounds up to the one given.
         return math.prod(
             (ceil_div(size, side) + ceil_div(size // 2 + 1, side)) / 2
             if is_dynamic
             else ceil_div(size, side)
-            for (size, is_dynamic), side in zip(axes, box, strict=True)
+            for (size, is_dynamic), side in zip(axes, map(operator.mul, box, repeats), strict=True)
         )
 
-    sides = [1 << bits for bits in range(rows.bit_length())]
-    boxes = (box for box in itertools.product(sides, repeat=len(axes)) if math.prod(box) == rows)
-    best = min(boxes, key=copies)
+    best = min(_boxes(rows, len(axes)), key=copies)
     return best, copies(best)
+
+
+@functools.cache
+def _boxes(rows: int, rank: int) -> list[Shape]:
+    sides = [1 << bits for bits in range(rows.bit_length())]
+    return [box for box in itertools.product(sides, repeat=rank) if math.prod(box) == rows]
 
 
 def box_map(
@@ -119,6 +187,40 @@ def box_map(
 def block_of(box: "Shape", width: int) -> "Shape":
     """Triton is told that a box has one axis of rows, or it would pass them through registers."""
     return (*[1] * (len(box) - 1), math.prod(box), width)
+
+
+@triton.constexpr_function
+def rows_within(box: "Shape", axis: int) -> int:
+    return math.prod(box[axis + 1 :])
+
+
+@triton.jit
+def corner_of(positions: "Shape", box: "Shape", index: tl.tensor) -> "tuple[tl.tensor, ...]":
+    """The first position of one of the boxes that cover them."""
+    corner: "tuple[tl.tensor, ...]" = ()
+    for i in tl.static_range(len(box) - 1, 0, -1):
+        boxes = (positions[i] + box[i] - 1) // box[i]
+        corner, index = (index % boxes * box[i],) + corner, index // boxes
+    return (index * box[0],) + corner
+
+
+@triton.jit
+def piece_with(
+    maps: "tuple[tl.tensor, ...]", seams: "tuple[int, ...]", channel: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The map that has this channel, and its number there. One loop thus runs through them all."""
+    piece, inside = maps[0], channel
+    for i in tl.static_range(len(seams)):
+        if channel >= seams[i]:
+            piece, inside = maps[i + 1], channel - seams[i]
+    return piece, inside
+
+
+def _may_specialize(terms: Sequence[TmaTerm], result: Result) -> bool:
+    """Gluon finds no layout for a table. And the search for lines is lost on a small product."""
+    weights = sum(math.prod(map(rounded, term.w.shape)) for term in terms)
+    is_large = 2 * math.prod(map(rounded, terms[0].positions)) * weights >= _SPECIALIZED_FLOPS
+    return is_large and terms[0].w.dtype in FLOATS and not result.has_table
 
 
 def _each_of(size: int) -> Window:

@@ -15,7 +15,7 @@ from ort_triton.ep.planning import fitting
 
 from . import user_products
 from .candidates import plan_with
-from .machine_code import overwritten_factors
+from .machine_code import overwritten_factors, stack_bytes
 
 
 def assemble(call, choice=None):
@@ -29,6 +29,11 @@ def assemble(call, choice=None):
         arguments, _ = executable.arguments_of(launch)
         kernels.append((kernel.asm["ptx"], kernel.metadata.shared, arguments))
     return kernels
+
+
+def spilled_bytes(call, choice):
+    [variant] = executable.variants_of(plan_with(call, choice))
+    return stack_bytes(variant.compile().cubin)
 
 
 def races_before_repair(call, choice):

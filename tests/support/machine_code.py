@@ -10,14 +10,22 @@ _LINE = re.compile(r"^(\.L\w+):|^\s*/\*\w+\*/\s+(@!?\w+ )?([\w.]+) ?([^;]*);", r
 _WIDTHS = {"64": 2, "WIDE": 2, "CS2R": 2, "128": 4}
 
 
-def overwritten_factors(cubin):
-    """The instructions that write a register which a warpgroup's product may still be reading."""
+def _printed(cubin, *command):
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin)
         file.flush()
-        command = [knobs.nvidia.nvdisasm.path, "-c", file.name]
-        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    lines = _LINE.findall(text)
+        return subprocess.check_output([*command, file.name], text=True)
+
+
+def stack_bytes(cubin):
+    """For each thread. Only ptxas spills, so the PTX does not show it."""
+    usage = _printed(cubin, knobs.nvidia.cuobjdump.path, "-res-usage")
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def overwritten_factors(cubin):
+    """The instructions that write a register which a warpgroup's product may still be reading."""
+    lines = _LINE.findall(_printed(cubin, knobs.nvidia.nvdisasm.path, "-c"))
     labels = {label: at for at, (label, *_) in enumerate(lines) if label}
     # Each path carries the registers of its unfinished groups of products. The last is still open.
     paths, seen, found = [(0, (frozenset(),))], set(), set()

@@ -128,22 +128,32 @@ int current_device() {
 // Modules stay loaded for the life of their context: a captured graph may still refer to them.
 Function load(const Kernel& kernel) {
   static std::mutex mutex;
-  static auto& loaded = *new std::map<std::pair<unsigned long long, std::string>, Function>;
-  const unsigned long long context = id_of(nullptr);
+  struct Loaded {
+    Function function;
+    size_t shared_bytes;
+  };
+  static auto& loaded = *new std::map<std::pair<unsigned long long, std::string>, Loaded>;
+  const std::pair key(id_of(nullptr), std::string(kernel.digest));
 
-  const std::pair key(context, std::string(kernel.digest));
-  {
-    const std::lock_guard lock(mutex);
-    if (const auto found = loaded.find(key); found != loaded.end()) return found->second;
+  std::unique_lock lock(mutex);
+  auto found = loaded.find(key);
+  if (found == loaded.end()) {
+    // Runs go on meanwhile. If two threads load one kernel, the second module goes unused.
+    lock.unlock();
+    void* module = nullptr;
+    Function function = nullptr;
+    driver().load_module(&module, kernel.cubin().data());
+    driver().find_function(&function, module, std::string(kernel.name).c_str());
+    lock.lock();
+    found = loaded.emplace(key, Loaded{function, 0}).first;
   }
-  // Runs go on meanwhile. If two threads load one kernel, the second module goes unused.
-  void* module = nullptr;
-  Function function = nullptr;
-  driver().load_module(&module, kernel.cubin().data());
-  driver().find_function(&function, module, std::string(kernel.name).c_str());
-  driver().set_attribute(function, kMaxDynamicSharedBytes, static_cast<int>(kernel.shared_bytes));
-  const std::lock_guard lock(mutex);
-  return loaded.emplace(key, function).first->second;
+  // Another grid may ask for more.
+  auto& [function, allowed] = found->second;
+  if (kernel.shared_bytes > allowed) {
+    driver().set_attribute(function, kMaxDynamicSharedBytes, static_cast<int>(kernel.shared_bytes));
+    allowed = kernel.shared_bytes;
+  }
+  return function;
 }
 
 void ignore_captures() {

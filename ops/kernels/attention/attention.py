@@ -126,7 +126,8 @@ def attention(
         elif weights:
             launch_weighing(plan, batch, problem, ending)
         else:
-            launch_blocks(plan, batch, problem, ending)
+            is_plain = not (causal or has_history) and all(map(is_monotone, (scores, visible)))
+            launch_blocks(plan, batch, problem, ending, may_skip=is_plain)
 
 
 def _input(inputs: Sequence[Source], index: int, attribute: str) -> Source:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...maps.mapped import Lookup
 from ...tile.addressing import Mode, await_inputs, program_index, release_successor, tile_at, widen
 from ...tile.epilogue import EpilogueArgs, finish
 from ...tile.primitives import length_of
-from .matrices import Matrices, addresses, load_factor, load_rows, padded_size
+from .mask_ranges import MOST_PRODUCT, range_of
+from .matrices import load_factor, padded_size
 from .running_softmax import (
     FEW_KEYS,
+    WEIGHTLESS,
     Problem,
     Queries,
     Running,
@@ -25,14 +26,12 @@ from .running_softmax import (
     weighted_means,
 )
 from .spans import span_of
+from .streams import Stream, load_block, start_of
+from .survey import bounds_of, nan_as_infinity, reach_of
 
-_WEIGHTLESS = tl.constexpr(128.0)
-"""A score this far below another has a weight of exactly 0 in fp32."""
 _BAND = tl.constexpr(16)
 """Under a causal mask the last rows have the most work. Those of this many matrices start first,
 which gives each multiprocessor its share of long and short programs."""
-_SLACK = tl.constexpr(1.01)
-"""Covers the rounding of a product, in TF32 too."""
 
 
 class Block(NamedTuple):
@@ -40,41 +39,24 @@ class Block(NamedTuple):
     keys: int
     warps: int
     stages: int
-
-
-@triton.constexpr_function
-def _rows_at_once(width: int, bits: int, warps: int) -> int:
-    """As many as give each thread 64 bytes."""
-    return warps * 32 * 512 // bits // width
-
-
-@triton.jit
-def _nan_as_infinity(x: tl.tensor) -> tl.tensor:
-    """For a maximum, which would pass over a NaN."""
-    return tl.where(x == x, x, float("inf"))
+    tma: bool = False
+    """TMA loads the keys and values of whole blocks."""
+    registers: int | None = None
+    """At most, for each thread, so that another program fits beside it."""
 
 
 @triton.jit
-def _largest_magnitude(
-    source: "Matrices | Lookup",
-    matrix: tl.tensor,
-    first: tl.tensor,
-    last: tl.tensor,
-    WIDTH: tl.constexpr,
-    block: Block,
-    mode: Mode,
-) -> tl.tensor:
-    """In these rows. Several loads are in flight at once, since little else hides their latency."""
-    corner = tl.zeros((1, 1), tl.int32)
-    stored: tl.constexpr = addresses(source, matrix, corner, corner).dtype.element_ty
-    ROWS: tl.constexpr = _rows_at_once(padded_size(WIDTH), stored.primitive_bitwidth, block.warps)
-    most = tl.zeros((ROWS, padded_size(WIDTH)), tl.float16 if stored == tl.float16 else tl.float32)
-    for start in tl.range(first, last, 2 * ROWS, num_stages=1):
-        for part in tl.static_range(2):
-            rows = widen(start + part * ROWS + tl.arange(0, ROWS), mode)[:, None]
-            tile = load_rows(source, matrix, rows, rows < last, WIDTH).to(most.dtype)
-            most = tl.maximum(most, tl.abs(tile), propagate_nan=tl.PropagateNan.ALL)
-    return 255.0 if stored.is_int() else tl.max(_nan_as_infinity(most.to(tl.float32)))
+def _unmasked(p: Problem, q: Queries, block: Block, mode: Mode) -> tuple[tl.tensor, tl.tensor]:
+    """The range of blocks outside of which no key has a weight, and no value spoils that."""
+    first, last = range_of(p.ranges[0], p, q)
+    first = first // block.keys * block.keys
+    last = tl.minimum((last + block.keys - 1) // block.keys * block.keys, q.span.end)
+    if (first > 0) | (last < q.span.end):
+        bounds = bounds_of(p, q.matrix, 0, q.span.end, block.warps, mode)
+        reach = nan_as_infinity(reach_of(q.tile, bounds))
+        counts_all = any_of(reach > MOST_PRODUCT) | (bounds[1] == float("inf"))
+        first, last = tl.where(counts_all, 0, first), tl.where(counts_all, q.span.end, last)
+    return first, last
 
 
 @triton.jit
@@ -89,12 +71,12 @@ def _ceiling(
 
     It is infinite if one of their values is not finite, since that spoils even a weight of 0.
     """
+    bounds = bounds_of(p, q.matrix, first, q.span.end, block.warps, mode)
     ceiling = tl.full(q.rows.shape, float("-inf"), tl.float32)
     if length_of(p.future.code) > 0:
         reach = tl.zeros(q.rows.shape, tl.float32)
         if p.future_reads_keys:
-            largest = _largest_magnitude(p.k, q.matrix, first, q.span.end, p.head_size, block, mode)
-            reach = tl.sum(tl.abs(q.tile.to(tl.float32)), 1, keep_dims=True) * largest * _SLACK
+            reach = reach_of(q.tile, bounds)
         # Without operands one key stands for all.
         WIDTH: tl.constexpr = p.edge if len(p.future.operands) > 0 else 1
         for start in tl.range(first, q.span.end if WIDTH > 1 else first + 1, WIDTH, num_stages=1):
@@ -102,10 +84,9 @@ def _ceiling(
             exists = keys < q.span.end
             for sign in tl.static_range(-1, 2, 2):
                 end = scores_by(p.future, p, sign * reach, q, keys, exists)
-                end = tl.where(exists, _nan_as_infinity(end), float("-inf"))
+                end = tl.where(exists, nan_as_infinity(end), float("-inf"))
                 ceiling = tl.maximum(ceiling, tl.max(end, 1, keep_dims=True))
-    largest = _largest_magnitude(p.v, q.matrix, first, q.span.end, p.value_size, block, mode)
-    return tl.where(largest < float("inf"), ceiling, float("inf"))
+    return tl.where(bounds[1] < float("inf"), ceiling, float("inf"))
 
 
 @triton.jit
@@ -116,6 +97,25 @@ def _attend_block(
     k = load_factor(p.k, p.zeros[1], q.matrix, keys[:, None], exists[:, None], p.head_size)
     v = load_factor(p.v, p.zeros[2], q.matrix, keys[:, None], exists[:, None], p.value_size)
     return attend(p, running, q, k, v, keys[None, :], exists[None, :], EDGE)
+
+
+@triton.jit
+def _attend_streams(
+    p: Problem,
+    running: "Running",
+    q: Queries,
+    streams: "tuple[Stream, ...]",
+    first: tl.tensor,
+    last: tl.tensor,
+    STEP: tl.constexpr,
+    mode: Mode,
+) -> "Running":
+    of_k, of_v = start_of(streams[0], p.k, q.matrix), start_of(streams[1], p.v, q.matrix)
+    for start in range(first, last, STEP):
+        k, v = load_block(streams[0], of_k, start), load_block(streams[1], of_v, start)
+        keys = widen(start + tl.arange(0, STEP), mode)[None, :]
+        running = attend(p, running, q, k, v, keys, tl.full(keys.shape, True, tl.int1), False)
+    return running
 
 
 @triton.jit
@@ -134,7 +134,9 @@ def _attend_edge(
 
 
 @triton.jit
-def attention_kernel(p: Problem, epilogue: EpilogueArgs, block: Block, mode: Mode) -> None:
+def attention_kernel(
+    p: Problem, streams: "tuple[Stream, ...]", epilogue: EpilogueArgs, block: Block, mode: Mode
+) -> None:
     program = program_index(mode)
     row_tiles = (p.queries + block.queries - 1) // block.queries
     if p.causal:
@@ -160,6 +162,9 @@ def attention_kernel(p: Problem, epilogue: EpilogueArgs, block: Block, mode: Mod
             // p.edge
             * p.edge
         )
+    if len(p.ranges) > 0:
+        inner, near = _unmasked(p, q, block, mode)
+        whole = near
     if len(p.history.lengths) > 0:
         whole = tl.maximum(whole, 0)
     if p.window > 0:
@@ -173,8 +178,12 @@ def attention_kernel(p: Problem, epilogue: EpilogueArgs, block: Block, mode: Mod
         ceiling = tl.full(rows.shape, float("-inf"), tl.float32)
         if near < span.end:
             ceiling = _ceiling(p, q, near, block, mode)
-    for start in range(inner, whole, block.keys):
-        running = _attend_block(p, running, q, widen(start + tl.arange(0, block.keys), mode), False)
+    if block.tma:
+        running = _attend_streams(p, running, q, streams, inner, whole, block.keys, mode)
+    else:
+        for start in range(inner, whole, block.keys):
+            keys = widen(start + tl.arange(0, block.keys), mode)
+            running = _attend_block(p, running, q, keys, False)
     if length_of(p.future.code) > 0:  # Its scores are scaled, so from here on all are.
         running = (running[0] * p.scale, running[1], running[2], running[3])
     if p.edge > 0:
@@ -183,7 +192,7 @@ def attention_kernel(p: Problem, epilogue: EpilogueArgs, block: Block, mode: Mod
         # The keys that remain are skipped only if all their weights would be 0.
         last = near
         if near < span.end:
-            has_weight = (ceiling - running[0] >= -_WEIGHTLESS) | (ceiling == float("inf"))
+            has_weight = (ceiling - running[0] >= -WEIGHTLESS) | (ceiling == float("inf"))
             last = tl.where(any_of(row_mask & has_weight), span.end, near)
         running = _attend_edge(p, running, q, near, last, FEW_KEYS, mode)
     release_successor(mode)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...maps.mapped import Mapped, Source
 from ...planning.dynamic import Dynamic, known_multiple
@@ -11,38 +12,70 @@ from ...planning.sizes import ceil_div, likely_less, round_up, rounded, surely_l
 from ...planning.tensor import Tensor
 from ...tile.addressing import launch
 from ...tile.epilogue import EpilogueArgs
+from ...tile.programs import in_memory
 from .attention_kernel import Block, attention_kernel
 from .batch import Batch
+from .mask_ranges import mask_ranges
 from .matrices import padded
 from .running_softmax import Problem
+from .scoring import Scoring
+from .streams import Stream, can_stream
+from .survey import surveyed
 from .weighing_kernel import weighing_kernel
 
 _SMALL = Block(32, 32, 4, 2)
+_FEWEST_SURVEYED = 512
+"""With fewer keys, another launch costs what it might save."""
 _MOST_HELD = 256
 """The keys whose scores fit the registers of warps that have 16 queries each."""
 
 
-def launch_blocks(plan: Plan, batch: Batch, p: Problem, epilogue: EpilogueArgs) -> None:
-    tiles = _operands(batch)
-    block = plan.choose(_blocks(plan, batch.matrices, batch.queries, batch.k, batch.v, tiles))
+def launch_blocks(
+    plan: Plan, batch: Batch, p: Problem, epilogue: EpilogueArgs, *, may_skip: bool
+) -> None:
+    """It `may_skip` the keys that a mask hides, if their scores are monotone."""
+    batch = replace(batch, scores=_with_gathers_stored(plan, batch.scores))
+    p = p._replace(scores=batch.formula(batch.scores._replace(code=p.scores.code)))
+    block = plan.choose(_blocks(plan, batch, p))
+    if (may_skip or p.weighs_future) and likely_less(_FEWEST_SURVEYED, batch.keys):
+        if may_skip and (ranges := mask_ranges(plan, batch)):
+            p = p._replace(ranges=(ranges,))
+        if p.ranges or p.weighs_future:
+            p = surveyed(plan, batch, p)
     edge = block.keys if p.causal or p.history.lengths else _edge(batch.keys, block)
-    # Scoring the future too must not cost the second program on each multiprocessor.
-    is_narrow = max(x.shape[-1] * x.dtype.itemsize for x in (batch.k, batch.v)) <= 128
-    is_capped = p.future.code.instructions and block.warps == 8 and is_narrow
     launch(
         plan,
         attention_kernel,
         batch.matrices * ceil_div(batch.queries, block.queries),
-        *(p._replace(edge=edge), epilogue, block),
+        p._replace(edge=edge),
+        tuple(Stream.of(x, block.keys) for x in (batch.k, batch.v) if block.tma),
+        *(epilogue, block),
         num_warps=block.warps,
         num_stages=block.stages,
-        maxnreg=128 if is_capped and not (tiles or p.future.operands) else None,
+        maxnreg=block.registers,
+        spread=True,
     )
+
+
+def _with_gathers_stored(plan: Plan, scores: Scoring) -> Scoring:
+    """Between two products, each load that depends on another would hold up the tensor cores."""
+    stored = (
+        in_memory(plan, x) if _is_irregular(x) and _gathers(x) else x for x in scores.operands
+    )
+    return scores._replace(operands=tuple(stored))
+
+
+def _is_irregular(x: Source) -> bool:
+    return isinstance(x, Mapped) and x.ndim - 1 in x.irregular_axes
+
+
+def _gathers(x: Source) -> bool:
+    return len(x.footprints) > 2
 
 
 def launch_weighing(plan: Plan, batch: Batch, p: Problem, epilogue: EpilogueArgs) -> None:
     tiles = _operands(batch)
-    blocks = _blocks(plan, batch.matrices, batch.queries, batch.k, batch.v, tiles)
+    blocks = [each for each in _blocks(plan, batch, p) if not each.tma]
     room = round_up(rounded(batch.keys), padded(1))
     is_held = 0 < room <= _MOST_HELD and surely_less(batch.keys, room + 1)
     whole = [Block(64, room, 4, 1), Block(128, room, 8, 1)] if is_held else []
@@ -56,6 +89,7 @@ def launch_weighing(plan: Plan, batch: Batch, p: Problem, epilogue: EpilogueArgs
         _cut_into_powers(room) if block in whole else (),
         num_warps=block.warps,
         num_stages=block.stages,
+        spread=True,
     )
 
 
@@ -75,22 +109,33 @@ def _edge(keys: int, block: Block) -> int:
     return block.keys if isinstance(keys, Dynamic) else padded(keys % block.keys)
 
 
-def _blocks(
-    plan: Plan, count: int, queries: int, k: Source, v: Source, operands: Sequence[Source]
-) -> list[Block]:
+def _blocks(plan: Plan, batch: Batch, p: Problem) -> list[Block]:
     """Short blocks of queries until there are enough of them to fill the GPU."""
+    k, v, operands = batch.k, batch.v, _operands(batch)
     keys, width = rounded(v.shape[-2]), padded(k.shape[-1]) + padded(v.shape[-1])
+    programs = rounded(batch.matrices) * ceil_div(rounded(batch.queries), 128)
     crowded = [Block(128, 32, 4, 3), Block(128, 64, 8, 3), Block(128, 64, 4, 3)]
     sparse = [Block(64, 128, 4, 2), Block(64, 64, 4, 3), Block(16, 128, 4, 2), Block(64, 32, 4, 2)]
     if keys > 256 or width > 128:
         crowded, sparse = [crowded[1]], [sparse[1], sparse[0], sparse[3]]
     elif keys <= 64:
         sparse = sparse[1::2]
-    if any(isinstance(x, Mapped) and x.ndim - 1 in x.irregular_axes for x in operands):
+    is_narrow = max(x.shape[-1] * x.dtype.itemsize for x in (k, v)) <= 128
+    if keys > 256 and is_narrow and not p.future.operands:
+        if not operands and all(can_stream(plan.device, x, batch.keys) for x in (k, v)):
+            stages = 3 if programs <= plan.device.multiprocessors else 2
+            streamed = Block(64, 128, 4, stages, tma=True)
+            crowded, sparse = [streamed, *crowded], [streamed, *sparse]
+        elif operands or p.future.code.instructions:
+            # A mask must not cost the second program on each multiprocessor.
+            crowded = [Block(128, 64, 8, 3, registers=128)]
+            if programs > plan.device.multiprocessors and not p.causal:
+                sparse = [*crowded, *sparse]
+    if any(map(_is_irregular, operands)):
         # Each score has an address of its own, and its load is hidden only by other programs.
         crowded, sparse = [], [Block(64, 16, 4, 3), Block(64, 32, 4, 2), Block(16, 128, 4, 2)]
-    fills = rounded(count) * ceil_div(rounded(queries), 128) >= 2 * plan.device.multiprocessors
-    blocks = crowded + sparse if fills and likely_less(64, queries) else sparse + crowded
+    fills = programs >= 2 * plan.device.multiprocessors and likely_less(64, batch.queries)
+    blocks = dict.fromkeys(crowded + sparse if fills else sparse + crowded)
     fitting = [b for b in (*blocks, _SMALL) if _fits(plan, b, k, v, operands)]
     return [*fitting, Block(16, 16, 4, 1)]
 

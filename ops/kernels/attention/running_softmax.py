@@ -33,6 +33,8 @@ it has seen a visible key."""
 
 FEW_KEYS = tl.constexpr(16)
 """The keys in a step of a rare path, which must not add to the kernel's registers."""
+WEIGHTLESS = tl.constexpr(128.0)
+"""A score this far below another has a weight of exactly 0 in fp32."""
 LOG2_E = tl.constexpr(1.4426950408889634)
 _COARSE = tl.constexpr(2.0**27)
 """From here on floats are 16 apart. Below it, a rounded exponent still gives a weight in fp16."""
@@ -76,6 +78,11 @@ class Problem(NamedTuple):
     weighing: Arithmetic
     """For the second product, since the values may have a type of their own."""
     computes_q: bool
+    ranges: tuple[Matrices | Lookup, ...] = ()
+    """What `mask_ranges` gives, if anything."""
+    survey: tuple[Matrices, ...] = ()
+    parts: int = 0
+    """If the keys were surveyed, the bounds of so many parts of each matrix."""
     edge: int = 0
     """The size of the blocks of keys that need a mask, or 0 if none does."""
 
@@ -116,6 +123,22 @@ def load_queries(
 
 
 @triton.jit
+def formula_at(
+    formula: Formula,
+    products: tl.tensor,
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    keys: tl.tensor,
+    row_mask: tl.tensor,
+    exists: tl.tensor,
+) -> tl.tensor:
+    given: "tuple[tl.tensor, ...]" = (products,)
+    for i in tl.static_range(len(formula.operands)):
+        given = given + (load_elements(formula.operands[i], matrix, rows, keys, row_mask, exists),)
+    return evaluate(formula.code, given)
+
+
+@triton.jit
 def scores_by(
     formula: Formula,
     p: Problem,
@@ -124,13 +147,7 @@ def scores_by(
     keys: tl.tensor,
     exists: tl.tensor,
 ) -> tl.tensor:
-    given: "tuple[tl.tensor, ...]" = (products,)
-    for i in tl.static_range(len(formula.operands)):
-        tile = load_elements(
-            formula.operands[i], q.matrix, q.rows, keys, q.rows < p.queries, exists
-        )
-        given = given + (tile,)
-    return evaluate(formula.code, given)
+    return formula_at(formula, products, q.matrix, q.rows, keys, q.rows < p.queries, exists)
 
 
 @triton.jit

@@ -199,7 +199,7 @@ def _conv(
         # Bit 30 is always set, for taps past the last. Bit 31 is set in rows past the last.
         skipped = tl.where(row_mask, skipped, -1) | 1 << 30
 
-    prefetch(weights, 32 * tile.warps)
+    prefetch(weights, tl.arange(0, 32 * tile.warps))
     await_inputs(mode)
     if tile.early:
         operands = load_operands(epilogue.operands, rows, cols, row_mask, col_mask)
@@ -293,7 +293,7 @@ def launch_implicit_gemm(
         splittable=arithmetic.splits(result.takes_floats),
         gathers=not (x.loads_wide_along(2) and w.loads_wide_along(2)),
         few_channels=x.shape[2] <= IMAGE_CHANNELS and groups == 1,
-        tma=None if arithmetic.a_offset else tma_geometry(plan.device, tma_terms),
+        tma=None if arithmetic.a_offset else tma_geometry(plan.device, tma_terms, result),
         a_loads=x.dtype.itemsize / w.dtype.itemsize,
         instructions=result.instructions,
         full_operands=result.full_operands,
@@ -342,12 +342,13 @@ def launch_implicit_gemm(
             GATHERED_STEPS=steps if is_stem and steps <= 16 else 1,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            spread=True,
         )
 
 
 def launch_over_pieces(plan: Plan, terms: Sequence[TmaTerm], result: Result) -> bool:
     """Convolve an input that is in pieces, if TMA can, and if that beats a copy that joins them."""
-    if not (tma := tma_geometry(plan.device, terms)) or tma.taps == 1:
+    if not (tma := tma_geometry(plan.device, terms, result)) or tma.taps == 1:
         return False
     (pieces, w, _), pixels = terms[0], math.prod(terms[0].positions)
     product = Product(

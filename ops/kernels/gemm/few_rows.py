@@ -171,7 +171,7 @@ def _few_rows(
     )
     cols = left + tl.arange(0, WIDTH)[None, :]
     row_mask, col_mask = rows < x.height, cols < chunk.columns
-    prefetch(constants, 32 * chunk.warps)
+    prefetch(constants, tl.arange(0, 32 * chunk.warps))
     held = load_chunk(weights, (left, tl.zeros_like(left)), chunk)
     if WAITS and mode.overlap and len(weights.quantisation) > 0:
         compute_now(held)

@@ -164,7 +164,7 @@ def launch_matmul(
         splittable=arithmetic.splits(result.takes_floats),
         gathers=min(loads) < VECTOR_BYTES,
         short_loads=_short_loads(*loads) if pieces else None,
-        tma=tma_geometry(plan.device, tma_terms),
+        tma=tma_geometry(plan.device, tma_terms, result),
         a_loads=sum(_share_loaded(x, batch_axes) for x in pieces[:1] or a) / b.dtype.itemsize,
         instructions=result.instructions,
         full_operands=result.full_operands,

@@ -151,7 +151,7 @@ def _matmul(
         b_cols = col_tile * WIDTH + lanes % WIDTH
         b_cols, b_mask = b_cols + lanes // WIDTH * extent.n, b_cols < extent.n
 
-    prefetch(weights, 32 * tile.warps)
+    prefetch(weights, tl.arange(0, 32 * tile.warps))
     await_inputs(mode)
     if tile.early:
         operands = load_operands(epilogue.operands, out_rows, cols, row_mask, col_mask)
@@ -245,6 +245,7 @@ def launch_strided(
             backwards=likely_less(product.n, product.k),
             num_warps=tile.warps,
             num_stages=tile.stages,
+            spread=True,
         )
 
 

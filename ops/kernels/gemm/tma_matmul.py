@@ -42,8 +42,18 @@ from ...tile.tensor_core import (
     total,
     zero_sums,
 )
-from ...tile.tma import TmaTerm, as_matrix, block_of, box_for, box_map
+from ...tile.tma import (
+    TmaTerm,
+    as_matrix,
+    block_of,
+    box_for,
+    box_map,
+    corner_of,
+    piece_with,
+    rows_within,
+)
 from ...tile.zero_points import Correction, first_sums
+from .specialized_matmul import launch_specialized
 
 _Tiles = tuple[tl.tensor, ...]
 
@@ -74,39 +84,15 @@ class _Extent(NamedTuple):
 
 
 @triton.jit
-def _corner(extent: _Extent, row_tile: tl.tensor) -> "_Tiles":
-    corner: "_Tiles" = ()
-    for i in tl.static_range(len(extent.box) - 1, 0, -1):
-        boxes = (extent.positions[i] + extent.box[i] - 1) // extent.box[i]
-        corner, row_tile = (row_tile % boxes * extent.box[i],) + corner, row_tile // boxes
-    return (row_tile * extent.box[0],) + corner
-
-
-@triton.constexpr_function
-def _rows_within(box: tuple[int, ...], axis: int) -> int:
-    return math.prod(box[axis + 1 :])
-
-
-@triton.jit
 def _rows(
     extent: _Extent, corner: "_Tiles", M: tl.constexpr, mode: Mode
 ) -> tuple[tl.tensor, tl.tensor]:
     """The box's rows of the result, and whether each exists."""
     rows, exists, inside = 0, True, tl.arange(0, M)[:, None]
     for i in tl.static_range(len(corner)):
-        at = widen(corner[i], mode) + inside // _rows_within(extent.box, i) % extent.box[i]
+        at = widen(corner[i], mode) + inside // rows_within(extent.box, i) % extent.box[i]
         rows, exists = rows * extent.positions[i] + at, exists & (at < extent.positions[i])
     return rows, exists
-
-
-@triton.jit
-def _piece(term: _Term, channel: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The map that has this channel, and its number there. One loop thus runs through them all."""
-    piece, inside = term.x[0], channel
-    for i in tl.static_range(len(term.seams)):
-        if channel >= term.seams[i]:
-            piece, inside = term.x[i + 1], channel - term.seams[i]
-    return piece, inside
 
 
 @triton.jit
@@ -121,7 +107,7 @@ def _step(
     PARTS: tl.constexpr,
 ) -> "tuple[Sums, ...]":
     tap = k // term.channels if term.slides else 0
-    piece, channel = _piece(term, k - tap * term.channels)
+    piece, channel = piece_with(term.x, term.seams, k - tap * term.channels)
     at: "_Tiles" = (channel,)
     for i in tl.static_range(len(corner) - 1, -1, -1):
         shift = tap % term.windows[i].taps * term.windows[i].dilation - term.windows[i].pad
@@ -159,7 +145,7 @@ def _tile(
     WIDTH: tl.constexpr = tile.n // extent.parts
     col_tiles = (extent.n + WIDTH - 1) // WIDTH
     row_tile, col_tile = tile_at(index, extent.row_tiles, col_tiles, extent.band)
-    corner, left = _corner(extent, row_tile), col_tile * WIDTH
+    corner, left = corner_of(extent.positions, extent.box, row_tile), col_tile * WIDTH
     rows, row_mask = _rows(extent, corner, tile.m, mode)
     rows += widen(split, mode) * extent.m
     running: "tuple[Sums, ...]" = ()
@@ -226,7 +212,7 @@ def _tma_matmul(
     panels: "tuple[int, ...]",
     mode: Mode,
 ) -> None:
-    prefetch(weights, 32 * tile.warps)
+    prefetch(weights, tl.arange(0, 32 * tile.warps))
     await_inputs(mode)
     WIDTH: tl.constexpr = tile.n // extent.parts
     tiles = extent.row_tiles * ((extent.n + WIDTH - 1) // WIDTH) * tile.splits
@@ -249,6 +235,9 @@ def launch_tma(
     corrections: tuple[Correction, ...] = (),
 ) -> None:
     """Add up the terms' products. Only a lone one may be split."""
+    if tile.consumers:
+        launch_specialized(plan, terms, result, product, tile)
+        return
     positions = terms[0].positions
     box, _ = box_for(positions, tile.m)
     row_tiles = math.prod(map(ceil_div, positions, box))
@@ -277,6 +266,7 @@ def launch_tma(
             backwards=likely_less(product.n, sum(term.channels for term in mapped)),
             num_warps=tile.warps,
             num_stages=tile.stages,
+            spread=True,
         )
 
 
@@ -296,9 +286,7 @@ def _stores(result: Result, box: Shape, tile: Tile) -> tuple[TensorMap, ...]:
 
 
 def _term(term: TmaTerm, box: Shape, tile: Tile, gate: Gate | None) -> _Term:
-    x, w, windows = term
-    # TMA rounds to TF32 as it loads, so the tensor cores' truncation cuts nothing.
-    tf32 = w.dtype.itemsize == 4
+    (x, w, windows), tf32 = term, term.is_tf32
     steps = [window.stride for window in windows]
 
     def filters(width: int) -> TensorMap:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from ort_triton.ops.planning.dynamic import Dynamic
 from ort_triton.ops.planning.plan import Device
 from ort_triton.ops.planning.product import Tile
 from ort_triton.ops.spec.formulas import FORMULAS
@@ -119,6 +120,14 @@ def test_a_tma_convolution_multiplies_its_boxes_from_shared_memory(compiling, ti
     ptx = ptx_of(compiling, conv, HOPPER, tile)
     assert "cp.async.bulk.tensor.4d" in ptx and "wgmma" in ptx
     assert not re.search(r"wgmma\.mma_async[^;]*\}, ?\{", ptx)
+
+
+def test_a_convolution_whose_strides_are_partly_open(compiling):
+    """Triton 3.6 would lose the constant that follows a run-time item in a nested tuple."""
+    call = trial("FusedConv", [(1, 16, 5, 4), (8, 16, 3, 3)], FLOAT, **SAME).call(HOPPER)
+    x, w = call.inputs
+    x = replace(x, strides=(Dynamic(320, 16), 1, Dynamic(64, 16), 16))
+    assert compiling(assembly.assemble, replace(call, inputs=[x, w]))
 
 
 def test_a_volume_is_copied_in_boxes_of_five_axes(compiling):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from ort_triton.ops.kernels.attention.attention_kernel import Block
 from ort_triton.ops.planning.plan import Device
 
 from support import assembly
@@ -33,11 +34,12 @@ NODES = {
 def test_it_assembles_and_fits(compiling, name, dtype, head_size, device):
     shapes = [(65, 600, head_size)] * 3 + [(600, 600)]
     trial = trial_of_shapes("FusedAttention", shapes, dtype, causal=True, **NODES[name])
-    [(ptx, shared_bytes, _)] = compiling(assembly.assemble, trial.call(device))
+    *surveys, (ptx, shared_bytes, _) = compiling(assembly.assemble, trial.call(device))
     assert "mma" in ptx or dtype == torch.float32
     assert shared_bytes <= device.shared_memory
     # The interpreter propagates NaN whether or not it is asked to.
-    assert "max.NaN" in ptx
+    [(survey, _, _)] = surveys
+    assert "max.NaN" in survey
 
 
 @pytest.mark.parametrize("device", DEVICES, ids=["sm_80", "sm_90"])
@@ -50,6 +52,16 @@ def test_shared_heads_and_a_gathered_bias_keep_the_wide_loads(compiling, device)
     [(ptx, shared_bytes, _)] = compiling(assembly.assemble, trial.call(device))
     assert "cp.async.cg" in ptx
     assert shared_bytes <= device.shared_memory
+
+
+def test_a_masks_ranges_and_streams_of_shared_heads(compiling):
+    shapes = [(3, 8, 600, 40), (3, 2, 600, 40), (3, 2, 600, 40), (3, 1, 600, 600)]
+    trial = trial_of_shapes("FusedAttention", shapes, torch.float16, **NODES["hidden rows"])
+    trial.inputs[:] = (x.contiguous() for x in trial.inputs)
+    block = Block(64, 64, 4, 2, tma=True)
+    [_, _, (ptx, shared_bytes, _)] = compiling(assembly.assemble, trial.call(DEVICES[1]), block)
+    assert "cp.async.bulk.tensor.3d" in ptx
+    assert shared_bytes <= DEVICES[1].shared_memory
 
 
 @pytest.mark.parametrize(("keys", "device"), [(21, DEVICES[1]), (600, DEVICES[0])], ids=["1", "2"])

@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 import torch
 
-from ort_triton.ops.kernels.attention import running_softmax
+from ort_triton.ops.kernels.attention import blocking, running_softmax
 
 from support.kernels import ON_GPU, Trial, every_float, random, step
 
@@ -31,6 +31,14 @@ def trial(inputs, expected, **attributes):
 def test_head_sizes(head_size, dtype):
     inputs = factors((1, 2, 19, head_size), (1, 2, 70, head_size), dtype=dtype)
     trial(inputs, attend(*inputs)).check()
+
+
+def test_attention_among_channels():
+    """Its last, narrower block of keys has the first one's address in another layout."""
+    stored = factors((2, 196, 4, 48), dtype=torch.float16)
+    inputs = [x.permute(0, 2, 3, 1) for x in stored]
+    each = trial(inputs, attend(*inputs))
+    replace(each, constants=(0, 1, 2)).check_every_path()
 
 
 @pytest.mark.parametrize(
@@ -75,6 +83,19 @@ def test_every_block_attends_to_a_future_that_outweighs_its_mask(dtype):
     trial([q, k, v], expected, **FINITE_FUTURE).check_every_path()
 
 
+@pytest.mark.parametrize("spoiler", ["none", "key", "value"])
+def test_a_survey_bounds_the_future_of_every_block(spoiler):
+    q, k, v = factors((1, 2, 140, 16), (1, 2, 150, 16), dtype=torch.float16)
+    q[..., 0], k[..., 0] = 0, 0
+    if spoiler == "key":
+        q[0, 1, 5, 0], k[0, 1, 145, 0] = -256, -256
+    elif spoiler == "value":
+        v[0, 1, 145, 3] = torch.nan
+    expected = attend(q, k, v, torch.full((140, 150), -1e4).triu(1))
+    with mock.patch.object(blocking, "_FEWEST_SURVEYED", 16):
+        trial([q, k, v], expected, **FINITE_FUTURE).check_launches(2)
+
+
 @pytest.mark.skipif(ON_GPU, reason="only the interpreter's products can be counted")
 @pytest.mark.parametrize("attributes", [{"causal": True}, FINITE_FUTURE], ids=["-inf", "finite"])
 def test_a_future_without_weight_is_skipped(attributes):
@@ -105,6 +126,16 @@ def test_factors_and_a_bias_are_read_through_index_maps():
     expected = attend(queries, k.repeat(2, 1, 1), torch.cat([cache, v], 1), table[distances])
     inputs = [q, k, v, table, cache, distances]
     trial(inputs, expected, prologues=prologues, scores=ADDITIVE).check_every_path()
+
+
+def test_a_bias_of_several_gathers_is_stored_first():
+    inputs, table = factors((2, 20, 16), dtype=torch.float16), random(2, 20, 9)
+    places = (torch.arange(20)[:, None] - torch.arange(20)).clamp(-4, 4).expand(2, 20, 20) + 4
+    gathered = step("GatherElements", "input3", "input4", axis=2)
+    bias = [gathered, step("Transpose", "step0", perm=[0, 2, 1]), step("Add", "step0", "step1")]
+    expected = attend(*inputs, table.gather(2, places) + table.gather(2, places).mT)
+    each = trial([*inputs, table, places], expected, prologues=[[], [], [], bias], scores=ADDITIVE)
+    each.check_launches(2)
 
 
 def test_scores_may_tell_their_heads_apart_for_a_while():

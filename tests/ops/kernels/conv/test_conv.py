@@ -126,7 +126,7 @@ def test_weight_gradient_in_each_type(dtype):
     ("make", "x", "w", "attributes"),
     [
         (conv, (1, 37, 4, 3), (9, 37, 3, 3), {"pads": SAME, "epilogue": True}),
-        (conv, (1, 2, 4, 3), (4, 1, 2, 2), {"group": 2}),
+        (conv, (1, 2, 4, 3), (18, 1, 2, 2), {"group": 2}),
         (conv_transpose, (1, 67, 2, 3), (67, 5, 3, 4), {"strides": [2, 2], "epilogue": True}),
         (conv_grad_weight, (3, 3, 20, 21), (5, 3, 2, 2), {}),
     ],

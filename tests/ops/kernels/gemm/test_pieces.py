@@ -70,7 +70,7 @@ def test_through_tma(tile):
 def test_tma_slides_over_pieces(tile):
     trial = conv((2, 192, 7, 6), (40, 192, 3, 3), dtype=torch.float16, epilogue=True, pads=[1] * 4)
     geometry = implicit_gemm.tma_geometry
-    with mock.patch.object(implicit_gemm, "tma_geometry", lambda _, x: geometry(HOPPER, x)):
+    with mock.patch.object(implicit_gemm, "tma_geometry", lambda _, *x: geometry(HOPPER, *x)):
         in_pieces(trial, [128, 64]).check_launches(1 + (tile.splits > 1), tile)
 
 
