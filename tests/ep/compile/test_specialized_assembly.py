@@ -21,9 +21,9 @@ M, K, N = 4096, 512, 512
 ENTRIES = [n * 7 % 256 for n in range(256)]
 
 
-def product(epilogue=(), *operands, dtype=torch.float16, n=N, outputs=("f2",), device=HOPPER):
+def product(epilogue=(), *operands, dtype=torch.float16, n=N, k=K, outputs=("f2",), device=HOPPER):
     """An operand is a shape and a type."""
-    trial = trial_of_shapes("FusedMatMul", [(M, K), (n, K)], dtype, epilogue=list(epilogue))
+    trial = trial_of_shapes("FusedMatMul", [(M, k), (n, k)], dtype, epilogue=list(epilogue))
     trial.inputs[1] = trial.inputs[1].T
     trial.inputs += [torch.empty(shape, dtype=kind, device="meta") for shape, kind in operands]
     return replace(trial.call(device), outputs=[Output(np.dtype(each)) for each in outputs])
@@ -105,6 +105,11 @@ def test_they_are_not_offered_for_a_table_behind_an_index_map():
         step("Add", "anchor", "step2"),
     ]
     assert not specialized_tiles_for(product(steps, ((M, N), torch.uint8)))
+
+
+def test_a_shallow_product_is_offered_none():
+    assert specialized_tiles_for(product(n=16 * N, k=64))
+    assert not specialized_tiles_for(product(n=16 * N, k=32))
 
 
 def test_they_are_offered_only_for_floats_on_hopper_and_without_a_table():
