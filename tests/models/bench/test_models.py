@@ -401,7 +401,7 @@ def test_markdown_takes_each_case_whole_from_the_last_run_that_finished_it(tmp_p
 def test_the_stored_results_give_the_published_table(capsys):
     docs = (ROOT / "docs/benchmarks.md").read_text()
     models = re.search("bench (.*) --from", docs)[1].split()
-    run_command("bench", *models, "--from", ROOT / "benchmarks/models.json", "--precision", "fp16")
+    run_command("bench", *models, "--from", ROOT / "benchmarks/zoo.json", "--precision", "fp16")
     table = capsys.readouterr().out.split("\n\n")[3]
     assert "Geometric mean" in table
     assert table in docs
