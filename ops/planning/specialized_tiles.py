@@ -74,10 +74,6 @@ def _menu(product: Product, tma: TmaGeometry, device: Device) -> Iterator[Tile]:
             yield tile._replace(stages=min(stages, _MOST_STAGES))
 
 
-def _sums_per_thread(tile: Tile) -> int:
-    return tile.m * tile.n // (128 * (1 if tile.ping_pong else tile.consumers))
-
-
 def _step_bytes(product: Product, tma: TmaGeometry, tile: Tile) -> int:
     taps = tma.shared_taps if tile.interleaved else 1
     return (tile.m + (taps - 1) * LINE_ROWS + taps * tile.n) * tile.k * product.itemsize
@@ -90,6 +86,9 @@ def _time(product: Product, tma: TmaGeometry, tile: Tile, device: Device) -> flo
     if row_tiles == math.inf:
         return math.inf
     tiles = ceil_div(math.ceil(row_tiles) * ceil_div(product.n, tile.n), device.multiprocessors)
+    sharers = 1 if tile.ping_pong else tile.consumers
+    if sharers > 1 and tiles != 1:  # Sharing a tile only shortens the last epilogue.
+        return math.inf
     # A narrow product waits for its factors to come from shared memory.
     cycles = lines * taps * tile.k * product.itemsize / 32 * max(tile.n / 2, 16 + tile.n / 4)
     row_bytes = tile.k * product.itemsize
@@ -98,12 +97,7 @@ def _time(product: Product, tma: TmaGeometry, tile: Tile, device: Device) -> flo
     element = _STORED_ELEMENT + _READ_ELEMENT * product.full_operands
     element *= _SHORT_STORES.get(max(math.gcd(product.n, 32), 8), 1)
     element += _INSTRUCTION * product.instructions
-    ending = 128 * _sums_per_thread(tile) / (1 + product.gated) * element
+    ending = tile.m * tile.n // sharers / (1 + product.gated) * element
     if tile.ping_pong:
         return _START + loop + ending + (tiles - 1) * max(loop + _UNHIDDEN * ending, ending)
-    # Sharing a tile only shortens the last epilogue.
-    return (
-        _START + loop + ending * (1 + _CONTENTION * (tile.consumers - 1))
-        if tiles == 1
-        else math.inf
-    )
+    return _START + loop + ending * (1 + _CONTENTION * (sharers - 1))
