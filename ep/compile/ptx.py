@@ -16,6 +16,7 @@ _STATEMENT = re.compile(
     | {GUARD} (?P<opcode>[a-z][\w.:]*) (?P<operands>[^;]*) ;""",
     re.VERBOSE,
 )
+_FUNCTION = re.compile(r"^(?=[. \t\w]*\.(?:entry|func)\b)", re.MULTILINE)
 _OPERAND = re.compile(r"\{[^}]*\}|[^,\s][^,]*")
 _REGISTER = re.compile(r"(?<!\w)[%$_a-zA-Z][\w$]*")
 
@@ -63,6 +64,11 @@ class Instruction:
 
 def without_comments(ptx: str) -> str:
     return _COMMENT.sub(lambda found: found["string"] or " ", ptx)
+
+
+def functions_of(ptx: str) -> list[str]:
+    """The text, cut before each function. Each has registers of its own, under the same names."""
+    return _FUNCTION.split(ptx)
 
 
 def instructions_of(ptx: str) -> Iterator[Instruction]:

@@ -1,16 +1,24 @@
 """Keeps PTX clear of four things that Triton and its assembler get wrong.
 
-All give wrong answers silently, in users' kernels as in ours. So each repair is checked, and what
-it does not understand is spelled in a slower way that is always right, or else refused.
+All give wrong answers silently, in users' kernels as in ours. A paired operation that survives its
+repair is refused, and a race that does is spelled in a slower way that is always right.
 """
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from .ptx import GUARD, Instruction, instructions_of, loop_heads, while_running, without_comments
+from .ptx import (
+    GUARD,
+    Instruction,
+    functions_of,
+    instructions_of,
+    loop_heads,
+    while_running,
+    without_comments,
+)
 
 REVISION = 6
 """Part of a kernel's key. Raise it with each new repair, to reach kernels that are cached."""
@@ -64,7 +72,8 @@ class UnrepairableError(ValueError):
 def repaired(ptx: str, ptxas: tuple[int, ...] = (12, 8)) -> str:
     """The same program, spelled so that this version of ptxas assembles it correctly."""
     if ptxas < _RIGHT_ON_CONSTANTS:
-        ptx = _separate_descriptors(_start_as_floats(_unpair(ptx)))
+        functions = functions_of(_unpair(ptx))
+        ptx = "".join(_separate_descriptors(_start_as_floats(each)) for each in functions)
     return _protect_factors(ptx)
 
 
@@ -133,11 +142,15 @@ def _separate_descriptors(ptx: str) -> str:
     for _, _, base, constant in _DESCRIPTOR.findall(ptx):
         if base in bases:
             layouts[base].add(int(constant) % 2**64 >> 16)
+    if not (shared := {base for base, each in layouts.items() if len(each) > 1}):
+        return ptx
+    # Only a register that is written once is sure to hold a bare address.
+    writes = Counter(name for each in instructions_of(ptx) for name in each.registers(0, 1))
 
     def in_halves(found: re.Match[str]) -> str:
         operation, result, base, constant = found.groups()
         high, low = divmod(int(constant) % 2**64, 2**32)
-        if len(layouts[base]) < 2 or low + 2**14 > 2**32:
+        if base not in shared or writes[base] > 1 or low + 2**14 > 2**32:
             return found[0]
         operation = operation.replace("64", "32")
         return _IN_HALVES.format(operation=operation, result=result, base=base, low=low, high=high)
