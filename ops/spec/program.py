@@ -114,6 +114,10 @@ class Program:
         return tuple(sorted(int(match[1]) for match in matches if match))
 
     @property
+    def reads_anchor(self) -> bool:
+        return any(ANCHOR in step.names for step in self.steps)
+
+    @property
     def named_steps(self) -> dict[str, Step]:
         """Without a last `RETURN`."""
         has_return = bool(self.steps) and self.steps[-1].op == RETURN

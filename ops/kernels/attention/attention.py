@@ -126,7 +126,7 @@ def attention(
         elif weights:
             launch_weighing(plan, batch, problem, ending)
         else:
-            is_plain = not (causal or has_history) and all(map(is_monotone, (scores, visible)))
+            is_plain = is_monotone(scores) and not (causal or has_history or visible.reads_anchor)
             launch_blocks(plan, batch, problem, ending, may_skip=is_plain)
 
 

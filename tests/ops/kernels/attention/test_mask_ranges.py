@@ -107,6 +107,12 @@ def test_a_visible_key_counts_even_without_a_weight():
     check(trial, blocks=3)
 
 
+def test_no_key_is_skipped_if_its_product_may_make_it_visible():
+    q, k, v = (x.abs() for x in factors(queries=16))
+    k[..., 16:48, :] *= -1
+    masked(q, k, v, bias_of(MIDDLE), visible=[step("Relu", "anchor")]).check_launches(1, BLOCK)
+
+
 @pytest.mark.parametrize("key", [3, 69])
 def test_a_hidden_key_that_outweighs_its_mask(key):
     q, k, v = factors()
