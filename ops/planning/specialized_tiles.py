@@ -23,8 +23,6 @@ _MOST_STAGES = 8
 _MOST_PRODUCTS = 100
 """In a step, which is unrolled."""
 _BARRIER_BYTES = 1024
-_SHALLOWEST = 128
-"""In bytes. With less depth a product is all epilogue, for which it needs more warps."""
 
 # In microseconds, fitted to 158 layers on an H200, and then brought to the scale of `tile_costs`.
 _START = 3.1
@@ -43,8 +41,6 @@ _CONTENTION = 0.62
 
 def specialized_times(product: Product, device: Device) -> dict[Tile, float]:
     if not (tma := product.tma) or not tma.lines or product.tf32x3 or product.corrected:
-        return {}
-    if product.k * product.itemsize < _SHALLOWEST:
         return {}
     times = {tile: _time(product, tma, tile, device) for tile in _menu(product, tma, device)}
     return {tile: time for tile, time in times.items() if time < math.inf}

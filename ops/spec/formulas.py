@@ -111,11 +111,11 @@ def _is_number(x: Expr) -> bool:
 
 
 def _normal_cdf(x: Expr, is_coarse: int) -> Expr:
-    """Half the work of erf. Each series is a minimax fit that only ever falls."""
+    """Half the work of erf. The series are minimax fits that only fall, within 3e-8 and 7e-7."""
     low = (-1.15110769, -0.459178554, -0.0526093703, 0.00725826204)
-    within_3e8 = (*low, -3.079414e-4, -1.07383224e-4, 2.13744611e-5, -1.23969134e-6)
-    within_7e7 = (-1.15107018, -0.459368105, -0.0523881913, 0.00730075395, -5.02885077e-4)
-    tail = exp2(_series(abs(x), *(within_7e7 if is_coarse else within_3e8)) - 1.0)
+    fine = (*low, -3.079414e-4, -1.07383224e-4, 2.13744611e-5, -1.23969134e-6)
+    coarse = (-1.15107018, -0.459368105, -0.0523881913, 0.00730075395, -5.02885077e-4)
+    tail = exp2(_series(abs(x), *(coarse if is_coarse else fine)) - 1.0)
     return abs((x >= 0.0) - tail)
 
 

@@ -42,7 +42,10 @@ def clear_pair(pairs: tl.tensor) -> None:
 
 @triton.jit
 def note_extremes(tally: Tally, tile: tl.tensor, mask: tl.tensor) -> None:
-    """Atomics need no reply, so the program goes on at once. One thread clears and notes."""
+    """Atomics need no reply, so the program goes on at once.
+
+    The thread that notes has cleared the pair itself, or has met that one at a barrier since.
+    """
     upwards, downwards = ranks(tl.where(mask, tile.to(tl.float32), 0.0))
     high, low = own_pair(tally.pairs)
     tl.atomic_max(high, tl.max(upwards), sem="relaxed")

@@ -5,6 +5,7 @@ A producer warp fills a ring of slots in shared memory through TMA, and warpgrou
 
 from __future__ import annotations
 
+import inspect
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
@@ -15,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 # A constant or a range that names no layout then takes that of its use, as in Triton. So these
 # kernels can call the functions that all others do, the epilogue above all.
 for _method in (GluonSemantic.full, GluonSemantic.arange, GluonSemantic.splat):
+    assert [*inspect.signature(_method).parameters][-1] == "layout"
     _method.__defaults__ = (None,)
 
 PRODUCER_REGISTERS = gl.constexpr(24)

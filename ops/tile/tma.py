@@ -24,15 +24,17 @@ from ..planning.product import BOX_ROWS, LINE_COUNTS, LINE_ROWS, TmaGeometry
 from ..planning.sizes import ceil_div, rounded, surely_less
 from ..planning.tensor import FLOATS, Shape, Tensor, TensorMap
 from ..planning.window import Window
-from .addressing import axes_of
+from .addressing import Mode, axes_of, widen
 from .epilogue import Result
 
 _LONGEST_SIDE = 256
 """A box spans at most so many elements of an axis."""
-_WIDEST_GAP = 8
+_LONGEST_PACE = 8
 """It takes at least every eighth."""
-_SPECIALIZED_FLOPS = 5e8
 _LONGEST_STEP = _LONGEST_SIDE // max(BOX_ROWS)
+_SPECIALIZED_FLOPS = 5e8
+_SPECIALIZED_DEPTH_BYTES = 128
+"""With less, a product is all epilogue, for which it needs more warps."""
 
 
 class TmaTerm(NamedTuple):
@@ -63,16 +65,16 @@ class TmaTerm(NamedTuple):
 
 
 class Lines(NamedTuple):
-    """A tile's rows as a few boxes along one axis."""
+    """A tile's rows as one box, or as a few along one axis."""
 
     box: Shape
     span: Shape
     """The positions of one, and those that they cover together."""
-    axis: int
-    gap: int
-    pace: int
+    axis: int = 0
+    gap: int = 0
+    pace: int = 1
     """Along that axis: from one line to the next, and from one of a line's rows to the next."""
-    taps: int
+    taps: int = 1
     """So many are a gap apart, and so read the same lines of the input."""
 
 
@@ -157,7 +159,7 @@ def _best_box(
     axes: tuple[tuple[int, bool], ...], rows: int, repeats: Shape, steps: Shape
 ) -> tuple[Shape, float]:
     def copies(box: Shape) -> float:
-        if max(map(operator.mul, box, steps)) > _LONGEST_SIDE or max(steps) > _WIDEST_GAP:
+        if max(map(operator.mul, box, steps)) > _LONGEST_SIDE or max(steps) > _LONGEST_PACE:
             return math.inf
         # A dynamic size may be anything that rounds up to the one given.
         return math.prod(
@@ -190,7 +192,7 @@ def block_of(box: "Shape", width: int) -> "Shape":
 
 
 @triton.constexpr_function
-def rows_within(box: "Shape", axis: int) -> int:
+def _rows_within(box: "Shape", axis: int) -> int:
     return math.prod(box[axis + 1 :])
 
 
@@ -202,6 +204,26 @@ def corner_of(positions: "Shape", box: "Shape", index: tl.tensor) -> "tuple[tl.t
         boxes = (positions[i] + box[i] - 1) // box[i]
         corner, index = (index % boxes * box[i],) + corner, index // boxes
     return (index * box[0],) + corner
+
+
+@triton.jit
+def rows_of(
+    positions: "Shape",
+    lines: Lines,
+    corner: "tuple[tl.tensor, ...]",
+    line: tl.tensor,
+    inside: tl.tensor,
+    mode: Mode,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The result's row for each row `inside` one of a tile's lines, and whether it exists."""
+    rows, exists = 0, True
+    for i in tl.static_range(len(corner)):
+        at = inside // _rows_within(lines.box, i) % lines.box[i]
+        if i == lines.axis:
+            at = line * lines.gap + at * lines.pace
+        at = widen(corner[i], mode) + at
+        rows, exists = rows * positions[i] + at, exists & (at < positions[i])
+    return rows, exists
 
 
 @triton.jit
@@ -218,9 +240,10 @@ def piece_with(
 
 def _may_specialize(terms: Sequence[TmaTerm], result: Result) -> bool:
     """Gluon finds no layout for a table. And the search for lines is lost on a small product."""
-    weights = sum(math.prod(map(rounded, term.w.shape)) for term in terms)
-    is_large = 2 * math.prod(map(rounded, terms[0].positions)) * weights >= _SPECIALIZED_FLOPS
-    return is_large and terms[0].w.dtype in FLOATS and not result.has_table
+    w, depth = terms[0].w, sum(rounded(term.w.shape[-1]) for term in terms)
+    flops = 2 * math.prod(map(rounded, (*terms[0].positions, w.shape[0]))) * depth
+    is_large = flops >= _SPECIALIZED_FLOPS and depth * w.dtype.itemsize >= _SPECIALIZED_DEPTH_BYTES
+    return is_large and w.dtype in FLOATS and not result.has_table
 
 
 def _each_of(size: int) -> Window:

@@ -53,7 +53,7 @@ from ...tile.gluon import (
 )
 from ...tile.pieces import seams_of
 from ...tile.tensor_core import Prefetch, prefetch, prefetch_of
-from ...tile.tma import Lines, TmaTerm, box_map, corner_of, lines_for, piece_with, rows_within
+from ...tile.tma import Lines, TmaTerm, box_map, corner_of, lines_for, piece_with, rows_of
 
 _Tiles = tuple[gl.tensor, ...]
 _LINE = gl.constexpr(LINE_ROWS)
@@ -237,13 +237,8 @@ def _store(
 ) -> None:
     LAYOUT: gl.constexpr = _line_layout(extent.width, extent.run)
     cols = widen(left, mode) + gl.arange(0, extent.width, gl.SliceLayout(0, LAYOUT))[None, :]
-    rows, exists, inside = 0, True, gl.arange(0, _LINE, gl.SliceLayout(1, LAYOUT))[:, None]
-    for i in gl.static_range(len(corner)):
-        at = inside // rows_within(extent.lines.box, i) % extent.lines.box[i]
-        if i == extent.lines.axis:
-            at = line * extent.lines.gap + at * extent.lines.pace
-        at = widen(corner[i], mode) + at
-        rows, exists = rows * extent.positions[i] + at, exists & (at < extent.positions[i])
+    inside = gl.arange(0, _LINE, gl.SliceLayout(1, LAYOUT))[:, None]
+    rows, exists = rows_of(extent.positions, extent.lines, corner, line, inside, mode)
     operands = load_operands(epilogue.operands, rows, cols, exists, cols < extent.n)
     store_result(epilogue, _anchor(extent, sums) + operands, rows, cols, exists & (cols < extent.n))
 

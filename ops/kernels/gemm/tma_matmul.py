@@ -43,6 +43,7 @@ from ...tile.tensor_core import (
     zero_sums,
 )
 from ...tile.tma import (
+    Lines,
     TmaTerm,
     as_matrix,
     block_of,
@@ -50,7 +51,7 @@ from ...tile.tma import (
     box_map,
     corner_of,
     piece_with,
-    rows_within,
+    rows_of,
 )
 from ...tile.zero_points import Correction, first_sums
 from .specialized_matmul import launch_specialized
@@ -72,7 +73,7 @@ class _Term(NamedTuple):
 
 class _Extent(NamedTuple):
     positions: tuple[int, ...]
-    box: tuple[int, ...]
+    lines: Lines
     m: int
     n: int
     row_tiles: int
@@ -81,18 +82,6 @@ class _Extent(NamedTuple):
     """Of the depth, for each split."""
     parts: int
     """The product's columns for each of the output's `n`: 2 with a gate."""
-
-
-@triton.jit
-def _rows(
-    extent: _Extent, corner: "_Tiles", M: tl.constexpr, mode: Mode
-) -> tuple[tl.tensor, tl.tensor]:
-    """The box's rows of the result, and whether each exists."""
-    rows, exists, inside = 0, True, tl.arange(0, M)[:, None]
-    for i in tl.static_range(len(corner)):
-        at = widen(corner[i], mode) + inside // rows_within(extent.box, i) % extent.box[i]
-        rows, exists = rows * extent.positions[i] + at, exists & (at < extent.positions[i])
-    return rows, exists
 
 
 @triton.jit
@@ -145,8 +134,9 @@ def _tile(
     WIDTH: tl.constexpr = tile.n // extent.parts
     col_tiles = (extent.n + WIDTH - 1) // WIDTH
     row_tile, col_tile = tile_at(index, extent.row_tiles, col_tiles, extent.band)
-    corner, left = corner_of(extent.positions, extent.box, row_tile), col_tile * WIDTH
-    rows, row_mask = _rows(extent, corner, tile.m, mode)
+    corner, left = corner_of(extent.positions, extent.lines.span, row_tile), col_tile * WIDTH
+    inside = tl.arange(0, tile.m)[:, None]
+    rows, row_mask = rows_of(extent.positions, extent.lines, corner, 0, inside, mode)
     rows += widen(split, mode) * extent.m
     running: "tuple[Sums, ...]" = ()
     early: "tuple[_Tiles, ...]" = ()
@@ -192,7 +182,8 @@ def _tile(
             operands = load_operands(epilogue.operands, rows, cols, row_mask, cols < extent.n)
         if len(out) > 0:
             values = run(epilogue.code, anchor + operands)
-            stored = tl.reshape(values[-1].to(out[i].dtype), block_of(extent.box, cols.shape[1]))
+            stored = values[-1].to(out[i].dtype)
+            stored = tl.reshape(stored, block_of(extent.lines.box, cols.shape[1]))
             out[i].store(corner + (start,), stored)
             tally(epilogue, values, row_mask & (cols < extent.n))
         else:
@@ -257,7 +248,9 @@ def launch_tma(
             mapped,
             () if is_small or tile.splits > 1 else _stores(result, box, tile),
             part.epilogue_args(result.output.ndim),
-            _Extent(positions, box, product.m, n, row_tiles, product.band, share, parts),
+            _Extent(
+                positions, Lines(box, box), product.m, n, row_tiles, product.band, share, parts
+            ),
             arithmetic._replace(rounds=(False, False)),
             corrections,
             tuple(region for each in constants for region in prefetch_of(plan, each)),
