@@ -23,6 +23,7 @@ from ..ops.files import replacing
 from .decode_benchmark import add_decode_benchmark
 from .model_commands import add_commands
 from .program_benchmark import add_program_benchmark
+from .reports import check_reports
 from .run import add_run_command
 from .size_options import add_bundle_arguments, add_repeatable, add_shape_arguments, bundle_sizes
 
@@ -35,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            check_reports(args)
             for source in vars(args).get("imports", ()):
                 import_source(source, Path.cwd())
             return args.run(args)

@@ -22,6 +22,7 @@ from ..models.bench.models.contenders import (
 from ..models.zoo.architectures import ARCHITECTURES, EVERYDAY, FIELD, HELD_OUT, ZOO
 from ..models.zoo.catalog import ATTENTIONS, DYNAMIC, QUANTIZATIONS, ZooModel, find_model
 from ..models.zoo.export import EXPORTERS
+from .reports import check_reports
 from .size_options import add_range_arguments, add_repeatable, add_shape_arguments, positive_integer
 
 if TYPE_CHECKING:
@@ -136,7 +137,7 @@ def _add_suite_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"any of %(choices)s (default: all but {TORCH_AUTOTUNED}, "
         f"or for the field and the held-out set {', '.join(FOR_THE_FIELD)})",
     )
-    add("--nodes", action="store_true", help="also time each fused node against its roofline")
+    add("--nodes", action="store_true", help="also time each fused node against its floor")
 
 
 def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
@@ -178,7 +179,7 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
 
 def _add_served_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    models_help = "a zoo model, an .onnx file with open sizes, or `everyday` for twelve of the zoo"
+    models_help = "a model's name, an .onnx file with open sizes, or `everyday` for twelve models"
     add("models", nargs="+", metavar="MODEL", help=models_help)
     parts_help = "default: all; the last two need no GPU"
     add("--parts", nargs="+", choices=_PARTS, default=list(_PARTS), help=parts_help)
@@ -217,12 +218,6 @@ def _find_models(args: argparse.Namespace, default: list[str]) -> list[ZooModel 
     for path in args.inputs:
         if not path.is_file():
             raise ValueError(f"--inputs names {path}, which is not a file")
-        if args.json and args.json.resolve() == path.resolve():
-            raise ValueError(f"--json would overwrite the inputs {path}")
-    sources = [model for model in models if isinstance(model, Path)]
-    sources += filter(None, [getattr(args, "rewritten", None)])
-    if args.json and args.json.resolve() in [source.resolve() for source in sources]:
-        raise ValueError(f"--json would overwrite the model {args.json}")
     return models
 
 
@@ -275,8 +270,7 @@ def _bench(args: argparse.Namespace) -> int:
 
         parser = argparse.ArgumentParser("--also", allow_abbrev=False)
         _add_suite_arguments(parser)
-        parser.set_defaults(json=args.json, seeded=args.seeded)
-        others = [parser.parse_args(shlex.split(text)) for text in args.also]
+        others = _also(args, parser, "seeded", "chart")
         results = run_benchmark(
             [entry for each in (args, *others) for entry in _entries(each)],
             Method(args.device, args.runs, args.keep_caches),
@@ -287,6 +281,16 @@ def _bench(args: argparse.Namespace) -> int:
     if args.chart:
         draw_chart(runs, args.chart)
     return int(not args.stored and (has_failed(results) or not results.timings))
+
+
+def _also(
+    args: argparse.Namespace, parser: argparse.ArgumentParser, *inherited: str
+) -> list[argparse.Namespace]:
+    parser.set_defaults(**{name: getattr(args, name) for name in ("json", *inherited)})
+    others = [parser.parse_args(shlex.split(text)) for text in args.also]
+    for each in others:
+        check_reports(each)
+    return others
 
 
 def _entries(args: argparse.Namespace) -> list[tuple[Request, list[Contender]]]:
@@ -329,9 +333,7 @@ def _bench_serving(args: argparse.Namespace) -> int:
 
     parser = argparse.ArgumentParser("--also", allow_abbrev=False)
     _add_served_arguments(parser)
-    inherited = "parts", "precision", "exporter", "attention", "requests", "json"
-    parser.set_defaults(**{name: getattr(args, name) for name in inherited})
-    others = [parser.parse_args(shlex.split(text)) for text in args.also]
+    others = _also(args, parser, "parts", "precision", "exporter", "attention", "requests")
     benchmark = ServingBenchmark(
         [_served_group(each) for each in (args, *others)],
         gpu=args.gpu,
@@ -356,8 +358,6 @@ def _served_group(args: argparse.Namespace) -> Group:
         if isinstance(model, ZooModel):
             if model.architecture.is_transformer:
                 models[index] = replace(model, attention=args.attention)
-        elif args.json and args.json.resolve() == model.resolve():
-            raise ValueError(f"--json would overwrite the model {args.json}")
         else:
             load_model(model)  # A bad file should not wait behind minutes of other work.
     requests = [Request(each, args.precision, exporter=args.exporter) for each in models]

@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+from ort_triton.cli.commands import main
 from ort_triton.graph_rewrites import rewrite_model
 from ort_triton.models.validate.precisions import files_for
 from ort_triton.models.validate.requests import Request
@@ -101,12 +103,14 @@ def test_several_outputs_of_several_kinds(tmp_path):
     assert [(row.inputs, row.problem) for row in rows] == [("2x4, 2", None), ("5x4, 5", None)]
 
 
-def test_bad_arguments_are_refused_before_any_work(tmp_path):
+def test_bad_arguments_are_refused_before_any_work(tmp_path, capsys):
     model = small_resnet_file(tmp_path)
     with pytest.raises(ValueError, match="neither a file nor a zoo model"):
         run_command("validate", "resnet19")
-    with pytest.raises(ValueError, match="would overwrite the model"):
-        run_command("validate", model, "--json", model)
+    assert main(["validate", str(model), "--json", str(model)]) == 1
+    assert "--json would overwrite" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="--json would overwrite"):
+        run_command("bench", "dcgan", "--also", shlex.quote(str(model)), "--json", model)
 
 
 def test_listing_the_commands_imports_no_framework():
