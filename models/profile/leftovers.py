@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -18,11 +20,13 @@ from ..bench.ops.runners import Runner, time_runs
 from ..feeds import Feeds
 from ..sessions import open_session
 
+_ARRAY = re.compile(r"tensor\((bool|float|float16|double|u?int(8|16|32|64))\)")
+
 
 def profile_leftovers(
     path: Path, nodes: Sequence[onnx.NodeProto], feeds: Feeds, device: str
 ) -> Iterator[NodeProfile]:
-    """`nodes` are in the main graph. Those that read anything but tensors are passed over."""
+    """`nodes` are in the main graph. Those with an input that NumPy lacks are passed over."""
     model = onnx.load(path, load_external_data=False)
     weights = {weight.name for weight in model.graph.initializer}
     computed = {name for node in model.graph.node for name in node.output if name}
@@ -32,11 +36,12 @@ def profile_leftovers(
     if wanted:
         given = {name: feeds[name] for name in feeds.keys() - weights}
         session = _open(_part_of(model, model.graph.node, given, wanted), path, device)
-        values |= zip(wanted, session.run(None, given), strict=True)
+        if arrays := [each.name for each in session.get_outputs() if _ARRAY.fullmatch(each.type)]:
+            values |= zip(arrays, session.run(arrays, given), strict=True)
 
     for node in nodes:
         read = [name for name in dict.fromkeys(_names_read(node)) if name in outer]
-        inputs = {name: values[name] for name in read if name not in weights}
+        inputs: dict[str, Any] = {name: values.get(name) for name in read if name not in weights}
         if all(isinstance(x, np.ndarray) and x.dtype != object for x in inputs.values()):
             part = _part_of(model, [node], inputs, [name for name in node.output if name])
             yield _timed(node, part, path, inputs, device)
@@ -114,7 +119,10 @@ def _timed(
         seconds, _ = time_runs(runner)
     outputs = [value for value in binding.get_outputs() if value.is_tensor()]
     shapes = [x.shape for x in inputs.values()], [y.shape() for y in outputs]
-    traffic = sum(x.nbytes for x in inputs.values()) + sum(
-        y.tensor_size_in_bytes() for y in outputs
-    )
+    traffic = sum(x.nbytes for x in inputs.values()) + sum(map(_bytes_of, part.graph.initializer))
+    traffic += sum(y.tensor_size_in_bytes() for y in outputs)
     return NodeProfile(node.name, node.op_type, describe_shapes(*shapes), "", seconds, 0, traffic)
+
+
+def _bytes_of(weight: onnx.TensorProto) -> int:
+    return math.prod(weight.dims) * onnx.helper.tensor_dtype_to_np_dtype(weight.data_type).itemsize

@@ -49,6 +49,7 @@ class Profile:
     """Ours in subgraphs, for one run of each. An If, Loop or Scan has their time in its own."""
     leftovers: frozenset[str]
     ceilings: Ceilings
+    untimed: Sequence[str] = ()
 
 
 def profile_model(model: Path, feeds: Feeds, **rewrite_options: Any) -> Profile:
@@ -64,11 +65,13 @@ def profile_model(model: Path, feeds: Feeds, **rewrite_options: Any) -> Profile:
         leftovers = list(profile_leftovers(path, theirs, feeds, device))
     order = {node.name: index for index, node in enumerate(graph.node)}
     outer = [node for node in (*ours, *leftovers) if node.name in order]
+    timed = frozenset(node.name for node in leftovers)
     return Profile(
         sorted(outer, key=lambda node: order[node.name]),
         [node for node in ours if node.name not in order],
-        frozenset(node.name for node in leftovers),
+        timed,
         Ceilings(**measure_ceilings(device, "fp16"), launch_seconds=_launch_seconds(device)),
+        [node.name for node in theirs if node.name not in timed],
     )
 
 

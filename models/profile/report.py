@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...ep.tuning.profiles import NodeProfile
-from ..table import Line, format_table, number
+from ..table import Line, escape, format_table, number
 from .measure import Profile
 
 _OURS, _THEIRS = "ort-triton", "ONNX Runtime"
@@ -17,14 +17,16 @@ _OURS, _THEIRS = "ort-triton", "ONNX Runtime"
 def format_profile(profile: Profile) -> str:
     ceilings = profile.ceilings
     total = sum(node.seconds for node in profile.nodes)
-    floor = sum(ceilings.floor_of(node).seconds for node in profile.nodes)
+    floor = sum(min(ceilings.floor_of(node).seconds, node.seconds) for node in profile.nodes)
     sums = {"node": "total", ">count": str(len(profile.nodes))} | _times(total, floor)
     inner = format_table(_lines(profile, profile.inner))
+    untimed = escape(", ".join(profile.untimed))
     sections = [
         f"This card moves {ceilings.bytes_per_second / 1e9:.0f} GB/s, multiplies at "
         f"{ceilings.flops_per_second / 1e12:.0f} TFLOP/s in fp16, and takes "
         f"{ceilings.launch_seconds * 1e6:.1f} us for a launch.",
-        format_table(_lines(profile, profile.nodes), [sums]),
+        format_table(_lines(profile, profile.nodes), [sums]) or "No node was timed.",
+        untimed and f"Not timed, since NumPy has no array of numbers for an input: {untimed}",
         inner and f"In subgraphs, for one run of each:\n\n{inner}",
     ]
     return "\n\n".join(filter(None, sections))

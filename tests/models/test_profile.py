@@ -62,13 +62,40 @@ def test_the_most_to_gain_comes_first_and_like_nodes_add_up():
     assert total.split()[:4] == ["total", "4", "65.0", "52.0"]
 
 
+def test_a_node_that_beats_its_floor_hides_no_gain_of_another():
+    nodes = [node("lookup", 2, traffic=90e6), node("slow", 10)]
+    total = format_profile(Profile(nodes, [], {}, CEILINGS)).splitlines()[-1]
+    assert total.split() == ["total", "2", "12.0", "3.0", "4.0x", "9.0"]
+
+
+@pytest.mark.parametrize(
+    "text, untimed",
+    [
+        ("s = SplitToSequence(x)  y = ConcatFromSequence<axis=1>(s)", "y"),
+        ("a = Cast<to=16>(x)  u = Cast<to=16>(w)  b = ScatterND(a, i, u)  y = Cast<to=1>(b)", "b"),
+    ],
+    ids=["a sequence", "bf16"],
+)
+def test_a_node_that_cannot_be_timed_is_named(profiled, text, untimed):
+    model = parse_model(f"(float[2,8] x, int64[1,1] i) => (y) {{ {text} }}", w=(1, 8))
+    profile = profiled(model, {"x": np.ones((2, 8), np.float32), "i": np.zeros((1, 1), np.int64)})
+    assert f"for an input: {untimed}" in format_profile(profile)
+
+
+def test_a_model_that_computes_nothing():
+    assert "No node was timed" in format_profile(Profile([], [], {}, CEILINGS))
+
+
 def test_leftovers_lie_among_our_nodes(profiled):
     profile = profiled(model := small_cnn(), random_feed(model, N=2))
     ops = [each.op_type for each in profile.nodes]
     assert ops == ["FusedConv", "FusedPool", "CumSum", "FusedConv", "FusedReduce", "FusedMatMul"]
     left = profile.nodes[2]
     assert profile.leftovers == {left.name}
-    assert (left.description, left.bytes) == ("2x8x4x4 -> 2x8x4x4", 2 * 256 * 4)
+    assert (left.description, left.bytes) == (
+        "2x8x4x4 -> 2x8x4x4",
+        2 * 256 * 4 + 8,
+    )  # And its axis.
     assert all(each.seconds > 0 and each.kernels for each in profile.nodes if each is not left)
 
     slices = [event for event in trace_of(profile)["traceEvents"] if event["ph"] == "X"]
@@ -99,6 +126,14 @@ def test_the_command(tmp_path, capsys):
     assert main(["profile", str(path), "--batch=2", f"--trace={tmp_path / 'trace.json'}"]) == 0
     assert "CumSum" in capsys.readouterr().out
     assert len(json.loads((tmp_path / "trace.json").read_text())["traceEvents"]) == 2 + 6
+
+
+def test_the_trace_does_not_replace_the_model(tmp_path, capsys):
+    onnx.save(model := small_cnn(), path := tmp_path / "model.onnx")
+    (link := tmp_path / "link").symlink_to(path)
+    assert main(["profile", str(path), f"--trace={link}"]) == 1
+    assert "--trace would overwrite" in capsys.readouterr().err
+    assert onnx.load(path) == model
 
 
 @pytest.mark.skipif(ON_GPU, reason="there is a GPU")
