@@ -122,6 +122,8 @@ def conv_grad_weight(
 ) -> Value:
     """A convolution of x by dy, in which batch and channels trade places."""
     windows = _windows(x, kernel_shape, strides, dilations, pads)
+    if len(windows) > 2:
+        raise ValueError(f"the input has {len(windows)} spatial axes, not 1 or 2")
     filters, channels = (d[1] if d and len(d) > 1 else None for d in map(declared_dims, (dy, x)))
     if group < 1 or any(isinstance(n, int) and n % group for n in (filters, channels)):
         raise ValueError(f"attribute 'group' is {group}, which does not divide the channels")

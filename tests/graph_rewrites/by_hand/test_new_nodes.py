@@ -225,6 +225,12 @@ def test_mistakes_are_named_and_change_nothing(op_type, inputs, output, attribut
     assert model.SerializeToString() == saved
 
 
+def test_the_gradient_of_a_3d_convolution_is_refused_at_once():
+    model = parse_model("(float[1,2,3,3,3] dy, float[1,2,4,4,4] x) => (y) { y = Relu(x) }")
+    with pytest.raises(ValueError, match="3 spatial axes, not 1 or 2"):
+        add_node(model, "ConvGradWeight", ["dy", "x"], ["dw"], kernel_shape=[2, 2, 2])
+
+
 def test_an_old_opset_is_refused():
     with pytest.raises(ValueError, match="needs opset 13, and the model has 12"):
         add_node(network(opset=12), "AveragePool", ["r"], ["pooled"], **HALVING)
