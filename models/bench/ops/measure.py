@@ -13,7 +13,7 @@ from ....ep.tuning import tuner
 from ....graph_rewrites import rewrite_model
 from ....ops.spec.node_format import DOMAIN
 from ...sessions import check_that_kernels_ran, planned_nodes
-from ...workers.turns import Need, wait_for
+from ...workers.turns import Need, in_background, wait_for
 from ..results import CaseName, Figures, Row
 from .cases import OpCase
 from .runners import Runner, Tensors, random_inputs, session_runner, time_runs, torch_runner
@@ -33,7 +33,7 @@ def time_case(case: OpCase, device: str) -> list[Row]:
         torch.cuda.set_stream(torch.cuda.Stream())  # ORT refuses the default.
     contest = _Contest(case, device)
     if device == "cuda":
-        tuner.compiled_contests(contest.nodes)
+        in_background(tuner.compiled_contests, contest.nodes)
 
     wait_for(Need.WHOLE_MACHINE)
     sides = {"baseline": contest.time_baseline, "untuned": contest.time_ours}

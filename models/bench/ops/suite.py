@@ -25,8 +25,7 @@ def run_op_benchmark(cases: Sequence[OpCase], device: str, settings: Settings) -
     with Benchmark("bench-ops", device, settings) as run:
         steps = [Step(_CARD, "ceilings", Job(partial(measure_ceilings, device, "fp16")))]
         for case in cases:
-            # With the usual cache, "untuned" would use the winners of an earlier tuning.
-            job = Job(partial(time_case, case, device), {"ORT_TRITON_CACHE": str(run.new_folder())})
+            job = Job(partial(time_case, case, device), run.cache_without_tuning())
             steps.append(Step(CaseName(case.name), "plan", job, then=iter))
         run.take(steps, slow_imports([]), min(settings.jobs, _MOST_JOBS))
     return run.results
