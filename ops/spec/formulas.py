@@ -14,7 +14,7 @@ from functools import reduce
 import ml_dtypes
 import numpy as np
 
-from .code import Expr, Operand, constant_value, typed
+from .code import Expr, Operand, constant_value, in_order, typed
 
 INTEGERS: dict[int, np.dtype] = {
     **{3: np.dtype("i1"), 5: np.dtype("i2"), 6: np.dtype("i4"), 7: np.dtype("i8")},
@@ -55,6 +55,20 @@ def quotients(x: Expr, divisor: float) -> tuple[Expr, Expr]:
     reciprocal = float(np.float32(1) / np.float32(divisor))
     estimate = x * reciprocal
     return estimate, Expr("fma", Expr("fma", estimate, -divisor, x), reciprocal, estimate)
+
+
+def uncontracted(x: Expr) -> Expr:
+    """A select changes nothing, but keeps a product from joining the next sum in one rounding."""
+    return where(equal(x, x), x, -x)
+
+
+def _difference(a: Expr, b: Expr) -> Expr:
+    """A term that the other is made from must cancel exactly, as in `Sqrt(Max(x, y) - x)`."""
+
+    def term(x: Expr, other: Expr) -> Expr:
+        return uncontracted(x) if x in in_order([other]) else x
+
+    return term(a, b) - term(b, a)
 
 
 def _floor(x: Expr) -> Expr:
@@ -243,7 +257,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "Softplus": lambda x: maximum(x, 0.0) + _log1p(exp(-abs(x))),
     "Softsign": lambda x: x / (1.0 + abs(x)),
     "Sqrt": lambda x: sqrt(x),
-    "Sub": lambda a, b: a - b,
+    "Sub": _difference,
     "Sum": lambda *xs: reduce(Expr.__add__, xs),
     "Swish": lambda x, *, alpha=1.0: x * _sigmoid(alpha * x),
     "Tan": lambda x: divide(Expr("sin", x), Expr("cos", x)),

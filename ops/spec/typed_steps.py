@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from .code import Expr, Operand, constant
-from .formulas import FORMULAS, INTEGERS, PREDICATES, equal, rounded, where
+from .formulas import FORMULAS, INTEGERS, PREDICATES, rounded, uncontracted
 from .integer_formulas import INTEGER_FORMULAS, Integers
 from .quantization import QUANTIZED, QUANTIZERS, TABLE, look_up
 
@@ -61,12 +61,9 @@ def traced(op: str, args: Sequence[Operand], attributes: Mapping[str, Any]) -> E
     for index, arg in enumerate(args[:1] if op == "Pow" else args):  # An exponent has its own type.
         exprs[index] = rounded(arg, dtype) if isinstance(arg, Expr) else exprs[index]
     result = _applied(op, formulas[op], exprs, given)
-    return result if op in ("Cast", *PREDICATES) else rounded(_uncontracted(result), dtype)
-
-
-def _uncontracted(x: Expr) -> Expr:
-    """A select changes nothing, but keeps a product from joining the next sum in one rounding."""
-    return where(equal(x, x), x, -x) if x.primitive == "mul" else x
+    if op in ("Cast", *PREDICATES):
+        return result
+    return rounded(uncontracted(result) if result.primitive == "mul" else result, dtype)
 
 
 def _applied(

@@ -31,6 +31,15 @@ def test_a_typed_product_is_rounded_before_it_is_added(compiling, dtype):
     assert products and terms and products.isdisjoint(terms) and "fma." not in ptx
 
 
+@pytest.mark.parametrize("terms", [("step0", "step0"), ("step1", "step0"), ("step0", "step1")])
+def test_a_product_is_rounded_before_it_meets_itself(compiling, terms):
+    epilogue = [step("Mul", "input0", "input1"), step("Relu", "step0"), step("Sub", *terms)]
+    ptx = ptx_of(compiling, "FusedElementwise", [(64, 64)] * 2, torch.float32, epilogue=epilogue)
+    products = set(re.findall(r"\bmul[.\w]*\.f\w+\s+(%\w+)", ptx))
+    read = re.findall(r"\bsub[.\w]*\.f\w+\s+%\w+, (%\w+), (%\w+)", ptx)
+    assert products and read and all(map(products.isdisjoint, read)) and "fma." not in ptx
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int64], ids=str)
 def test_integer_steps(compiling, dtype):
     name = numpy_dtype(dtype).name
