@@ -58,8 +58,7 @@ def split_recurrences(model: ir.Model, report: Report) -> None:
 def _split(node: ir.Node, shared: _Shared) -> None:
     directions, gates, size = checked_sizes(node)
     (x, w, r, *_), b = given_inputs(node), input_of(node, 3)
-    is_fixed = all(constant_of(value) is not None for value in (w, r, b) if value)
-    require(is_fixed, "its weights are not constants")
+    require(all(constant_of(each) is not None for each in (w, r)), "its weights are not constants")
     lengths, *states = (input_of(node, index) for index in (4, 5, 6))
     peaks = [_peak(state) for state in states]
     fits_fp16 = x.dtype == _FP32 and peaks[0] <= 1 and _FP16_PEAKS[0] <= _peak(r) <= _FP16_PEAKS[1]
@@ -74,9 +73,12 @@ def _split(node: ir.Node, shared: _Shared) -> None:
     def swapped(value: ir.Value) -> ir.Value:
         return op.Transpose(value, perm=[1, 0, 2]) if batch_first else value
 
+    inner = size if linear_before_reset else 0
     if (key := (w, b, r if linear_before_reset else None)) not in shared:
-        shared[key] = _constants(node, size if linear_before_reset else 0)
+        shared[key] = _constants(node, inner)
     matrix, *biases = shared[key]
+    if b and not biases:
+        biases = _computed_biases(op, b, gates * size, inner)
     projections = op.MatMul(x, matrix)
     if x.dtype != _FP32:
         projections = op.Cast(projections, to=_FP32)
@@ -129,6 +131,18 @@ def _constants(node: ir.Node, inner: int) -> list[ir.Value]:
         of_w[:, :outer] += of_r[:, :outer]
         arrays += [of_w.flatten(), of_r[:, None, outer:].copy()][: 2 if inner else 1]
     return [add_constant(graph, f"{node.name}_projection", array) for array in arrays]
+
+
+def _computed_biases(op: Inserter, b: ir.Value, width: int, inner: int) -> list[ir.Value]:
+    """The same of a B that a run can change, which ONNX Runtime's CUDA kernel would ignore."""
+    b = op.Cast(b, to=_FP32)
+
+    def part(start: int, end: int) -> ir.Value:
+        return op.Slice(b, starts=[start], ends=[end], axes=[1])
+
+    outer = op.Where(np.arange(width) < width - inner, part(width, 2 * width), np.float32(0))
+    total = op.Reshape(op.Add(part(0, width), outer), [-1])
+    return [total, op.Unsqueeze(part(2 * width - inner, 2 * width), axes=[1])] if inner else [total]
 
 
 def _peak(value: ir.Value | None) -> float:

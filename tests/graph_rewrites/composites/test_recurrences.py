@@ -55,6 +55,11 @@ CASES = {
     "last cell": layer("LSTM", '"", "", c', ", b", ways=1),
     "gru": layer("GRU", "y, h", ', b, "", h0', fed=", float[2,N,5] h0"),
     "linear gru": layer("GRU", '"", h', ", b", LINEAR),
+    "fed bias": layer("LSTM", "y, h", ", fed", fed=", float[2,40] fed"),
+    "linear gru, fed bias": layer("GRU", "y", ", fed", LINEAR, fed=", float[2,30] fed", opset=9),
+    "fp16, fed bias": layer(
+        "GRU", "y", ", fed", LINEAR, fed=", float16[2,30] fed", dtype=np.float16
+    ),
     "fp16": layer("LSTM", "y, h", ", b", dtype=np.float16),
 }
 
@@ -116,7 +121,6 @@ def test_a_state_that_is_fed_may_not_fit_fp16():
         ("'input_forget'", {"attributes": ", input_forget=1"}),
         ("activations", {"attributes": ', activations=["Relu", "Tanh", "Tanh"]'}),
         ("peepholes", {"extra": ', b, "", "", "", p', "p": (1, 15)}),
-        ("not constants", {"extra": ", fed", "fed": ", float[1,40] fed"}),
         ("cuDNN is faster", {"size": 400}),
         ("float64", {"dtype": np.float64}),
     ],
@@ -125,3 +129,9 @@ def test_what_is_left_alone(reason, options):
     result = rewrite_model(layer("LSTM", ways=1, **options))
     [entry] = result.report.left_alone
     assert op_types(result.model) == ["LSTM"] and reason in entry.reason
+
+
+def test_fed_weights_are_left_alone():
+    text = "(float[T,N,6] x, float[1,20,6] w) => (y) { y = LSTM<hidden_size=5>(x, w, r) }"
+    [entry] = rewrite_model(parse_model(text, r=(1, 20, 5))).report.left_alone
+    assert "not constants" in entry.reason
