@@ -20,7 +20,7 @@ from support.graphs import parse_model, run_reference
 from support.hand_made import ROOT
 from support.sessions import run_python
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "benchmarks/README.md"])
 IMAGES = "images = __import__('numpy').ones((2, 4, 16), 'float32')"
 KERNELS_RAN = "assert ort_triton.ep.launch_count() > 0, 'no kernel ran'"
 

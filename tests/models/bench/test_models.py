@@ -398,15 +398,6 @@ def test_markdown_takes_each_case_whole_from_the_last_run_that_finished_it(tmp_p
     assert "| a | 1 | 9.000 |" in text.partition("another card")[0]
 
 
-def test_the_stored_results_give_the_published_table(capsys):
-    docs = (ROOT / "docs/benchmarks.md").read_text()
-    models = re.search("bench (.*) --from", docs)[1].split()
-    run_command("bench", *models, "--from", ROOT / "benchmarks/zoo.json", "--precision", "fp16")
-    table = capsys.readouterr().out.split("\n\n")[3]
-    assert "Geometric mean" in table
-    assert table in docs
-
-
 def test_the_chart_is_drawn_from_stored_results(tmp_path):
     stored, chart = tmp_path / "results.json", tmp_path / "chart.svg"
     rows = (A, "untuned-graph", 1.14), (A, "ort-graph", 4.56), (A, "ort-graph-nhwc", 7.89)

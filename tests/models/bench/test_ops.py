@@ -1,5 +1,4 @@
 import pickle
-import re
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +12,6 @@ from ort_triton.models.bench.results import Results
 from ort_triton.models.sessions import default_device
 from ort_triton.models.workers.run import Settings
 
-from support.hand_made import ROOT
 from support.models.commands import run_command
 
 SMALL = all_cases(lambda size: min(size, 4))
@@ -53,22 +51,6 @@ def test_a_failing_case_is_reported_and_the_rest_go_on(tmp_path):
     assert "FAILED Det fp32, plan: it is not one custom node" in report
     assert f"\n{good.name} " in report and f"\n{wrong.name} " not in report
     assert Results.load(settings.json_path, "bench-ops").timings[-1] == results.timings[-1]
-
-
-def test_the_stored_results_give_the_published_figures():
-    report = format_op_results(Results.load(ROOT / "benchmarks/ops.json", "bench-ops"))
-    published = (ROOT / "docs/benchmarks.md").read_text()
-    for line in report.split("\n\n")[2].splitlines()[2:]:
-        name, *times = re.split("  +", line)[:4]
-        assert re.search(rf"\| {re.escape(name)} \| [\w ]+ \| {' . '.join(times)} \|", published)
-
-
-def test_the_stored_results_for_int8_give_the_published_figures():
-    report = format_op_results(Results.load(ROOT / "benchmarks/quantized_ops.json", "bench-ops"))
-    published = (ROOT / "docs/benchmarks.md").read_text()
-    for line in report.split("\n\n")[2].splitlines()[2:]:
-        _, _, untuned, tuned = re.split("  +", line)[:4]
-        assert f"| {untuned} | {tuned} |" in published
 
 
 def test_cases_are_chosen_by_name():
