@@ -34,6 +34,7 @@ _TOLERATES = {
 @dataclass(eq=False)
 class Ticket:
     rank: tuple[int, ...]
+    is_solitary: bool
     need: Need = Need.CPU
     granted: asyncio.Event = field(default_factory=asyncio.Event)
     has_started: bool = False
@@ -48,8 +49,8 @@ class Lock:
         self.in_round = False
 
     @contextmanager
-    def ticket(self, rank: tuple[int, ...]) -> Iterator[Ticket]:
-        self.tickets.append(ticket := Ticket(rank))
+    def ticket(self, rank: tuple[int, ...], is_solitary: bool) -> Iterator[Ticket]:
+        self.tickets.append(ticket := Ticket(rank, is_solitary))
         try:
             yield ticket
         finally:
@@ -71,13 +72,18 @@ class Lock:
         waiting = [ticket for ticket in self.tickets if not ticket.granted.is_set()]
         waiting.sort(key=lambda ticket: (-ticket.need, ticket.rank))
         measurers = [ticket for ticket in waiting if ticket.need is Need.WHOLE_MACHINE]
-        room = self.limit + self.limit // 2 - sum(ticket.has_started for ticket in self.tickets)
+        started = {ticket for ticket in self.tickets if ticket.has_started}
+
+        def may_start(ticket: Ticket) -> bool:
+            if any(each.is_solitary for each in (ticket, *started)):
+                return not started
+            return len(held) < self.limit and len(started) < self.limit + self.limit // 2
 
         self.in_round &= bool(measurers) or Need.WHOLE_MACHINE in held
         for ticket in [] if self.in_round else waiting[len(measurers) :]:
-            has_place = ticket.has_started or (room > 0 and len(held) < self.limit)
+            has_place = ticket.has_started or may_start(ticket)
             if has_place and max(held, default=Need.CPU) <= _TOLERATES[ticket.need]:
-                room -= not ticket.has_started
+                started.add(ticket)
                 ticket.has_started = True
                 ticket.granted.set()
                 held.append(ticket.need)

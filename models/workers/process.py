@@ -35,6 +35,8 @@ class Job:
     """Lower ranks start first and get their turns first."""
     cores: int = 4
     """The fewest to offer it. Compilers start a process for each, which adds up over workers."""
+    is_solitary: bool = False
+    """No other worker exists from its start to its end, and it has every core."""
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ class Run:
         return said
 
     async def _supervise(self, job: Job, log: Path, last_call: asyncio.Timeout) -> Outcome:
-        with self._lock.ticket(job.rank) as ticket:
+        with self._lock.ticket(job.rank, job.is_solitary) as ticket:
             await self._lock.wait_for(ticket, Need.CPU)
             worker = Worker(job, cores := self._share_of_cores(job), log)
             try:
@@ -138,7 +138,7 @@ class Run:
         return {"ORT_TRITON_CACHE": str(folder)}
 
     def _share_of_cores(self, job: Job) -> set[int]:
-        rivals = min(self._lock.limit, len(self._lock.tickets))
+        rivals = 1 if job.is_solitary else min(self._lock.limit, len(self._lock.tickets))
         return set(itertools.islice(self._cores, max(job.cores, len(usable_cores()) // rivals)))
 
     async def _sample_memory(self) -> None:

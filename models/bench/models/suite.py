@@ -21,7 +21,7 @@ from ...zoo.catalog import name_and_weights, slow_imports
 from ..results import CaseName, Figures, Results
 from ..steps import Benchmark, Step
 from .cases import Case, prepare_case
-from .contenders import NODES, USUAL, Contender
+from .contenders import AUTOTUNED_BEST, NODES, USUAL, Contender
 from .forms import applies, make_form
 from .measure import profile_case, time_contender, tune_case
 
@@ -139,7 +139,9 @@ class _Chain:
         kind = _SLOW_CONTENDERS if who.runtime == "torch" else _QUICK_CONTENDERS
         if self.method.keep_caches:  # They would depend on what ran before.
             facts = facts | {"first_run_seconds": None, "tuning_seconds": None}
-        return Step(self.name, who.name, self._job(work, caches, kind), facts=facts)
+        # On a busy host max-autotune's search picks slower kernels, which would flatter us.
+        job = replace(self._job(work, caches, kind), is_solitary=who.name in AUTOTUNED_BEST)
+        return Step(self.name, who.name, job, facts=facts)
 
     def _job(
         self, work: Callable[[], Any], environment: Mapping[str, str], kind: int = _PREPARING

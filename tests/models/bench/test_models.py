@@ -16,19 +16,19 @@ from ort_triton.models import sessions
 from ort_triton.models.bench.host import measure_ceilings
 from ort_triton.models.bench.models import measure, runners
 from ort_triton.models.bench.models.cases import prepare_case
-from ort_triton.models.bench.models.contenders import CONTENDERS
+from ort_triton.models.bench.models.contenders import CONTENDERS, choose
 from ort_triton.models.bench.models.forms import applies, make_form
 from ort_triton.models.bench.models.panels import panels_of
 from ort_triton.models.bench.models.report import format_profile, summarise
 from ort_triton.models.bench.models.standings import has_failed, judged
 from ort_triton.models.bench.models.stored import load_stored
-from ort_triton.models.bench.models.suite import _with_float_models
+from ort_triton.models.bench.models.suite import Method, _with_float_models, run_benchmark
 from ort_triton.models.bench.results import CaseName, Results, Row
 from ort_triton.models.bench.serving.report import ORT_DEFAULT, OURS, OURS_FP16
 from ort_triton.models.validate.requests import Request
 from ort_triton.models.workers import turns
-from ort_triton.models.workers.process import NOT_REACHED
-from ort_triton.models.workers.run import usable_cores
+from ort_triton.models.workers.process import NOT_REACHED, Outcome
+from ort_triton.models.workers.run import Run, Settings, usable_cores
 from ort_triton.models.zoo.architectures import ZOO, Architecture
 from ort_triton.models.zoo.catalog import ZooModel, find_model
 
@@ -219,6 +219,24 @@ def test_autotuning_times_with_the_whole_gpu_and_compiles_without_it(turns_taken
             (thread := threading.Thread(target=CachingAutotuner._precompile_config)).start()
             thread.join()
             assert turns_taken == ["CPU", "called", "WHOLE_GPU", "called"]
+
+
+def test_max_autotune_searches_on_a_quiet_host(tmp_path, monkeypatch):
+    solitary = {}
+
+    async def do(self, label, job, verdict):
+        if label.endswith("preparing"):
+            return Outcome(job.work())
+        solitary[label.split()[-1]] = job.is_solitary
+        return Outcome(failure="not run")
+
+    monkeypatch.setenv("ORT_TRITON_ZOO", str(tmp_path))
+    monkeypatch.setitem(ZOO, "mlp", Architecture("MLP", torch.nn.Tanh, (16,)))
+    monkeypatch.setattr(Run, "do", do)
+    request = Request(ZooModel("mlp"), exporter="torchscript")
+    expected = {"torch-compile": False, "torch-max-autotune": True}
+    run_benchmark([(request, choose(expected))], Method("cpu"), Settings())
+    assert solitary == expected
 
 
 def test_max_autotune_has_its_own_columns_where_it_ran():

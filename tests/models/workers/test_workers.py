@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import json
 import os
 import signal
@@ -62,6 +63,23 @@ def test_workers_prepare_together_and_measure_alone_in_rounds(tmp_path):
         assert "WHOLE_MACHINE" not in held or len(held) == 1
         assert "WHOLE_GPU" not in held or held.count("CPU") == len(held) - 1
     assert rounds.split() == ["m" * 6, "m" * 3]
+
+
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_solitary_worker_has_the_machine_from_start_to_end(tmp_path, place):
+    def noting(name):
+        needs = Need.SHARED_GPU, Need.CPU, Need.WHOLE_GPU, Need.CPU, Need.WHOLE_MACHINE
+        return partial(jobs.note, tmp_path / name, *needs)
+
+    work = [Job(noting("journal"), rank=(index,), is_solitary=index == place) for index in range(5)]
+    work.append(Job(partial(os.sched_getaffinity, 0), rank=(5,), cores=1, is_solitary=True))
+    outcomes = outcomes_of(work, jobs=4)
+    assert outcomes[5].value == os.sched_getaffinity(0)
+
+    pids = [line.split()[0] for line in (tmp_path / "journal").read_text().splitlines()]
+    stretches = [pid for pid, _ in itertools.groupby(pids)]
+    assert len(stretches) > 5, "the others still take turns"
+    assert stretches.count(stretches[0 if place == 0 else -1]) == 1
 
 
 def test_a_follow_up_goes_before_higher_ranks():
