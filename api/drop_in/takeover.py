@@ -87,7 +87,7 @@ class Takeover:
         done = "already rewritten"
         if report:
             done = f"{report.nodes_before} nodes became {report.nodes_after}"
-            done += f", of which {report.fused.total()} are fused"
+            done += f" ({report.fused.total()} fused)"
         in_precision = f", for {self._precision}" if self._precision else ""
         missing = (f"; there is no {name}" for name in placement.left_out if name != CUDA_PROVIDER)
         return f"{done}{in_precision}; running {placement.mode.value}{''.join(missing)}"

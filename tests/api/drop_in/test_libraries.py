@@ -30,7 +30,7 @@ def results_of(folder, libraries, names, sessions, may_interpret=False):
     (folder / "app.py").write_text("\n".join([*map(SAMPLES.get, libraries), saving]))
     environment = os.environ | {"NVIDIA_TF32_OVERRIDE": "0"}
     environment |= {} if may_interpret else {"TRITON_INTERPRET": "0"}
-    ours = r" [1-9]\d+ are fused; running " + "Triton kernels" * (may_interpret or ON_GPU)
+    ours = r"\([1-9]\d+ fused\); running " + "Triton kernels" * (may_interpret or ON_GPU)
     results = []
     for launcher, served in ((["-m", "ort_triton", "run"], sessions), ([], 0)):
         command = [PYTHON, *launcher, "app.py"]
@@ -60,7 +60,7 @@ def test_optimum_generates_the_same_text(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     lines = re.findall(r"^ort-triton: .*", done.stderr, re.M)
-    assert len(lines) == 8 and all(re.search(r" [1-9]\d* are fused", line) for line in lines)
+    assert len(lines) == 8 and all(re.search(r"\([1-9]\d* fused\)", line) for line in lines)
     said = json.loads(done.stdout)
     assert list(said) == ["llama", "whisper"]
     for stock, unbound, bound in said.values():
