@@ -30,7 +30,7 @@ ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_mode
 
 
 class InferenceSession(ort.InferenceSession):
-    """Takes the arguments of `onnxruntime.InferenceSession`, and those of `rewrite_model`.
+    """Takes the arguments of `onnxruntime.InferenceSession`, and how to rewrite the model.
 
     A model that is not yet rewritten is rewritten first. One that cannot be is served as it is,
     with a warning that says why. If a GPU is present but the CUDA provider does not load, this
