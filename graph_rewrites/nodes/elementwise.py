@@ -9,12 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from ...ops.spec.code import Expr
-from ...ops.spec.formulas import INTEGERS
+from ...ops.spec.formulas import INTEGERS, SUMS
 from ...ops.spec.program import Argument, Step
 from ...ops.spec.quantization import TABLE
 from ...ops.spec.typed_steps import ELEMENTWISE_OPS, TYPE
 from ..contents.intended_rounding import rounds_on_purpose
-from ..contents.jumps import leads_to_a_jump
+from ..contents.jumps import leads_to_a_jump, leads_to_an_edge
 from ..graph.dims import rank_of
 from ..graph.operands import widened_from
 from ..graph.quantizers import is_quantizer
@@ -100,6 +100,8 @@ def translate(
         attributes["is_small"] = 1
     if _needs_its_type(node, dtype):
         attributes[TYPE] = dtype.numpy().name
+    elif node.op_type in SUMS and dtype in FLOATS and leads_to_an_edge(node, _STEP_OPS):
+        attributes[TYPE] = "float32"
     return operation, Step(node.op_type, tuple(args), attributes)
 
 

@@ -25,6 +25,8 @@ INTEGERS: dict[int, np.dtype] = {
 PREDICATES = ("Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual")
 """They take numbers, and give booleans."""
 
+SUMS = ("Add", "Mean", "Sub", "Sum")
+
 COARSE = "is_coarse"
 """The attribute by which a planner asks a formula for fewer digits. It is never saved."""
 
@@ -63,7 +65,7 @@ def uncontracted(x: Expr) -> Expr:
 
 
 def _difference(a: Expr, b: Expr) -> Expr:
-    """A term that the other is made from must cancel exactly, as in `Sqrt(Max(x, y) - x)`."""
+    """A term that the other is made from must cancel exactly, as in `Max(x, y) - x`."""
 
     def term(x: Expr, other: Expr) -> Expr:
         return uncontracted(x) if x in in_order([other]) else x

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from .code import Expr, Operand, constant
-from .formulas import FORMULAS, INTEGERS, PREDICATES, rounded, uncontracted
+from .formulas import FORMULAS, INTEGERS, PREDICATES, SUMS, rounded, uncontracted
 from .integer_formulas import INTEGER_FORMULAS, Integers
 from .quantization import QUANTIZED, QUANTIZERS, TABLE, look_up
 
@@ -59,7 +59,9 @@ def traced(op: str, args: Sequence[Operand], attributes: Mapping[str, Any]) -> E
     if TYPE not in attributes or dtype.kind == "b":
         return _applied(op, formulas[op], exprs, given)
     for index, arg in enumerate(args[:1] if op == "Pow" else args):  # An exponent has its own type.
-        exprs[index] = rounded(arg, dtype) if isinstance(arg, Expr) else exprs[index]
+        if isinstance(arg, Expr):
+            is_term = op in SUMS and dtype == _FP32  # It may be an untyped step's product.
+            exprs[index] = uncontracted(rounded(arg, dtype)) if is_term else rounded(arg, dtype)
     result = _applied(op, formulas[op], exprs, given)
     if op in ("Cast", *PREDICATES):
         return result

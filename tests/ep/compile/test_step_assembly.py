@@ -31,6 +31,16 @@ def test_a_typed_product_is_rounded_before_it_is_added(compiling, dtype):
     assert products and terms and products.isdisjoint(terms) and "fma." not in ptx
 
 
+@pytest.mark.parametrize("op", ["Add", "Mean", "Sub", "Sum"])
+def test_a_sum_typed_as_fp32_takes_rounded_products(compiling, op):
+    products = [step("Mul", name, name) for name in ("input0", "input1")]
+    epilogue = [*products, step(op, "step0", "step1", type="float32")]
+    ptx = ptx_of(compiling, "FusedElementwise", [(64, 64)] * 2, torch.float32, epilogue=epilogue)
+    made = set(re.findall(r"\bmul[.\w]*\.f\w+\s+(%\w+)", ptx))
+    read = re.findall(r"\b(?:add|sub)[.\w]*\.f\w+\s+%\w+, (%\w+), (%\w+)", ptx)
+    assert made and read and all(map(made.isdisjoint, read)) and "fma." not in ptx
+
+
 @pytest.mark.parametrize("terms", [("step0", "step0"), ("step1", "step0"), ("step0", "step1")])
 def test_a_product_is_rounded_before_it_meets_itself(compiling, terms):
     epilogue = [step("Mul", "input0", "input1"), step("Relu", "step0"), step("Sub", *terms)]

@@ -51,6 +51,26 @@ def test_steps_that_lead_to_no_jump_round_only_once():
     assert [step.get("type") for step in config.attributes["epilogue"]] == ["float16", None, None]
 
 
+@pytest.mark.parametrize(
+    ("ending", "rounding"),
+    [
+        *((f"{op}(m)", "float32") for op in ("Sqrt", "Log", "Acos")),
+        ("Pow(m, fraction)", "float32"),
+        ("Pow(m, whole)", None),
+        ("Tanh(m)", None),
+    ],
+)
+@pytest.mark.parametrize("element", ["float", "float16"])
+def test_a_sum_before_the_edge_of_a_domain_rounds_its_terms_to_fp32(element, ending, rounding):
+    text = f"""({element}[4] a, {element}[4] b) => (y) {{
+        p = Mul(a, a)  q = Mul(b, b)  d = Sub(p, q)  m = Min(d, a)  y = {ending}
+    }}"""
+    dtype = np.float32 if element == "float" else np.float16
+    (config,) = configs(rewrite_model(parse_model(text, dtype=dtype, fraction=1.5, whole=3)).model)
+    types = [step.get("type") for step in config.attributes["epilogue"]]
+    assert types == [None, None, rounding, None, None]
+
+
 @pytest.mark.parametrize("jump", ["Floor(a)", "Round(a)", "Sin(a)", "Mod<fmod=1>(a, step)"])
 def test_conversion_to_fp16_keeps_the_digits_before_a_jump(jump):
     """In fp16 these numbers would be off by up to 2, and the results all wrong."""
