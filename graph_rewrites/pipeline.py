@@ -47,6 +47,7 @@ from .quantized.signs import store_signed
 from .quantized.tables import tabulate_functions
 from .report import Report
 from .runtime.capture import note_capture_obstacle
+from .runtime.recurrent_biases import expose_computed_biases
 from .runtime.replaced_weights import count_weight_readers, record_replaced_weights
 from .runtime.uploads import upload_sizes
 from .shapes.declared_shapes import restore_declared_shapes, set_declared_shapes_aside
@@ -169,6 +170,7 @@ _FINAL_PASSES: list[Pass] = [
     attach_checks,
     restore_declared_shapes,
     reopen_subgraphs,
+    expose_computed_biases,
     settle_names,
     record_replaced_weights,
     note_capture_obstacle,

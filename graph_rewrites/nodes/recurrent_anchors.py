@@ -17,6 +17,7 @@ from ..graph.builder import Builder
 from ..graph.dims import dims_of, rank_of, static
 from ..graph.values import attribute_of, given_inputs, input_of
 from ..report import Refusal, require
+from ..runtime.recurrent_biases import depending_on
 from .anchor import Anchor
 from .description import Operand
 from .stand_ins import is_stand_in
@@ -99,6 +100,8 @@ class _Body:
         r, given = op.Cast(r, to=_FP32), {name: op.Cast(v, to=_FP32) for name, v in given.items()}
         width = GATES[self.op_type.lower()] * self.size
         w = op.Unsqueeze(op.EyeLike(op.ConstantOfShape([width, width])), axes=[0])
+        if "bias" in given:
+            w = depending_on(op, w, [1, width, width], given["bias"])
         x = op.Clip(x, min=-_LARGEST, max=_LARGEST)  # The zeros in W would make NaN of infinity.
         ways = ["forward", "reverse"] if self.direction == "bidirectional" else [self.direction]
         options = {"linear_before_reset": 1} if self.linear_before_reset else {}

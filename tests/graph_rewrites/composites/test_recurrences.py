@@ -1,6 +1,8 @@
 from unittest import mock
 
 import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 
 from ort_triton import ep, rewrite_model
@@ -135,3 +137,41 @@ def test_fed_weights_are_left_alone():
     text = "(float[T,N,6] x, float[1,20,6] w) => (y) { y = LSTM<hidden_size=5>(x, w, r) }"
     [entry] = rewrite_model(parse_model(text, r=(1, 20, 5))).report.left_alone
     assert "not constants" in entry.reason
+
+
+def fed_bias(op, width, attributes="", more="", **options):
+    return layer(op, "y", ", fed", attributes, fed=f", float[2,{2 * width}] fed{more}", **options)
+
+
+BRANCH = """z = If(go) <
+    then_branch = yes () => (y) {{ {} }}, else_branch = no () => (n) {{ n = Unsqueeze(x, axis) }}
+>"""
+RNN = "(float[T,N,6] x, float[1,10] b) => (y) { y = RNN<hidden_size=5>(x, w, r, b) }"
+DEQUANTIZED = """(float[T,N,6] x, float[1,40] b) => (y) {
+    w = DequantizeLinear(wq, scale)  r = DequantizeLinear(rq, scale)
+    y = LSTM<hidden_size=5, clip=2.0>(x, w, r, b)
+}"""
+BYTES = {n: np.ones((1, 20, depth), np.int8) for n, depth in {"wq": 6, "rq": 5}.items()}
+ON_ORT = {
+    "clipped": fed_bias("LSTM", 20, ", clip=2.0"),
+    "old opset": fed_bias("GRU", 15, ", clip=2.0", opset=9),
+    "rnn": parse_model(RNN, w=(1, 5, 6), r=(1, 5, 5)),
+    "weights that we fold": parse_model(DEQUANTIZED, scale=0.1, **BYTES),
+    "in a branch": fed_bias("LSTM", 20, ", clip=2.0", ", bool go", text=BRANCH, axis=np.int64([1])),
+    "in a body": fed_bias("GRU", 15, LINEAR),
+}
+
+
+@pytest.mark.parametrize("model", ON_ORT.values(), ids=ON_ORT)
+def test_onnx_runtime_never_gets_constant_weights_with_a_computed_bias(model, tmp_path):
+    """Its CUDA kernels would ignore that bias."""
+    rewritten, options = rewrite_model(model).model, ort.SessionOptions()
+    feed = random_feed(model, T=3, N=2)
+    assert_equivalent(rewritten, model, [feed | {"go": np.array(True)} if "go" in feed else feed])
+    options.optimized_model_filepath = str(path := tmp_path / "optimized.onnx")
+    ort.InferenceSession(rewritten.SerializeToString(), options, ["CPUExecutionProvider"])
+    layers = [node for node in ir.load(path).graph.all_nodes() if node.op_type in (*GATES, "RNN")]
+    assert layers
+    for node in layers:
+        _, w, r, b = (value.is_initializer() for value in node.inputs[:4])
+        assert not b and not (w and r)
