@@ -113,6 +113,28 @@ def test_bad_arguments_are_refused_before_any_work(tmp_path, capsys):
         run_command("bench", "dcgan", "--also", shlex.quote(str(model)), "--json", model)
 
 
+def test_a_report_does_not_replace_external_weights(tmp_path, capsys):
+    model, weights = small_resnet_file(tmp_path), tmp_path / "weights.data"
+    onnx.save(onnx.load(model), model, save_as_external_data=True, location=weights.name)
+    before = weights.read_bytes()
+    assert main(["validate", str(model), "--json", str(weights)]) == 1
+    assert "which is not a report" in capsys.readouterr().err
+    assert weights.read_bytes() == before
+
+
+@pytest.mark.parametrize("earlier", ["", "[]", '[\n {\n  "model": 1}]', '{\n "command": 1}'])
+def test_a_report_replaces_an_earlier_one(tmp_path, earlier):
+    (path := tmp_path / "report").write_text(earlier)
+    assert main(["validate", str(small_resnet_file(tmp_path)), "--json", str(path)]) == 0
+    assert [row["problem"] for row in json.loads(path.read_text())] == [None] * 2
+
+
+def test_two_reports_cannot_share_a_new_file(tmp_path, capsys):
+    path = tmp_path / "new.svg"
+    assert main(["bench", "dcgan", f"--json={path}", f"--chart={path}"]) == 1
+    assert "would overwrite" in capsys.readouterr().err
+
+
 def test_listing_the_commands_imports_no_framework():
     code = "import sys, ort_triton.cli.model_commands; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
