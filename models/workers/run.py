@@ -132,9 +132,11 @@ class Run:
         return {name: str(self.new_folder()) for name in names}
 
     def cache_without_tuning(self) -> dict[str, str]:
-        """It shares the usual cache's kernels."""
-        (kernels := cache.folder().resolve() / "kernels").mkdir(parents=True, exist_ok=True)
-        ((folder := self.new_folder()) / kernels.name).symlink_to(kernels)
+        """It shares the usual cache's kernels, if that can have any."""
+        folder, kernels = self.new_folder(), cache.folder().resolve() / cache.KERNELS
+        with suppress(OSError):
+            kernels.mkdir(parents=True, exist_ok=True)
+            (folder / kernels.name).symlink_to(kernels)
         return {"ORT_TRITON_CACHE": str(folder)}
 
     def _share_of_cores(self, job: Job) -> set[int]:

@@ -72,7 +72,7 @@ def test_a_solitary_worker_has_the_machine_from_start_to_end(tmp_path, place):
         return partial(jobs.note, tmp_path / name, *needs)
 
     work = [Job(noting("journal"), rank=(index,), is_solitary=index == place) for index in range(5)]
-    work.append(Job(partial(os.sched_getaffinity, 0), rank=(5,), cores=1, is_solitary=True))
+    work.append(Job(partial(os.sched_getaffinity, 0), rank=(-1,), cores=1, is_solitary=True))
     outcomes = outcomes_of(work, jobs=4)
     assert outcomes[5].value == os.sched_getaffinity(0)
 
@@ -80,6 +80,13 @@ def test_a_solitary_worker_has_the_machine_from_start_to_end(tmp_path, place):
     stretches = [pid for pid, _ in itertools.groupby(pids)]
     assert len(stretches) > 5, "the others still take turns"
     assert stretches.count(stretches[0 if place == 0 else -1]) == 1
+
+
+def test_a_cache_that_cannot_be_made_is_not_shared(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ORT_TRITON_CACHE", str(tmp_path / "file" / "cache"))
+    with Run(Settings()) as run:
+        assert not any(Path(run.cache_without_tuning()["ORT_TRITON_CACHE"]).iterdir())
 
 
 def test_a_follow_up_goes_before_higher_ranks():
