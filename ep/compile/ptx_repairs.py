@@ -20,7 +20,7 @@ from .ptx import (
     without_comments,
 )
 
-REVISION = 6
+REVISION = 7
 """Part of a kernel's key. Raise it with each new repair, to reach kernels that are cached."""
 
 _RIGHT_ON_CONSTANTS = (13, 3)

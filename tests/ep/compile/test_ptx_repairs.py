@@ -132,7 +132,7 @@ def test_descriptors_of_two_layouts_at_one_address_are_made_in_halves():
     [
         f".visible .entry k() {{{DESCRIPTORS}}}\n.func f() {{ add.s64 %rd4, %rd1, 5; }}",
         f"{DESCRIPTORS} add.s64 %rd1, %rd1, -4611685949707911136; add.s64 %rd4, %rd1, 2;",
-        ".func f() { mov.b32 %r1, 7; }\n.entry k() { wgmma.mma_async.f32.f16 {%r1}, %rd1, %rd2; }",
+        ".func f()\n{mov.b32 %r1, 7;}\n.entry k()\n{wgmma.mma_async.f32.f16 {%r1}, %rd1, %rd2;}",
     ],
     ids=["another function's address", "a changed address", "another function's constant"],
 )
