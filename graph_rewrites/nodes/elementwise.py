@@ -98,20 +98,20 @@ def translate(
                 args.insert(index, attributes.pop(name, default))
     if node.op_type in ("Cos", "Sin") and (widened_from(x) or x).dtype == ir.DataType.FLOAT16:
         attributes["is_small"] = 1
-    if _needs_its_type(node, dtype):
-        attributes[TYPE] = dtype.numpy().name
-    elif node.op_type in SUMS and dtype in FLOATS and leads_to_an_edge(node, _STEP_OPS):
-        attributes[TYPE] = "float32"
+    if (named := _step_type(node, dtype)) is not None:
+        attributes[TYPE] = named.numpy().name
     return operation, Step(node.op_type, tuple(args), attributes)
 
 
-def _needs_its_type(node: ir.Node, dtype: ir.DataType) -> bool:
-    """Whether it would not do to compute in fp32, and to round as little as possible."""
-    if dtype in FLOATS:
-        return not is_stand_in(node) and leads_to_a_jump(node, _STEP_OPS)
-    if node.op_type == "Cast":
-        return node.outputs[0].dtype in INTEGERS
-    return dtype in INTEGERS
+def _step_type(node: ir.Node, dtype: ir.DataType) -> ir.DataType | None:
+    """None where it will do to compute in fp32, and to round as little as possible."""
+    if dtype not in FLOATS:
+        is_exact = (node.outputs[0].dtype if node.op_type == "Cast" else dtype) in INTEGERS
+        return dtype if is_exact else None
+    if not is_stand_in(node) and leads_to_a_jump(node, _STEP_OPS):
+        return dtype
+    must_cancel = node.op_type in SUMS and leads_to_an_edge(node, _STEP_OPS)
+    return ir.DataType.FLOAT if must_cancel else None
 
 
 def _number(literal: np.ndarray) -> float:

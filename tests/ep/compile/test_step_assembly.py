@@ -31,23 +31,24 @@ def test_a_typed_product_is_rounded_before_it_is_added(compiling, dtype):
     assert products and terms and products.isdisjoint(terms) and "fma." not in ptx
 
 
+def assert_no_product_is_a_term(compiling, epilogue, instruction):
+    ptx = ptx_of(compiling, "FusedElementwise", [(64, 64)] * 2, torch.float32, epilogue=epilogue)
+    products = set(re.findall(r"\bmul[.\w]*\.f\w+\s+(%\w+)", ptx))
+    read = re.findall(rf"\b(?:{instruction})[.\w]*\.f\w+\s+%\w+, (%\w+), (%\w+)", ptx)
+    assert products and read and all(map(products.isdisjoint, read)) and "fma." not in ptx
+
+
 @pytest.mark.parametrize("op", ["Add", "Mean", "Sub", "Sum"])
 def test_a_sum_typed_as_fp32_takes_rounded_products(compiling, op):
     products = [step("Mul", name, name) for name in ("input0", "input1")]
     epilogue = [*products, step(op, "step0", "step1", type="float32")]
-    ptx = ptx_of(compiling, "FusedElementwise", [(64, 64)] * 2, torch.float32, epilogue=epilogue)
-    made = set(re.findall(r"\bmul[.\w]*\.f\w+\s+(%\w+)", ptx))
-    read = re.findall(r"\b(?:add|sub)[.\w]*\.f\w+\s+%\w+, (%\w+), (%\w+)", ptx)
-    assert made and read and all(map(made.isdisjoint, read)) and "fma." not in ptx
+    assert_no_product_is_a_term(compiling, epilogue, "add|sub")
 
 
 @pytest.mark.parametrize("terms", [("step0", "step0"), ("step1", "step0"), ("step0", "step1")])
 def test_a_product_is_rounded_before_it_meets_itself(compiling, terms):
     epilogue = [step("Mul", "input0", "input1"), step("Relu", "step0"), step("Sub", *terms)]
-    ptx = ptx_of(compiling, "FusedElementwise", [(64, 64)] * 2, torch.float32, epilogue=epilogue)
-    products = set(re.findall(r"\bmul[.\w]*\.f\w+\s+(%\w+)", ptx))
-    read = re.findall(r"\bsub[.\w]*\.f\w+\s+%\w+, (%\w+), (%\w+)", ptx)
-    assert products and read and all(map(products.isdisjoint, read)) and "fma." not in ptx
+    assert_no_product_is_a_term(compiling, epilogue, "sub")
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int64], ids=str)
