@@ -47,6 +47,9 @@ class TmaGeometry(NamedTuple):
     lines: tuple[tuple[float, ...], ...] = ()
     """How many tiles of each of `LINE_COUNTS` cover it: side by side, and interleaved. Without
     these, no tile has `consumers`."""
+    store_axis: int | None = None
+    """If the output's rows are not whole vectors, the axis of a tile that is contiguous in it.
+    Consumers then exchange their sums, so that neighbouring threads store along that axis."""
 
     def row_tiles(self, rows: Any) -> Any:
         """For a tile of so many rows, or for an array of such numbers."""

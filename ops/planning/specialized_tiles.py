@@ -23,6 +23,8 @@ _MOST_STAGES = 8
 _MOST_PRODUCTS = 100
 """In a step, which is unrolled."""
 _BARRIER_BYTES = 1024
+_EXCHANGE_BYTES = 16384
+"""The shared memory through which a consumer exchanges its sums, for a `store_axis`."""
 
 # In microseconds, fitted to 158 layers on an H200, and then brought to the scale of `tile_costs`.
 _START = 3.1
@@ -32,7 +34,8 @@ _SHORTEST_ROW = 112
 """A row of fewer bytes takes TMA as long."""
 _STORED_ELEMENT, _READ_ELEMENT, _INSTRUCTION = 7.6e-5, 4.4e-5, 3.1e-6
 _SHORT_STORES = {16: 1.4, 8: 2.75}
-"""By how much the first two grow if this is the most that divides the width."""
+"""By how much the first two grow if this is the most that divides the width. With an exchange
+they grow as for 8."""
 _UNHIDDEN = 0.685
 """The part of an epilogue by which it slows the other consumer's loop."""
 _CONTENTION = 0.62
@@ -65,7 +68,8 @@ def _menu(product: Product, tma: TmaGeometry, device: Device) -> Iterator[Tile]:
             ping_pong=ping_pong,
             interleaved=interleaved,
         )
-        stages = (device.shared_memory - _BARRIER_BYTES) // _step_bytes(product, tma, tile)
+        reserved = _BARRIER_BYTES + (tma.store_axis is not None) * consumers * _EXCHANGE_BYTES
+        stages = (device.shared_memory - reserved) // _step_bytes(product, tma, tile)
         if stages >= 2:
             yield tile._replace(stages=min(stages, _MOST_STAGES))
 
@@ -91,7 +95,8 @@ def _time(product: Product, tma: TmaGeometry, tile: Tile, device: Device) -> flo
     loading = _step_bytes(product, tma, tile) * max(1, _SHORTEST_ROW / row_bytes) * _LOADED_BYTE
     loop = ceil_div(product.k, tile.k * taps) * max(cycles * _CYCLE, loading)
     element = _STORED_ELEMENT + _READ_ELEMENT * product.full_operands
-    element *= _SHORT_STORES.get(max(math.gcd(product.n, 32), 8), 1)
+    run = max(math.gcd(product.n, 32), 8) if tma.store_axis is None else 8
+    element *= _SHORT_STORES.get(run, 1)
     element += _INSTRUCTION * product.instructions
     ending = tile.m * tile.n // sharers / (1 + product.gated) * element
     if tile.ping_pong:

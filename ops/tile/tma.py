@@ -18,10 +18,11 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from ..planning.dynamic import Dynamic
+from ..maps.mapped import Source
+from ..planning.dynamic import Dynamic, known_multiple
 from ..planning.plan import Device
 from ..planning.product import BOX_ROWS, LINE_COUNTS, LINE_ROWS, TmaGeometry
-from ..planning.sizes import ceil_div, rounded, surely_less
+from ..planning.sizes import ceil_div, is_unit, noting_alignment, rounded, surely_less
 from ..planning.tensor import FLOATS, Shape, Tensor, TensorMap
 from ..planning.window import Window
 from .addressing import Mode, axes_of, widen
@@ -35,6 +36,8 @@ _LONGEST_STEP = _LONGEST_SIDE // max(BOX_ROWS)
 _SPECIALIZED_FLOPS = 5e8
 _SPECIALIZED_DEPTH_BYTES = 128
 """With less, a product is all epilogue, for which it needs more warps."""
+_FEW_COLUMNS = 16
+"""A warp's stores of so few lie close together in any layout."""
 
 
 class TmaTerm(NamedTuple):
@@ -112,7 +115,9 @@ def tma_geometry(device: Device, terms: Sequence[TmaTerm], result: Result) -> Tm
         for interleaved in (False, shared > 1)
         if _may_specialize(terms, result)
     )
-    return TmaGeometry(len(terms), taps, int(depth) // taps * (taps > 1), boxes, shared, lines)
+    tap_depth = int(depth) // taps * (taps > 1)
+    store_axis = _store_axis(result.output) if lines else None
+    return TmaGeometry(len(terms), taps, tap_depth, boxes, shared, lines, store_axis)
 
 
 def as_matrix(tensor: Tensor, row_axes: int = -1) -> Tensor | None:
@@ -244,6 +249,15 @@ def _may_specialize(terms: Sequence[TmaTerm], result: Result) -> bool:
     flops = 2 * math.prod(map(rounded, (*terms[0].positions, w.shape[0]))) * depth
     is_large = flops >= _SPECIALIZED_FLOPS and depth * w.dtype.itemsize >= _SPECIALIZED_DEPTH_BYTES
     return is_large and w.dtype in FLOATS and not result.has_table
+
+
+def _store_axis(output: Source) -> int | None:
+    if not isinstance(output, Tensor) or rounded(output.shape[-1]) <= _FEW_COLUMNS:
+        return None
+    *_, down, across = output.strides
+    if is_unit(across):
+        return 1 if known_multiple(noting_alignment(output.shape[-1])) % 8 else None
+    return 0 if is_unit(down) else None
 
 
 def _each_of(size: int) -> Window:

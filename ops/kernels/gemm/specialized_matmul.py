@@ -85,6 +85,8 @@ class _Extent(NamedTuple):
     lines: Lines
     run: int
     """Among so many columns, those that one thread sums are neighbours. `_filters` sees to it."""
+    store_axis: int | None
+    """As in `TmaGeometry`."""
     rolled: bool
     """The lines share one copy of a long epilogue, since a model's kernels start with cold code."""
 
@@ -212,16 +214,27 @@ def _line_layout(cols: int, run: int) -> gl.DistributedLinearLayout:
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, cols])
 
 
+@gluon.constexpr_function
+def _epilogue_layout(cols: int, run: int, store_axis: int | None) -> Any:
+    """Short stores fill whole sectors only if a warp's threads lie along the contiguous axis."""
+    if store_axis is None:
+        return _line_layout(cols, run)
+    if store_axis == 0:
+        return gl.BlockedLayout([1, cols // 4], [32, 1], [1, 4], [0, 1])
+    across = min(32, cols)
+    return gl.BlockedLayout([across // 2, 1], [32 // across, across], [4, 1], [1, 0])
+
+
 @gluon.jit
-def _anchor(extent: _Extent, sums: gl.tensor) -> "_Tiles":
-    """What the epilogue is given of a line. Nothing leaves its thread."""
-    LAYOUT: gl.constexpr = _line_layout(extent.width, extent.run)
+def _anchor(extent: _Extent, sums: gl.tensor, LAYOUT: gl.constexpr) -> "_Tiles":
+    """What the epilogue is given of a line. Without a `store_axis`, nothing leaves its thread."""
+    STAYS: gl.constexpr = extent.store_axis is None
     parts = halves(sums) if sums.shape[1] > extent.width else (sums,)
     anchor: "_Tiles" = ()
     for i in gl.static_range(len(parts)):
         pairs = gl.reshape(parts[i], (_LINE, extent.width // extent.run, extent.run // 8, 4, 2))
         part = gl.reshape(gl.permute(pairs, (0, 1, 3, 2, 4)), (_LINE, extent.width))
-        anchor = anchor + (gl.convert_layout(part, LAYOUT, assert_trivial=True),)
+        anchor = anchor + (gl.convert_layout(part, LAYOUT, assert_trivial=STAYS),)
     return anchor
 
 
@@ -235,12 +248,13 @@ def _store(
     line: gl.tensor,
     mode: Mode,
 ) -> None:
-    LAYOUT: gl.constexpr = _line_layout(extent.width, extent.run)
+    LAYOUT: gl.constexpr = _epilogue_layout(extent.width, extent.run, extent.store_axis)
     cols = widen(left, mode) + gl.arange(0, extent.width, gl.SliceLayout(0, LAYOUT))[None, :]
     inside = gl.arange(0, _LINE, gl.SliceLayout(1, LAYOUT))[:, None]
     rows, exists = rows_of(extent.positions, extent.lines, corner, line, inside, mode)
     operands = load_operands(epilogue.operands, rows, cols, exists, cols < extent.n)
-    store_result(epilogue, _anchor(extent, sums) + operands, rows, cols, exists & (cols < extent.n))
+    given = _anchor(extent, sums, LAYOUT) + operands
+    store_result(epilogue, given, rows, cols, exists & (cols < extent.n))
 
 
 @gluon.jit
@@ -327,7 +341,8 @@ def launch_specialized(
     row_tiles, steps = math.prod(map(ceil_div, positions, lines.span)), sum(t.steps for t in mapped)
     rolled = tile.m > LINE_ROWS and result.instructions >= _LONG_EPILOGUE and tile.ping_pong
     extent = _Extent(
-        positions, noting_alignment(n), width, row_tiles, product.band, steps, lines, run, rolled
+        *(positions, noting_alignment(n), width, row_tiles, product.band, steps, lines),
+        *(run, product.tma.store_axis if product.tma else None, rolled),
     )
     launch(
         plan,

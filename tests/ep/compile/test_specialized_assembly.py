@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from ort_triton.ops.planning.dynamic import Dynamic
 from ort_triton.ops.planning.plan import Device, Output
 
 from support import assembly
-from support.candidates import SPECIALIZED_TILES, specialized_tiles_for
+from support.candidates import SPECIALIZED_TILES, plan_with, specialized_tiles_for
 from support.kernels import step, trial_of_shapes
 from support.trials import GATES
 
@@ -29,6 +30,12 @@ def product(epilogue=(), *operands, dtype=torch.float16, n=N, k=K, outputs=("f2"
     return replace(trial.call(device), outputs=[Output(np.dtype(each)) for each in outputs])
 
 
+def convolution(filters, channels_last=True):
+    shapes = [(16, 64, 56, 56), (filters, 64, 3, 3)]
+    trial = trial_of_shapes("FusedConv", shapes, torch.float16, pads=[1] * 4)
+    return replace(trial, channels_last=channels_last).call(HOPPER)
+
+
 def ptx_of(compiling, call, tile):
     ptx, shared_bytes, _ = compiling(assembly.assemble, call, tile)[0]
     assert "setmaxnreg" in ptx and "wgmma" in ptx
@@ -45,10 +52,39 @@ def test_a_plain_product_stores_vectors_and_spills_nothing(compiling, tile):
 
 
 def test_an_interleaved_convolution(compiling):
-    shapes = [(8, 64, 56, 56), (64, 64, 3, 3)]
-    call = trial_of_shapes("FusedConv", shapes, torch.float16, pads=[1] * 4).call(HOPPER)
     tile = PING_PONG._replace(m=128, n=64, interleaved=True)
-    assert "cp.async.bulk.tensor.4d" in ptx_of(compiling, call, tile)
+    assert "cp.async.bulk.tensor.4d" in ptx_of(compiling, convolution(64), tile)
+
+
+def with_open_width(call):
+    a, b = call.inputs
+    return replace(call, inputs=[a, replace(b, shape=(K, Dynamic(b.shape[1])))])
+
+
+STORES = {
+    "whole vectors": (lambda: product(n=520), None),
+    "odd width": (lambda: product(n=521), 1),
+    "even width": (lambda: product(n=522), 1),
+    "open width, whole vectors": (lambda: with_open_width(product(n=528)), None),
+    "open and odd width": (lambda: with_open_width(product(n=521)), 1),
+    "odd channels": (lambda: convolution(21), 1),
+    "channels first": (lambda: convolution(64, channels_last=False), 0),
+    "few channels": (lambda: convolution(16, channels_last=False), None),
+}
+
+
+@pytest.mark.parametrize(("make_call", "axis"), STORES.values(), ids=STORES)
+def test_sums_are_exchanged_only_for_stores_that_would_be_scattered(make_call, axis):
+    call = make_call()
+    [launch] = plan_with(call, specialized_tiles_for(call)[0]).launches
+    assert launch.arguments["extent"].store_axis == axis
+
+
+@pytest.mark.parametrize("name", ["odd width", "channels first"])
+def test_the_stages_leave_room_for_an_exchange(compiling, name):
+    call = STORES[name][0]()
+    tile = next(tile for tile in specialized_tiles_for(call) if tile.m == 128)
+    assert "st.shared.v" in ptx_of(compiling, call, tile)
 
 
 def chain(*ops):

@@ -71,6 +71,21 @@ def test_a_sum_before_the_edge_of_a_domain_rounds_its_terms_to_fp32(element, end
     assert types == [None, None, rounding, None, None]
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "p = Mul(a, a)  q = Mul(b, b)  d = Sub(p, q)",
+        "p = Mul(a, b)  n = Neg(p)  m = Abs(p)  d = Add(m, n)",
+    ],
+)
+def test_the_root_of_products_that_cancel_is_zero(nodes):
+    """A fused multiply-add would leave a rounding error, which is as often negative as not."""
+    model = parse_model(f"(float[999] a, float[999] b) => (y) {{ {nodes}  y = Sqrt(d) }}")
+    feed = dict.fromkeys("ab", random_feed(model)["a"])
+    assert not run_reference(model, feed)[0].any()
+    assert_kernels_agree(rewrite_model(model).model, model, [feed])
+
+
 @pytest.mark.parametrize("jump", ["Floor(a)", "Round(a)", "Sin(a)", "Mod<fmod=1>(a, step)"])
 def test_conversion_to_fp16_keeps_the_digits_before_a_jump(jump):
     """In fp16 these numbers would be off by up to 2, and the results all wrong."""

@@ -232,6 +232,12 @@ def test_the_stand_ins_notice_a_slot_that_is_released_too_soon():
 LARGE = {
     "product": lambda: product(8200, 1032, 1056, epilogue=True),
     "odd width": lambda: product(8200, 520, 1001, torch.bfloat16),
+    "even width": lambda: product(8200, 520, 70, epilogue=True),
+    "3x3 of odd width": lambda: conv((4, 64, 57, 55), (255, 64, 3, 3), dtype=HALF, epilogue=True),
+    "channels first": lambda: replace(
+        conv((4, 64, 57, 55), (72, 64, 3, 3), dtype=HALF, epilogue=True), channels_last=False
+    ),
+    "gate of odd width": lambda: gated_matmul((8200, 512), (512, 2 * 341)),
     "gate": lambda: gated_matmul((8200, 512), (512, 2 * 1056)),
     "3x3": lambda: conv((16, 128, 57, 55), (128, 128, 3, 3), dtype=HALF, pads=[1] * 4),
     "few filters": lambda: conv((4, 32, 30001), (32, 32, 9), dtype=HALF, pads=[4, 4]),
