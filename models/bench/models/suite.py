@@ -139,7 +139,7 @@ class _Chain:
         kind = _SLOW_CONTENDERS if who.runtime == "torch" else _QUICK_CONTENDERS
         if self.method.keep_caches:  # They would depend on what ran before.
             facts = facts | {"first_run_seconds": None, "tuning_seconds": None}
-        # On a busy host max-autotune's search picks slower kernels, which would flatter us.
+        # A busy host could mislead max-autotune's search, which would flatter us.
         job = replace(self._job(work, caches, kind), is_solitary=who.name in AUTOTUNED_BEST)
         return Step(self.name, who.name, job, facts=facts)
 

@@ -12,8 +12,10 @@ TABLES = (FOLDER / "tables.md").read_text()
 SECTIONS = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", TABLES, re.S | re.M))
 
 
-def means_and_worst_rows(name):
-    """For each rival in turn."""
+def headlines(name):
+    """The mean and the worst row for each rival in turn, or else each of a few rows."""
+    if name == "autotune":
+        return re.findall(r"^\| \w.* ([\d.]+x) \|$", SECTIONS[name], re.M)
     if name == "everyday":
         return re.findall(r"(?:each at most 5x|the worst) +(\S+x)", SECTIONS[name])
     footers = re.findall(r"^\| \*\*(?:Geometric mean|Worst row).*", SECTIONS[name], re.M)
@@ -35,9 +37,13 @@ def test_the_tables_are_current():
     "page, until, names",
     [
         ("README.md", "## Limits", "zoo field everyday"),
-        ("docs/benchmarks.md", "## Start-up", "zoo field held_out more_models fp32 everyday"),
+        (
+            "docs/benchmarks.md",
+            "## Start-up",
+            "zoo field held_out more_models fp32 autotune everyday",
+        ),
     ],
 )
 def test_the_headlines_are_the_tables(page, until, names):
-    expected = [ratio for name in names.split() for ratio in means_and_worst_rows(name)]
+    expected = [ratio for name in names.split() for ratio in headlines(name)]
     assert expected and ratios_in_tables(page, until) == expected
