@@ -68,7 +68,7 @@ STORES = {
     "open width, whole vectors": (lambda: with_open_width(product(n=528)), None),
     "open and odd width": (lambda: with_open_width(product(n=521)), 1),
     "odd channels": (lambda: convolution(21), 1),
-    "channels first": (lambda: convolution(64, channels_last=False), 0),
+    "channels first": (lambda: convolution(128, channels_last=False), 0),
     "few channels": (lambda: convolution(16, channels_last=False), None),
 }
 
@@ -80,11 +80,12 @@ def test_sums_are_exchanged_only_for_stores_that_would_be_scattered(make_call, a
     assert launch.arguments["extent"].store_axis == axis
 
 
-@pytest.mark.parametrize("name", ["odd width", "channels first"])
-def test_the_stages_leave_room_for_an_exchange(compiling, name):
-    call = STORES[name][0]()
-    tile = next(tile for tile in specialized_tiles_for(call) if tile.m == 128)
-    assert "st.shared.v" in ptx_of(compiling, call, tile)
+@pytest.mark.parametrize("name", ["whole vectors", "odd width", "channels first"])
+def test_an_exchange_goes_through_shared_memory_that_the_stages_leave(compiling, name):
+    make_call, axis = STORES[name]
+    call = make_call()
+    tile = next(tile for tile in specialized_tiles_for(call) if tile[:2] == (128, 128))
+    assert ("ld.shared.v4" in ptx_of(compiling, call, tile)) == (axis is not None)
 
 
 def chain(*ops):

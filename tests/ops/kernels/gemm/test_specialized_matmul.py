@@ -234,6 +234,7 @@ LARGE = {
     "odd width": lambda: product(8200, 520, 1001, torch.bfloat16),
     "even width": lambda: product(8200, 520, 70, epilogue=True),
     "3x3 of odd width": lambda: conv((4, 64, 57, 55), (255, 64, 3, 3), dtype=HALF, epilogue=True),
+    "narrow 3x3": lambda: conv((16, 64, 57, 55), (21, 64, 3, 3), dtype=HALF),
     "channels first": lambda: replace(
         conv((4, 64, 57, 55), (72, 64, 3, 3), dtype=HALF, epilogue=True), channels_last=False
     ),
