@@ -20,22 +20,21 @@ def ptx_of(compiling, op, shapes, dtype, **attributes):
     return "\n".join(ptx for ptx, _, _ in compiling(assembly.assemble, use.call(HOPPER)))
 
 
+def assert_no_product_is_a_term(compiling, epilogue, instruction, terms=2, dtype=torch.float32):
+    """So many of the instruction's first terms are registers."""
+    ptx = ptx_of(compiling, "FusedElementwise", [(64, 64)] * 2, dtype, epilogue=epilogue)
+    products = set(re.findall(r"\bmul[.\w]*\.f\w+\s+(%\w+)", ptx))
+    sums = re.finditer(rf"\b(?:{instruction})[.\w]*\.f\w+\s+%\w+" + r", (%\w+)" * terms, ptx)
+    read = {term for each in sums for term in each.groups()}
+    assert products and read and products.isdisjoint(read) and "fma." not in ptx
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_a_typed_product_is_rounded_before_it_is_added(compiling, dtype):
     """ptxas fuses a sum with a product that it reads directly, even where LLVM has not."""
     name = numpy_dtype(dtype).name
     epilogue = [step("Mul", "input0", "input1", type=name), step("Add", "step0", 0.5, type=name)]
-    ptx = ptx_of(compiling, "FusedElementwise", [(64, 64)] * 2, dtype, epilogue=epilogue)
-    products = set(re.findall(r"\bmul[.\w]*\.f\w+\s+(%\w+)", ptx))
-    terms = set(re.findall(r"\badd[.\w]*\.f\w+\s+%\w+, (%\w+)", ptx))
-    assert products and terms and products.isdisjoint(terms) and "fma." not in ptx
-
-
-def assert_no_product_is_a_term(compiling, epilogue, instruction):
-    ptx = ptx_of(compiling, "FusedElementwise", [(64, 64)] * 2, torch.float32, epilogue=epilogue)
-    products = set(re.findall(r"\bmul[.\w]*\.f\w+\s+(%\w+)", ptx))
-    read = re.findall(rf"\b(?:{instruction})[.\w]*\.f\w+\s+%\w+, (%\w+), (%\w+)", ptx)
-    assert products and read and all(map(products.isdisjoint, read)) and "fma." not in ptx
+    assert_no_product_is_a_term(compiling, epilogue, "add", terms=1, dtype=dtype)
 
 
 @pytest.mark.parametrize("op", ["Add", "Mean", "Sub", "Sum"])
